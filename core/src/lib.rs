@@ -1,1 +1,20 @@
+//! What pg_timecrypt's store and client share: field arithmetic and byte formats.
+//!
+//! This crate holds no keys and does no I/O. Decoding a value here says only that it is well
+//! formed; the client decides whether it is genuine.
 
+#![forbid(unsafe_code)]
+#![deny(missing_docs)]
+
+pub mod codec;
+pub mod coverage;
+pub mod digest;
+pub mod field;
+pub mod head;
+pub mod ids;
+pub mod ladder;
+pub mod link;
+pub mod record;
+pub mod reply;
+pub mod request;
+pub mod sum;

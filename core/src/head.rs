@@ -1,0 +1,280 @@
+//! A stream's signed state: which records are live.
+
+use crate::codec::{self, Reader, Result, Writer, require};
+use crate::ids::{ChainId, Hash, Scheme, StreamId, Window};
+use crate::link::{Link, Node, Run, read_seq};
+use std::ops::{Range, RangeInclusive};
+
+/// A live stretch of a chain.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    /// The position of its first record.
+    pub first_seq: u64,
+    /// The window of its first record.
+    pub first_window: Window,
+    /// Its last record.
+    pub last: Node,
+    /// The chain's generation and schema version.
+    pub scheme: Scheme,
+    /// Whether the chain belongs to the tail, whose records have chunks and nothing else.
+    pub tail: bool,
+}
+
+impl Span {
+    /// How many records it holds.
+    pub fn records(&self) -> u64 {
+        self.last.seq - self.first_seq + 1
+    }
+
+    /// The windows from its first record to its last.
+    pub fn windows(&self) -> Range<Window> {
+        self.first_window..self.last.window.plus(1)
+    }
+
+    /// Whether it might have records in `windows`.
+    pub fn overlaps(&self, windows: &Range<Window>) -> bool {
+        self.first_window < windows.end && windows.start <= self.last.window
+    }
+
+    /// Whether all of `run` lies within it.
+    pub fn holds(&self, run: &Run) -> bool {
+        run.last.chain == self.last.chain
+            && self.first_seq <= run.first.node.seq
+            && run.last.seq <= self.last.seq
+    }
+
+    /// Whether `link` joins two of its records, one before `window` and one at or after it.
+    pub fn crosses(&self, link: &Link, window: Window) -> bool {
+        self.holds(&Run::from(*link))
+            && self.first_seq <= link.previous.seq
+            && link.previous.window < window
+            && window <= link.node.window
+    }
+
+    fn order(&self) -> (ChainId, u64) {
+        (self.last.chain, self.first_seq)
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let span = Self {
+            first_seq: read_seq(reader)?,
+            first_window: Window::read(reader)?,
+            last: Node::read(reader)?,
+            scheme: Scheme { generation: reader.number()?, schema: reader.number()? },
+            tail: reader.flag()?,
+        };
+        require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span")
+            .map(|()| span)
+    }
+}
+
+/// Records of one chain that a new head no longer holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dead {
+    /// Their chain.
+    pub chain: ChainId,
+    /// Their positions.
+    pub seqs: RangeInclusive<u64>,
+    /// Windows that contain them all.
+    pub windows: Range<Window>,
+}
+
+/// A stream's state.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Head {
+    /// The stream.
+    pub stream: StreamId,
+    /// The hash of the signed head that this one replaces; zeros for the first.
+    pub previous: Hash,
+    /// How many heads each writer has signed, by the writer's number. The owner is writer 0.
+    pub counters: Vec<(u32, u32)>,
+    /// Ordered by chain and position. Spans that touch are joined.
+    pub spans: Vec<Span>,
+}
+
+impl Head {
+    /// The state of a stream that nobody has written to.
+    pub fn empty(stream: StreamId) -> Self {
+        Self { stream, previous: Hash::default(), counters: Vec::new(), spans: Vec::new() }
+    }
+
+    /// The number of heads up to and including this one.
+    pub fn version(&self) -> u64 {
+        self.counters.iter().map(|&(_, count)| u64::from(count)).sum()
+    }
+
+    /// How many heads `writer` has signed.
+    pub fn counter(&self, writer: u32) -> u32 {
+        self.counters.iter().find(|(id, _)| *id == writer).map_or(0, |&(_, count)| count)
+    }
+
+    /// The index of the span that holds all of `run`.
+    pub fn span_of(&self, run: &Run) -> Option<usize> {
+        let start = (run.last.chain, run.first.node.seq);
+        let index = self.spans.partition_point(|span| span.order() <= start).checked_sub(1)?;
+        self.spans[index].holds(run).then_some(index)
+    }
+
+    /// The windows from the stream's first record to its last.
+    pub fn windows(&self) -> Option<Range<Window>> {
+        self.spans.iter().map(Span::windows).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+    }
+
+    /// Orders the spans and joins those that touch.
+    pub fn normalize(&mut self) {
+        self.spans.sort_by_key(Span::order);
+        self.spans.dedup_by(|next, kept| {
+            let touches = (kept.last.chain, kept.last.seq + 1) == next.order();
+            if touches {
+                kept.last = next.last;
+            }
+            touches
+        });
+    }
+
+    /// The records of this head that `next` does not hold.
+    pub fn dead_in(&self, next: &Self) -> Vec<Dead> {
+        let mut dead = Vec::new();
+        for span in &self.spans {
+            let chain = span.last.chain;
+            let (mut seq, mut window) = (span.first_seq, span.first_window);
+            for kept in next.spans.iter().filter(|kept| kept.last.chain == chain) {
+                if kept.last.seq < seq || kept.first_seq > span.last.seq {
+                    continue;
+                }
+                if seq < kept.first_seq {
+                    dead.push(Dead {
+                        chain,
+                        seqs: seq..=kept.first_seq - 1,
+                        windows: window..kept.first_window.plus(1),
+                    });
+                }
+                (seq, window) = (kept.last.seq + 1, kept.last.window);
+            }
+            if seq <= span.last.seq {
+                dead.push(Dead {
+                    chain,
+                    seqs: seq..=span.last.seq,
+                    windows: window..span.last.window.plus(1),
+                });
+            }
+        }
+        dead
+    }
+
+    /// The bytes that a batch signs.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = codec::versioned();
+        out.extend(self.stream.0);
+        out.extend(self.previous);
+        out.put_list(&self.counters, |out, &(writer, count)| {
+            out.put_unsigned(writer.into());
+            out.put_unsigned(count.into());
+        });
+        out.put_list(&self.spans, |out, span| {
+            out.put_unsigned(span.first_seq);
+            out.put_signed(span.first_window.0);
+            span.last.write(out);
+            out.put_unsigned(span.scheme.generation.into());
+            out.put_unsigned(span.scheme.schema.into());
+            out.push(span.tail.into());
+        });
+        out
+    }
+
+    /// Reads what [`Self::encode`] gives. Spans that overlap or touch are refused, so a record
+    /// lies in at most one, and a run of live records in exactly one.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let head = Reader::whole(bytes, |reader| {
+            Ok(Self {
+                stream: StreamId(reader.array()?),
+                previous: reader.array()?,
+                counters: reader.list(|reader| Ok((reader.number()?, reader.number()?)))?,
+                spans: reader.list(Span::read)?,
+            })
+        })?;
+        require(head.counters.is_sorted_by(|a, b| a.0 < b.0), "order of counters")?;
+        let apart = |a: &Span, b: &Span| (a.last.chain, a.last.seq + 1) < b.order();
+        require(head.spans.is_sorted_by(apart), "order of spans").map(|()| head)
+    }
+}
+
+/// A head as it is stored: with the proof that a signed batch holds it.
+#[derive(Debug, Clone, Copy)]
+pub struct SignedHead<'a> {
+    /// The encoded [`Head`].
+    pub head: &'a [u8],
+    /// The head's path in the batch's Merkle tree.
+    pub proof: &'a [u8],
+    /// The signed batch.
+    pub batch: &'a [u8],
+}
+
+impl<'a> SignedHead<'a> {
+    /// The stored form.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = codec::versioned();
+        [self.head, self.proof, self.batch].iter().for_each(|bytes| out.put_bytes(bytes));
+        out
+    }
+
+    /// Splits the stored form.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self> {
+        Reader::whole(bytes, |reader| {
+            Ok(Self { head: reader.bytes()?, proof: reader.bytes()?, batch: reader.bytes()? })
+        })
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::ids::Nonce;
+
+    /// Record `seq` of the test chain lies in window `10 * seq`.
+    pub fn node(seq: u64) -> Node {
+        Node { chain: ChainId(1), seq, window: Window(10 * seq as i64), nonce: Nonce([0; 12]) }
+    }
+
+    pub fn span(first: u64, last: u64) -> Span {
+        let scheme = Scheme { generation: 0, schema: 1 };
+        Span {
+            first_seq: first,
+            first_window: node(first).window,
+            last: node(last),
+            scheme,
+            tail: false,
+        }
+    }
+
+    fn head(spans: &[(u64, u64)]) -> Head {
+        Head {
+            spans: spans.iter().map(|&(a, b)| span(a, b)).collect(),
+            ..Head::empty(StreamId([0; 16]))
+        }
+    }
+
+    #[test]
+    fn spans_are_joined_or_refused() {
+        for spans in [[(1, 4), (5, 9)], [(1, 5), (5, 9)], [(7, 9), (1, 4)]] {
+            assert!(Head::decode(&head(&spans).encode()).is_err());
+        }
+        let mut joined = head(&[(5, 9), (11, 12), (1, 4)]);
+        joined.normalize();
+        assert_eq!(Head::decode(&joined.encode()), Ok(head(&[(1, 9), (11, 12)])));
+    }
+
+    #[test]
+    fn dead_records_are_the_difference() {
+        let dead = |next: &[(u64, u64)]| -> Vec<_> {
+            head(&[(1, 9), (20, 30)])
+                .dead_in(&head(next))
+                .into_iter()
+                .map(|dead| dead.seqs)
+                .collect()
+        };
+        assert_eq!(dead(&[(1, 9), (20, 35)]), []);
+        assert_eq!(dead(&[(3, 4), (7, 9), (20, 22)]), [1..=2, 5..=6, 23..=30]);
+        assert_eq!(dead(&[]), [1..=9, 20..=30]);
+    }
+}

@@ -1,0 +1,56 @@
+//! Records on their way to the store.
+//!
+//! A record travels as two rows: one of chunks, and one of digests and extremes unless it belongs
+//! to the tail. A *piece* is a version byte and any number of rows of one kind.
+
+use crate::codec::{Reader, Result, Writer};
+use crate::ids::StreamId;
+use crate::link::Link;
+use smallvec::SmallVec;
+
+/// One sealed value for each of some columns. An empty one stands for none.
+pub type Cells<'a> = SmallVec<[&'a [u8]; 4]>;
+
+/// Appends cells.
+pub fn write_cells<T: AsRef<[u8]>>(out: &mut Vec<u8>, cells: &[T]) {
+    out.put_list(cells, |out, cell| out.put_bytes(cell.as_ref()));
+}
+
+/// Reads cells. There is at most one for each column id.
+pub fn read_cells<'a>(reader: &mut Reader<'a>) -> Result<Cells<'a>> {
+    let count: u16 = reader.number()?;
+    (0..count).map(|_| reader.bytes()).collect()
+}
+
+/// A record's row in one of the two hypertables. Cells are in the order of the column ids.
+#[derive(Debug, Clone)]
+pub struct Row<'a> {
+    /// The record's stream.
+    pub stream: StreamId,
+    /// Its link.
+    pub link: Link,
+    /// Its chunks, or its digests.
+    pub cells: Cells<'a>,
+    /// Its sealed extremes, in a row of digests.
+    pub extremes: Cells<'a>,
+}
+
+impl<'a> Row<'a> {
+    /// Appends the row to a piece.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.extend(self.stream.0);
+        self.link.write(out);
+        write_cells(out, &self.cells);
+        write_cells(out, &self.extremes);
+    }
+
+    /// Reads the next row of a piece.
+    pub fn read(reader: &mut Reader<'a>) -> Result<Self> {
+        Ok(Self {
+            stream: StreamId(reader.array()?),
+            link: Link::read(reader)?,
+            cells: read_cells(reader)?,
+            extremes: read_cells(reader)?,
+        })
+    }
+}

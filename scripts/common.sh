@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# Paths and helpers that the other scripts source.
+#
+# PG_CONFIG         the PostgreSQL to build for (default: pg_config on PATH)
+# TIMESCALEDB_ROOT  a TimescaleDB installed with DESTDIR, to use in place of PostgreSQL's own
+# TIMECRYPT_DEV     where the private PostgreSQL and its clusters live
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PG_CONFIG=${PG_CONFIG:-pg_config}
+TIMESCALEDB_ROOT=${TIMESCALEDB_ROOT:-}
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/pg_timecrypt
+PGRX_VERSION=$(sed -n 's/^pgrx = "=\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
+PGRX_ROOT=$CACHE/cargo-pgrx-$PGRX_VERSION
+export PATH=$PGRX_ROOT/bin:$PATH:$HOME/.cargo/bin
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+is_root() { [ "$(id -u)" = 0 ]; }
+
+# Runs a command with its output in a log, which is shown only on failure.
+logged() {
+  local log=$1
+  shift
+  "$@" >"$log" 2>&1 || { tail -n 40 "$log" >&2; die "$1 failed; its output is in $log"; }
+}
+
+# Sets the variables that depend on PostgreSQL being installed.
+# shellcheck disable=SC2034
+find_postgres() {
+  command -v "$PG_CONFIG" >/dev/null || die "cannot run $PG_CONFIG; run 'make setup' or set PG_CONFIG"
+  PG_BIN=$("$PG_CONFIG" --bindir)
+  PG_LIB=$("$PG_CONFIG" --pkglibdir)
+  PG_SHARE=$("$PG_CONFIG" --sharedir)
+  PG_MAJOR=$("$PG_CONFIG" --version | sed 's/^PostgreSQL \([0-9]*\).*/\1/')
+  # One spelling of the path, or cargo rebuilds the bindings.
+  export PGRX_PG_CONFIG_PATH=$PG_BIN/pg_config
+  DEBIAN_TIMESCALEDB=$CACHE/timescaledb-$(printf %s "$PG_BIN" | cksum | cut -d' ' -f1)
+
+  # PostgreSQL refuses to run as root, and its user must be able to reach the folder.
+  local base=${XDG_STATE_HOME:-$HOME/.local/state}/pg_timecrypt
+  if is_root; then base=/var/lib/pg_timecrypt-dev; fi
+  DEV=${TIMECRYPT_DEV:-$base/$(printf %s "$ROOT $PG_BIN $TIMESCALEDB_ROOT" | cksum | cut -d' ' -f1)}
+  PREFIX=$DEV/prefix
+  BIN=$PREFIX$PG_BIN
+  SERVER_USER=$(id -un)
+  if is_root; then
+    SERVER_USER=postgres
+    id "$SERVER_USER" >/dev/null 2>&1 || SERVER_USER=nobody
+  fi
+}
+
+as_server() {
+  if is_root; then (cd / && runuser -u "$SERVER_USER" -- "$@"); else "$@"; fi
+}
+
+# Makes a folder that only the server's user can enter.
+server_folder() {
+  (umask 022 && mkdir -p "$(dirname "$1")")
+  install -d -m 700 -o "$SERVER_USER" "$1"
+}
+
+has_community_edition() {
+  compgen -G "$PREFIX$PG_LIB/timescaledb-tsl-*" >/dev/null
+}

@@ -1,0 +1,134 @@
+#!/usr/bin/env bash
+# Installs what the build needs: packages, cargo-pgrx and TimescaleDB. Does nothing twice.
+# With the argument "lint", also the linters.
+
+# shellcheck source=scripts/common.sh
+. "$(dirname "$0")/common.sh"
+
+privileged() {
+  if is_root; then "$@"; else sudo "$@"; fi
+}
+
+can_use_apt() {
+  [ -e /etc/debian_version ] && command -v apt-get >/dev/null && { is_root || command -v sudo >/dev/null; }
+}
+
+apt_install() {
+  can_use_apt || die "missing: $*. These are Debian's package names: install them, or their" \
+    "counterparts on this system, and run this again."
+  say "Installing $*"
+  privileged apt-get update -qq || say "Some package lists could not be updated"
+  logged "$CACHE/apt.log" \
+    privileged env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
+}
+
+has_libclang() {
+  [ -n "${LIBCLANG_PATH:-}" ] ||
+    compgen -G '/usr/lib/llvm-*/lib/libclang.so' >/dev/null ||
+    compgen -G '/usr/lib*/libclang.so*' >/dev/null
+}
+
+install_tools() {
+  local missing=()
+  command -v cc >/dev/null || missing+=(build-essential)
+  command -v pkg-config >/dev/null || missing+=(pkg-config)
+  command -v openssl >/dev/null || missing+=(openssl)
+  pkg-config --exists openssl 2>/dev/null || missing+=(libssl-dev)
+  has_libclang || missing+=(libclang-dev)
+  [ -d /usr/share/zoneinfo ] || missing+=(tzdata)
+  if [ "${1:-}" = lint ]; then
+    command -v shellcheck >/dev/null || missing+=(shellcheck)
+    cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+  fi
+  # The bindings to PostgreSQL are formatted as they are generated.
+  cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+  [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+has_postgres() {
+  command -v "$PG_CONFIG" >/dev/null &&
+    [ -x "$("$PG_CONFIG" --bindir 2>/dev/null)/initdb" ] &&
+    [ -e "$("$PG_CONFIG" --includedir-server)/postgres.h" ]
+}
+
+install_postgres() {
+  has_postgres && return
+  [ "$PG_CONFIG" = pg_config ] || die "$PG_CONFIG does not belong to a PostgreSQL server with headers"
+  can_use_apt || die "missing: PostgreSQL 15 to 18 with its server headers. Install it" \
+    "(https://www.postgresql.org/download/) and set PG_CONFIG."
+  command -v pg_lsclusters >/dev/null || apt_install postgresql-common
+  local major no_cluster=/etc/postgresql-common/createcluster.d/pg_timecrypt.conf
+  major=$(find /usr/lib/postgresql -name initdb 2>/dev/null | cut -d/ -f5 | sort -n | tail -n 1 || true)
+  major=${major:-$(/usr/share/postgresql-common/supported-versions | tail -n 1)}
+  # Debian's package would create and start a system cluster that nobody asked for.
+  privileged mkdir -p "$(dirname "$no_cluster")"
+  echo 'create_main_cluster = false' | privileged tee "$no_cluster" >/dev/null
+  local status=0
+  (apt_install "postgresql-$major" "postgresql-server-dev-$major") || status=$?
+  privileged rm "$no_cluster"
+  return $status
+}
+
+install_cargo_pgrx() {
+  [ "$(cargo pgrx --version 2>/dev/null)" = "cargo-pgrx $PGRX_VERSION" ] && return
+  say "Building cargo-pgrx $PGRX_VERSION (a few minutes, once)"
+  logged "$CACHE/cargo-pgrx.log" \
+    cargo install cargo-pgrx --version "$PGRX_VERSION" --locked --debug --root "$PGRX_ROOT"
+}
+
+# Debian 13 packages the Apache edition, for one PostgreSQL only. Its source package builds for
+# the others, on Debian 12 too, and the result stays out of the system's folders.
+build_debian_timescaledb() {
+  local missing=() work=$CACHE/timescaledb-build mirror
+  command -v cmake >/dev/null || missing+=(cmake)
+  command -v dpkg-source >/dev/null || missing+=(dpkg-dev)
+  [ -e /usr/include/gssapi/gssapi.h ] || missing+=(libkrb5-dev)
+  [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+
+  # shellcheck disable=SC2016
+  local list_mirrors=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
+  [ -n "$("${list_mirrors[@]}")" ] || privileged apt-get update -qq || true
+  mirror=$("${list_mirrors[@]}" | sed -n 1p)
+  [ -n "$mirror" ] || die "apt knows no Debian mirror to take TimescaleDB's source from"
+
+  say "Building Debian's TimescaleDB (Apache edition) for PostgreSQL $PG_MAJOR (once)"
+  rm -rf "$work"
+  mkdir -p "$work/lists/partial" "$work/cache"
+  echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$work/sources.list"
+  local apt=(apt-get -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache")
+  (
+    cd "$work"
+    logged log "${apt[@]}" update
+    logged log "${apt[@]}" source timescaledb
+    logged log cmake -S timescaledb-*/ -B build -DCMAKE_BUILD_TYPE=Release -DAPACHE_ONLY=1 \
+      -DPG_CONFIG="$PG_BIN/pg_config" -DUSE_TELEMETRY=OFF -DSEND_TELEMETRY_DEFAULT=OFF \
+      -DREGRESS_CHECKS=OFF -DTAP_CHECKS=OFF -DWARNINGS_AS_ERRORS=OFF
+    logged log env MAKEFLAGS= make -C build -j "$(nproc)" install DESTDIR="$work/root"
+  )
+  mv "$work/root" "$DEBIAN_TIMESCALEDB"
+  rm -rf "$work"
+}
+
+install_timescaledb() {
+  if [ -n "$TIMESCALEDB_ROOT" ]; then
+    [ -e "$TIMESCALEDB_ROOT$PG_SHARE/extension/timescaledb.control" ] ||
+      die "TIMESCALEDB_ROOT holds no TimescaleDB for PostgreSQL $PG_MAJOR"
+  elif [ ! -e "$PG_SHARE/extension/timescaledb.control" ] && [ ! -d "$DEBIAN_TIMESCALEDB" ]; then
+    [ -e /etc/debian_version ] || die "missing: TimescaleDB 2.19 or later for PostgreSQL $PG_MAJOR." \
+      "See https://github.com/timescale/timescaledb for its packages."
+    build_debian_timescaledb
+  fi
+}
+
+command -v cargo >/dev/null || die "missing: Rust. Get it from https://rustup.rs and run this again."
+mkdir -p "$CACHE"
+install_tools "$@"
+install_postgres
+find_postgres
+case $PG_MAJOR in
+  15 | 16 | 17 | 18) ;;
+  *) die "PostgreSQL $PG_MAJOR is not supported; set PG_CONFIG to a version from 15 to 18" ;;
+esac
+install_cargo_pgrx
+install_timescaledb
