@@ -149,10 +149,7 @@ impl<'a> Reader<'a> {
 
     /// Items after their number. The collection grows only as items decode.
     #[inline]
-    pub fn list<T, C: FromIterator<T>>(
-        &mut self,
-        mut item: impl FnMut(&mut Self) -> Result<T>,
-    ) -> Result<C> {
+    pub fn list<T, C: FromIterator<T>>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<C> {
         (0..self.count()?).map(|_| item(self)).collect()
     }
 }

@@ -33,9 +33,7 @@ impl Coverage {
 
     /// Whether the span crosses the end of the range, so that only a link can say where.
     pub fn needs_successor(&self) -> bool {
-        self.successor.is_none()
-            && self.span.overlaps(&self.range)
-            && self.span.last.window >= self.range.end
+        self.successor.is_none() && self.span.overlaps(&self.range) && self.span.last.window >= self.range.end
     }
 
     /// The link of the span's first record after the range.
@@ -69,8 +67,7 @@ impl Coverage {
             return false;
         }
         let next_seq = run.last.seq + 1;
-        if let Some(next) = self.runs.get(&next_seq).filter(|next| next.first.previous == run.last)
-        {
+        if let Some(next) = self.runs.get(&next_seq).filter(|next| next.first.previous == run.last) {
             run.last = next.last;
             self.runs.remove(&next_seq);
         }
@@ -96,8 +93,7 @@ impl Coverage {
         let mut from = self.range.start.max(self.span.first_window);
         let mut last = None;
         for run in self.runs.values() {
-            let starts = run.first.node.seq == self.span.first_seq
-                || run.first.previous.window < self.range.start;
+            let starts = run.first.node.seq == self.span.first_seq || run.first.previous.window < self.range.start;
             if last.is_some() || !starts {
                 missing.push(from..run.first.previous.window.plus(1));
             }
@@ -130,15 +126,10 @@ mod tests {
     #[test]
     fn only_the_exact_records_tile() {
         let span = span(2, 6);
-        for (from, to) in
-            (0..80).step_by(5).flat_map(|from| (from + 5..85).step_by(5).map(move |to| (from, to)))
-        {
+        for (from, to) in (0..80).step_by(5).flat_map(|from| (from + 5..85).step_by(5).map(move |to| (from, to))) {
             let range = Window(from)..Window(to);
-            let wanted: Vec<u64> =
-                (2..=6).filter(|&seq| range.contains(&node(seq).window)).collect();
-            for (subset, successor) in
-                (0..1 << 7).flat_map(|subset| (0..=7).map(move |s| (subset, s)))
-            {
+            let wanted: Vec<u64> = (2..=6).filter(|&seq| range.contains(&node(seq).window)).collect();
+            for (subset, successor) in (0..1 << 7).flat_map(|subset| (0..=7).map(move |s| (subset, s))) {
                 let mut coverage = Coverage::new(span, range.clone());
                 let needs_successor = coverage.needs_successor();
                 let has_successor = successor > 0 && coverage.set_successor(link(successor));
@@ -150,14 +141,9 @@ mod tests {
                 let sent: Vec<u64> = (1..=7).filter(|seq| subset & (1 << (seq - 1)) != 0).collect();
                 let accepted = sent.iter().rev().all(|&seq| coverage.add(link(seq).into()));
                 let tiles = accepted && coverage.missing().is_empty();
-                assert_eq!(
-                    tiles,
-                    sent == wanted && has_successor == needs_successor,
-                    "{range:?} {sent:?}"
-                );
+                assert_eq!(tiles, sent == wanted && has_successor == needs_successor, "{range:?} {sent:?}");
                 if accepted {
-                    let is_reported =
-                        |seq| coverage.missing().iter().any(|gap| gap.contains(&node(seq).window));
+                    let is_reported = |seq| coverage.missing().iter().any(|gap| gap.contains(&node(seq).window));
                     assert!(wanted.iter().all(|&seq| sent.contains(&seq) || is_reported(seq)));
                 }
             }

@@ -13,6 +13,9 @@ use smallvec::SmallVec;
 /// A predecessor's seed, hidden under the key of a run's first window.
 pub type Wrap = [u8; 16];
 
+/// In text, a digest is this and then its bytes in hexadecimal.
+pub const TEXT_PREFIX: &str = "digest:";
+
 /// The most parts in a group.
 pub const MAX_PARTS: usize = 64;
 
@@ -65,13 +68,7 @@ impl<'a> Group<'a> {
         for _ in 1..runs {
             read_run(reader, shape.len())?;
         }
-        Ok(Self {
-            key,
-            shape,
-            elements,
-            first_run,
-            other_runs: &rest[..rest.len() - reader.rest().len()],
-        })
+        Ok(Self { key, shape, elements, first_run, other_runs: &rest[..rest.len() - reader.rest().len()] })
     }
 
     /// Each part's lanes and then its tag, part after part.
@@ -87,21 +84,22 @@ impl<'a> Group<'a> {
         self.elements().skip(start).take(self.shape.get(index).map_or(0, width))
     }
 
+    /// The first of its runs.
+    pub fn first_run(&self) -> Run {
+        self.first_run.0
+    }
+
     /// The runs, each with one wrap for each part.
     #[inline]
     pub fn runs(&self) -> impl Iterator<Item = (Run, &'a [Wrap])> + 'a {
         let (mut reader, parts) = (Reader::new(self.other_runs), self.shape.len());
-        std::iter::once(self.first_run)
-            .chain(std::iter::from_fn(move || read_run(&mut reader, parts).ok()))
+        std::iter::once(self.first_run).chain(std::iter::from_fn(move || read_run(&mut reader, parts).ok()))
     }
 }
 
 /// Calls `visit` with each group of an encoded digest, without allocating.
 #[inline]
-pub fn for_each_group<'a>(
-    bytes: &'a [u8],
-    mut visit: impl FnMut(&Group<'a>) -> Result<()>,
-) -> Result<()> {
+pub fn for_each_group<'a>(bytes: &'a [u8], mut visit: impl FnMut(&Group<'a>) -> Result<()>) -> Result<()> {
     Reader::whole(bytes, |reader| {
         let count = reader.count()?;
         require(count > 0, "list of groups")?;

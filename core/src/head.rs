@@ -38,9 +38,7 @@ impl Span {
 
     /// Whether all of `run` lies within it.
     pub fn holds(&self, run: &Run) -> bool {
-        run.last.chain == self.last.chain
-            && self.first_seq <= run.first.node.seq
-            && run.last.seq <= self.last.seq
+        run.last.chain == self.last.chain && self.first_seq <= run.first.node.seq && run.last.seq <= self.last.seq
     }
 
     /// Whether `link` joins two of its records, one before `window` and one at or after it.
@@ -63,8 +61,7 @@ impl Span {
             scheme: Scheme { generation: reader.number()?, schema: reader.number()? },
             tail: reader.flag()?,
         };
-        require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span")
-            .map(|()| span)
+        require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span").map(|()| span)
     }
 }
 
@@ -152,11 +149,7 @@ impl Head {
                 (seq, window) = (kept.last.seq + 1, kept.last.window);
             }
             if seq <= span.last.seq {
-                dead.push(Dead {
-                    chain,
-                    seqs: seq..=span.last.seq,
-                    windows: window..span.last.window.plus(1),
-                });
+                dead.push(Dead { chain, seqs: seq..=span.last.seq, windows: window..span.last.window.plus(1) });
             }
         }
         dead
@@ -238,20 +231,11 @@ pub(crate) mod tests {
 
     pub fn span(first: u64, last: u64) -> Span {
         let scheme = Scheme { generation: 0, schema: 1 };
-        Span {
-            first_seq: first,
-            first_window: node(first).window,
-            last: node(last),
-            scheme,
-            tail: false,
-        }
+        Span { first_seq: first, first_window: node(first).window, last: node(last), scheme, tail: false }
     }
 
     fn head(spans: &[(u64, u64)]) -> Head {
-        Head {
-            spans: spans.iter().map(|&(a, b)| span(a, b)).collect(),
-            ..Head::empty(StreamId([0; 16]))
-        }
+        Head { spans: spans.iter().map(|&(a, b)| span(a, b)).collect(), ..Head::empty(StreamId([0; 16])) }
     }
 
     #[test]
@@ -267,11 +251,7 @@ pub(crate) mod tests {
     #[test]
     fn dead_records_are_the_difference() {
         let dead = |next: &[(u64, u64)]| -> Vec<_> {
-            head(&[(1, 9), (20, 30)])
-                .dead_in(&head(next))
-                .into_iter()
-                .map(|dead| dead.seqs)
-                .collect()
+            head(&[(1, 9), (20, 30)]).dead_in(&head(next)).into_iter().map(|dead| dead.seqs).collect()
         };
         assert_eq!(dead(&[(1, 9), (20, 35)]), []);
         assert_eq!(dead(&[(3, 4), (7, 9), (20, 22)]), [1..=2, 5..=6, 23..=30]);

@@ -71,9 +71,7 @@ impl Window {
     /// Checks that a window of this number can hold a record.
     #[inline]
     pub fn checked(number: i64) -> Result<Self> {
-        Some(Self(number))
-            .filter(|window| Self::ALL.contains(window))
-            .ok_or(FormatError::Invalid("window"))
+        Some(Self(number)).filter(|window| Self::ALL.contains(window)).ok_or(FormatError::Invalid("window"))
     }
 
     /// Reads the number of a window that can hold a record.

@@ -14,15 +14,17 @@ pub fn ladder(window: u32) -> Vec<u64> {
     let mut width = u64::from(window.max(1));
     while levels.is_empty() || width < 30 * DAY || (levels.len() < 2 && width < 365 * DAY) {
         let least = if levels.is_empty() { MIN_FIRST_FAN_OUT } else { 2 };
-        let unit =
-            [60, 3600, DAY].into_iter().find(|unit| unit % width == 0 && unit / width >= least);
-        let towards = |unit: u64| {
-            (least..=MAX_FAN_OUT).rev().find(|fan_out| (unit / width).is_multiple_of(*fan_out))
-        };
+        let unit = [60, 3600, DAY].into_iter().find(|unit| unit % width == 0 && unit / width >= least);
+        let towards = |unit: u64| (least..=MAX_FAN_OUT).rev().find(|fan_out| (unit / width).is_multiple_of(*fan_out));
         width *= unit.and_then(towards).unwrap_or(32);
         levels.push(width);
     }
     levels
+}
+
+/// The time that one partition of a hypertable covers, in seconds.
+pub fn partition(window: u32) -> u64 {
+    (2048 * u64::from(window)).next_multiple_of(7 * DAY)
 }
 
 #[cfg(test)]
@@ -42,10 +44,7 @@ mod tests {
         for window in (1..5000).chain([86_399, 604_800, 31_622_400]) {
             let mut below = u64::from(window);
             for width in ladder(window) {
-                assert!(
-                    width % below == 0 && (2..=MAX_FAN_OUT).contains(&(width / below)),
-                    "{window}"
-                );
+                assert!(width % below == 0 && (2..=MAX_FAN_OUT).contains(&(width / below)), "{window}");
                 below = width;
             }
         }

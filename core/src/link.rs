@@ -59,12 +59,7 @@ impl Node {
 
     #[inline]
     fn read_position(reader: &mut Reader<'_>, chain: ChainId) -> Result<Self> {
-        Ok(Self {
-            chain,
-            seq: read_seq(reader)?,
-            window: Window::read(reader)?,
-            nonce: Nonce(reader.array()?),
-        })
+        Ok(Self { chain, seq: read_seq(reader)?, window: Window::read(reader)?, nonce: Nonce(reader.array()?) })
     }
 }
 
@@ -89,10 +84,7 @@ impl Link {
     pub fn write(&self, out: &mut Vec<u8>) {
         let other_batch = self.previous.nonce != self.node.nonce;
         self.node.write(out);
-        out.push(
-            if self.starts_run { STARTS_RUN } else { 0 }
-                | if other_batch { OTHER_BATCH } else { 0 },
-        );
+        out.push(if self.starts_run { STARTS_RUN } else { 0 } | if other_batch { OTHER_BATCH } else { 0 });
         out.put_unsigned(self.node.window.0.abs_diff(self.previous.window.0));
         if other_batch {
             out.extend(self.previous.nonce.0);

@@ -1,7 +1,7 @@
 //! What the store's `timecrypt.read` answers.
 //!
 //! A reply is a series of *frames*, each a version byte and any number of items. The directory
-//! comes first, and a stream's head before anything else of that stream.
+//! comes first. Streams follow in groups: all heads of a group, then all its records.
 
 use crate::codec::{FormatError, Reader, Result, Writer};
 use crate::link::Link;
@@ -28,9 +28,23 @@ pub enum Item<'a> {
     Chunks { stream: usize, link: Link, cells: Cells<'a> },
     /// The request's budget ran out, and the reply ends here.
     OverBudget,
+    /// The reply is complete. The numbers of rows that were summed are for diagnosis only.
+    End { rollups: u64, digests: u64 },
 }
 
 impl<'a> Item<'a> {
+    /// The stream that it is about.
+    pub fn stream(&self) -> Option<usize> {
+        match *self {
+            Self::Head { stream, .. }
+            | Self::Successor { stream, .. }
+            | Self::Sums { stream, .. }
+            | Self::Extremes { stream, .. }
+            | Self::Chunks { stream, .. } => Some(stream),
+            _ => None,
+        }
+    }
+
     /// Appends the item to a frame.
     pub fn write(&self, out: &mut Vec<u8>) {
         let mut start = |kind: u8, number: u64| {
@@ -61,6 +75,10 @@ impl<'a> Item<'a> {
                 write_cells(out, cells);
             }
             Self::OverBudget => out.push(7),
+            Self::End { rollups, digests } => {
+                start(8, *rollups);
+                out.put_unsigned(*digests);
+            }
         }
     }
 
@@ -72,11 +90,10 @@ impl<'a> Item<'a> {
             2 => Self::Head { stream: r.number()?, head: r.bytes()? },
             3 => Self::Successor { stream: r.number()?, link: Link::read(r)? },
             4 => Self::Sums { stream: r.number()?, cells: read_cells(r)? },
-            5 => {
-                Self::Extremes { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? }
-            }
+            5 => Self::Extremes { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? },
             6 => Self::Chunks { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? },
             7 => Self::OverBudget,
+            8 => Self::End { rollups: r.unsigned()?, digests: r.unsigned()? },
             _ => return Err(FormatError::Invalid("kind of item")),
         })
     }

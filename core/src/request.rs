@@ -1,7 +1,7 @@
 //! What a reader asks of the store's `timecrypt.read`.
 
 use crate::codec::{self, Reader, Result, Writer, require};
-use crate::ids::{ColumnId, StreamId, Window};
+use crate::ids::{ChainId, ColumnId, StreamId, Window};
 use std::ops::Range;
 
 /// How the records of a stretch are to be returned.
@@ -60,10 +60,7 @@ impl Plan {
     }
 
     /// The stretches that overlap `windows`, cut to them.
-    pub fn stretches(
-        &self,
-        windows: Range<Window>,
-    ) -> impl Iterator<Item = (Range<Window>, Source)> {
+    pub fn stretches(&self, windows: Range<Window>) -> impl Iterator<Item = (Range<Window>, Source)> {
         (self.index(windows.start)..self.stretches.len())
             .map(move |index| {
                 let (stretch, source) = self.stretch(index);
@@ -138,10 +135,10 @@ impl Plan {
 /// One read of a table. Whatever the plan says, the tail comes as chunks.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
-    /// How many directory entries the reader has; the reply has the rest.
-    pub directory: u64,
     /// The streams, in the order of their ids. The reply has their heads.
     pub streams: Vec<StreamId>,
+    /// If not empty, the only chains to read, in the order of their ids.
+    pub chains: Vec<ChainId>,
     /// The windows, and how to read them.
     pub plan: Plan,
     /// The columns whose digests are summed for each cell.
@@ -156,24 +153,22 @@ pub struct Request {
 
 impl Request {
     /// Asks for new directory entries and the heads of `streams`, and no records.
-    pub fn heads(directory: u64, streams: Vec<StreamId>) -> Self {
-        let (plan, none) = (Plan::starting_at(Window(0)), Vec::new);
-        Self {
-            directory,
-            streams,
-            plan,
-            digests: none(),
-            extremes: none(),
-            chunks: none(),
-            budget: u64::MAX,
-        }
+    pub fn heads(streams: Vec<StreamId>) -> Self {
+        let (plan, chains, none) = (Plan::starting_at(Window(0)), Vec::new(), Vec::new);
+        Self { streams, chains, plan, digests: none(), extremes: none(), chunks: none(), budget: u64::MAX }
     }
 
-    /// The argument of `timecrypt.read`.
-    pub fn encode(&self) -> Vec<u8> {
+    /// Whether the request is for records of `chain`.
+    pub fn reads(&self, chain: ChainId) -> bool {
+        self.chains.is_empty() || self.chains.binary_search(&chain).is_ok()
+    }
+
+    /// The argument of `timecrypt.read`, for a reader that has `directory` entries and wants the rest.
+    pub fn encode(&self, directory: u64) -> Vec<u8> {
         let mut out = codec::versioned();
-        out.put_unsigned(self.directory);
+        out.put_unsigned(directory);
         out.put_list(&self.streams, |out, stream| out.extend(stream.0));
+        out.put_list(&self.chains, |out, chain| out.put_signed(chain.0));
         self.plan.write(&mut out);
         for columns in [&self.digests, &self.extremes, &self.chunks] {
             out.put_list(columns, |out, column| out.put_unsigned(column.0.into()));
@@ -183,22 +178,26 @@ impl Request {
     }
 
     /// Reads what [`Self::encode`] gives.
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
+    pub fn decode(bytes: &[u8]) -> Result<(u64, Self)> {
         let columns = |reader: &mut Reader<'_>| {
             let columns: Vec<ColumnId> = reader.list(|reader| reader.number().map(ColumnId))?;
             require(columns.is_sorted_by(|a, b| a < b), "order of columns").map(|()| columns)
         };
-        let request = Reader::whole(bytes, |reader| {
-            Ok(Self {
-                directory: reader.unsigned()?,
-                streams: reader.list(|reader| reader.array().map(StreamId))?,
-                plan: Plan::read(reader)?,
-                digests: columns(reader)?,
-                extremes: columns(reader)?,
-                chunks: columns(reader)?,
-                budget: reader.unsigned()?,
-            })
+        let (directory, request) = Reader::whole(bytes, |reader| {
+            Ok((
+                reader.unsigned()?,
+                Self {
+                    streams: reader.list(|reader| reader.array().map(StreamId))?,
+                    chains: reader.list(|reader| reader.signed().map(ChainId))?,
+                    plan: Plan::read(reader)?,
+                    digests: columns(reader)?,
+                    extremes: columns(reader)?,
+                    chunks: columns(reader)?,
+                    budget: reader.unsigned()?,
+                },
+            ))
         })?;
-        require(request.streams.is_sorted_by(|a, b| a < b), "order of streams").map(|()| request)
+        require(request.chains.is_sorted(), "order of chains")?;
+        require(request.streams.is_sorted_by(|a, b| a < b), "order of streams").map(|()| (directory, request))
     }
 }

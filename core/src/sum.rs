@@ -79,8 +79,7 @@ impl Sum {
     #[inline]
     pub fn add(&mut self, encoded: &[u8]) -> Result<()> {
         digest::for_each_group(encoded, |group| {
-            let (key, first) =
-                self.first.get_or_insert_with(|| (group.key, GroupSum::empty(group)));
+            let (key, first) = self.first.get_or_insert_with(|| (group.key, GroupSum::empty(group)));
             if *key == group.key {
                 first.add(group)
             } else {
@@ -112,14 +111,8 @@ mod tests {
     use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
     fn record(stream: u8, seq: u64, starts_run: bool) -> Vec<u8> {
-        let node = |seq| Node {
-            chain: ChainId(7),
-            seq,
-            window: Window(seq as i64 - 9),
-            nonce: Nonce([seq as u8; 12]),
-        };
-        let run =
-            Link { node: node(seq), previous: node(seq - 1), starts_run, mac: [3; 16] }.into();
+        let node = |seq| Node { chain: ChainId(7), seq, window: Window(seq as i64 - 9), nonce: Nonce([seq as u8; 12]) };
+        let run = Link { node: node(seq), previous: node(seq - 1), starts_run, mac: [3; 16] }.into();
         let key = GroupKey {
             stream: StreamId([stream; 16]),
             column: ColumnId(1),
@@ -127,13 +120,7 @@ mod tests {
         };
         let elements = [Element::from_signed(seq.into()), Element::from_signed(-1)];
         let mut out = digest::begin(1);
-        digest::write_group(
-            &mut out,
-            &key,
-            &[1],
-            &elements,
-            [(&run, &[[seq as u8; 16]][..])].into_iter(),
-        );
+        digest::write_group(&mut out, &key, &[1], &elements, [(&run, &[[seq as u8; 16]][..])].into_iter());
         out
     }
 
@@ -145,21 +132,15 @@ mod tests {
 
     fn runs(encoded: &[u8]) -> Vec<(u64, u64)> {
         let groups = digest::groups(encoded).unwrap();
-        groups
-            .iter()
-            .flat_map(Group::runs)
-            .map(|(run, _)| (run.first.node.seq, run.last.seq))
-            .collect()
+        groups.iter().flat_map(Group::runs).map(|(run, _)| (run.first.node.seq, run.last.seq)).collect()
     }
 
     #[test]
     fn order_and_grouping_do_not_matter() {
-        let mut records: Vec<_> =
-            (1..=200).flat_map(|seq| [1, 2].map(|s| record(s, seq, seq == 101))).collect();
+        let mut records: Vec<_> = (1..=200).flat_map(|seq| [1, 2].map(|s| record(s, seq, seq == 101))).collect();
         let in_order = sum(&records);
         assert_eq!(runs(&in_order), [(1, 100), (101, 200), (1, 100), (101, 200)]);
-        let lanes: Vec<_> =
-            digest::groups(&in_order).unwrap()[1].part(0).map(Element::to_signed).collect();
+        let lanes: Vec<_> = digest::groups(&in_order).unwrap()[1].part(0).map(Element::to_signed).collect();
         assert_eq!(lanes, [20100, -200]);
 
         records.shuffle(&mut StdRng::seed_from_u64(2));
@@ -176,12 +157,7 @@ mod tests {
 
     #[test]
     fn mutated_digests_are_refused_or_add_up_to_a_digest() {
-        let good = sum(&[
-            record(1, 1, true),
-            record(1, 2, false),
-            record(1, 5, false),
-            record(2, 9, false),
-        ]);
+        let good = sum(&[record(1, 1, true), record(1, 2, false), record(1, 5, false), record(2, 9, false)]);
         let mut rng = StdRng::seed_from_u64(3);
         let mut refused = 0;
         for _ in 0..20_000 {

@@ -1,1 +1,76 @@
+//! The client of pg_timecrypt: it seals time series for a store that is not trusted, and verifies
+//! and decrypts what comes back. A result is verified or it is an error.
+//!
+//! ```no_run
+//! use timecrypt::{Client, Column, Kind, Query, Selection, Statistic, TableSpec, Timestamp};
+//!
+//! // The identity in TIMECRYPT_HOME, and the store in TIMECRYPT_STORE.
+//! let client = Client::from_environment()?;
+//! let columns = [Column::time("time"), Column::tag("patient", Kind::Text), Column::field("bpm", Kind::Float8)];
+//! let table = client.create_table(&TableSpec::new("heart", columns))?;
+//!
+//! let mut spool = table.spool()?;
+//! spool.push(Timestamp::now(), &["p1".into()], &[61.5.into()])?;
+//! table.write(&mut spool)?;
+//!
+//! let query = Query::new(Selection::all()).measure("bpm", Statistic::Avg).by("patient").every("1h".parse()?);
+//! for row in table.query(&query)?.rows {
+//!     println!("{:?} {} {}", row.time, row.tags[0], row.values[0]);
+//! }
+//! # Ok::<(), timecrypt::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | make or open an identity | [`Home`] |
+//! | find, create and drop tables | [`Client`] |
+//! | write many rows at once | [`Spool`], [`Table::write`] |
+//! | write rows as they come | [`Table::live_writer`] |
+//! | compute statistics | [`Query`], [`Table::query`] |
+//! | read points | [`Table::scan`] |
+//! | open a digest that was summed in SQL | [`DigestOpener`] |
+//!
+//! The folder `examples/` has whole programs.
 
+#![forbid(unsafe_code)]
+#![deny(missing_docs)]
+
+pub mod admin;
+mod client;
+mod crypto;
+mod data;
+mod error;
+mod home;
+pub mod limits;
+mod read;
+mod seal;
+mod session;
+mod store;
+mod table;
+mod write;
+
+pub use client::{Client, Listing};
+pub use crypto::identity::PublicKey;
+pub use data::buckets::{Buckets, parse_duration};
+pub use data::time::Timestamp;
+pub use data::value::{Kind, Value};
+pub use error::{Error, ErrorKind, Result};
+pub use home::Home;
+pub use jiff;
+pub use read::inspect::{DigestOpener, OpenedDigest};
+pub use read::query::{Answer, AnswerRow, Query};
+pub use read::scan::{Order, Scan, ScanRow};
+pub use read::selection::Selection;
+pub use read::tally::Statistic;
+pub use read::verify::ReadCounts;
+pub use session::Snapshot;
+pub use store::conninfo::StoreAddress;
+pub use table::definition::{Column, Role, TableSpec};
+pub use table::stream::Stream;
+pub use table::{Access, Table};
+pub use timecrypt_core::ids::StreamId;
+pub use write::existing::Existing;
+pub use write::live::{LiveOptions, LiveWriter};
+pub use write::spool::{Mark, Spool, SpoolStream};
+pub use write::upkeep::{Compacted, Due};
+pub use write::writer::{WriteOptions, Written};

@@ -1,0 +1,39 @@
+# The scripts do the work. They honour PG_CONFIG, TIMESCALEDB_ROOT and TIMECRYPT_DEV: see
+# scripts/common.sh.
+
+export PG_CONFIG FILE ARGS
+
+.PHONY: build setup demo test lint bench install up down env clean
+
+build: setup
+	@scripts/build.sh
+
+setup:
+	@scripts/setup.sh
+
+demo: up
+	@scripts/demo.sh
+
+test: build
+	@scripts/test.sh
+
+lint:
+	@scripts/setup.sh lint
+	@scripts/lint.sh
+
+bench: build
+	@scripts/bench.sh
+
+install: setup
+	@scripts/build.sh install
+
+up: build
+	@scripts/dev.sh up
+
+down env:
+	@scripts/dev.sh $@
+
+# Also deletes the private clusters, with their data and their identity.
+clean:
+	@scripts/dev.sh clean
+	cargo clean

@@ -1,0 +1,230 @@
+//! A client: one identity at one store. It finds, creates and drops tables.
+
+use crate::crypto::identity::PublicKey;
+use crate::crypto::prf::{Label, hash};
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::home::{Home, lock};
+use crate::session::{Session, Snapshot};
+use crate::store::connection::{Connection, Interrupt, Statement};
+use crate::store::conninfo::StoreAddress;
+use crate::table::definition::{Column, Definition, TableSpec, check_name};
+use crate::table::directory::Directory;
+use crate::table::{Table, bind_columns};
+use std::sync::{Arc, Mutex};
+use timecrypt_core::ids::Hash;
+use tokio_postgres::types::Type;
+
+const IDLE_CONNECTIONS: usize = 4;
+const MAX_LISTED: usize = 100_000;
+
+/// A table that the store says it has. Its id proves its name and its owner.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Its name.
+    pub name: String,
+    /// Its owner.
+    pub owner: PublicKey,
+    /// Its id.
+    pub id: Hash,
+}
+
+fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
+    hash(Label::TABLE_ID, &[&owner.0, name.as_bytes(), salt])
+}
+
+/// One identity at one store. It connects when it needs to, and again after the store restarts.
+/// Clones share their connections.
+#[derive(Clone)]
+pub struct Client(Arc<Inner>);
+
+struct Inner {
+    home: Home,
+    address: StoreAddress,
+    interrupt: Interrupt,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Client {
+    /// A client that waits for the store as long as it takes.
+    pub fn new(home: Home, address: StoreAddress) -> Self {
+        Self::interruptible(home, address, || false)
+    }
+
+    /// A client that calls `interrupt` many times a second while it waits for the store. If that
+    /// returns true, the call fails with [`ErrorKind::Interrupted`].
+    pub fn interruptible(
+        home: Home,
+        address: StoreAddress,
+        interrupt: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Inner { home, address, interrupt: Arc::new(interrupt), idle: Mutex::default() }))
+    }
+
+    /// The client for the default home and the store in `TIMECRYPT_STORE` or the `PG*` variables.
+    pub fn from_environment() -> Result<Self> {
+        let address = StoreAddress::parse(&std::env::var("TIMECRYPT_STORE").unwrap_or_default())?;
+        Ok(Self::new(Home::open(Home::default_folder()?)?, address))
+    }
+
+    /// Its identity.
+    pub fn home(&self) -> &Home {
+        &self.0.home
+    }
+
+    pub(crate) fn idle_connection(&self) -> Option<Connection> {
+        lock(&self.0.idle).pop()
+    }
+
+    pub(crate) fn new_connection(&self) -> Result<Connection> {
+        Connection::open(&self.0.address, self.0.interrupt.clone())
+    }
+
+    pub(crate) fn release(&self, connection: Connection) {
+        let mut idle = lock(&self.0.idle);
+        if connection.is_sound() && idle.len() < IDLE_CONNECTIONS {
+            idle.push(connection);
+        }
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        (self.0.interrupt)()
+    }
+
+    /// A state of the store that several reads can share. It is fixed by the first of them.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self)
+    }
+
+    fn list(&self, name: Option<&str>) -> Result<Vec<Listing>> {
+        let sql =
+            "SELECT id, name, owner_key, salt FROM timecrypt.catalog WHERE name = coalesce($1, name) ORDER BY name, id";
+        let (mut listings, mut rows) = (Vec::new(), 0);
+        Session::new(self).query(Statement::new(sql).bind(Type::TEXT, name.map(str::to_owned)), |row| {
+            rows += 1;
+            verify(rows <= MAX_LISTED, "The list of tables does not end.")?;
+            let (id, listed, owner, salt): (&[u8], &str, &[u8], &[u8]) =
+                (row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?);
+            // Any role of the store can list anything, so what does not add up is passed over.
+            if let Ok(owner) = owner.try_into().map(PublicKey)
+                && table_id(owner, listed, salt) == id
+                && check_name("table", listed).is_ok()
+                && name.is_none_or(|name| name == listed)
+            {
+                listings.push(Listing { name: listed.to_owned(), owner, id: table_id(owner, listed, salt) });
+            }
+            Ok(())
+        })?;
+        Ok(listings)
+    }
+
+    fn trusted(&self, listings: Vec<Listing>) -> Result<Vec<Listing>> {
+        let keep =
+            |listing: Listing| self.home().trusts(listing.owner).map(|trusts| trusts.then_some(listing)).transpose();
+        listings.into_iter().filter_map(keep).collect()
+    }
+
+    /// The tables of this identity and of the owners that it trusts, by name.
+    pub fn tables(&self) -> Result<Vec<Listing>> {
+        self.trusted(self.list(None)?)
+    }
+
+    fn store_name(&self) -> String {
+        self.0.address.to_string()
+    }
+
+    /// The table that `name` means. The first one found is pinned, and no other is taken for it.
+    fn find(&self, name: &str) -> Result<Option<Listing>> {
+        check_name("table", name)?;
+        let listings = self.list(Some(name))?;
+        if let Some(id) = self.home().pinned(&self.store_name(), name)? {
+            return listings.into_iter().find(|listing| listing.id == id).map(Some).ok_or_else(|| {
+                Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
+                    .with_hint("If it was dropped on purpose, run `timecrypt tables forget` with its name.")
+            });
+        }
+        let mut found = self.trusted(listings)?;
+        if found.iter().any(|listing| listing.owner == self.home().public_key()) {
+            found.retain(|listing| listing.owner == self.home().public_key());
+        }
+        if found.len() > 1 {
+            return Err(Error::usage(format!("the store has several tables {name:?} of trusted owners")));
+        }
+        Ok(found.pop())
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        let error = Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"));
+        match self.list(Some(name)) {
+            Ok(others) if !others.is_empty() => error
+                .with_detail("The store has one of an owner that this identity does not trust.")
+                .with_hint("Ask the owner for their public key, and run `timecrypt trust` with it."),
+            _ => error.with_hint("`timecrypt tables` lists the tables."),
+        }
+    }
+
+    /// Opens a table.
+    pub fn table(&self, name: &str) -> Result<Table> {
+        self.table_if_exists(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// Opens a table, if there is one of this name.
+    pub fn table_if_exists(&self, name: &str) -> Result<Option<Table>> {
+        let Some(listing) = self.find(name)? else { return Ok(None) };
+        let table = self.open(&listing)?;
+        if self.home().pinned(&self.store_name(), name)?.is_none() {
+            self.home().pin(&self.store_name(), name, Some(listing.id))?;
+        }
+        Ok(Some(table))
+    }
+
+    pub(crate) fn open(&self, listing: &Listing) -> Result<Table> {
+        if listing.owner != self.home().public_key() {
+            return Err(Error::new(
+                ErrorKind::NotGranted,
+                format!("this identity has no keys for the table {:?}", listing.name),
+            )
+            .with_detail(format!("Its owner is {}.", listing.owner)));
+        }
+        let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
+        let table = Table::new(self.clone(), &listing.name, Directory::new(listing.id, listing.owner), unread)?;
+        table.refresh().map(|()| table)
+    }
+
+    /// Creates a table that this identity owns.
+    pub fn create_table(&self, spec: &TableSpec) -> Result<Table> {
+        let definition = Definition::new(spec)?;
+        if self.find(&spec.name)?.is_some() {
+            return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a table {:?} already", spec.name)));
+        }
+        let (owner, salt) = (self.home().public_key(), crate::crypto::random::<16>()?);
+        let directory = Directory::new(table_id(owner, &spec.name, &salt), owner);
+        let table = Table::new(self.clone(), &spec.name, directory.clone(), definition.clone())?;
+
+        let create = table.call("create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, spec.name.clone());
+        let create = create.bytes(owner.0).bytes(salt).bind(Type::INT4, definition.window.seconds() as i32);
+        let mut session = Session::writing(self);
+        session.queue(bind_columns(create, &definition, 1))?;
+        table.commit_definition(session, &directory, &definition)?;
+        self.home().pin(&self.store_name(), &spec.name, Some(table.id())).map(|()| table)
+    }
+
+    /// Asks the store to drop a table of this identity, with all its data.
+    pub fn drop_table(&self, name: &str) -> Result<()> {
+        let listing = self.find(name)?.ok_or_else(|| self.missing(name))?;
+        if listing.owner != self.home().public_key() {
+            return Err(Error::new(ErrorKind::NotGranted, format!("only its owner can drop the table {name:?}")));
+        }
+        Session::new(self).execute(Statement::new("SELECT timecrypt.drop_table($1)").bytes(listing.id))?;
+        self.forget(name).map(drop)
+    }
+
+    /// Forgets which table `name` is and which of its states were seen, and says whether there was
+    /// anything to forget. The store is then believed once more, so this is for after a table was
+    /// dropped elsewhere or the store was restored from a backup.
+    pub fn forget(&self, name: &str) -> Result<bool> {
+        let Some(id) = self.home().pinned(&self.store_name(), name)? else { return Ok(false) };
+        self.home().seen.forget(&id)?;
+        self.home().pin(&self.store_name(), name, None).map(|()| true)
+    }
+}

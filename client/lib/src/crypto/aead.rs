@@ -1,0 +1,89 @@
+//! AES-256-GCM under keys that seal one message each, so the nonce can be fixed.
+
+use super::prf::Key;
+use crate::error::{Error, Result};
+use openssl::cipher::Cipher;
+use openssl::cipher_ctx::CipherCtx;
+use timecrypt_core::codec::{Reader, VERSION};
+
+const TAG_BYTES: usize = 16;
+const NONCE: [u8; 12] = [0; 12];
+
+/// The size that a plaintext of `length` bytes is padded to: by the Padmé rule (Nikitin et al.,
+/// PETS 2019), in steps of at least 16. Past 128 bytes that adds at most 12%.
+pub fn padded_length(length: usize) -> usize {
+    let exponent = length.max(2).ilog2();
+    length.max(1).next_multiple_of(1 << (exponent - exponent.ilog2() - 1).max(4))
+}
+
+/// A cipher context, which is costly to set up and so is used for many keys.
+pub struct Aead(CipherCtx);
+
+impl Aead {
+    pub fn new() -> Result<Self> {
+        let mut context = CipherCtx::new()?;
+        context.encrypt_init(Some(Cipher::aes_256_gcm()), None, None)?;
+        Ok(Self(context))
+    }
+
+    /// The version, the ciphertext and the tag. `key` must never seal anything else.
+    pub fn seal(&mut self, key: &Key, associated: &[u8], plain: &[u8]) -> Result<Vec<u8>> {
+        self.0.encrypt_init(None, Some(key.expose()), Some(&NONCE))?;
+        self.0.cipher_update(associated, None)?;
+        let mut sealed = Vec::with_capacity(2 + plain.len() + TAG_BYTES);
+        sealed.push(VERSION);
+        self.0.cipher_update_vec(plain, &mut sealed)?;
+        self.0.cipher_final_vec(&mut sealed)?;
+        let mut tag = [0; TAG_BYTES];
+        self.0.tag(&mut tag)?;
+        sealed.extend(tag);
+        Ok(sealed)
+    }
+
+    /// Like [`Self::seal`], after padding `plain` with zeros.
+    pub fn seal_padded(&mut self, key: &Key, associated: &[u8], plain: &mut Vec<u8>) -> Result<Vec<u8>> {
+        plain.resize(padded_length(plain.len()), 0);
+        self.seal(key, associated, plain)
+    }
+
+    /// The plaintext, padding included.
+    pub fn open(&mut self, key: &Key, associated: &[u8], sealed: &[u8]) -> Result<Vec<u8>> {
+        let forged = || Error::unverified("A sealed value is not the one that was written.");
+        let (ciphertext, tag) = Reader::versioned(sealed)?.rest().split_last_chunk::<TAG_BYTES>().ok_or_else(forged)?;
+        self.0.decrypt_init(None, Some(key.expose()), Some(&NONCE))?;
+        self.0.cipher_update(associated, None)?;
+        let mut plain = Vec::with_capacity(ciphertext.len() + 1);
+        self.0.cipher_update_vec(ciphertext, &mut plain)?;
+        self.0.set_tag(tag)?;
+        self.0.cipher_final_vec(&mut plain).map_err(|_| forged())?;
+        Ok(plain)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_same_key_data_and_bytes_open() {
+        let (mut aead, key) = (Aead::new().unwrap(), Key::new([1; 32]));
+        let sealed = aead.seal(&key, b"link", b"points").unwrap();
+        assert!(aead.open(&Key::new([2; 32]), b"link", &sealed).is_err());
+        assert!(aead.open(&key, b"other", &sealed).is_err());
+        for at in 0..sealed.len() {
+            let mut changed = sealed.clone();
+            changed[at] ^= 1;
+            assert!(aead.open(&key, b"link", &changed).is_err());
+            assert!(aead.open(&key, b"link", &sealed[..at]).is_err());
+        }
+        assert_eq!(aead.open(&key, b"link", &sealed).unwrap(), b"points");
+        assert_eq!(aead.seal(&key, b"link", b"points").unwrap(), sealed);
+    }
+
+    #[test]
+    fn padding_is_coarse_and_cheap() {
+        let sizes: std::collections::BTreeSet<_> = (0..=65_536).map(padded_length).collect();
+        assert!(sizes.len() < 160);
+        assert!((129..100_000).all(|n| (n..=n + n / 8).contains(&padded_length(n))));
+    }
+}

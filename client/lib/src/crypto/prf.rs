@@ -1,0 +1,150 @@
+//! The PRF and the hash: BLAKE3, keyed and unkeyed.
+//!
+//! The message is always a [`Label`] and a list of inputs, each after its length, so no two
+//! derivations share one.
+
+use timecrypt_core::ids::Hash;
+use zeroize::{Zeroize, Zeroizing};
+
+/// What a derivation or hash is for. The digit is the version of the construction.
+#[derive(Debug, Clone, Copy)]
+pub struct Label(&'static str);
+
+/// All labels, so that it is plain that they differ. Those on the hot path are short enough for
+/// their message to fit one block.
+#[rustfmt::skip]
+impl Label {
+    // Keys
+    pub const OWNER: Self = Self("1 owner secret");
+    pub const STREAM_IDS: Self = Self("1 stream id key");
+    pub const DIRECTORY: Self = Self("1 directory key");
+    pub const ENTRY_KEY: Self = Self("1 entry key");
+    pub const ROOT: Self = Self("1 root");
+    pub const STREAM: Self = Self("1 stream key");
+    pub const LINK_KEY: Self = Self("1 link key");
+    pub const TREE: Self = Self("1 tree");
+    pub const CHILD: Self = Self("1 child");
+    pub const INTEGRITY: Self = Self("1 integrity key");
+    pub const SPOOL: Self = Self("1 spool block");
+    // Records
+    pub const SEED: Self = Self("1 seed");
+    pub const PAD: Self = Self("1 pad");
+    pub const MASK: Self = Self("1 mask");
+    pub const WEIGHTS: Self = Self("1 weights");
+    pub const LINK: Self = Self("1 link");
+    pub const CELL: Self = Self("1 cell");
+    // Hashes and signatures
+    pub const STREAM_ID: Self = Self("1 stream id");
+    pub const TABLE_ID: Self = Self("1 table id");
+    pub const CHECKSUM: Self = Self("1 checksum");
+    pub const ENTRY: Self = Self("1 directory entry");
+    pub const BATCH: Self = Self("1 batch");
+    pub const HEAD: Self = Self("1 head");
+    pub const SIGNED_HEAD: Self = Self("1 signed head");
+    pub const CHUNKS: Self = Self("1 chunks");
+    pub const DIGESTS: Self = Self("1 digests");
+    pub const MERKLE_NODE: Self = Self("1 merkle node");
+}
+
+/// Feeds the message to `sink`.
+#[inline]
+fn frame(label: Label, inputs: &[&[u8]], mut sink: impl FnMut(&[u8])) {
+    for input in std::iter::once(label.0.as_bytes()).chain(inputs.iter().copied()) {
+        if input.len() < 0xff {
+            sink(&[input.len() as u8]);
+        } else {
+            sink(&[0xff]);
+            sink(&(input.len() as u64).to_le_bytes());
+        }
+        sink(input);
+    }
+}
+
+/// Calls `use_it` with a message that is known to be short.
+#[inline]
+fn with_short_message<T>(label: Label, inputs: &[&[u8]], use_it: impl FnOnce(&[u8]) -> T) -> T {
+    let (mut message, mut length) = ([0; 128], 0);
+    frame(label, inputs, |bytes| {
+        message[length..length + bytes.len()].copy_from_slice(bytes);
+        length += bytes.len();
+    });
+    use_it(&message[..length])
+}
+
+fn digest(mut hasher: blake3::Hasher, label: Label, inputs: &[&[u8]]) -> Hash {
+    frame(label, inputs, |bytes| {
+        hasher.update(bytes);
+    });
+    hasher.finalize().into()
+}
+
+/// A hash of `inputs`.
+pub fn hash(label: Label, inputs: &[&[u8]]) -> Hash {
+    digest(blake3::Hasher::new(), label, inputs)
+}
+
+/// A 256-bit secret. It is zeroed when dropped.
+#[derive(Clone, Default)]
+pub struct Key(Zeroizing<[u8; 32]>);
+
+impl Key {
+    pub fn new(mut bytes: [u8; 32]) -> Self {
+        let key = Self(Zeroizing::new(bytes));
+        bytes.zeroize();
+        key
+    }
+
+    pub fn expose(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    /// The PRF on ids and nodes, which take less than 128 bytes in all.
+    #[inline]
+    pub fn prf(&self, label: Label, inputs: &[&[u8]]) -> [u8; 32] {
+        with_short_message(label, inputs, |message| blake3::keyed_hash(&self.0, message).into())
+    }
+
+    /// [`Self::prf`] as a key.
+    #[inline]
+    pub fn derive(&self, label: Label, inputs: &[&[u8]]) -> Self {
+        Self(Zeroizing::new(self.prf(label, inputs)))
+    }
+
+    /// [`Self::prf`] with output of any length.
+    #[inline]
+    pub fn fill(&self, label: Label, inputs: &[&[u8]], out: &mut [u8]) {
+        with_short_message(label, inputs, |message| {
+            blake3::Hasher::new_keyed(&self.0).update(message).finalize_xof().fill(out);
+        });
+    }
+
+    /// [`Self::prf`] on inputs of any length.
+    pub fn keyed_hash(&self, label: Label, inputs: &[&[u8]]) -> Hash {
+        digest(blake3::Hasher::new_keyed(&self.0), label, inputs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_cannot_be_cut_another_way() {
+        let long = [0xff; 300];
+        let cuts: [&[&[u8]]; 6] =
+            [&[b"ab", b"c"], &[b"a", b"bc"], &[b"abc"], &[b"abc", b""], &[&long], &[&long[..255], &long[255..]]];
+        let hashes: std::collections::HashSet<_> = cuts.iter().map(|inputs| hash(Label::HEAD, inputs)).collect();
+        assert_eq!(hashes.len(), cuts.len());
+    }
+
+    #[test]
+    fn the_three_forms_are_one_function() {
+        let key = Key::new([7; 32]);
+        let expected = *blake3::keyed_hash(&[7; 32], b"\x051 pad\x02ab").as_bytes();
+        let mut long = [0; 48];
+        key.fill(Label::PAD, &[b"ab"], &mut long);
+        assert_eq!(key.prf(Label::PAD, &[b"ab"]), expected);
+        assert_eq!(key.keyed_hash(Label::PAD, &[b"ab"]), expected);
+        assert_eq!(long[..32], expected);
+    }
+}

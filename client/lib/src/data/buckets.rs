@@ -1,0 +1,223 @@
+//! Cutting time into buckets, as TimescaleDB's `time_bucket` does.
+
+use super::time::{DAY, SECOND, Timestamp};
+use crate::error::{Error, Result};
+use jiff::tz::{Offset, TimeZone};
+use std::ops::Range;
+
+/// `time_bucket` counts fixed widths from Monday 2000-01-03, and months from January 2000.
+const DEFAULT_ORIGIN: Timestamp = Timestamp(10_959 * DAY);
+const MAX_MICROS: i64 = 3_660_000 * DAY;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Width {
+    Micros(i64),
+    Months(i64),
+}
+
+/// A way to cut time into buckets.
+///
+/// ```
+/// use timecrypt::{Buckets, Timestamp, jiff::tz::TimeZone};
+///
+/// let days = "1d".parse::<Buckets>()?.in_zone(TimeZone::get("Europe/Berlin").unwrap());
+/// let time: Timestamp = "2025-03-30T12:00:00Z".parse()?;
+/// assert_eq!(days.start(time).to_string(), "2025-03-29T23:00:00Z");
+/// # Ok::<(), timecrypt::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Buckets {
+    width: Width,
+    /// On the local clock.
+    origin: Timestamp,
+    zone: TimeZone,
+}
+
+fn month_of(local: Timestamp) -> i64 {
+    let date = Offset::UTC.to_datetime(local.to_jiff());
+    i64::from(date.year()) * 12 + i64::from(date.month()) - 1
+}
+
+/// The start of a month, by Hinnant's days-from-civil, which holds for any year.
+fn month_start(month: i64) -> i64 {
+    let (year, from_march) = ((month - 2).div_euclid(12), (month - 2).rem_euclid(12));
+    let leap_days = year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400);
+    (365 * year + leap_days + (153 * from_march + 2) / 5 - 719_468) * DAY
+}
+
+impl Buckets {
+    fn new(width: Width) -> Result<Self> {
+        match width {
+            Width::Micros(1..=MAX_MICROS) | Width::Months(1..=120_000) => {
+                Ok(Self { width, origin: DEFAULT_ORIGIN, zone: TimeZone::UTC })
+            }
+            _ => Err(Error::usage("a bucket must be from 1 microsecond to 10,000 years wide")),
+        }
+    }
+
+    /// Buckets of a fixed number of microseconds.
+    pub fn micros(micros: i64) -> Result<Self> {
+        Self::new(Width::Micros(micros))
+    }
+
+    /// Buckets of a number of calendar months.
+    pub fn months(months: i64) -> Result<Self> {
+        Self::new(Width::Months(months))
+    }
+
+    /// Lets a bucket start when the local clock shows what a UTC clock shows at `origin`. Buckets
+    /// of months take only its month.
+    #[must_use]
+    pub fn with_origin(self, origin: Timestamp) -> Self {
+        let origin = match self.width {
+            Width::Micros(width) => Timestamp(origin.0.rem_euclid(width)),
+            Width::Months(_) => origin,
+        };
+        Self { origin, ..self }
+    }
+
+    /// Cuts by the clocks of `zone`, so that a day can have 23 or 25 hours.
+    #[must_use]
+    pub fn in_zone(self, zone: TimeZone) -> Self {
+        Self { zone, ..self }
+    }
+
+    /// The bucket around a time, on the local clock.
+    fn local_bucket(&self, local: i64) -> Range<i64> {
+        match self.width {
+            Width::Micros(width) => {
+                let start = local - (local - self.origin.0).rem_euclid(width);
+                start..start + width
+            }
+            Width::Months(width) => {
+                let month = month_of(Timestamp(local));
+                let first = month - (month - month_of(self.origin)).rem_euclid(width);
+                month_start(first)..month_start(first + width)
+            }
+        }
+    }
+
+    fn offset(&self, time: Timestamp) -> i64 {
+        i64::from(self.zone.to_offset(whole_second(time, 0)).seconds()) * SECOND
+    }
+
+    /// The longest stretch around `time` that has one bucket and no change of the clocks.
+    pub(crate) fn stretch(&self, time: Timestamp) -> Range<Timestamp> {
+        let offset = self.offset(time);
+        let local = self.local_bucket(time.0 + offset);
+        let (mut start, mut end) = (Timestamp(local.start - offset), Timestamp(local.end - offset));
+        if self.zone.to_fixed_offset().is_err() {
+            if let Some(change) = self.zone.preceding(whole_second(time, 1)).next() {
+                start = start.max(change.timestamp().into());
+            }
+            if let Some(change) = self.zone.following(whole_second(time, 0)).next() {
+                end = end.min(change.timestamp().into());
+            }
+        }
+        start..end
+    }
+
+    /// The start of the bucket that holds `time`. An hour that the clocks repeat has its own.
+    pub fn start(&self, time: Timestamp) -> Timestamp {
+        let time = time.clamp(Timestamp(Timestamp::STORABLE.start.0 - 400 * DAY), Timestamp::STORABLE.end);
+        let offset = self.offset(time);
+        let local = self.local_bucket(time.0 + offset).start;
+        let Ok(clock) = jiff::Timestamp::from_microsecond(local) else { return Timestamp(local - offset) };
+        let candidates = self.zone.to_ambiguous_timestamp(Offset::UTC.to_datetime(clock));
+        let started =
+            |start: Result<jiff::Timestamp, _>| start.ok().map(Timestamp::from).filter(|start| *start <= time);
+        started(candidates.later()).or_else(|| started(candidates.earlier())).unwrap_or(Timestamp(local - offset))
+    }
+
+    /// The width and one start, if all buckets are equally long.
+    pub(crate) fn regular(&self) -> Option<(i64, i64)> {
+        match (self.width, self.zone.to_fixed_offset()) {
+            (Width::Micros(width), Ok(offset)) => Some((width, self.origin.0 - i64::from(offset.seconds()) * SECOND)),
+            _ => None,
+        }
+    }
+
+    /// About how long a bucket is, in microseconds.
+    pub(crate) fn typical_width(&self) -> i64 {
+        match self.width {
+            Width::Micros(width) => width,
+            Width::Months(months) => months * 30 * DAY,
+        }
+    }
+}
+
+/// Clocks change on whole seconds.
+fn whole_second(time: Timestamp, later: i64) -> jiff::Timestamp {
+    Timestamp::from_seconds(time.0.div_euclid(SECOND) + later).to_jiff()
+}
+
+/// Reads a number and a unit: `us`, `ms`, `s`, `m`, `h`, `d`, `w`, `mo` or `y`.
+impl std::str::FromStr for Buckets {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+        let count: Option<i64> = text[..text.len() - unit.len()].parse().ok();
+        let micros = |each: i64| count.map(|count| Self::micros(count.saturating_mul(each)));
+        let months = |each: i64| count.map(|count| Self::months(count.saturating_mul(each)));
+        let buckets = match unit {
+            "us" => micros(1),
+            "ms" => micros(1000),
+            "s" => micros(SECOND),
+            "m" => micros(60 * SECOND),
+            "h" => micros(3600 * SECOND),
+            "d" => micros(DAY),
+            "w" => micros(7 * DAY),
+            "mo" => months(1),
+            "y" => months(12),
+            _ => None,
+        };
+        buckets.unwrap_or_else(|| {
+            Err(Error::usage(format!("{text:?} is not a length of time"))
+                .with_hint("Write it like 10s, 5m, 1h, 1d, 1w, 1mo or 1y."))
+        })
+    }
+}
+
+/// Reads a fixed length of time such as `10s`, `5m`, `1h`, `1d` or `1w`.
+pub fn parse_duration(text: &str) -> Result<std::time::Duration> {
+    match text.parse::<Buckets>()?.width {
+        Width::Micros(micros) => Ok(std::time::Duration::from_micros(micros.unsigned_abs())),
+        Width::Months(_) => {
+            Err(Error::usage(format!("{text:?} has no fixed length")).with_hint("Give it in days, like 30d."))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn start(width: &str, zone: &str, time: &str) -> String {
+        let buckets = width.parse::<Buckets>().unwrap().in_zone(TimeZone::get(zone).unwrap());
+        let time: Timestamp = time.parse().unwrap();
+        let stretch = buckets.stretch(time);
+        assert!(stretch.contains(&time));
+        assert_eq!(buckets.start(stretch.start), buckets.start(Timestamp(stretch.end.0 - 1)));
+        buckets.start(time).to_string()
+    }
+
+    #[test]
+    fn buckets_start_where_time_bucket_starts_them() {
+        assert_eq!(start("1w", "UTC", "1969-07-20T20:17:00Z"), "1969-07-14T00:00:00Z");
+        assert_eq!(start("3mo", "UTC", "2024-02-29T12:00:00Z"), "2024-01-01T00:00:00Z");
+        assert_eq!(start("1y", "UTC", "0001-06-01T00:00:00Z"), "0001-01-01T00:00:00Z");
+        assert_eq!(start("1mo", "Asia/Kathmandu", "2024-02-29T18:15:00Z"), "2024-02-29T18:15:00Z");
+        assert_eq!(start("1d", "Europe/Berlin", "2024-10-27T22:59:59.999999Z"), "2024-10-26T22:00:00Z");
+        assert_eq!(start("1h", "Europe/Berlin", "2024-10-27T00:30:00Z"), "2024-10-27T00:00:00Z");
+        assert_eq!(start("1h", "Europe/Berlin", "2024-10-27T01:00:00Z"), "2024-10-27T01:00:00Z");
+        assert_eq!(start("1d", "America/Sao_Paulo", "2017-10-15T12:00:00Z"), "2017-10-15T03:00:00Z");
+    }
+
+    #[test]
+    fn other_widths_are_refused() {
+        for text in ["", "h", "0s", "-1h", "1.5h", "1 h", "99999999999999999999s", "20000y"] {
+            assert!(text.parse::<Buckets>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Errors, in the form that PostgreSQL gives them: a message, a detail and a hint.
+
+use std::fmt;
+use std::path::Path;
+use timecrypt_core::codec::{FormatError, VERSION};
+
+/// What kind of thing went wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The store's answer is not what was written: it is damaged, incomplete, old or forged.
+    Unverified,
+    /// This identity lacks the keys, or its role on the store the privileges.
+    NotGranted,
+    /// The call makes no sense, whatever is stored.
+    Usage,
+    /// A value does not fit its column.
+    BadValue,
+    /// There is no such table, column or identity.
+    NotFound,
+    /// A table, column or identity of this name exists.
+    AlreadyExists,
+    /// A row has the stream and time of a stored row, and other values.
+    Conflict,
+    /// A documented limit was passed.
+    Limit,
+    /// The store cannot be reached or is busy. Trying again may help.
+    Unavailable,
+    /// The store refused for another reason.
+    Store,
+    /// A batch was sent, and whether it took effect is not known.
+    InDoubt,
+    /// The interrupt hook asked to stop.
+    Interrupted,
+    /// Something on this machine failed, such as a file.
+    Local,
+}
+
+/// An error. It never holds a key.
+#[derive(Debug, Clone)]
+pub struct Error(Box<Report>);
+
+#[derive(Debug, Clone)]
+struct Report {
+    kind: ErrorKind,
+    message: String,
+    detail: Option<String>,
+    hint: Option<String>,
+}
+
+/// The result of anything in this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// An error with a message in lower case and without a full stop.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Report { kind, message: message.into(), detail: None, hint: None }))
+    }
+
+    /// Adds the facts behind the message, in whole sentences.
+    #[must_use]
+    pub fn with_detail(mut self, detail: impl Into<String>) -> Self {
+        self.0.detail = Some(detail.into());
+        self
+    }
+
+    /// Adds what to do about it, in whole sentences.
+    #[must_use]
+    pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What went wrong, in one line.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The facts behind the message.
+    pub fn detail(&self) -> Option<&str> {
+        self.0.detail.as_deref()
+    }
+
+    /// What to do about it.
+    pub fn hint(&self) -> Option<&str> {
+        self.0.hint.as_deref()
+    }
+
+    #[cold]
+    pub(crate) fn unverified(detail: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unverified, "the store's answer did not verify").with_detail(detail)
+    }
+
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Usage, message)
+    }
+
+    pub(crate) fn limit(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Limit, message)
+    }
+
+    pub(crate) fn file(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Local, format!("cannot use {}: {cause}", path.display()))
+    }
+}
+
+/// Fails as [`ErrorKind::Unverified`] unless `condition` holds.
+#[inline]
+pub(crate) fn verify(condition: bool, detail: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::unverified(detail)) }
+}
+
+/// The message and the detail. The hint is left to the caller.
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())?;
+        self.detail().map_or(Ok(()), |detail| write!(f, ". {detail}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Bytes that do not decode came from the store, unless the caller says otherwise.
+impl From<FormatError> for Error {
+    fn from(cause: FormatError) -> Self {
+        let error = Self::unverified(format!("A value is malformed: {cause}."));
+        match cause {
+            FormatError::Version(version) if version > VERSION => {
+                error.with_hint("If a newer release wrote it, upgrade timecrypt.")
+            }
+            _ => error,
+        }
+    }
+}
+
+impl From<openssl::error::ErrorStack> for Error {
+    fn from(cause: openssl::error::ErrorStack) -> Self {
+        Self::new(ErrorKind::Local, format!("OpenSSL failed: {cause}"))
+    }
+}
+
+/// Makes text from the store fit to show: short, and without control characters.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().take(1024).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

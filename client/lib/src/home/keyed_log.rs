@@ -1,0 +1,222 @@
+//! A small map that processes share through an append-only file.
+//!
+//! The file is a version byte and a series of updates, each a length, a list of keys with values,
+//! and a checksum. An empty value deletes its key. A process reads only what is new to it. An
+//! update that was cut short is ignored, and a file that is mostly history is written anew.
+
+use crate::crypto::prf::{Label, hash};
+use crate::error::{Error, Result};
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use timecrypt_core::codec::{self, Reader, Writer};
+
+pub type Map = HashMap<Arc<[u8]>, Arc<[u8]>>;
+pub type Change = (Vec<u8>, Vec<u8>);
+
+/// How far the file is to be believed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trust {
+    /// Each update is synced.
+    Durable,
+    /// The last updates may be lost with the machine.
+    Cached,
+    /// It counts as empty if anything but this code has touched it, a restore included: the lock
+    /// file holds its inode and time of last change, which no copy can reproduce.
+    Stamped,
+}
+
+pub struct KeyedLog {
+    /// `None` keeps the map in this process.
+    path: Option<PathBuf>,
+    trust: Trust,
+    map: Arc<Map>,
+    /// The file that has been read, held open so that its inode is not reused, and how far.
+    file: Option<File>,
+    offset: u64,
+    /// The changes in the file, live or not.
+    changes: usize,
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+fn stamp(file: &File) -> io::Result<Vec<u8>> {
+    let m = file.metadata()?;
+    let words = [m.ino(), m.len(), m.ctime() as u64, m.ctime_nsec() as u64];
+    Ok(std::iter::once(codec::VERSION).chain(words.into_iter().flat_map(u64::to_le_bytes)).collect())
+}
+
+fn encode<K: AsRef<[u8]>>(changes: impl ExactSizeIterator<Item = (K, K)>, out: &mut Vec<u8>) {
+    let mut update = Vec::new();
+    update.put_list(changes, |out, (key, value)| {
+        out.put_bytes(key.as_ref());
+        out.put_bytes(value.as_ref());
+    });
+    out.put_bytes(&update);
+    out.extend(&hash(Label::CHECKSUM, &[&update])[..8]);
+}
+
+fn decode<'a>(reader: &mut Reader<'a>) -> codec::Result<Vec<(&'a [u8], &'a [u8])>> {
+    let update = reader.bytes()?;
+    codec::require(reader.take(8)? == &hash(Label::CHECKSUM, &[update])[..8], "checksum")?;
+    Reader::new(update).list(|reader| Ok((reader.bytes()?, reader.bytes()?)))
+}
+
+impl KeyedLog {
+    fn new(path: Option<PathBuf>, trust: Trust) -> Self {
+        Self { path, trust, map: Arc::default(), file: None, offset: 0, changes: 0 }
+    }
+
+    pub fn durable(path: PathBuf) -> Self {
+        Self::new(Some(path), Trust::Durable)
+    }
+
+    pub fn cached(path: PathBuf) -> Self {
+        Self::new(Some(path), Trust::Cached)
+    }
+
+    pub fn stamped(path: Option<PathBuf>) -> Self {
+        Self::new(path, Trust::Stamped)
+    }
+
+    fn apply(&mut self, key: &[u8], value: &[u8]) {
+        let map = Arc::make_mut(&mut self.map);
+        if value.is_empty() {
+            map.remove(key)
+        } else {
+            map.insert(key.into(), value.into())
+        };
+        self.changes += 1;
+    }
+
+    /// Takes the lock, and reads what other processes have written.
+    fn catch_up(&mut self, path: &Path) -> io::Result<(File, File)> {
+        let lock = open(&path.with_extension("lock"))?;
+        lock.lock()?;
+        let mut file = open(path)?;
+        if self.trust == Trust::Stamped && std::fs::read(path.with_extension("lock"))? != stamp(&file)? {
+            std::fs::remove_file(path)?;
+            file = open(path)?;
+        }
+        let metadata = file.metadata()?;
+        let known = self.file.as_ref().map(File::metadata).transpose()?;
+        if known.is_none_or(|known| known.ino() != metadata.ino()) || metadata.len() < self.offset {
+            *self = Self { file: Some(file.try_clone()?), ..Self::new(self.path.take(), self.trust) };
+        }
+
+        let mut bytes = vec![0; (metadata.len() - self.offset) as usize];
+        file.read_exact_at(&mut bytes, self.offset)?;
+        let mut reader = Reader::new(&bytes);
+        if self.offset == 0 && reader.byte().is_ok_and(|version| version > codec::VERSION) {
+            return Err(io::Error::other("it has a newer format; upgrade timecrypt"));
+        }
+        while let Ok(changes) = decode(&mut reader) {
+            changes.into_iter().for_each(|(key, value)| self.apply(key, value));
+            self.offset = metadata.len() - reader.rest().len() as u64;
+        }
+        Ok((lock, file))
+    }
+
+    fn append(&mut self, path: &Path, mut file: File, changes: &[Change]) -> io::Result<File> {
+        let mut bytes = if self.offset == 0 { codec::versioned() } else { Vec::new() };
+        encode(changes.iter().map(|(key, value)| (key, value)), &mut bytes);
+        file.set_len(self.offset)?;
+        file.write_all_at(&bytes, self.offset)?;
+        self.offset += bytes.len() as u64;
+        changes.iter().for_each(|(key, value)| self.apply(key, value));
+
+        if self.changes > 8 * self.map.len() + 4096 {
+            let mut bytes = codec::versioned();
+            encode(self.map.iter(), &mut bytes);
+            let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+            fresh.write_all(&bytes)?;
+            fresh.as_file().sync_data()?;
+            file = fresh.persist(path)?;
+            (self.file, self.offset, self.changes) = (Some(file.try_clone()?), bytes.len() as u64, self.map.len());
+        }
+        if self.trust == Trust::Durable {
+            file.sync_data()?;
+        }
+        Ok(file)
+    }
+
+    /// The map as it is now. Later updates do not change what is returned.
+    pub fn read(&mut self) -> Result<Arc<Map>> {
+        self.update(|_| Vec::new()).map(|()| self.map.clone())
+    }
+
+    /// Applies the changes that `decide` makes of the current map, with other processes locked out.
+    pub fn update(&mut self, decide: impl FnOnce(&Map) -> Vec<Change>) -> Result<()> {
+        let Some(path) = self.path.clone() else {
+            decide(&self.map).iter().for_each(|(key, value)| self.apply(key, value));
+            return Ok(());
+        };
+        let updated = self.catch_up(&path).and_then(|(lock, mut file)| {
+            let changes = decide(&self.map);
+            if !changes.is_empty() {
+                file = self.append(&path, file, &changes)?;
+            }
+            if self.trust == Trust::Stamped { lock.write_all_at(&stamp(&file)?, 0) } else { Ok(()) }
+        });
+        updated.map_err(|cause| Error::file(&path, cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn set(log: &mut KeyedLog, key: u8, value: &[u8]) {
+        log.update(|_| vec![(vec![key], value.to_vec())]).unwrap();
+    }
+
+    fn get(log: &mut KeyedLog, key: u8) -> Option<Vec<u8>> {
+        log.read().unwrap().get(&[key][..]).map(|value| value.to_vec())
+    }
+
+    #[test]
+    fn two_users_of_a_file_see_each_other_through_its_rewriting() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        let mut logs = [KeyedLog::stamped(Some(path.clone())), KeyedLog::stamped(Some(path.clone()))];
+        set(&mut logs[0], 9, b"kept");
+        for round in 0..5000_usize {
+            set(&mut logs[round % 2], 1, &round.to_le_bytes());
+            assert_eq!(get(&mut logs[1 - round % 2], 1).unwrap(), round.to_le_bytes());
+        }
+        set(&mut logs[0], 1, b"");
+        assert_eq!((get(&mut logs[1], 1), get(&mut logs[1], 9)), (None, Some(b"kept".to_vec())));
+        assert!(path.metadata().unwrap().len() < 30_000);
+    }
+
+    #[test]
+    fn an_update_that_was_cut_short_is_ignored() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        set(&mut KeyedLog::cached(path.clone()), 1, b"old");
+        set(&mut KeyedLog::cached(path.clone()), 1, b"new");
+        open(&path).unwrap().set_len(path.metadata().unwrap().len() - 3).unwrap();
+        set(&mut KeyedLog::cached(path.clone()), 2, b"later");
+        let mut log = KeyedLog::cached(path);
+        assert_eq!((get(&mut log, 1), get(&mut log, 2)), (Some(b"old".to_vec()), Some(b"later".to_vec())));
+    }
+
+    #[test]
+    fn a_stamped_file_that_was_restored_counts_as_empty() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = [folder.path().join("log"), folder.path().join("log.lock")];
+        let mut log = KeyedLog::stamped(Some(files[0].clone()));
+        set(&mut log, 1, b"tip");
+        let backup = files.clone().map(|file| std::fs::read(file).unwrap());
+        set(&mut log, 1, b"");
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        files.iter().zip(backup).for_each(|(file, bytes)| std::fs::write(file, bytes).unwrap());
+        assert_eq!(get(&mut KeyedLog::stamped(Some(files[0].clone())), 1), None);
+        assert_eq!(get(&mut log, 1), None);
+    }
+}

@@ -1,0 +1,105 @@
+//! The heads and directories that this home has seen, so that the store cannot go back on them.
+//!
+//! A version number alone would not do: a batch that lost leaves the store a validly signed rival.
+
+use super::keyed_log::{KeyedLog, Map};
+use super::lock;
+use crate::error::{Error, Result};
+use std::sync::{Arc, Mutex};
+use timecrypt_core::codec::{Reader, Writer};
+use timecrypt_core::head::Head;
+use timecrypt_core::ids::{Hash, StreamId};
+
+/// A state: its hash, and each writer's counter. A directory has one counter, its length.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Sighting {
+    pub hash: Hash,
+    pub counters: Vec<(u32, u32)>,
+}
+
+impl Sighting {
+    pub fn of_directory(length: u64, hash: Hash) -> Self {
+        Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))] }
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        Some(Self { hash: reader.array().ok()?, counters: reader.list(|r| Ok((r.number()?, r.number()?))).ok()? })
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = self.hash.to_vec();
+        out.put_list(&self.counters, |out, &(writer, count)| {
+            out.put_unsigned(writer.into());
+            out.put_unsigned(count.into());
+        });
+        out
+    }
+
+    pub fn version(&self) -> u64 {
+        self.counters.iter().map(|&(_, count)| u64::from(count)).sum()
+    }
+
+    /// Whether `head`, which has another hash, can come after this state.
+    pub fn can_precede(&self, head: &Head) -> bool {
+        self.counters.iter().all(|&(writer, count)| head.counter(writer) >= count)
+            && head.version() > self.version()
+            && (head.version() > self.version() + 1 || head.previous == self.hash)
+    }
+}
+
+/// The error for a state that is older than, or a rival of, one that was seen.
+pub fn went_back(what: &str) -> Error {
+    Error::unverified(format!("The store shows {what} that is older than, or a rival of, one that it showed before."))
+        .with_hint("If the store was restored from a backup, accept that with `timecrypt tables forget NAME`.")
+}
+
+fn key(table: &Hash, stream: Option<StreamId>) -> Vec<u8> {
+    [&table[..16], stream.as_ref().map_or(&[], |stream| &stream.0)].concat()
+}
+
+/// What had been seen at one moment. Take it before asking the store: what another process sees
+/// meanwhile may rightly be newer than the answer.
+#[derive(Clone)]
+pub struct Memory(Arc<Map>);
+
+impl Memory {
+    /// A stream's head, or with `None` the directory.
+    pub fn get(&self, table: &Hash, stream: Option<StreamId>) -> Option<Sighting> {
+        Sighting::decode(self.0.get(&key(table, stream)[..])?)
+    }
+}
+
+pub struct Seen(Mutex<KeyedLog>);
+
+impl Seen {
+    pub(super) fn new(log: KeyedLog) -> Self {
+        Self(Mutex::new(log))
+    }
+
+    pub fn recall(&self) -> Result<Memory> {
+        lock(&self.0).read().map(Memory)
+    }
+
+    /// Keeps each state unless a later one is known.
+    pub fn remember(&self, table: &Hash, sightings: Vec<(Option<StreamId>, Sighting)>) -> Result<()> {
+        if sightings.is_empty() {
+            return Ok(());
+        }
+        lock(&self.0).update(|map| {
+            let newer = sightings.into_iter().filter_map(|(stream, sighting)| {
+                let key = key(table, stream);
+                let known = map.get(&key[..]).and_then(|bytes| Sighting::decode(bytes));
+                known.is_none_or(|known| known.version() < sighting.version()).then(|| (key, sighting.encode()))
+            });
+            newer.collect()
+        })
+    }
+
+    pub fn forget(&self, table: &Hash) -> Result<()> {
+        let prefix = key(table, None);
+        lock(&self.0).update(|map| {
+            map.keys().filter(|key| key.starts_with(&prefix)).map(|key| (key.to_vec(), Vec::new())).collect()
+        })
+    }
+}

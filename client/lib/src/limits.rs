@@ -1,0 +1,20 @@
+//! Limits. Past one, a call fails with [`ErrorKind::Limit`](crate::ErrorKind::Limit).
+
+/// Fields in a table. A row of the store must fit a page even when each is a pointer.
+pub const FIELDS: usize = 400;
+/// Tags in a table.
+pub const TAGS: usize = 100;
+/// Bytes in the name of a table or column.
+pub const NAME_BYTES: usize = 1024;
+/// Bytes in all tags of one stream.
+pub const TAG_BYTES: usize = 16 << 10;
+/// Bytes of text in one row.
+pub const ROW_BYTES: usize = 16 << 20;
+/// Streams in a table.
+pub const STREAMS: usize = 1_000_000;
+/// Rows of one stream with the same time, in one write.
+pub const EQUAL_TIMES: usize = 1_000_000;
+/// Bytes of points that a scan holds of one window, over all the streams that it merges.
+pub const WINDOW_BYTES: usize = 1 << 30;
+/// Rows in the answer to a query: buckets times groups.
+pub const ANSWER_ROWS: usize = 5_000_000;

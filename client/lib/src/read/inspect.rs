@@ -1,0 +1,157 @@
+//! Opens a digest that was summed by hand in SQL.
+//!
+//! Nothing says what was asked, so the answer says what the digest provably covers.
+
+use super::opener::{Event, Wanted};
+use super::tally::{Statistic, Tally};
+use crate::client::Client;
+use crate::data::time::{Timestamp, hull};
+use crate::data::value::{Kind, Value};
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::seal::cipher::StreamCipher;
+use crate::session::Session;
+use crate::table::Table;
+use crate::table::stream::Stream;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::digest::{self, Group, TEXT_PREFIX};
+use timecrypt_core::ids::StreamId;
+use timecrypt_core::request::{Plan, Request, Source};
+
+/// What a digest holds.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct OpenedDigest {
+    /// The name of its table.
+    pub table: String,
+    /// The field that it sums, or the time column if it counts rows.
+    pub column: String,
+    /// The kind of that column.
+    pub kind: Kind,
+    /// The streams whose records it holds.
+    pub streams: Vec<Arc<Stream>>,
+    /// From the start of its first window to the end of its last.
+    pub range: Range<Timestamp>,
+    /// How many records it holds. Each is live, and is in it once.
+    pub records: u64,
+    /// How many records those streams have in that range that it does not hold.
+    pub left_out: u64,
+    tally: Tally,
+}
+
+impl OpenedDigest {
+    /// A statistic that follows from count, sum and squares. `None` for any other, and where the
+    /// digest alone cannot give it closely enough, such as with a NaN among the values.
+    pub fn statistic(&self, statistic: Statistic) -> Option<Value<'static>> {
+        let is_known =
+            statistic.needs_moments() && statistic.applies_to(self.kind) && statistic.follows_from(&self.tally.moments);
+        is_known.then(|| self.tally.value(statistic, self.kind, None))
+    }
+}
+
+/// Opens digests of any table that this identity can read.
+pub struct DigestOpener {
+    client: Client,
+    tables: Vec<Table>,
+}
+
+impl DigestOpener {
+    /// It looks tables up as it needs them.
+    pub fn new(client: &Client) -> Self {
+        Self { client: client.clone(), tables: Vec::new() }
+    }
+
+    /// Whether `text` starts like the text form of a `timecrypt.digest`.
+    pub fn recognises(text: &str) -> bool {
+        text.starts_with(TEXT_PREFIX)
+    }
+
+    fn table_of(&mut self, stream: StreamId) -> Result<Table> {
+        let has_it = |table: &&Table| table.state().directory.stream(stream).is_some();
+        if !self.tables.iter().any(|table| has_it(&table)) {
+            // A table that cannot be opened matters only if no other has the stream.
+            let (mut failure, listings) = (None, self.client.tables()?);
+            self.tables = listings
+                .iter()
+                .filter_map(|listing| self.client.open(listing).map_err(|error| failure = Some(error)).ok())
+                .collect();
+            if let Some(error) = failure.filter(|_| !self.tables.iter().any(|table| has_it(&table))) {
+                return Err(error);
+            }
+        }
+        self.tables.iter().find(has_it).cloned().ok_or_else(|| {
+            Error::new(ErrorKind::Unverified, "a digest is of no stream that this identity can read")
+                .with_hint("It belongs to another identity or store, or it has been changed.")
+        })
+    }
+
+    /// Verifies and decrypts the text form of a digest of one field.
+    pub fn open(&mut self, text: &str) -> Result<OpenedDigest> {
+        let bytes = text.strip_prefix(TEXT_PREFIX).and_then(|digits| hex::decode(digits).ok());
+        let bytes = bytes.ok_or_else(|| Error::unverified("The text is not a whole digest."))?;
+        let groups = digest::groups(&bytes)?;
+        let table = self.table_of(groups[0].key.stream)?;
+        let state = table.state();
+        let slot =
+            state.definition.stored().into_iter().find(|slot| slot.id == groups[0].key.column && slot.has_digests());
+        let slot = slot.ok_or_else(|| Error::unverified("A digest is of a field that its table lacks."))?;
+        let streams =
+            groups.iter().map(|group| state.directory.stream(group.key.stream).filter(|_| group.key.column == slot.id));
+        let streams =
+            streams.map(|stream| stream.map(|stream| (stream.id, stream.clone()))).collect::<Option<BTreeMap<_, _>>>();
+        let streams = streams.ok_or_else(|| Error::unverified("A digest mixes fields or tables."))?;
+
+        let mut tally = Tally::default();
+        for group in &groups {
+            let mut cipher = StreamCipher::new(table.keys().stream(group.key.stream, group.key.scheme.generation));
+            tally.moments.merge(cipher.open_digest(slot.id, slot.column.kind, group, true)?, slot.column.kind);
+        }
+        let runs = groups.iter().flat_map(Group::runs).map(|(run, _)| run.first.node.window..run.last.window.plus(1));
+        let windows = runs.reduce(hull).unwrap_or_else(|| unreachable!("a digest has a run"));
+
+        // What the range really holds, from a verified read of its row counts.
+        let request = Request {
+            plan: Plan::uniform(windows.clone(), Source::Total),
+            ..Request::heads(streams.keys().copied().collect())
+        };
+        let time = [state.definition.time()];
+        let mut stored = 0_u64;
+        let outcome =
+            Session::new(&self.client).read(&table, &Wanted::new(request, &time, &[], &time), |_, event| {
+                if let Event::Tiled(spans) = event {
+                    let spans = spans.iter().filter(|coverage| slot.since <= coverage.span().scheme.schema);
+                    stored =
+                        spans.filter_map(Coverage::whole).fold(stored, |sum, run| sum.saturating_add(run.records()));
+                }
+                Ok(())
+            })?;
+
+        let mut records = 0_u64;
+        for (id, verified) in streams.keys().zip(&outcome.heads) {
+            let head = &verified.as_ref().ok_or_else(|| Error::unverified("The head of a stream is missing."))?.head;
+            let mut coverage: Vec<_> = head.spans.iter().map(|span| Coverage::new(*span, windows.clone())).collect();
+            for group in groups.iter().filter(|group| group.key.stream == *id) {
+                for (run, _) in group.runs() {
+                    let span = head.span_of(&run).filter(|&span| head.spans[span].scheme == group.key.scheme);
+                    verify(
+                        span.is_some_and(|span| coverage[span].add(run)),
+                        "A digest holds a record twice, or one that is not live.",
+                    )?;
+                    records = records.saturating_add(run.records());
+                }
+            }
+        }
+        Ok(OpenedDigest {
+            table: table.name().to_owned(),
+            column: slot.column.name,
+            kind: slot.column.kind,
+            streams: streams.into_values().collect(),
+            range: state.definition.window.times(&windows),
+            records,
+            left_out: stored.saturating_sub(records),
+            tally,
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! Reading. [`verify`] is the only way from a reply of the store to a value.
+
+mod gather;
+pub mod inspect;
+pub mod opener;
+pub mod pager;
+mod plan;
+pub mod query;
+pub mod scan;
+pub mod selection;
+pub mod tally;
+pub mod verify;

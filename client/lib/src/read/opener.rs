@@ -1,0 +1,273 @@
+//! Opens one stream's items of a reply, and checks that their runs tile its spans.
+
+use super::verify::ReadCounts;
+use crate::crypto::keys::TableKeys;
+use crate::crypto::prf::Label;
+use crate::data::extremes::Extremes;
+use crate::data::moments::Moments;
+use crate::data::points::{Points, Series};
+use crate::data::time::WindowLength;
+use crate::error::{Error, Result, verify};
+use crate::seal::chunk;
+use crate::seal::cipher::{Scratch, StreamCipher};
+use crate::table::definition::Slot;
+use crate::table::log::record_leaf;
+use std::collections::BTreeMap;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::digest::{self, GroupKey};
+use timecrypt_core::head::{Head, Span};
+use timecrypt_core::ids::{Hash, Window};
+use timecrypt_core::link::{Link, Run};
+use timecrypt_core::reply::Item;
+use timecrypt_core::request::Request;
+
+/// A request, with what the reader knows of its columns.
+pub struct Wanted {
+    pub request: Request,
+    digests: Vec<Slot>,
+    extremes: Vec<Slot>,
+    chunks: Vec<Slot>,
+    /// Whether to open sums of squares.
+    pub with_squares: bool,
+    /// Whether to compute each record's leaf in the log, for which `chunks` must be all there are.
+    pub with_leaves: bool,
+}
+
+impl Wanted {
+    /// Each list is in the order of its ids. Where one is not empty, it must have a column that
+    /// every schema version has, or nothing would account for older records.
+    pub fn new(request: Request, digests: &[Slot], extremes: &[Slot], chunks: &[Slot]) -> Self {
+        let ids = |slots: &[Slot]| slots.iter().map(|slot| slot.id).collect();
+        assert!(
+            [digests, extremes, chunks].iter().all(|list| list.is_empty() || list.iter().any(|slot| slot.since == 1))
+        );
+        let request = Request { digests: ids(digests), extremes: ids(extremes), chunks: ids(chunks), ..request };
+        let [digests, extremes, chunks] = [digests, extremes, chunks].map(<[Slot]>::to_vec);
+        Self { request, digests, extremes, chunks, with_squares: false, with_leaves: false }
+    }
+
+    /// Each column of digests must tile the spans, and so must the extremes. Chunks count for all.
+    fn tilings(&self) -> impl Iterator<Item = Option<&Slot>> {
+        let rest = (!self.extremes.is_empty() || self.digests.is_empty()).then_some(None);
+        self.digests.iter().map(Some).chain(rest)
+    }
+}
+
+/// A record whose chunks have been authenticated and decrypted, but not yet decompressed.
+pub struct Record {
+    pub link: Link,
+    /// Empty for a column that the record's schema version lacks.
+    chunks: Vec<Vec<u8>>,
+    pub leaf: Option<Hash>,
+}
+
+impl Record {
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.chunks.iter().map(Vec::len).sum::<usize>()
+    }
+
+    /// `columns` are the chunks that were asked for, time first.
+    pub fn points(&self, columns: &[Slot], window: WindowLength) -> Result<Points> {
+        let mut points = Points { columns: Vec::with_capacity(columns.len()) };
+        for (slot, plain) in columns.iter().zip(&self.chunks) {
+            let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
+            let series =
+                if plain.is_empty() { Series::of_nulls(kind, rows.unwrap_or(0)) } else { chunk::decode(kind, plain)? };
+            verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
+            points.columns.push(series);
+        }
+        let bounds = window.times(&(self.link.node.window..self.link.node.window.plus(1)));
+        let is_in_order = points.times().is_sorted() && points.columns[0].nulls.is_empty();
+        verify(is_in_order && points.rows_in(&bounds).len() == points.len(), "A record has times outside its window.")?;
+        Ok(points)
+    }
+}
+
+/// Something that has been opened. `column` is an index into the list that was asked for.
+pub enum Event<'a> {
+    /// Of some records in the cell that holds `window`.
+    Moments {
+        window: Window,
+        column: usize,
+        moments: Moments,
+    },
+    /// Of one record.
+    Extremes {
+        window: Window,
+        column: usize,
+        extremes: Option<Extremes>,
+    },
+    Record(Record),
+    /// The stream is complete. This is what each of its spans has in the range.
+    Tiled(&'a [Coverage]),
+}
+
+pub struct Opener<'a> {
+    wanted: &'a Wanted,
+    keys: &'a TableKeys,
+    /// With the spans that were asked for.
+    head: Head,
+    /// For each tiling, for each span.
+    coverage: Vec<Vec<Coverage>>,
+    /// By generation.
+    ciphers: BTreeMap<u32, StreamCipher>,
+}
+
+fn has(span: &Span, slot: &Slot) -> bool {
+    slot.since <= span.scheme.schema
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(wanted: &'a Wanted, keys: &'a TableKeys, head: &Head) -> Self {
+        let spans = head.spans.iter().filter(|span| wanted.request.reads(span.last.chain)).copied().collect();
+        let head = Head { spans, ..Head::empty(head.stream) };
+        let untouched = || head.spans.iter().map(|span| Coverage::new(*span, wanted.request.plan.windows())).collect();
+        Self { wanted, keys, coverage: wanted.tilings().map(|_| untouched()).collect(), head, ciphers: BTreeMap::new() }
+    }
+
+    fn cipher(&mut self, span: &Span) -> &mut StreamCipher {
+        let generation = span.scheme.generation;
+        self.ciphers
+            .entry(generation)
+            .or_insert_with(|| StreamCipher::new(self.keys.stream(self.head.stream, generation)))
+    }
+
+    fn span_of(&self, run: &Run) -> Result<(usize, Span)> {
+        let index = self
+            .head
+            .span_of(run)
+            .ok_or_else(|| Error::unverified("A record is not among those that the head calls live."))?;
+        Ok((index, self.head.spans[index]))
+    }
+
+    fn authenticate(&mut self, link: &Link) -> Result<(usize, Span)> {
+        let (index, span) = self.span_of(&Run::from(*link))?;
+        self.cipher(&span).check_link(link).map(|()| (index, span))
+    }
+
+    fn cover(&mut self, tiling: usize, span: usize, run: Run) -> Result<()> {
+        verify(
+            self.coverage[tiling][span].add(run),
+            "A record comes twice, or lies outside the range that was asked for.",
+        )
+    }
+
+    pub fn item(
+        &mut self,
+        item: Item<'_>,
+        scratch: &mut Scratch,
+        counts: &mut ReadCounts,
+        sink: &mut dyn FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let wanted = self.wanted;
+        let check_cells = |cells: &[&[u8]], slots: &[Slot]| {
+            verify(
+                cells.len() == slots.len() && cells.iter().any(|cell| !cell.is_empty()),
+                "A row has other columns than were asked for.",
+            )
+        };
+        match item {
+            Item::Successor { link, .. } => {
+                let (span, _) = self.authenticate(&link)?;
+                let fits = self.coverage.iter_mut().all(|tiling| tiling[span].set_successor(link));
+                verify(fits, "A link is not the one that crosses the end of the range.")
+            }
+            Item::Sums { cells, .. } => {
+                check_cells(&cells, &wanted.digests)?;
+                counts.sums += 1;
+                let mut present = cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty());
+                present.try_for_each(|(column, cell)| self.digest(column, cell, sink))
+            }
+            Item::Extremes { link, cells, .. } => {
+                check_cells(&cells, &wanted.extremes)?;
+                counts.extremes += 1;
+                self.extremes(link, &cells, scratch, sink)
+            }
+            Item::Chunks { link, cells, .. } => {
+                check_cells(&cells, &wanted.chunks)?;
+                counts.chunks += cells.len() as u64;
+                sink(Event::Record(self.record(link, &cells, scratch)?))
+            }
+            _ => Err(Error::unverified("An item of the reply is out of place.")),
+        }
+    }
+
+    fn digest(&mut self, column: usize, encoded: &[u8], sink: &mut dyn FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        let wanted = self.wanted;
+        let slot = &wanted.digests[column];
+        for group in digest::groups(encoded)? {
+            let first = group.first_run();
+            let cell = wanted
+                .request
+                .plan
+                .cell(first.first.node.window)
+                .ok_or_else(|| Error::unverified("A sum lies in no bucket."))?;
+            for (run, _) in group.runs() {
+                let (index, span) = self.span_of(&run)?;
+                let key = GroupKey { stream: self.head.stream, column: slot.id, scheme: span.scheme };
+                verify(
+                    group.key == key && has(&span, slot) && !span.tail,
+                    "A sum belongs to another stream, field or scheme.",
+                )?;
+                verify(
+                    cell.start <= run.first.node.window && run.last.window < cell.end,
+                    "A sum crosses the border of its bucket.",
+                )?;
+                self.cover(column, index, run)?;
+            }
+            let (_, span) = self.span_of(&first)?;
+            let moments = self.cipher(&span).open_digest(slot.id, slot.column.kind, &group, wanted.with_squares)?;
+            sink(Event::Moments { window: cell.start, column, moments })?;
+        }
+        Ok(())
+    }
+
+    fn extremes(
+        &mut self,
+        link: Link,
+        cells: &[&[u8]],
+        scratch: &mut Scratch,
+        sink: &mut dyn FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (wanted, window) = (self.wanted, link.node.window);
+        let (index, span) = self.authenticate(&link)?;
+        verify(wanted.request.plan.cell(window).is_some(), "Extremes stand in for points.")?;
+        self.cover(wanted.digests.len(), index, link.into())?;
+        for (column, (slot, cell)) in
+            wanted.extremes.iter().zip(cells).enumerate().filter(|(_, (slot, _))| has(&span, slot))
+        {
+            let extremes = self.cipher(&span).open_extremes(slot.id, slot.column.kind, &link, cell, scratch)?;
+            sink(Event::Extremes { window, column, extremes })?;
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, link: Link, cells: &[&[u8]], scratch: &mut Scratch) -> Result<Record> {
+        let wanted = self.wanted;
+        let (index, span) = self.authenticate(&link)?;
+        (0..self.coverage.len()).try_for_each(|tiling| self.cover(tiling, index, link.into()))?;
+        let cipher = self.cipher(&span);
+        let open = |(slot, cell): (&Slot, &&[u8])| {
+            if has(&span, slot) { cipher.open_chunk(slot.id, &link, cell, scratch) } else { Ok(Vec::new()) }
+        };
+        let chunks = wanted.chunks.iter().zip(cells).map(open).collect::<Result<_>>()?;
+        let ids = wanted.chunks.iter().map(|slot| slot.id);
+        let leaf = wanted
+            .with_leaves
+            .then(|| record_leaf(Label::CHUNKS, self.head.stream, &link, ids.zip(cells.iter().copied())));
+        Ok(Record { link, chunks, leaf })
+    }
+
+    pub fn finish(self, sink: impl FnOnce(Event<'_>) -> Result<()>) -> Result<()> {
+        let mut complete = None;
+        for (slot, tiling) in self.wanted.tilings().zip(&self.coverage) {
+            let mut spans = tiling.iter().filter(|coverage| slot.is_none_or(|slot| has(coverage.span(), slot)));
+            verify(
+                spans.all(|coverage| coverage.missing().is_empty()),
+                "Records that the head calls live are missing.",
+            )?;
+            complete = complete.or(slot.is_none_or(|slot| slot.since == 1).then_some(tiling));
+        }
+        complete.map_or(Ok(()), |tiling| sink(Event::Tiled(tiling)))
+    }
+}

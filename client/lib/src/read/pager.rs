@@ -1,0 +1,185 @@
+//! Reads records page by page, in bounded memory.
+//!
+//! A page is a range of whole windows and is verified by itself. Its links say where each stream
+//! goes on, so a gap costs nothing. All pages come from one transaction, and from one head.
+
+use super::opener::{Event, Record, Wanted};
+use super::verify::ReadCounts;
+use crate::data::time::{hull, intersect};
+use crate::error::{Error, Result, verify};
+use crate::limits;
+use crate::session::Session;
+use crate::table::Table;
+use crate::table::definition::Slot;
+use crate::table::stream::Stream;
+use std::ops::Range;
+use std::sync::Arc;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::ids::{ChainId, Window};
+use timecrypt_core::request::{Plan, Request, Source};
+
+/// Pages grow towards this size, and one that is several times larger is cut.
+const PAGE_BYTES: usize = 2 << 20;
+const BUDGET: usize = 4 * PAGE_BYTES;
+/// A guess of how many chunks make a page.
+const PAGE_CHUNKS: f64 = 1000.0;
+
+/// Records, each with the index of its stream, by window in the direction of the pager.
+pub type Page = Vec<(usize, Record)>;
+
+pub struct Pager {
+    table: Table,
+    /// Time first.
+    pub columns: Vec<Slot>,
+    /// In the order of their ids.
+    pub streams: Vec<Arc<Stream>>,
+    /// For each stream, windows that contain all its records that have not been read.
+    left: Vec<Range<Window>>,
+    /// In windows. `None` tries everything at once, which answers a small scan in one round trip.
+    width: Option<i64>,
+    pub backward: bool,
+    /// Keeps every page to one window.
+    pub is_narrow: bool,
+    /// If not empty, the only chains to read, in order.
+    pub chains: Vec<ChainId>,
+    pub with_leaves: bool,
+    pub counts: ReadCounts,
+}
+
+fn length(windows: &Range<Window>) -> i64 {
+    windows.end.0 - windows.start.0
+}
+
+/// The windows of a span's records beyond `page`, on the side that has not been read.
+fn beyond(coverage: &Coverage, page: &Range<Window>, backward: bool) -> Range<Window> {
+    let span = coverage.span().windows();
+    if backward {
+        let first = coverage.whole().map(|run| &run.first).or(coverage.successor());
+        intersect(&span, &(span.start..first.map_or(page.start, |link| link.previous.window.plus(1).min(page.start))))
+    } else {
+        intersect(&span, &(coverage.successor().map_or(page.end, |link| link.node.window)..span.end))
+    }
+}
+
+fn hull_within(ranges: impl Iterator<Item = Range<Window>>, within: &Range<Window>) -> Range<Window> {
+    let ranges = ranges.map(|range| intersect(&range, within)).filter(|range| !range.is_empty());
+    ranges.reduce(hull).unwrap_or(within.start..within.start)
+}
+
+impl Pager {
+    pub fn new(table: &Table, columns: Vec<Slot>, streams: Vec<Arc<Stream>>, windows: Range<Window>) -> Self {
+        let (table, left, counts) = (table.clone(), vec![windows; streams.len()], ReadCounts::default());
+        Self {
+            table,
+            columns,
+            streams,
+            left,
+            width: None,
+            backward: false,
+            is_narrow: false,
+            chains: Vec::new(),
+            with_leaves: false,
+            counts,
+        }
+    }
+
+    /// Reads the heads, to narrow each stream's range and to guess a width. With `start_small`,
+    /// the first page is one window, for a reader that may want no more.
+    pub fn survey(&mut self, session: &mut Session, start_small: bool) -> Result<()> {
+        let outcome = session.heads(&self.table, self.streams.iter().map(|stream| stream.id).collect())?;
+        self.counts += outcome.counts;
+        let mut records_per_window = 0.0;
+        for (left, verified) in self.left.iter_mut().zip(&outcome.heads) {
+            let spans = verified.iter().flat_map(|verified| &verified.head.spans).filter(|span| span.overlaps(left));
+            let spans: Vec<_> = spans
+                .filter(|span| self.chains.is_empty() || self.chains.binary_search(&span.last.chain).is_ok())
+                .collect();
+            records_per_window +=
+                spans.iter().map(|span| span.records() as f64 / length(&span.windows()) as f64).sum::<f64>();
+            *left = hull_within(spans.iter().map(|span| span.windows()), left);
+        }
+        let guess = PAGE_CHUNKS / self.columns.len() as f64 / records_per_window;
+        self.width = Some(if start_small { 1 } else { (guess as i64).max(1) });
+        Ok(())
+    }
+
+    /// Reads no more of a stream.
+    pub fn skip(&mut self, stream: usize) {
+        self.left[stream].end = self.left[stream].start;
+    }
+
+    /// The next page, which may be empty; `None` after the last.
+    pub fn next(&mut self, session: &mut Session) -> Result<Option<Page>> {
+        loop {
+            let all = hull_within(self.left.iter().cloned(), &Window::ALL);
+            if all.is_empty() {
+                return Ok(None);
+            }
+            let width = self.width.unwrap_or(i64::MAX).min(length(&all));
+            let windows = if self.backward { all.end.plus(-width)..all.end } else { all.start..all.start.plus(width) };
+            let budget = match self.width {
+                _ if width == 1 => limits::WINDOW_BYTES,
+                None => PAGE_BYTES / 2,
+                Some(_) => BUDGET,
+            };
+            match self.read(session, &windows, budget)? {
+                Some((page, bytes)) => {
+                    let growth = if self.is_narrow { 1 } else { (PAGE_BYTES / bytes.max(1)).clamp(1, 4) };
+                    self.width = Some(width * growth as i64);
+                    return Ok(Some(page));
+                }
+                None if width == 1 => {
+                    return Err(Error::limit(format!(
+                        "one window holds more than {} MiB of points",
+                        limits::WINDOW_BYTES >> 20
+                    ))
+                    .with_hint("Select fewer streams or fields."));
+                }
+                None if self.width.is_none() => self.survey(session, false)?,
+                None => self.width = Some((width / 8).max(1)),
+            }
+        }
+    }
+
+    /// A page and its size, or `None` if the store says that it is larger than `budget`.
+    fn read(&mut self, session: &mut Session, windows: &Range<Window>, budget: usize) -> Result<Option<(Page, usize)>> {
+        let asked: Vec<usize> =
+            (0..self.streams.len()).filter(|&at| !intersect(&self.left[at], windows).is_empty()).collect();
+        let request = Request {
+            plan: Plan::uniform(windows.clone(), Source::Points),
+            chains: self.chains.clone(),
+            budget: budget as u64,
+            ..Request::heads(asked.iter().map(|&at| self.streams[at].id).collect())
+        };
+        let mut wanted = Wanted::new(request, &[], &[], &self.columns);
+        wanted.with_leaves = self.with_leaves;
+
+        let (mut page, mut bytes, mut left) = (Page::new(), 0, vec![windows.start..windows.start; asked.len()]);
+        let outcome = session.read(&self.table, &wanted, |index, event| {
+            match event {
+                Event::Record(record) => {
+                    bytes += record.bytes();
+                    page.push((asked[index], record));
+                }
+                Event::Tiled(spans) => {
+                    left[index] = hull_within(
+                        spans.iter().map(|span| beyond(span, windows, self.backward)),
+                        &self.left[asked[index]],
+                    );
+                }
+                _ => {}
+            }
+            verify(bytes <= 2 * budget, "A reply is larger than was asked for.")
+        })?;
+        self.counts += outcome.counts;
+        if outcome.is_over_budget {
+            return Ok(None);
+        }
+        asked.into_iter().zip(left).for_each(|(at, left)| self.left[at] = left);
+        page.sort_unstable_by_key(|(stream, record)| (record.link.node.window, *stream, record.link.node));
+        if self.backward {
+            page.reverse();
+        }
+        Ok(Some((page, bytes)))
+    }
+}

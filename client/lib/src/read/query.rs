@@ -1,0 +1,144 @@
+//! Statistics by bucket and tag.
+
+use super::gather::{Columns, Gathering};
+use super::plan::{Planner, with_points};
+use super::selection::Selection;
+use super::tally::Statistic;
+use super::verify::ReadCounts;
+use crate::data::buckets::Buckets;
+use crate::data::time::{Timestamp, hull};
+use crate::data::value::Value;
+use crate::error::{Error, Result};
+use crate::session::{Session, Snapshot};
+use crate::table::stream::Stream;
+use crate::table::{State, Table};
+use std::sync::Arc;
+use timecrypt_core::request::Request;
+
+/// Statistics to compute, like `SELECT … GROUP BY time_bucket(…), tags`.
+#[derive(Clone, Default)]
+pub struct Query<'a> {
+    pub(super) selection: Selection<'a>,
+    pub(super) measures: Vec<(String, Statistic)>,
+    pub(super) by: Vec<String>,
+    pub(super) buckets: Option<Buckets>,
+    pub(super) label: Option<&'a dyn Fn(std::ops::Range<Timestamp>) -> Timestamp>,
+}
+
+impl<'a> Query<'a> {
+    /// A query of the rows in `selection`.
+    pub fn new(selection: Selection<'a>) -> Self {
+        Self { selection, ..Self::default() }
+    }
+
+    /// Adds a statistic of a field, or of the time column.
+    #[must_use]
+    pub fn measure(mut self, column: &str, statistic: Statistic) -> Self {
+        self.measures.push((column.to_owned(), statistic));
+        self
+    }
+
+    /// Groups by a tag.
+    #[must_use]
+    pub fn by(mut self, tag: &str) -> Self {
+        self.by.push(tag.to_owned());
+        self
+    }
+
+    /// Groups by time.
+    #[must_use]
+    pub fn every(self, buckets: Buckets) -> Self {
+        Self { buckets: Some(buckets), ..self }
+    }
+
+    /// Names buckets by `label` in place of their start. It is called with each stretch of time
+    /// that has rows, one bucket and no change of the clocks. Stretches with one label are joined.
+    #[must_use]
+    pub fn labelled(self, label: &'a dyn Fn(std::ops::Range<Timestamp>) -> Timestamp) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    fn run(&self, table: &Table, session: &mut Session) -> Result<Answer> {
+        let mut read = ReadCounts::default();
+        let rows = self.selection.resolve(table, session, |session, state, streams| {
+            self.attempt(table, session, state, &streams, &mut read)
+        })?;
+        Ok(Answer { rows, read })
+    }
+
+    fn attempt(
+        &self,
+        table: &Table,
+        session: &mut Session,
+        state: &State,
+        streams: &[Arc<Stream>],
+        read: &mut ReadCounts,
+    ) -> Result<Vec<AnswerRow>> {
+        let columns = Columns::new(self, &state.definition)?;
+        let window = state.definition.window;
+        let ids: Vec<_> = streams.iter().map(|stream| stream.id).collect();
+        let planner = Planner { window, range: self.selection.range.clone(), buckets: self.buckets.as_ref() };
+        let mut plan = if !columns.have_digests() {
+            planner.points_only()
+        } else if planner.needs_extent() {
+            let outcome = session.heads(table, ids.clone())?;
+            *read += outcome.counts;
+            let extent = outcome.heads.iter().flatten().filter_map(|verified| verified.head.windows()).reduce(hull);
+            extent.map_or_else(|| planner.points_only(), |extent| planner.plan(&window.times(&extent)))
+        } else {
+            planner.plan(&Timestamp::STORABLE)
+        };
+
+        // The first reply can show that some sums are not close enough. Those buckets are then read
+        // from points, with all others again so that the answer is of one moment.
+        for attempt in 0..3 {
+            let wanted = columns.wanted(Request { plan, ..Request::heads(ids.clone()) });
+            let mut gathering = Gathering::new(self, &columns, window, streams);
+            *read += session.read(table, &wanted, |stream, event| gathering.add(stream, event))?.counts;
+            gathering.add_pending()?;
+            plan = match gathering.finish() {
+                Ok(rows) => return Ok(rows),
+                Err(inexact) if attempt == 0 => with_points(&wanted.request.plan, inexact),
+                Err(_) => planner.points_only(),
+            };
+        }
+        Err(Error::unverified("The store sent sums where points were asked for."))
+    }
+}
+
+/// One group of an answer.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct AnswerRow {
+    /// The start of its bucket, if the query has buckets.
+    pub time: Option<Timestamp>,
+    /// The tags that the query groups by.
+    pub tags: Vec<Value<'static>>,
+    /// The query's statistics, each of the type that PostgreSQL gives it.
+    pub values: Vec<Value<'static>>,
+}
+
+/// A verified answer.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Answer {
+    /// The groups that have rows, by time and then by tags. As in SQL, a query that groups by
+    /// nothing has exactly one.
+    pub rows: Vec<AnswerRow>,
+    /// What it took.
+    pub read: ReadCounts,
+}
+
+impl Table {
+    /// Answers a query, usually in one round trip.
+    pub fn query(&self, query: &Query<'_>) -> Result<Answer> {
+        query.run(self, &mut Session::new(self.client()))
+    }
+}
+
+impl Snapshot {
+    /// Like [`Table::query`], in this snapshot.
+    pub fn query(&self, table: &Table, query: &Query<'_>) -> Result<Answer> {
+        query.run(table, &mut self.session())
+    }
+}

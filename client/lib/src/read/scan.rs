@@ -1,0 +1,325 @@
+//! Scans of verified points.
+
+use super::opener::Record;
+use super::pager::{Page, Pager};
+use super::selection::Selection;
+use super::verify::ReadCounts;
+use crate::data::points::Points;
+use crate::data::time::{Timestamp, WindowLength};
+use crate::data::value::Value;
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::session::{Session, Snapshot};
+use crate::table::definition::Slot;
+use crate::table::stream::Stream;
+use crate::table::{State, Table};
+use crate::write::sorted::SpoolReader;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Without an order, streams are read this many at a time, so that one window of them fits memory.
+const STREAMS_AT_ONCE: usize = 2048;
+
+/// The order of a scan's rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    /// Whichever is fastest.
+    Any,
+    /// By time.
+    Ascending,
+    /// By time, latest first. The first rows do not read the history.
+    Descending,
+    /// Only the rows at each stream's latest time, in any order. Pending rows all come as well.
+    Latest,
+}
+
+/// Points of one stream, of which some rows are still to come.
+struct Block {
+    stream: Arc<Stream>,
+    points: Points,
+    rows: Range<usize>,
+    /// Where more comes from, for pending rows.
+    source: Option<SpoolReader>,
+}
+
+/// One row of a scan.
+pub struct ScanRow<'a> {
+    block: &'a Block,
+    fields: &'a [usize],
+    row: usize,
+}
+
+impl<'a> ScanRow<'a> {
+    /// Its time.
+    #[inline]
+    pub fn time(&self) -> Timestamp {
+        Timestamp(self.block.points.times()[self.row])
+    }
+
+    /// Its stream, which has its tags.
+    #[inline]
+    pub fn stream(&self) -> &'a Arc<Stream> {
+        &self.block.stream
+    }
+
+    /// The value of the field at `index` among those that were asked for.
+    #[inline]
+    pub fn field(&self, index: usize) -> Value<'a> {
+        self.block.points.columns[self.fields[index]].get(self.row)
+    }
+}
+
+/// Turns pages into rows. It borrows a session only to fetch, so a writer can use it too.
+pub(crate) struct Cursor {
+    order: Order,
+    range: Range<Timestamp>,
+    window: WindowLength,
+    /// For each field that was asked for, its index among the pagers' columns.
+    fields: Vec<usize>,
+    pagers: VecDeque<Pager>,
+    page: VecDeque<(usize, Record)>,
+    /// The blocks of the current window or record.
+    blocks: Vec<Block>,
+    pending: Vec<Block>,
+    /// In a scan by time: each block's next time, negated if ascending, and where the block is.
+    heap: BinaryHeap<(i64, bool, std::cmp::Reverse<usize>)>,
+    /// How many of `blocks` are in the heap.
+    live: usize,
+    /// The block whose row was returned last, in a scan by time.
+    last: Option<(bool, usize)>,
+    counts: ReadCounts,
+}
+
+type Fetch<'f> = &'f mut dyn FnMut(&mut Pager) -> Result<Option<Page>>;
+
+impl Cursor {
+    pub fn open(
+        table: &Table,
+        session: &mut Session,
+        selection: &Selection<'_>,
+        fields: &[&str],
+        order: Order,
+    ) -> Result<Self> {
+        let mut cursor = selection.resolve(table, session, |session, state, streams| {
+            Self::start(table, session, state, streams, selection.range.clone(), fields, order)
+        })?;
+        if let Some((spool, mark)) = selection.pending {
+            let columns = cursor.pagers[0].columns.clone();
+            for (stream, mut reader) in spool.readers(&columns, mark, |stream| selection.matches(stream))? {
+                if order == Order::Descending {
+                    reader.reverse();
+                }
+                cursor.pending.push(Block { stream, points: Points::new([]), rows: 0..0, source: Some(reader) });
+                if cursor.is_by_time() {
+                    cursor.enqueue(true, cursor.pending.len() - 1)?;
+                }
+            }
+        }
+        Ok(cursor)
+    }
+
+    /// Makes the first round trip.
+    pub fn start(
+        table: &Table,
+        session: &mut Session,
+        state: &State,
+        streams: Vec<Arc<Stream>>,
+        range: Range<Timestamp>,
+        fields: &[&str],
+        order: Order,
+    ) -> Result<Self> {
+        let definition = &state.definition;
+        let asked =
+            fields.iter().map(|name| definition.slot_as(name, false).cloned()).collect::<Result<Vec<Slot>>>()?;
+        let mut columns: Vec<Slot> = asked.iter().cloned().chain([definition.time()]).collect();
+        columns.sort_by_key(|slot| slot.id);
+        columns.dedup();
+        let fields = asked.iter().map(|slot| columns.partition_point(|other| other.id < slot.id)).collect();
+
+        let pager = |streams: &[Arc<Stream>]| {
+            Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(&range))
+        };
+        let size = if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX };
+        let (mut first, rest) = (pager(&streams[..size.min(streams.len())]), streams.chunks(size).skip(1));
+        (first.backward, first.is_narrow) =
+            (matches!(order, Order::Descending | Order::Latest), order == Order::Latest);
+        let page = if order == Order::Any { first.next(session)? } else { None };
+        if page.is_none() {
+            first.survey(session, true)?;
+        }
+        Ok(Self {
+            order,
+            window: definition.window,
+            fields,
+            pagers: std::iter::once(first).chain(rest.map(pager)).collect(),
+            range,
+            page: page.unwrap_or_default().into(),
+            blocks: Vec::new(),
+            pending: Vec::new(),
+            heap: BinaryHeap::new(),
+            live: 0,
+            last: None,
+            counts: ReadCounts::default(),
+        })
+    }
+
+    fn is_by_time(&self) -> bool {
+        matches!(self.order, Order::Ascending | Order::Descending)
+    }
+
+    /// Replaces `blocks` by the next records that belong together. False after the last.
+    fn load(&mut self, fetch: Fetch<'_>) -> Result<bool> {
+        self.blocks.clear();
+        while self.page.is_empty() {
+            let Some(pager) = self.pagers.front_mut() else { return Ok(false) };
+            match fetch(pager)? {
+                Some(page) => self.page = page.into(),
+                None => self.counts += self.pagers.pop_front().map(|pager| pager.counts).unwrap_or_default(),
+            }
+        }
+        let key = |(stream, record): &(usize, Record)| (record.link.node.window, *stream);
+        let (Some(pager), Some((window, stream))) = (self.pagers.front_mut(), self.page.front().map(key)) else {
+            return Ok(false);
+        };
+        let count = match self.order {
+            Order::Any => 1,
+            Order::Latest => self.page.partition_point(|record| key(record) == (window, stream)),
+            _ => self.page.partition_point(|record| key(record).0 == window),
+        };
+        let mut bytes = 0;
+        for (stream, record) in self.page.drain(..count) {
+            let points = record.points(&pager.columns, self.window)?;
+            bytes += points.bytes(0..points.len());
+            if bytes > limits::WINDOW_BYTES {
+                return Err(Error::limit(format!(
+                    "one window holds more than {} MiB of points",
+                    limits::WINDOW_BYTES >> 20
+                ))
+                .with_hint("Select fewer streams or fields."));
+            }
+            let rows = points.rows_in(&self.range);
+            if !rows.is_empty() {
+                self.blocks.push(Block { stream: pager.streams[stream].clone(), points, rows, source: None });
+            }
+        }
+        let latest = self.blocks.iter().map(|block| block.points.times()[block.rows.end - 1]).max();
+        if let Some(latest) = latest.filter(|_| self.order == Order::Latest) {
+            pager.skip(stream);
+            for block in &mut self.blocks {
+                block.rows = block.points.rows_in(&(Timestamp(latest)..Timestamp(latest + 1)));
+            }
+        }
+        Ok(true)
+    }
+
+    fn block(&mut self, is_pending: bool, index: usize) -> &mut Block {
+        if is_pending { &mut self.pending[index] } else { &mut self.blocks[index] }
+    }
+
+    /// Refills a block of pending rows. False if the block has no rows and will get none.
+    fn refill(block: &mut Block, range: &Range<Timestamp>) -> Result<bool> {
+        while block.rows.is_empty() {
+            let Some(points) = block.source.as_mut().map_or(Ok(None), SpoolReader::next)? else { return Ok(false) };
+            (block.rows, block.points) = (points.rows_in(range), points);
+        }
+        Ok(true)
+    }
+
+    fn enqueue(&mut self, is_pending: bool, index: usize) -> Result<()> {
+        let (range, is_ascending) = (self.range.clone(), self.order == Order::Ascending);
+        let block = self.block(is_pending, index);
+        if Self::refill(block, &range)? {
+            let times = block.points.times();
+            let key = if is_ascending { -times[block.rows.start] } else { times[block.rows.end - 1] };
+            self.heap.push((key, is_pending, std::cmp::Reverse(index)));
+            self.live += usize::from(!is_pending);
+        }
+        Ok(())
+    }
+
+    fn next_by_time(&mut self, fetch: Fetch<'_>) -> Result<Option<ScanRow<'_>>> {
+        if let Some((is_pending, index)) = self.last.take() {
+            self.enqueue(is_pending, index)?;
+        }
+        while self.live == 0 && self.load(fetch)? {
+            (0..self.blocks.len()).try_for_each(|index| self.enqueue(false, index))?;
+        }
+        let Some((_, is_pending, std::cmp::Reverse(index))) = self.heap.pop() else { return Ok(None) };
+        (self.last, self.live) = (Some((is_pending, index)), self.live - usize::from(!is_pending));
+        let block = if is_pending { &mut self.pending[index] } else { &mut self.blocks[index] };
+        let row = if self.order == Order::Ascending { block.rows.next() } else { block.rows.next_back() };
+        Ok(row.map(|row| ScanRow { block, fields: &self.fields, row }))
+    }
+
+    #[inline]
+    pub fn next(&mut self, fetch: Fetch<'_>) -> Result<Option<ScanRow<'_>>> {
+        if self.is_by_time() {
+            return self.next_by_time(fetch);
+        }
+        loop {
+            if let Some(block) = self.blocks.last_mut() {
+                if !block.rows.is_empty() || Self::refill(block, &self.range)? {
+                    break;
+                }
+                self.blocks.pop();
+            } else if !self.load(fetch)? {
+                if self.pending.is_empty() {
+                    return Ok(None);
+                }
+                self.blocks = std::mem::take(&mut self.pending);
+            }
+        }
+        Ok(self
+            .blocks
+            .last_mut()
+            .and_then(|block| Some(ScanRow { row: block.rows.next()?, block, fields: &self.fields })))
+    }
+}
+
+/// Verified rows of one state of a table, in bounded memory.
+///
+/// Each row is genuine when it is returned, and in a scan by time none before it is missing. That
+/// the scan is complete is known once it returns `None`.
+pub struct Scan {
+    snapshot: Snapshot,
+    cursor: Cursor,
+    failure: Option<Error>,
+}
+
+impl Scan {
+    /// The next row. After an error, the same error again.
+    #[inline]
+    pub fn next_row(&mut self) -> Result<Option<ScanRow<'_>>> {
+        let Self { snapshot, cursor, failure } = self;
+        if let Some(error) = failure {
+            return Err(error.clone());
+        }
+        cursor
+            .next(&mut |pager| pager.next(&mut snapshot.session()))
+            .inspect_err(|error| *failure = Some(error.clone()))
+    }
+
+    /// What has been read so far.
+    pub fn read(&self) -> ReadCounts {
+        let mut counts = self.cursor.counts;
+        self.cursor.pagers.iter().for_each(|pager| counts += pager.counts);
+        counts
+    }
+}
+
+impl Snapshot {
+    /// Like [`Table::scan`], in this snapshot.
+    pub fn scan(&self, table: &Table, selection: &Selection<'_>, fields: &[&str], order: Order) -> Result<Scan> {
+        let cursor = Cursor::open(table, &mut self.session(), selection, fields, order)?;
+        Ok(Scan { snapshot: self.clone(), cursor, failure: None })
+    }
+}
+
+impl Table {
+    /// The rows of `selection`, with their time, their tags and `fields`.
+    pub fn scan(&self, selection: &Selection<'_>, fields: &[&str], order: Order) -> Result<Scan> {
+        self.client().snapshot().scan(self, selection, fields, order)
+    }
+}

@@ -1,0 +1,112 @@
+//! Which rows a query or scan is about.
+
+use crate::data::time::{Timestamp, intersect};
+use crate::data::value::Value;
+use crate::error::{Error, ErrorKind, Result};
+use crate::session::Session;
+use crate::table::stream::Stream;
+use crate::table::{ATTEMPTS, State, Table};
+use crate::write::spool::{Mark, Spool};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A range of time and a set of streams. The default is everything.
+#[derive(Clone)]
+pub struct Selection<'a> {
+    pub(crate) range: Range<Timestamp>,
+    tags: Vec<(String, Vec<Value<'static>>)>,
+    filter: Option<&'a dyn Fn(&Stream) -> bool>,
+    pub(crate) pending: Option<(&'a Spool, Mark)>,
+}
+
+impl Default for Selection<'_> {
+    fn default() -> Self {
+        Self { range: Timestamp::STORABLE, tags: Vec::new(), filter: None, pending: None }
+    }
+}
+
+impl<'a> Selection<'a> {
+    /// Every row.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Only rows at or after `time`.
+    #[must_use]
+    pub fn from(self, time: Timestamp) -> Self {
+        let time = time.min(Timestamp::STORABLE.end);
+        Self { range: intersect(&self.range, &(time..Timestamp::STORABLE.end)), ..self }
+    }
+
+    /// Only rows before `time`.
+    #[must_use]
+    pub fn to(self, time: Timestamp) -> Self {
+        Self { range: intersect(&self.range, &(Timestamp::STORABLE.start..time)), ..self }
+    }
+
+    /// Only streams whose tag `name` has one of `values`. [`Value::Null`] matches a missing tag.
+    #[must_use]
+    pub fn tag<'v>(mut self, name: &str, values: impl IntoIterator<Item = impl Into<Value<'v>>>) -> Self {
+        self.tags.push((name.to_owned(), values.into_iter().map(|value| value.into().into_owned()).collect()));
+        self
+    }
+
+    /// Only streams for which `filter` holds.
+    #[must_use]
+    pub fn streams(self, filter: &'a dyn Fn(&Stream) -> bool) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    /// Also the rows that `spool` got before `mark`, as if they had been written.
+    #[must_use]
+    pub fn with_pending(self, spool: &'a Spool, mark: Mark) -> Self {
+        Self { pending: Some((spool, mark)), ..self }
+    }
+
+    pub(crate) fn matches(&self, stream: &Stream) -> bool {
+        self.tags.iter().all(|(name, values)| values.contains(stream.tag(name)))
+            && self.filter.is_none_or(|filter| filter(stream))
+    }
+
+    /// In the order of their ids.
+    fn select(&self, state: &State) -> Result<Vec<Arc<Stream>>> {
+        for (name, values) in &self.tags {
+            let kind = state.definition.slot_as(name, true)?.column.kind;
+            values.iter().try_for_each(|value| kind.accept(value).map(drop))?;
+        }
+        let mut streams: Vec<_> =
+            state.directory.streams.iter().filter(|stream| self.matches(stream)).cloned().collect();
+        streams.sort_unstable_by_key(|stream| stream.id);
+        Ok(streams)
+    }
+
+    /// Calls `read` with the selected streams, trusting that the directory is as it was last seen.
+    /// The reply says if it has grown, and only if that matters is `read` called again.
+    pub(crate) fn resolve<T>(
+        &self,
+        table: &Table,
+        session: &mut Session,
+        mut read: impl FnMut(&mut Session, &State, Vec<Arc<Stream>>) -> Result<T>,
+    ) -> Result<T> {
+        for attempt in 0..ATTEMPTS {
+            let state = table.state();
+            match self.select(&state).and_then(|streams| read(session, &state, streams)) {
+                // The column may be newer than what is known here.
+                Err(error) if error.kind() == ErrorKind::NotFound && attempt == 0 => {
+                    drop(session.heads(table, Vec::new())?)
+                }
+                Err(error) => return Err(error),
+                Ok(result) => {
+                    let now = table.state();
+                    let mut added = now.directory.streams.iter().skip(state.directory.streams.len());
+                    let missed = added.any(|stream| stream.listed < session.directory_length && self.matches(stream));
+                    if !missed && now.definition == state.definition {
+                        return Ok(result);
+                    }
+                }
+            }
+            session.isolate();
+        }
+        Err(Error::unverified("The directory keeps changing within one snapshot."))
+    }
+}

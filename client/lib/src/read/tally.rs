@@ -1,0 +1,145 @@
+//! What a query has gathered of one column in one bucket, and the statistics that follow.
+
+use crate::data::extremes::Extremes;
+use crate::data::moments::Moments;
+use crate::data::value::{Kind, Value};
+use crate::error::{Error, Result};
+
+/// Something to compute from the values of a column. Each means what PostgreSQL's aggregate does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Statistic {
+    /// How many are not NULL. Of the time column: how many rows.
+    Count,
+    /// Their sum.
+    Sum,
+    /// Their mean.
+    Avg,
+    /// The variance of the sample.
+    Variance,
+    /// The standard deviation of the sample.
+    Stddev,
+    /// The variance of the population.
+    VarPop,
+    /// The standard deviation of the population.
+    StddevPop,
+    /// The least.
+    Min,
+    /// The greatest.
+    Max,
+    /// The earliest that is not NULL.
+    First,
+    /// The latest that is not NULL.
+    Last,
+    /// The value in the earliest row, like TimescaleDB's `first`. It may be NULL.
+    FirstRow,
+    /// The value in the latest row, like TimescaleDB's `last`. It may be NULL.
+    LastRow,
+}
+
+impl Statistic {
+    const NAMES: [(Self, &str); 13] = [
+        (Self::Count, "count"),
+        (Self::Sum, "sum"),
+        (Self::Avg, "avg"),
+        (Self::Variance, "variance"),
+        (Self::Stddev, "stddev"),
+        (Self::VarPop, "var_pop"),
+        (Self::StddevPop, "stddev_pop"),
+        (Self::Min, "min"),
+        (Self::Max, "max"),
+        (Self::First, "first"),
+        (Self::Last, "last"),
+        (Self::FirstRow, "first_row"),
+        (Self::LastRow, "last_row"),
+    ];
+
+    /// Its name, which `parse` reads.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    /// Whether it is defined for a column of `kind`.
+    pub fn applies_to(self, kind: Kind) -> bool {
+        match self {
+            Self::Count | Self::First | Self::Last | Self::FirstRow | Self::LastRow => true,
+            Self::Min | Self::Max => kind.is_number() || kind == Kind::Time,
+            _ => kind.is_number(),
+        }
+    }
+
+    pub(crate) fn needs_squares(self) -> bool {
+        matches!(self, Self::Variance | Self::Stddev | Self::VarPop | Self::StddevPop)
+    }
+
+    pub(crate) fn needs_moments(self) -> bool {
+        matches!(self, Self::Count | Self::Sum | Self::Avg) || self.needs_squares()
+    }
+
+    /// Whether moments from digests are close enough for it.
+    pub(crate) fn follows_from(self, moments: &Moments) -> bool {
+        match self {
+            Self::Sum | Self::Avg => moments.has_sum(),
+            _ => !self.needs_squares() || moments.has_variance(),
+        }
+    }
+}
+
+impl std::fmt::Display for Statistic {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl std::str::FromStr for Statistic {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::NAMES
+            .iter()
+            .find(|(_, name)| text.eq_ignore_ascii_case(name))
+            .map(|&(statistic, _)| statistic)
+            .ok_or_else(|| {
+                let names = Self::NAMES.map(|(_, name)| name).join(", ");
+                Error::usage(format!("there is no statistic {text:?}")).with_hint(format!("There are {names}."))
+            })
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    pub moments: Moments,
+    pub extremes: Option<Extremes>,
+}
+
+impl Tally {
+    pub fn merge(&mut self, other: Self, kind: Kind) {
+        self.moments.merge(other.moments, kind);
+        Extremes::merge(&mut self.extremes, other.extremes);
+    }
+
+    /// `rows` are the extremes of the time column, for the statistics that need them.
+    pub fn value(&self, statistic: Statistic, kind: Kind, rows: Option<&Extremes>) -> Value<'static> {
+        let (moments, extremes) = (&self.moments, self.extremes.as_ref());
+        let point = match statistic {
+            Statistic::Count => return Value::Int(moments.count as i64),
+            Statistic::Sum => return moments.sum(kind),
+            Statistic::Avg => return moments.average(kind),
+            Statistic::Variance => return moments.variance(kind, true, false),
+            Statistic::Stddev => return moments.variance(kind, true, true),
+            Statistic::VarPop => return moments.variance(kind, false, false),
+            Statistic::StddevPop => return moments.variance(kind, false, true),
+            Statistic::Min => extremes.map(|e| &e.min),
+            Statistic::Max => extremes.map(|e| &e.max),
+            Statistic::First => extremes.map(|e| &e.first.1),
+            Statistic::Last => extremes.map(|e| &e.last.1),
+            Statistic::FirstRow => {
+                extremes.zip(rows).filter(|(e, rows)| e.first.0 == rows.first.0).map(|(e, _)| &e.first.1)
+            }
+            Statistic::LastRow => {
+                extremes.zip(rows).filter(|(e, rows)| e.last.0 == rows.last.0).map(|(e, _)| &e.last.1)
+            }
+        };
+        point.cloned().unwrap_or(Value::Null)
+    }
+}

@@ -1,0 +1,270 @@
+//! The plaintext of a chunk: one column of a record, compressed.
+//!
+//! It has the number of rows, which are NULL, and then the other values. Integers and times are
+//! coded by their differences. Floats that are short decimals are coded as integers, and come back
+//! bit for bit like all others.
+
+use crate::data::points::Series;
+use crate::data::value::Kind;
+use crate::error::{Error, ErrorKind};
+use pco::{ChunkConfig, DeltaSpec, ModeSpec};
+use std::ops::Range;
+use timecrypt_core::codec::{FormatError, Reader, Result, Writer, require};
+
+/// The most rows in a record, and about the most bytes. A window can have many records.
+pub const MAX_ROWS: usize = 1 << 16;
+pub const TARGET_BYTES: usize = 8 << 20;
+
+const NO_NULLS: u8 = 0;
+const ALL_NULL: u8 = 1;
+const SOME_NULLS: u8 = 2;
+
+const STRIDE: u8 = 0;
+const DIFFERENCES: u8 = 1;
+const PCO: u8 = 2;
+/// Below this, pco's header outweighs what it saves.
+const MIN_PCO_VALUES: usize = 48;
+
+const RAW_FLOATS: u8 = 0xfe;
+const PCO_FLOATS: u8 = 0xff;
+const POWERS_OF_TEN: [f64; 10] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9];
+
+fn put_pco<T: pco::data_types::Number>(out: &mut Vec<u8>, values: &[T], delta: DeltaSpec) -> crate::Result<()> {
+    // Higher levels and automatic choices take ten times as long on a record's few values.
+    let config =
+        ChunkConfig::default().with_compression_level(2).with_mode_spec(ModeSpec::Classic).with_delta_spec(delta);
+    let compressed = pco::standalone::simple_compress(values, &config);
+    out.put_bytes(&compressed.map_err(|cause| Error::new(ErrorKind::Local, format!("cannot compress: {cause}")))?);
+    Ok(())
+}
+
+fn read_pco<T: pco::data_types::Number>(reader: &mut Reader<'_>, count: usize) -> Result<Vec<T>> {
+    let mut values = vec![T::default(); count];
+    let progress = pco::standalone::simple_decompress_into(reader.bytes()?, &mut values);
+    require(progress.is_ok_and(|progress| progress.n_processed == count && progress.finished), "compression")
+        .map(|()| values)
+}
+
+fn put_integers(out: &mut Vec<u8>, values: &[i64]) -> crate::Result<()> {
+    let steps = || values.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+    let (first, stride) = (values.first().copied().unwrap_or(0), steps().next().unwrap_or(0));
+    if steps().all(|step| step == stride) {
+        out.push(STRIDE);
+        out.put_signed(first);
+        out.put_signed(stride);
+    } else if values.len() < MIN_PCO_VALUES {
+        out.push(DIFFERENCES);
+        std::iter::once(first).chain(steps()).for_each(|step| out.put_signed(step));
+    } else {
+        out.push(PCO);
+        put_pco(out, values, DeltaSpec::TryConsecutive(1))?;
+    }
+    Ok(())
+}
+
+fn read_integers(reader: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
+    match reader.byte()? {
+        STRIDE => {
+            let (first, stride) = (reader.signed()?, reader.signed()?);
+            Ok((0..count as i64).map(|index| first.wrapping_add(stride.wrapping_mul(index))).collect())
+        }
+        DIFFERENCES => {
+            let mut value = 0_i64;
+            let next = |_| {
+                value = value.wrapping_add(reader.signed()?);
+                Ok(value)
+            };
+            (0..count).map(next).collect()
+        }
+        PCO => read_pco(reader, count),
+        _ => Err(FormatError::Invalid("coding")),
+    }
+}
+
+fn from_decimal(digits: i64, power: f64) -> i64 {
+    (digits as f64 / power).to_bits() as i64
+}
+
+/// The fewest decimal places that give back every float exactly, and the digits.
+fn as_decimals(bits: &[i64]) -> Option<(u8, Vec<i64>)> {
+    let to_decimal = |word: i64, power: f64| {
+        let scaled = f64::from_bits(word as u64) * power;
+        let digits = (scaled + 0.5_f64.copysign(scaled)) as i64;
+        (from_decimal(digits, power) == word).then_some(digits)
+    };
+    let (mut places, mut digits) = (0, Vec::with_capacity(bits.len()));
+    while let Some(&word) = bits.get(digits.len()) {
+        match to_decimal(word, *POWERS_OF_TEN.get(places)?) {
+            Some(value) => digits.push(value),
+            None => {
+                places += 1;
+                digits.clear();
+            }
+        }
+    }
+    Some((places as u8, digits))
+}
+
+fn put_floats(out: &mut Vec<u8>, bits: &[i64]) -> crate::Result<()> {
+    if let Some((places, digits)) = as_decimals(bits) {
+        out.push(places);
+        put_integers(out, &digits)
+    } else if bits.len() < MIN_PCO_VALUES {
+        out.push(RAW_FLOATS);
+        out.extend(bits.iter().flat_map(|word| word.to_le_bytes()));
+        Ok(())
+    } else {
+        out.push(PCO_FLOATS);
+        let floats: Vec<f64> = bits.iter().map(|&word| f64::from_bits(word as u64)).collect();
+        put_pco(out, &floats, DeltaSpec::TryConsecutive(1))
+    }
+}
+
+fn read_floats(reader: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
+    match reader.byte()? {
+        RAW_FLOATS => (0..count).map(|_| reader.array().map(i64::from_le_bytes)).collect(),
+        PCO_FLOATS => Ok(read_pco(reader, count)?.into_iter().map(|x: f64| x.to_bits() as i64).collect()),
+        places => {
+            let power = *POWERS_OF_TEN.get(usize::from(places)).ok_or(FormatError::Invalid("coding"))?;
+            Ok(read_integers(reader, count)?.into_iter().map(|digits| from_decimal(digits, power)).collect())
+        }
+    }
+}
+
+/// Replaces `out` by the plaintext of some rows.
+pub fn encode(series: &Series, rows: Range<usize>, out: &mut Vec<u8>) -> crate::Result<()> {
+    out.clear();
+    out.put_unsigned(rows.len() as u64);
+    let present = series.present(rows.clone());
+    let count = if series.nulls.len() <= rows.start { rows.len() } else { present.clone().count() };
+    if count == 0 {
+        out.push(ALL_NULL);
+        return Ok(());
+    } else if count == rows.len() {
+        out.push(NO_NULLS);
+    } else {
+        out.push(SOME_NULLS);
+        let byte = |start: usize| {
+            (0..8).map(|bit| u8::from(start + bit < rows.end && series.is_null(start + bit)) << bit).sum::<u8>()
+        };
+        out.extend(rows.clone().step_by(8).map(byte));
+    }
+
+    if series.kind.is_textual() {
+        put_integers(out, &present.map(|row| series.text_of(row..row + 1).len() as i64).collect::<Vec<_>>())?;
+        out.put_bytes(&lz4_flex::compress(series.text_of(rows).as_bytes()));
+        return Ok(());
+    }
+    let put = if series.kind.is_float() { put_floats } else { put_integers };
+    if count == rows.len() {
+        put(out, &series.words[rows])
+    } else {
+        put(out, &present.map(|row| series.words[row]).collect::<Vec<_>>())
+    }
+}
+
+/// Reads the texts, and turns their lengths into where they end.
+fn read_text(reader: &mut Reader<'_>, lengths: &mut [i64]) -> Result<String> {
+    let mut end = 0_i64;
+    for length in lengths.iter_mut() {
+        require((0..=crate::limits::ROW_BYTES as i64 - end).contains(length), "length of text")?;
+        end += *length;
+        *length = end;
+    }
+    let mut bytes = vec![0; end as usize];
+    require(lz4_flex::decompress_into(reader.bytes()?, &mut bytes).is_ok_and(|n| n == bytes.len()), "compression")?;
+    let text = String::from_utf8(bytes).map_err(|_| FormatError::Invalid("text"))?;
+    require(!text.contains('\0') && lengths.iter().all(|&end| text.is_char_boundary(end as usize)), "text")
+        .map(|()| text)
+}
+
+/// Fails unless only zeros are left.
+pub fn finish_padded(reader: &Reader<'_>) -> Result<()> {
+    require(reader.rest().iter().all(|&byte| byte == 0), "padding")
+}
+
+/// Reads a padded plaintext.
+pub fn decode(kind: Kind, plain: &[u8]) -> Result<Series> {
+    let mut reader = Reader::new(plain);
+    let rows: usize = reader.number()?;
+    require((1..=MAX_ROWS).contains(&rows), "number of rows")?;
+    let nulls: Vec<bool> = match reader.byte()? {
+        NO_NULLS => Vec::new(),
+        ALL_NULL => return finish_padded(&reader).map(|()| Series::of_nulls(kind, rows)),
+        SOME_NULLS => {
+            let bitmap = reader.take(rows.div_ceil(8))?;
+            (0..rows).map(|row| bitmap[row / 8] >> (row % 8) & 1 == 1).collect()
+        }
+        _ => return Err(FormatError::Invalid("coding")),
+    };
+    let count = rows - nulls.iter().filter(|&&null| null).count();
+    let mut words = if kind.is_float() { read_floats(&mut reader, count)? } else { read_integers(&mut reader, count)? };
+    if !nulls.is_empty() {
+        let mut values = words.into_iter();
+        words = nulls.iter().map(|&null| if null { 0 } else { values.next().unwrap_or(0) }).collect();
+    }
+    let text = if kind.is_textual() { read_text(&mut reader, &mut words)? } else { String::new() };
+    finish_padded(&reader).map(|()| Series { kind, words, text, nulls })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Value;
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    fn random_series(rng: &mut StdRng) -> Series {
+        let style = rng.random_range(0..7);
+        let mut series = Series::new(
+            [Kind::Float8, Kind::Float8, Kind::Float8, Kind::BigInt, Kind::BigInt, Kind::Text, Kind::Boolean][style],
+        );
+        let null_share = [0.0, 0.3, 1.0][rng.random_range(0..3)];
+        for row in 0..rng.random_range(2..300) {
+            let value = match style {
+                _ if rng.random_bool(null_share) => Value::Null,
+                0 => Value::Float(f64::from_bits(rng.random())),
+                1 => Value::Float(f64::from(rng.random_range(-9999..9999)) / 100.0),
+                2 => Value::Float([0.0, -0.0, f64::NAN, f64::INFINITY, 1e19, 0.1][rng.random_range(0..6)]),
+                3 => Value::Int([i64::MIN, i64::MAX, 0][rng.random_range(0..3)]),
+                4 => Value::Int(row * 20_000),
+                5 => "größe 😀".chars().take(rng.random_range(0..8)).collect::<String>().into(),
+                _ => Value::Bool(rng.random()),
+            };
+            series.push(&value);
+        }
+        series
+    }
+
+    #[test]
+    fn values_come_back_bit_for_bit() {
+        let (mut rng, mut plain) = (StdRng::seed_from_u64(4), Vec::new());
+        for _ in 0..2000 {
+            let series = random_series(&mut rng);
+            let rows = rng.random_range(0..series.len())..series.len();
+            encode(&series, rows.clone(), &mut plain).unwrap();
+            plain.extend([0; 5]);
+            let (decoded, mut expected) = (decode(series.kind, &plain).unwrap(), Series::new(series.kind));
+            expected.extend(&series, rows.clone());
+            assert_eq!((&decoded.words, &decoded.text), (&expected.words, &expected.text));
+            assert!((0..rows.len()).all(|row| decoded.is_null(row) == expected.is_null(row)));
+        }
+    }
+
+    #[test]
+    fn a_damaged_plaintext_is_refused_or_readable() {
+        let (mut rng, mut plain, mut refused) = (StdRng::seed_from_u64(5), Vec::new(), 0);
+        for _ in 0..20_000 {
+            let series = random_series(&mut rng);
+            encode(&series, 0..series.len(), &mut plain).unwrap();
+            let at = rng.random_range(0..plain.len().min(40));
+            plain[at] = rng.random();
+            match decode(series.kind, &plain) {
+                Ok(decoded) => {
+                    assert!((0..decoded.len()).all(|row| decoded.get(row).is_null() == decoded.is_null(row)))
+                }
+                Err(_) => refused += 1,
+            }
+        }
+        assert!(refused > 5000);
+    }
+}

@@ -1,0 +1,149 @@
+//! Seals and opens the chunks, digests and extremes of one stream in one generation.
+
+use super::{chunk, extremes, lanes};
+use crate::crypto::aead::Aead;
+use crate::crypto::homac::{Lanes, PartCipher};
+use crate::crypto::keys::{Purpose, StreamKeys};
+use crate::crypto::prf::{Key, Label};
+use crate::crypto::tree::KeyTree;
+use crate::data::extremes::Extremes;
+use crate::data::moments::Moments;
+use crate::data::points::Series;
+use crate::data::value::Kind;
+use crate::error::{Result, verify};
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use timecrypt_core::digest::{self, Group, GroupKey, Wrap};
+use timecrypt_core::field::Element;
+use timecrypt_core::ids::ColumnId;
+use timecrypt_core::link::{Link, Run};
+
+/// What all streams can share while sealing or opening.
+pub struct Scratch {
+    aead: Aead,
+    plain: Vec<u8>,
+}
+
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        Ok(Self { aead: Aead::new()?, plain: Vec::new() })
+    }
+}
+
+/// A stream's keys, with the trees that have been used so far.
+pub struct StreamCipher {
+    pub keys: StreamKeys,
+    trees: BTreeMap<(ColumnId, Purpose), KeyTree>,
+    parts: BTreeMap<(ColumnId, Purpose), PartCipher>,
+}
+
+impl StreamCipher {
+    pub fn new(keys: StreamKeys) -> Self {
+        Self { keys, trees: BTreeMap::new(), parts: BTreeMap::new() }
+    }
+
+    /// The key of one chunk, or of one column's extremes. The node's nonce makes it fresh.
+    fn cell_key(&mut self, column: ColumnId, purpose: Purpose, link: &Link) -> Key {
+        let tree = self.trees.entry((column, purpose)).or_insert_with(|| self.keys.tree(column, purpose));
+        tree.leaf(link.node.window).derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()])
+    }
+
+    fn part(&mut self, column: ColumnId, part: Purpose, lanes: u8) -> &mut PartCipher {
+        let new = || PartCipher::new(self.keys.tree(column, part), self.keys.integrity(column, part), lanes.into());
+        self.parts.entry((column, part)).or_insert_with(new)
+    }
+
+    fn seal_cell(&mut self, column: ColumnId, purpose: Purpose, link: &Link, scratch: &mut Scratch) -> Result<Vec<u8>> {
+        scratch.aead.seal_padded(&self.cell_key(column, purpose, link), &link.encode(), &mut scratch.plain)
+    }
+
+    pub fn seal_chunk(
+        &mut self,
+        column: ColumnId,
+        link: &Link,
+        series: &Series,
+        rows: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<u8>> {
+        chunk::encode(series, rows, &mut scratch.plain)?;
+        self.seal_cell(column, Purpose::Chunks, link, scratch)
+    }
+
+    /// The plaintext, for [`chunk::decode`].
+    pub fn open_chunk(
+        &mut self,
+        column: ColumnId,
+        link: &Link,
+        sealed: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<u8>> {
+        scratch.aead.open(&self.cell_key(column, Purpose::Chunks, link), &link.encode(), sealed)
+    }
+
+    pub fn seal_extremes(
+        &mut self,
+        column: ColumnId,
+        kind: Kind,
+        link: &Link,
+        of: Option<&Extremes>,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<u8>> {
+        extremes::encode(of, kind, &mut scratch.plain);
+        self.seal_cell(column, Purpose::Extremes, link, scratch)
+    }
+
+    pub fn open_extremes(
+        &mut self,
+        column: ColumnId,
+        kind: Kind,
+        link: &Link,
+        sealed: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<Option<Extremes>> {
+        let plain = scratch.aead.open(&self.cell_key(column, Purpose::Extremes, link), &link.encode(), sealed)?;
+        Ok(extremes::decode(kind, &plain)?)
+    }
+
+    pub fn seal_digest(&mut self, key: &GroupKey, kind: Kind, link: &Link, moments: &Moments) -> Result<Vec<u8>> {
+        let shape = lanes::shape(kind);
+        let (mut elements, mut wraps) = (SmallVec::<[Element; 12]>::new(), SmallVec::<[Wrap; 2]>::new());
+        for (part, &count) in lanes::PARTS.into_iter().zip(shape) {
+            let mut lanes = lanes::encode(moments, kind, part);
+            let (tag, wrap) = self.part(key.column, part, count).seal(link, &mut lanes)?;
+            elements.extend(lanes.into_iter().chain([tag]));
+            wraps.push(wrap);
+        }
+        let mut out = digest::begin(1);
+        digest::write_group(&mut out, key, shape, &elements, [(&Run::from(*link), &wraps[..])].into_iter());
+        Ok(out)
+    }
+
+    /// Verifies that `group` is the sum of its runs for `column`, and decrypts it. Whether those
+    /// are the right runs is for the caller to check.
+    pub fn open_digest(
+        &mut self,
+        column: ColumnId,
+        kind: Kind,
+        group: &Group<'_>,
+        with_squares: bool,
+    ) -> Result<Moments> {
+        let shape = lanes::shape(kind);
+        verify(group.shape == shape, "A digest has other parts than its schema.")?;
+        let mut records = 0_u64;
+        for (run, _) in group.runs() {
+            self.check_link(&run.first)?;
+            records = records.saturating_add(run.records());
+        }
+        let mut opened = [Lanes::new(), Lanes::new()];
+        for (index, &count) in shape.iter().enumerate().take(if with_squares { 2 } else { 1 }) {
+            let runs = group.runs().map(|(run, wraps)| (run, wraps[index]));
+            opened[index] = self.part(column, lanes::PARTS[index], count).open(group.part(index).collect(), runs)?;
+        }
+        lanes::decode(kind, records, &opened[0], &opened[1])
+    }
+
+    pub fn check_link(&self, link: &Link) -> Result<()> {
+        verify(self.keys.is_genuine(link), "A link between two records is forged.")
+    }
+}

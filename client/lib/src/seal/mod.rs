@@ -1,0 +1,6 @@
+//! From points to sealed records, and back.
+
+pub mod chunk;
+pub mod cipher;
+pub mod extremes;
+pub mod lanes;

@@ -1,0 +1,213 @@
+//! A blocking, interruptible connection that can send statements ahead of their answers.
+//!
+//! It drives tokio-postgres on a runtime of its own and starts no thread, so it can live inside a
+//! PostgreSQL backend.
+
+use super::conninfo::StoreAddress;
+use super::dial::{Dialed, dial};
+use super::meter::Meter;
+use crate::error::{Error, ErrorKind, Result, printable};
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
+use futures_util::{FutureExt, TryStreamExt};
+use std::collections::VecDeque;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::runtime::Runtime;
+use tokio_postgres::types::{FromSql, ToSql, Type};
+
+/// Says whether to stop waiting for the store.
+pub type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
+const CANCEL_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// SQL with its parameters.
+#[derive(Clone)]
+pub struct Statement {
+    sql: String,
+    parameters: Vec<(Arc<dyn ToSql + Send + Sync>, Type)>,
+}
+
+impl Statement {
+    pub fn new(sql: impl Into<String>) -> Self {
+        Self { sql: sql.into(), parameters: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn bind(mut self, kind: Type, value: impl ToSql + Send + Sync + 'static) -> Self {
+        self.parameters.push((Arc::new(value), kind));
+        self
+    }
+
+    #[must_use]
+    pub fn bytes(self, value: impl Into<Vec<u8>>) -> Self {
+        self.bind(Type::BYTEA, value.into())
+    }
+
+    async fn start(&self, client: &tokio_postgres::Client) -> Result<tokio_postgres::RowStream, tokio_postgres::Error> {
+        let parameters: Vec<_> =
+            self.parameters.iter().map(|(value, kind)| (&**value as &(dyn ToSql + Sync), kind.clone())).collect();
+        client.query_typed_raw(&self.sql, parameters).await
+    }
+}
+
+/// A row of an answer.
+pub struct Row(tokio_postgres::Row);
+
+impl Row {
+    pub fn get<'a, T: FromSql<'a>>(&'a self, column: usize) -> Result<T> {
+        self.0.try_get(column).map_err(|_| Error::unverified("A reply has other columns than were asked for."))
+    }
+}
+
+/// An error and its causes, in one line.
+pub fn describe(error: &tokio_postgres::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    printable(&causes.take(2).map(ToString::to_string).collect::<Vec<_>>().join(": "))
+}
+
+pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
+    let Some(report) = error.as_db_error() else {
+        if meter.is_exceeded() {
+            return Error::unverified("A message from the store is larger than any that it has reason to send.");
+        }
+        return Error::new(ErrorKind::Unavailable, format!("lost the connection to the store: {}", describe(&error)));
+    };
+    let (code, message) = (report.code().code(), printable(report.message()));
+    let kind = match code {
+        "22P03" | "XX001" | "XX002" => {
+            return Error::unverified(format!("The store found its own data damaged: {message}."));
+        }
+        "3F000" if message.contains("\"timecrypt\"") => {
+            return Error::new(ErrorKind::Store, "pg_timecrypt is not installed in the store's database")
+                .with_hint("Run `timecrypt store init` as a superuser.");
+        }
+        "42501" => ErrorKind::NotGranted,
+        "42P01" => ErrorKind::NotFound,
+        "42P07" | "42710" => ErrorKind::AlreadyExists,
+        "55P03" => ErrorKind::Unavailable,
+        _ if ["08", "40", "53", "57"].iter().any(|class| code.starts_with(class)) => ErrorKind::Unavailable,
+        _ => ErrorKind::Store,
+    };
+    let mut error = Error::new(kind, format!("the store says: {message}"));
+    if let Some(detail) = report.detail() {
+        error = error.with_detail(printable(detail));
+    }
+    report.hint().into_iter().fold(error, |error, hint| error.with_hint(printable(hint)))
+}
+
+type Queued = Pin<Box<MaybeDone<BoxFuture<'static, Result<(), tokio_postgres::Error>>>>>;
+
+pub struct Connection {
+    queued: VecDeque<Queued>,
+    dialed: Dialed,
+    runtime: Runtime,
+    interrupt: Interrupt,
+    /// False from the start of an exchange until it has ended well.
+    is_sound: bool,
+}
+
+fn interrupted() -> Error {
+    Error::new(ErrorKind::Interrupted, "interrupted while waiting for the store")
+}
+
+fn wait<T>(runtime: &Runtime, interrupt: &Interrupt, future: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut future = pin!(future);
+    runtime.block_on(async {
+        loop {
+            match tokio::time::timeout(INTERRUPT_CHECK, &mut future).await {
+                Ok(result) => return result,
+                Err(_) if interrupt() => return Err(interrupted()),
+                Err(_) => {}
+            }
+        }
+    })
+}
+
+impl Connection {
+    pub fn open(address: &StoreAddress, interrupt: Interrupt) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime =
+            runtime.map_err(|cause| Error::new(ErrorKind::Local, format!("cannot start a connection: {cause}")))?;
+        let dialed = wait(&runtime, &interrupt, dial(address))?;
+        Ok(Self { queued: VecDeque::new(), dialed, runtime, interrupt, is_sound: true })
+    }
+
+    /// Whether nothing has failed, so that the connection can be used for something else.
+    pub fn is_sound(&self) -> bool {
+        self.is_sound && !self.dialed.client.is_closed()
+    }
+
+    /// Awaits the queued statements and then `future`, whose request follows theirs at once.
+    fn exchange<T>(&mut self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let (queued, meter) = (std::mem::take(&mut self.queued), &self.dialed.meter);
+        let was_sound = std::mem::replace(&mut self.is_sound, false);
+        let earlier = async {
+            for mut statement in queued {
+                statement.as_mut().await;
+                statement.as_mut().take_output().transpose().map_err(|cause| from_driver(cause, meter))?;
+                meter.row_arrived();
+            }
+            Ok(())
+        };
+        let both = futures_util::future::try_join(earlier, future).map(|both| both.map(|((), value)| value));
+        let result = wait(&self.runtime, &self.interrupt, both);
+        match &result {
+            Ok(_) => self.is_sound = was_sound,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {
+                let _ =
+                    self.runtime.block_on(async { tokio::time::timeout(CANCEL_TIMEOUT, self.dialed.cancel()).await });
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    /// Lines a statement up behind the others. Its failure is reported by a later call.
+    pub fn queue(&mut self, statement: Statement) {
+        let client = self.dialed.client.clone();
+        let run = async move { statement.start(&client).await?.try_for_each(|_| async { Ok(()) }).await };
+        let mut queued = Box::pin(maybe_done(run.boxed()));
+        // The first poll hands the request to the driver, which fixes its place in the order.
+        let _ = queued.as_mut().now_or_never();
+        self.queued.push_back(queued);
+    }
+
+    /// Waits for the answers to all queued statements.
+    pub fn drain(&mut self) -> Result<()> {
+        self.exchange(async { Ok(()) })
+    }
+
+    /// Sends the queued statements, so that the store works on them while the caller goes on.
+    pub fn send(&mut self) -> Result<()> {
+        let Dialed { meter, client, .. } = &self.dialed;
+        let sent = wait(&self.runtime, &self.interrupt, async {
+            tokio::task::yield_now().await;
+            while meter.is_write_blocked() && !client.is_closed() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            Ok(())
+        });
+        self.is_sound &= sent.is_ok();
+        sent
+    }
+
+    /// Runs a statement, and calls `visit` with each row as it arrives.
+    pub fn query(&mut self, statement: &Statement, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        let (client, meter, interrupt) =
+            (self.dialed.client.clone(), self.dialed.meter.clone(), self.interrupt.clone());
+        self.exchange(async {
+            let failed = |cause| from_driver(cause, &meter);
+            let mut rows = pin!(statement.start(&client).await.map_err(failed)?);
+            while let Some(row) = rows.try_next().await.map_err(failed)? {
+                meter.row_arrived();
+                if interrupt() {
+                    return Err(interrupted());
+                }
+                visit(Row(row))?;
+            }
+            Ok(())
+        })
+    }
+}

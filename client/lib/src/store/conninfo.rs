@@ -1,0 +1,263 @@
+//! Connection settings as libpq reads them: a URL or `key=value` pairs, then the service file,
+//! then the `PG*` variables.
+
+use crate::error::{Error, Result};
+use percent_encoding::percent_decode_str;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+/// The settings that are understood, each with its variable.
+const SETTINGS: [(&str, &str); 18] = [
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
+    ("service", "PGSERVICE"),
+    ("options", "PGOPTIONS"),
+    ("application_name", "PGAPPNAME"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+];
+
+/// Settings that may be given and change nothing here.
+const IGNORED: [&str; 6] = [
+    "client_encoding",
+    "fallback_application_name",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+];
+
+/// One server to try.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Server {
+    /// A name, an address, or the folder of a Unix socket.
+    pub host: String,
+    /// Where to connect, if not to `host`.
+    pub address: Option<String>,
+    pub port: u16,
+}
+
+/// Where the store is and how to log in. It can hold a password, and so has no `Debug`.
+#[derive(Clone, Default)]
+pub struct StoreAddress {
+    settings: BTreeMap<String, String>,
+    user_home: Option<PathBuf>,
+}
+
+fn invalid(why: impl std::fmt::Display) -> Error {
+    Error::usage(format!("invalid store address: {why}"))
+        .with_hint("Write it like postgresql://user@host:5432/database.")
+}
+
+impl StoreAddress {
+    /// Reads a URL or `key=value` pairs. What they leave out comes from the service file, the
+    /// `PG*` variables and `~/.pgpass`, as in psql.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_with(text, |name| std::env::var(name).ok())
+    }
+
+    /// Like [`Self::parse`], with `variable` in place of the environment. It is asked for `HOME` too.
+    pub fn parse_with(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut address = Self { user_home: variable("HOME").map(PathBuf::from), ..Self::default() };
+        let text = text.trim();
+        let pairs = match text.strip_prefix("postgresql://").or(text.strip_prefix("postgres://")) {
+            Some(url) => parse_url(url)?,
+            None if text.contains('=') || text.is_empty() => parse_pairs(text)?,
+            None if text.contains("://") => return Err(invalid("it is not a postgresql:// URL")),
+            None => vec![("dbname".to_owned(), text.to_owned())],
+        };
+        // The last of two settings with one key counts.
+        pairs.into_iter().rev().try_for_each(|(key, value)| address.default_to(&key, value))?;
+
+        if let Some(service) = address.get("service").map(str::to_owned).or_else(|| variable("PGSERVICE")) {
+            let file = variable("PGSERVICEFILE").map(PathBuf::from).or(address.in_home(".pg_service.conf"));
+            let pairs = file.and_then(|file| read_service(&file, &service));
+            let pairs = pairs.ok_or_else(|| invalid(format_args!("the service {service:?} is not defined")))?;
+            pairs.into_iter().try_for_each(|(key, value)| address.default_to(&key, value))?;
+        }
+        for (key, name) in SETTINGS {
+            variable(name).map_or(Ok(()), |value| address.default_to(key, value))?;
+        }
+        address.default_to("user", whoami::username().unwrap_or_default())?;
+        address.default_to("dbname", address.user().to_owned())?;
+        address.servers().map(|_| address)
+    }
+
+    fn default_to(&mut self, key: &str, value: String) -> Result<()> {
+        if !SETTINGS.iter().any(|(known, _)| *known == key) {
+            let is_harmless = IGNORED.contains(&key) || (key == "gssencmode" && value != "require");
+            return if is_harmless {
+                Ok(())
+            } else {
+                Err(invalid(format_args!("the setting {key:?} is not supported")))
+            };
+        }
+        if !value.is_empty() {
+            self.settings.entry(key.to_owned()).or_insert(value);
+        }
+        Ok(())
+    }
+
+    /// The same address with one setting replaced, such as `dbname` or `user`.
+    pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
+        self.settings.remove(key);
+        self.default_to(key, value.to_owned())?;
+        self.servers().map(|_| self)
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&str> {
+        self.settings.get(key).map(String::as_str)
+    }
+
+    /// The role that logs in.
+    pub fn user(&self) -> &str {
+        self.get("user").unwrap_or_default()
+    }
+
+    /// The database.
+    pub fn database(&self) -> &str {
+        self.get("dbname").unwrap_or_default()
+    }
+
+    pub(crate) fn in_home(&self, path: &str) -> Option<PathBuf> {
+        self.user_home.as_ref().map(|home| home.join(path))
+    }
+
+    pub(crate) fn servers(&self) -> Result<Vec<Server>> {
+        let list = |key: &str| -> Vec<&str> { self.get(key).unwrap_or_default().split(',').collect() };
+        let (hosts, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+        let count = hosts.len().max(addresses.len());
+        if ports.len() != 1 && ports.len() != count {
+            return Err(invalid("the numbers of hosts and ports differ"));
+        }
+        let server = |index: usize| {
+            let given = |list: &[&str]| list.get(index).filter(|item| !item.is_empty()).map(|&item| item.to_owned());
+            let port = match ports[index % ports.len()] {
+                "" => 5432,
+                port => port.parse().map_err(|_| invalid("the port is not a number below 65536"))?,
+            };
+            let socket_folder = if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" };
+            let host = given(&hosts).or(given(&addresses)).unwrap_or_else(|| socket_folder.to_owned());
+            Ok(Server { host, address: given(&addresses), port })
+        };
+        (0..count).map(server).collect()
+    }
+}
+
+/// The hosts, ports and database, and no password.
+impl std::fmt::Display for StoreAddress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let servers: Vec<_> =
+            self.servers().unwrap_or_default().iter().map(|s| format!("{}:{}", s.host, s.port)).collect();
+        write!(f, "{}/{}", servers.join(","), self.database())
+    }
+}
+
+fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
+    // As in libpq, a password may hold a bare "?" but not a bare "/".
+    let (login, rest) = match url.find(['@', '/']).map(|at| url.split_at(at)) {
+        Some((login, rest)) if rest.starts_with('@') => (login, &rest[1..]),
+        _ => ("", url),
+    };
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
+    let (hosts, ports): (Vec<_>, Vec<_>) = servers
+        .split(',')
+        .map(|server| match server.strip_prefix('[').and_then(|server| server.split_once(']')) {
+            Some((host, port)) => (host, port.trim_start_matches(':')),
+            None => server.split_once(':').unwrap_or((server, "")),
+        })
+        .unzip();
+    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let mut pairs =
+        vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", dbname)];
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let pair = pair.split_once('=').ok_or_else(|| invalid("a parameter has no value"))?;
+        pairs.push(if pair == ("ssl", "true") { ("sslmode", "require") } else { pair });
+    }
+    let decode =
+        |text: &str| percent_decode_str(text).decode_utf8().map(String::from).map_err(|_| invalid("it is not UTF-8"));
+    pairs.into_iter().map(|(key, value)| Ok((decode(key)?, decode(value)?))).collect()
+}
+
+fn parse_pairs(mut text: &str) -> Result<Vec<(String, String)>> {
+    let mut pairs = Vec::new();
+    while !text.is_empty() {
+        let (key, rest) = text.split_once('=').ok_or_else(|| invalid("a setting has no value"))?;
+        let rest = rest.trim_start();
+        let quoted = rest.starts_with('\'');
+        let (mut value, mut characters) = (String::new(), rest[usize::from(quoted)..].chars());
+        loop {
+            match characters.next() {
+                Some('\\') => value.extend(characters.next()),
+                Some(c) if if quoted { c == '\'' } else { c.is_whitespace() } => break,
+                Some(c) => value.push(c),
+                None if quoted => return Err(invalid("a quotation mark is not closed")),
+                None => break,
+            }
+        }
+        pairs.push((key.trim().to_owned(), value));
+        text = characters.as_str().trim_start();
+    }
+    Ok(pairs)
+}
+
+fn read_service(file: &Path, service: &str) -> Option<Vec<(String, String)>> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let mut lines = text.lines().map(str::trim);
+    lines.find(|line| *line == format!("[{service}]"))?;
+    let section = lines.take_while(|line| !line.starts_with('[')).filter(|line| !line.starts_with('#'));
+    Some(
+        section
+            .filter_map(|line| line.split_once('='))
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .collect(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<StoreAddress> {
+        let variables = [("PGUSER", "from_env"), ("PGPORT", "7")];
+        StoreAddress::parse_with(text, |name| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned()))
+    }
+
+    #[test]
+    fn urls_and_pairs_come_before_variables() {
+        let url = parse("postgres://a%40b:p%2F?w@[::1]:5,db.example:6/my%20db?sslmode=verify-full").unwrap();
+        assert_eq!((url.user(), url.get("password"), url.get("sslmode")), ("a@b", Some("p/?w"), Some("verify-full")));
+        assert_eq!(url.to_string(), "::1:5,db.example:6/my db");
+
+        let pairs = parse(r"host = h password='it\'s so' dbname=x dbname=y").unwrap();
+        assert_eq!((pairs.user(), pairs.get("password")), ("from_env", Some("it's so")));
+        assert_eq!(pairs.to_string(), "h:7/y");
+        assert_eq!(parse("postgresql:///?host=/run/pg").unwrap().to_string(), "/run/pg:7/from_env");
+    }
+
+    #[test]
+    fn what_is_not_understood_is_refused_without_showing_the_password() {
+        for text in [
+            "mysql://u:secret@h",
+            "postgresql://u:secret@h:x",
+            "password=secret krbsrvname=x",
+            "password='secret",
+            "host=a,b port=1,2,3",
+        ] {
+            assert!(!parse(text).err().unwrap().to_string().contains("secret"), "{text}");
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! What a table is: its columns, its window and its epoch. The owner signs this.
+
+use crate::data::time::WindowLength;
+use crate::data::value::Kind;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::seal::lanes;
+use std::time::Duration;
+use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
+use timecrypt_core::ids::{ColumnId, Window};
+
+/// What a column is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The time of a row.
+    Time,
+    /// Part of a stream's name. The store learns neither its values nor how many there are.
+    Tag,
+    /// A value of a row.
+    Field,
+}
+
+/// A column of a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Column {
+    /// Its name, which the store sees.
+    pub name: String,
+    /// Its type.
+    pub kind: Kind,
+    /// What it is for.
+    pub role: Role,
+    /// The type that it has in SQL, where that says more than the kind: `numeric(10,2)`, say.
+    pub sql_type: Option<String>,
+}
+
+impl Column {
+    /// A column of any role.
+    pub fn new(name: impl Into<String>, kind: Kind, role: Role) -> Self {
+        Self { name: name.into(), kind, role, sql_type: None }
+    }
+
+    /// The time column.
+    pub fn time(name: impl Into<String>) -> Self {
+        Self::new(name, Kind::Time, Role::Time)
+    }
+
+    /// A tag: text, an integer or a boolean.
+    pub fn tag(name: impl Into<String>, kind: Kind) -> Self {
+        Self::new(name, kind, Role::Tag)
+    }
+
+    /// A field.
+    pub fn field(name: impl Into<String>, kind: Kind) -> Self {
+        Self::new(name, kind, Role::Field)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        check_name("column", &self.name)?;
+        let (fits, role) = match self.role {
+            Role::Time => (self.kind == Kind::Time, "the time column"),
+            Role::Tag => (self.kind.is_integer() || matches!(self.kind, Kind::Text | Kind::Boolean), "a tag"),
+            Role::Field => (self.kind != Kind::Time, "a field"),
+        };
+        if fits {
+            Ok(())
+        } else {
+            Err(Error::usage(format!("{:?} is of type {}, and so cannot be {role}", self.name, self.kind)))
+        }
+    }
+}
+
+pub(crate) fn check_name(of: &str, name: &str) -> Result<()> {
+    if name.is_empty() || name.contains('\0') {
+        Err(Error::usage(format!("the name of a {of} must not be empty or hold a NUL")))
+    } else if name.len() > limits::NAME_BYTES {
+        Err(Error::limit(format!("the name of a {of} is longer than {} bytes", limits::NAME_BYTES)))
+    } else {
+        Ok(())
+    }
+}
+
+/// What to create.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TableSpec {
+    /// The table's name, which the store sees.
+    pub name: String,
+    /// One time column, and any tags and fields.
+    pub columns: Vec<Column>,
+    /// The unit of keys, grants and digests. It should hold some hundred points of a stream.
+    pub window: Duration,
+    /// If set, grants on both sides of a multiple of this do not open the sum between them.
+    pub epoch: Option<Duration>,
+    /// Makes the tags and fields *drafts*: a draft's kind and role can change until a value is
+    /// written to it.
+    pub drafts: bool,
+}
+
+impl TableSpec {
+    /// A table with windows of one hour and no epoch.
+    pub fn new(name: impl Into<String>, columns: impl Into<Vec<Column>>) -> Self {
+        Self {
+            name: name.into(),
+            columns: columns.into(),
+            window: Duration::from_secs(3600),
+            epoch: None,
+            drafts: false,
+        }
+    }
+
+    /// Sets the window.
+    #[must_use]
+    pub fn window(self, window: Duration) -> Self {
+        Self { window, ..self }
+    }
+
+    /// Sets the epoch, which must be a multiple of the window.
+    #[must_use]
+    pub fn epoch(self, epoch: Duration) -> Self {
+        Self { epoch: Some(epoch), ..self }
+    }
+}
+
+/// A column with its place in the table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub column: Column,
+    pub id: ColumnId,
+    /// The first schema version whose records have it.
+    pub since: u32,
+}
+
+/// A draft is in no schema version, and has an id that the store does not know.
+const NEVER: u32 = u32::MAX;
+
+impl Slot {
+    pub fn is_draft(&self) -> bool {
+        self.since == NEVER
+    }
+
+    pub fn has_digests(&self) -> bool {
+        self.column.role != Role::Tag && !lanes::shape(self.column.kind).is_empty()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Definition {
+    pub window: WindowLength,
+    /// In windows.
+    pub epoch: Option<i64>,
+    /// Counts the changes that gave columns their ids. A chain has one schema version.
+    pub schema: u32,
+    /// In the order in which they were declared.
+    pub slots: Vec<Slot>,
+}
+
+impl Definition {
+    pub fn new(spec: &TableSpec) -> Result<Self> {
+        let window = WindowLength::new(spec.window)?;
+        let windows = |epoch: Duration| {
+            let count = i64::try_from(epoch.as_nanos() / spec.window.as_nanos()).ok();
+            let count = count.filter(|&count| count > 0 && epoch.as_nanos().is_multiple_of(spec.window.as_nanos()));
+            count.ok_or_else(|| Error::usage("an epoch must be a multiple of the window"))
+        };
+        if spec.columns.iter().filter(|column| column.role == Role::Time).count() != 1 {
+            return Err(Error::usage("a table must have exactly one time column"));
+        }
+        let names: std::collections::HashSet<_> = spec.columns.iter().map(|column| &column.name).collect();
+        if names.len() < spec.columns.len() {
+            return Err(Error::usage("two columns have the same name"));
+        }
+        let empty = Self { window, epoch: spec.epoch.map(windows).transpose()?, schema: 0, slots: Vec::new() };
+        empty.with(&spec.columns, spec.drafts)
+    }
+
+    /// This definition with `columns` added. A column that it has must match, unless it is a draft.
+    pub fn with(&self, columns: &[Column], as_drafts: bool) -> Result<Self> {
+        let mut next = self.clone();
+        for column in columns {
+            column.check()?;
+            let at = next.slots.iter().position(|slot| slot.column.name == column.name).unwrap_or(next.slots.len());
+            if let Some(known) = next.slots.get(at).filter(|slot| !slot.is_draft()) {
+                known.expect(column)?;
+                continue;
+            }
+            let (id, since) = match column.role {
+                Role::Time if self.schema > 0 => return Err(Error::usage("a table has only one time column")),
+                Role::Time => (ColumnId::TIME, 1),
+                _ if as_drafts => (ColumnId(u16::MAX - at as u16), NEVER),
+                _ => (ColumnId(next.width().max(1)), self.schema + 1),
+            };
+            next.schema = if since == NEVER { next.schema } else { since };
+            next.slots.splice(at..next.slots.len().min(at + 1), [Slot { column: column.clone(), id, since }]);
+            for (role, what, limit) in [(Role::Tag, "tags", limits::TAGS), (Role::Field, "fields", limits::FIELDS)] {
+                if next.slots.iter().filter(|slot| slot.column.role == role).count() > limit {
+                    return Err(Error::limit(format!("a table can have at most {limit} {what}")));
+                }
+            }
+        }
+        Ok(next)
+    }
+
+    /// The number of column ids in use.
+    pub fn width(&self) -> u16 {
+        self.slots.iter().filter(|slot| !slot.is_draft()).map(|slot| slot.id.0 + 1).max().unwrap_or(0)
+    }
+
+    /// The columns that have ids, in their order.
+    pub fn settled(&self) -> Vec<&Slot> {
+        let mut slots: Vec<_> = self.slots.iter().filter(|slot| !slot.is_draft()).collect();
+        slots.sort_by_key(|slot| slot.id);
+        slots
+    }
+
+    /// The columns that have chunks, time first.
+    pub fn stored(&self) -> Vec<Slot> {
+        self.settled().into_iter().filter(|slot| slot.column.role != Role::Tag).cloned().collect()
+    }
+
+    pub fn time(&self) -> Slot {
+        let time = self.slots.iter().find(|slot| slot.id == ColumnId::TIME);
+        time.cloned().unwrap_or_else(|| unreachable!("a definition has a time column"))
+    }
+
+    pub fn slot(&self, name: &str) -> Result<&Slot> {
+        self.slots.iter().find(|slot| slot.column.name == name).ok_or_else(|| {
+            let names: Vec<_> = self.slots.iter().map(|slot| format!("{:?}", slot.column.name)).collect();
+            Error::new(ErrorKind::NotFound, format!("the table has no column {name:?}"))
+                .with_hint(format!("It has {}.", names.join(", ")))
+        })
+    }
+
+    /// The column `name`, which must be a tag or, if not `is_tag`, must not be one.
+    pub fn slot_as(&self, name: &str, is_tag: bool) -> Result<&Slot> {
+        let slot = self.slot(name)?;
+        match (slot.column.role == Role::Tag, is_tag) {
+            (true, false) => Err(Error::usage(format!("{name:?} is a tag, not a field"))),
+            (false, true) => Err(Error::usage(format!("{name:?} is not a tag"))),
+            _ => Ok(slot),
+        }
+    }
+
+    /// Whether an epoch border lies between two windows.
+    pub fn crosses_epoch(&self, from: Window, to: Window) -> bool {
+        self.epoch.is_some_and(|epoch| from.0.div_euclid(epoch) != to.0.div_euclid(epoch))
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.put_unsigned(self.window.seconds().into());
+        out.put_unsigned(self.epoch.map_or(0, i64::unsigned_abs));
+        out.put_unsigned(self.schema.into());
+        out.put_list(&self.slots, |out, Slot { column, id, since }| {
+            out.put_bytes(column.name.as_bytes());
+            out.extend([column.kind as u8, column.role as u8]);
+            out.put_bytes(column.sql_type.as_deref().unwrap_or_default().as_bytes());
+            out.put_unsigned(id.0.into());
+            out.put_unsigned((*since).into());
+        });
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
+        let invalid = FormatError::Invalid("definition");
+        let window = WindowLength::new(Duration::from_secs(reader.unsigned()?)).map_err(|_| invalid)?;
+        let (epoch, schema) = (Some(reader.number()?).filter(|&epoch| epoch > 0), reader.number()?);
+        let slots: Vec<Slot> = reader.list(|reader| {
+            let name = reader.text()?.to_owned();
+            let kind = Kind::ALL.get(usize::from(reader.byte()?)).ok_or(invalid)?.0;
+            let role = *[Role::Time, Role::Tag, Role::Field].get(usize::from(reader.byte()?)).ok_or(invalid)?;
+            let sql_type = Some(reader.text()?.to_owned()).filter(|text| !text.is_empty());
+            let slot = Slot {
+                column: Column { name, kind, role, sql_type },
+                id: ColumnId(reader.number()?),
+                since: reader.number()?,
+            };
+            let has_its_id =
+                (role == Role::Time) == (slot.id == ColumnId::TIME) && slot.is_draft() == (slot.id.0 >= 0x8000);
+            require(slot.column.check().is_ok() && has_its_id, "definition").map(|()| slot)
+        })?;
+        require(slots.iter().any(|slot| slot.id == ColumnId::TIME), "definition")?;
+        Ok(Self { window, epoch, schema, slots })
+    }
+}
+
+impl Slot {
+    /// Fails unless `wanted` has this column's kind and role.
+    pub fn expect(&self, wanted: &Column) -> Result<()> {
+        let describe = |column: &Column| {
+            format!("a {} of type {}", if column.role == Role::Tag { "tag" } else { "field" }, column.kind)
+        };
+        if (self.column.kind, self.column.role) == (wanted.kind, wanted.role) {
+            return Ok(());
+        }
+        let message = format!("{:?} is {}, not {}", wanted.name, describe(&self.column), describe(wanted));
+        Err(Error::new(ErrorKind::AlreadyExists, message)
+            .with_hint("A column keeps its type and role. Use another name."))
+    }
+}

@@ -1,0 +1,140 @@
+//! The log: each batch's one signature, over a Merkle root of its records and its heads.
+//!
+//! The tree's leaves are the root of each piece's records, then the new heads. A head names the
+//! signed head before it, and so links its batch to the stream's previous one.
+
+use super::directory::Directory;
+use crate::crypto::identity::{Identity, SIGNATURE_BYTES};
+use crate::crypto::merkle;
+use crate::crypto::prf::{Label, hash};
+use crate::data::time::Timestamp;
+use crate::error::{Result, verify};
+use std::collections::HashMap;
+use timecrypt_core::codec::{self, FormatError, Reader, Writer};
+use timecrypt_core::head::{Head, SignedHead};
+use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
+use timecrypt_core::link::Link;
+
+/// What a batch's signature covers, besides the table and the state of its directory.
+#[derive(Debug, Clone, Copy)]
+pub struct SignedBatch {
+    pub writer: u32,
+    pub nonce: Nonce,
+    /// By the writer's clock.
+    pub time: Timestamp,
+    pub root: Hash,
+}
+
+impl SignedBatch {
+    pub fn sign(&self, directory: &Directory, identity: &Identity) -> Result<Vec<u8>> {
+        let mut out = codec::versioned();
+        // The directory's hash chain starts at the table's id.
+        out.put_unsigned(directory.len());
+        out.extend(directory.tip());
+        out.put_unsigned(self.writer.into());
+        out.extend(self.nonce.0);
+        out.put_signed(self.time.0);
+        out.extend(self.root);
+        out.extend(identity.sign(Label::BATCH, &out)?);
+        Ok(out)
+    }
+
+    /// Reads a batch, and verifies it unless the caller has verified these bytes before.
+    fn read(bytes: &[u8], directory: &Directory, is_known: bool) -> Result<Self> {
+        let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_BYTES>().ok_or(FormatError::Truncated)?;
+        let (length, tip, batch) = Reader::whole(signed, |r| {
+            let (length, tip) = (r.unsigned()?, r.array()?);
+            Ok((
+                length,
+                tip,
+                Self { writer: r.number()?, nonce: Nonce(r.array()?), time: Timestamp(r.signed()?), root: r.array()? },
+            ))
+        })?;
+        verify(directory.hash_at(length) == Some(tip), "A batch was written under a later or another directory.")?;
+        let signer = directory.writer(batch.writer)?;
+        verify(is_known || signer.verifies(Label::BATCH, signed, signature), "A batch has a wrong signature.")?;
+        Ok(batch)
+    }
+
+    pub fn verify(bytes: &[u8], directory: &Directory) -> Result<Self> {
+        Self::read(bytes, directory, false)
+    }
+}
+
+/// A head that a writer of the table has signed.
+#[derive(Debug)]
+pub struct VerifiedHead {
+    pub head: Head,
+    /// Of the stored bytes.
+    pub hash: Hash,
+    pub signed_at: Timestamp,
+}
+
+pub fn head_leaf(encoded: &[u8]) -> Hash {
+    hash(Label::HEAD, &[encoded])
+}
+
+pub fn signed_head_hash(signed: &[u8]) -> Hash {
+    hash(Label::SIGNED_HEAD, &[signed])
+}
+
+/// Verifies heads, and each batch's signature once.
+#[derive(Default)]
+pub struct HeadVerifier(HashMap<Vec<u8>, SignedBatch>);
+
+impl HeadVerifier {
+    /// `known` is the hash of a head of this stream that has been verified before.
+    pub fn verify(
+        &mut self,
+        bytes: &[u8],
+        stream: StreamId,
+        directory: &Directory,
+        known: Option<Hash>,
+    ) -> Result<VerifiedHead> {
+        let (signed, hash) = (SignedHead::decode(bytes)?, signed_head_hash(bytes));
+        let batch = if known == Some(hash) {
+            SignedBatch::read(signed.batch, directory, true)?
+        } else {
+            let batch = match self.0.get(signed.batch) {
+                Some(batch) => *batch,
+                None => SignedBatch::verify(signed.batch, directory)?,
+            };
+            self.0.insert(signed.batch.to_vec(), batch);
+            verify(
+                merkle::root_from(head_leaf(signed.head), signed.proof)? == batch.root,
+                "A head is not in its batch.",
+            )?;
+            batch
+        };
+        let head = Head::decode(signed.head)?;
+        verify(head.stream == stream, "A head belongs to another stream.")?;
+        Ok(VerifiedHead { head, hash, signed_at: batch.time })
+    }
+}
+
+/// The leaf for a record's chunks, or for its digests and extremes. Empty cells are left out, so
+/// a new column changes no hash.
+pub fn record_leaf<'a>(
+    label: Label,
+    stream: StreamId,
+    link: &Link,
+    cells: impl Iterator<Item = (ColumnId, &'a [u8])>,
+) -> Hash {
+    let (mut ids, mut inputs) = (link.encode(), Vec::new());
+    for (id, cell) in cells.filter(|(_, cell)| !cell.is_empty()) {
+        ids.extend(id.0.to_le_bytes());
+        inputs.push(cell);
+    }
+    inputs.extend([&ids, &stream.0[..]]);
+    hash(label, &inputs)
+}
+
+/// Leaves as they are stored.
+pub fn encode_leaves(leaves: &[Hash]) -> Vec<u8> {
+    [&[codec::VERSION], leaves.as_flattened()].concat()
+}
+
+pub fn decode_leaves(bytes: &[u8]) -> Result<&[Hash]> {
+    let (leaves, rest) = Reader::versioned(bytes)?.rest().as_chunks();
+    Ok(Reader::new(rest).finish().map(|()| leaves)?)
+}

@@ -1,0 +1,204 @@
+//! An encrypted table: its signed state, and changes to its definition.
+
+pub mod definition;
+pub mod directory;
+pub mod log;
+pub mod stream;
+
+use crate::client::Client;
+use crate::crypto::identity::PublicKey;
+use crate::crypto::keys::TableKeys;
+use crate::error::{ErrorKind, Result};
+use crate::home::lock;
+use crate::session::Session;
+use crate::store::connection::Statement;
+use definition::{Column, Definition, Role};
+use directory::{Directory, Entry};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use stream::Stream;
+use timecrypt_core::ids::Hash;
+use tokio_postgres::types::Type;
+
+/// How often to start again when another client got in the way.
+pub(crate) const ATTEMPTS: usize = 8;
+
+/// What a role of the store may do with a table. Reading ciphertext opens nothing without keys.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    None,
+    /// Read it.
+    Read,
+    /// Read it and append batches.
+    Append,
+}
+
+/// An open table. Clones share what they have verified, and can be used from several threads.
+#[derive(Clone)]
+pub struct Table(Arc<Inner>);
+
+struct Inner {
+    client: Client,
+    name: String,
+    keys: TableKeys,
+    /// The longest directory that has been verified, and its definition.
+    state: Mutex<State>,
+}
+
+#[derive(Clone)]
+pub(crate) struct State {
+    pub directory: Arc<Directory>,
+    pub definition: Arc<Definition>,
+}
+
+impl Table {
+    /// `definition` stands in until the directory has been read.
+    pub(crate) fn new(client: Client, name: &str, directory: Directory, definition: Definition) -> Result<Self> {
+        let keys = TableKeys::new(directory.table, client.home().identity().owner_secret()?);
+        let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
+        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), keys, state })))
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    pub(crate) fn keys(&self) -> &TableKeys {
+        &self.0.keys
+    }
+
+    pub(crate) fn state(&self) -> State {
+        lock(&self.0.state).clone()
+    }
+
+    /// Keeps `directory` unless a longer one is known.
+    pub(crate) fn advance(&self, directory: &Arc<Directory>) -> Result<()> {
+        let mut state = lock(&self.0.state);
+        if directory.len() > state.directory.len() {
+            *state = State { definition: directory.definition()?.clone(), directory: directory.clone() };
+        }
+        Ok(())
+    }
+
+    /// A call of the store's `function`, whose first argument is this table's id.
+    pub(crate) fn call(&self, function: &str) -> Statement {
+        Statement::new(format!("SELECT * FROM timecrypt.{function}")).bytes(self.id())
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The hash of its owner's key, its name and a salt.
+    pub fn id(&self) -> Hash {
+        lock(&self.0.state).directory.table
+    }
+
+    /// Its owner.
+    pub fn owner(&self) -> PublicKey {
+        lock(&self.0.state).directory.owner
+    }
+
+    /// The length of its windows.
+    pub fn window(&self) -> Duration {
+        Duration::from_secs(self.state().definition.window.seconds().into())
+    }
+
+    /// The length of its epochs.
+    pub fn epoch(&self) -> Option<Duration> {
+        let seconds = |windows: i64| windows.unsigned_abs().saturating_mul(self.window().as_secs());
+        self.state().definition.epoch.map(seconds).map(Duration::from_secs)
+    }
+
+    /// Its columns as of the last exchange with the store, in the order of their declaration.
+    pub fn columns(&self) -> Vec<Column> {
+        self.state().definition.slots.iter().map(|slot| slot.column.clone()).collect()
+    }
+
+    /// Whether `column` is a draft, whose kind and role can still change.
+    pub fn is_draft(&self, column: &str) -> bool {
+        self.state().definition.slot(column).is_ok_and(|slot| slot.is_draft())
+    }
+
+    /// Its streams as of the last exchange with the store. Some may have no rows left.
+    pub fn streams(&self) -> Vec<Arc<Stream>> {
+        self.state().directory.streams.clone()
+    }
+
+    /// Fetches new columns and streams. Queries, scans and writes do that themselves.
+    pub fn refresh(&self) -> Result<()> {
+        Session::new(self.client()).heads(self, Vec::new()).map(drop)
+    }
+
+    /// Adds the tags and fields that it lacks. They are NULL in the rows that it has.
+    pub fn add_columns(&self, columns: &[Column]) -> Result<()> {
+        self.redefine(columns, false)
+    }
+
+    /// Like [`Self::add_columns`], but a draft's kind and role can change until it has a value.
+    pub fn add_drafts(&self, columns: &[Column]) -> Result<()> {
+        self.redefine(columns, true)
+    }
+
+    fn redefine(&self, columns: &[Column], as_drafts: bool) -> Result<()> {
+        let mut attempt = 1;
+        loop {
+            let state = self.state();
+            let definition = state.definition.with(columns, as_drafts)?;
+            if definition == *state.definition {
+                return Ok(());
+            }
+            let mut session = Session::writing(self.client());
+            if definition.width() > state.definition.width() {
+                let add = self.call("add_columns($1, $2, $3)");
+                session.queue(bind_columns(add, &definition, state.definition.width()))?;
+            }
+            match self.commit_definition(session, &state.directory, &definition) {
+                Err(error) if error.kind() == ErrorKind::Unavailable && attempt < ATTEMPTS => self.refresh()?,
+                done => return done,
+            }
+            attempt += 1;
+        }
+    }
+
+    /// Appends `definition` to the directory, unless that has grown past `directory`.
+    pub(crate) fn commit_definition(
+        &self,
+        mut session: Session,
+        directory: &Directory,
+        definition: &Definition,
+    ) -> Result<()> {
+        let entry = directory.sign(&Entry::Definition(definition), self.client().home().identity(), self.keys())?;
+        session.queue(self.append_entries(directory.len(), vec![entry.clone()]))?;
+        session.drain()?;
+        session.commit()?;
+        self.refresh()?;
+        let mut expected = directory.clone();
+        expected.apply(&entry, self.keys())?;
+        let is_there = self.state().directory.hash_at(expected.len()) == Some(expected.tip());
+        crate::error::verify(is_there, "The store took a definition and does not show it.")
+    }
+
+    pub(crate) fn append_entries(&self, position: u64, entries: Vec<Vec<u8>>) -> Statement {
+        self.call("append_entries($1, $2, $3)").bind(Type::INT8, position as i64).bind(Type::BYTEA_ARRAY, entries)
+    }
+
+    /// Issues the store's ordinary GRANTs that give `role` this access, and no more.
+    pub fn set_access(&self, role: &str, access: Access) -> Result<()> {
+        let access = ["none", "read", "append"][access as usize];
+        let call = self.call("set_access($1, $2, $3)").bind(Type::NAME, role.to_owned()).bind(Type::TEXT, access);
+        Session::new(self.client()).execute(call)
+    }
+}
+
+/// Binds the names of the columns from id `first` on, and whether each has digests.
+pub(crate) fn bind_columns(statement: Statement, definition: &Definition, first: u16) -> Statement {
+    let added = definition.settled().into_iter().filter(|slot| slot.id.0 >= first);
+    let describe = |slot: &definition::Slot| {
+        ((slot.column.role == Role::Field).then(|| slot.column.name.clone()), slot.has_digests())
+    };
+    let (names, summed): (Vec<_>, Vec<_>) = added.map(describe).unzip();
+    statement.bind(Type::TEXT_ARRAY, names).bind(Type::BOOL_ARRAY, summed)
+}

@@ -1,0 +1,13 @@
+//! Writing. Rows gather in a [`spool::Spool`], and one batch seals and sends them.
+
+mod batch;
+mod chains;
+mod doubt;
+pub mod existing;
+pub mod live;
+mod rewrite;
+pub mod sorted;
+mod spill;
+pub mod spool;
+pub mod upkeep;
+pub mod writer;

@@ -1,0 +1,129 @@
+//! Reads one stream's rows back from a spool in time order, by merging its sorted blocks.
+
+use super::spill::{Block, SpillFile};
+use crate::data::points::{Points, Series};
+use crate::data::time::{Timestamp, intersect};
+use crate::data::value::Kind;
+use crate::error::{Error, Result};
+use crate::limits;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Which of a spool's rows and columns are wanted.
+pub struct View {
+    pub file: Option<Arc<SpillFile>>,
+    /// The columns that the spool has.
+    pub shape: Points,
+    /// For each wanted column, its kind and its index in `shape`, or `None` for NULLs.
+    pub columns: Vec<(Kind, Option<usize>)>,
+    /// The column with each row's mark.
+    pub marks: Option<usize>,
+    /// Marks whose rows are left out.
+    pub hidden: Vec<Range<i64>>,
+}
+
+impl View {
+    fn apply(&self, points: &Points) -> Points {
+        let series = |&(kind, index): &(Kind, Option<usize>)| {
+            index.map_or_else(|| Series::of_nulls(kind, points.len()), |index| points.columns[index].clone())
+        };
+        let wanted = Points { columns: self.columns.iter().map(series).collect() };
+        let Some(marks) = self.marks.map(|index| &points.columns[index].words) else {
+            return if self.hidden.iter().any(|hidden| hidden.contains(&0)) { wanted.emptied() } else { wanted };
+        };
+        let mut last = (-1, false);
+        let mut is_visible = |mark: i64| {
+            if mark != last.0 {
+                last = (mark, !self.hidden.iter().any(|hidden| hidden.contains(&mark)));
+            }
+            last.1
+        };
+        let visible: Vec<usize> = (0..points.len()).filter(|&row| is_visible(marks[row])).collect();
+        if visible.len() == points.len() { wanted } else { wanted.pick(&visible) }
+    }
+}
+
+/// Rows in time order, a stretch at a time. Rows of one time are never split.
+pub struct SpoolReader {
+    view: Arc<View>,
+    /// The next to load is last.
+    blocks: Vec<Block>,
+    /// The rows that were still in memory, in order, and those of them that have not been returned.
+    recent: Points,
+    recent_left: Range<usize>,
+    /// Loaded, and not yet known to be next.
+    carry: Points,
+    backward: bool,
+}
+
+impl SpoolReader {
+    pub(super) fn new(view: Arc<View>, blocks: &[Block], recent: &Points) -> Self {
+        let mut recent = view.apply(recent);
+        recent.sort();
+        let mut blocks = blocks.to_vec();
+        blocks.sort_by_key(|block| block.first_time);
+        blocks.reverse();
+        Self { carry: recent.emptied(), view, blocks, recent_left: 0..recent.len(), recent, backward: false }
+    }
+
+    /// Makes the stretches come latest first. Within one, rows stay in order.
+    pub fn reverse(&mut self) {
+        self.backward = true;
+        self.blocks.sort_by_key(|block| block.last_time);
+    }
+
+    /// From the first time to just after the last, rows that were taken back included.
+    pub fn range(&self) -> Range<Timestamp> {
+        let recent = self.recent.times().first().copied().zip(self.recent.times().last().copied());
+        let bounds = self.blocks.iter().map(|block| (block.first_time, block.last_time)).chain(recent);
+        let (first, last) = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, -1));
+        Timestamp(first)..Timestamp(last + 1)
+    }
+
+    /// The times that no block that has not been loaded can hold.
+    fn settled(&self) -> Range<Timestamp> {
+        match self.blocks.last() {
+            None => Timestamp(i64::MIN)..Timestamp(i64::MAX),
+            Some(block) if self.backward => Timestamp(block.last_time + 1)..Timestamp(i64::MAX),
+            Some(block) => Timestamp(i64::MIN)..Timestamp(block.first_time),
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Points>> {
+        loop {
+            // Loading as much as is carried keeps the cost of sorting in proportion to the rows.
+            let carried = self.carry.len();
+            while self.carry.len() <= 2 * carried
+                && let (Some(block), Some(file)) = (self.blocks.pop(), &self.view.file)
+            {
+                self.carry.append(self.view.apply(&file.read(&block, &self.view.shape)?));
+            }
+            let settled = self.settled();
+            self.carry.sort();
+            let mut points = self.carry.take(self.carry.rows_in(&settled));
+            let rows = intersect(&self.recent.rows_in(&settled), &self.recent_left);
+            if !rows.is_empty() {
+                let left = self.recent_left.clone();
+                self.recent_left = if self.backward { left.start..rows.start } else { rows.end..left.end };
+                points.append(if rows.len() == self.recent.len() {
+                    self.recent.take(rows)
+                } else {
+                    self.recent.slice(rows)
+                });
+                points.sort();
+            }
+            let too_many =
+                |times: &[i64]| times.iter().zip(times.iter().skip(limits::EQUAL_TIMES)).any(|(a, b)| a == b);
+            if too_many(self.carry.times()) || too_many(points.times()) {
+                return Err(Error::limit(format!(
+                    "more than {} rows of one stream have the same time",
+                    limits::EQUAL_TIMES
+                ))
+                .with_hint("Check that the time column is the right one."));
+            }
+            if !points.is_empty() || self.blocks.is_empty() {
+                return Ok(Some(points).filter(|points| !points.is_empty()));
+            }
+        }
+    }
+}

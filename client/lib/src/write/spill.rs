@@ -1,0 +1,83 @@
+//! Keeps a spool's rows in a temporary file that has no name, under a key that only memory holds.
+
+use crate::crypto::aead::Aead;
+use crate::crypto::prf::{Key, Label};
+use crate::data::points::{Points, Series};
+use crate::error::{Error, ErrorKind, Result};
+use crate::home::lock;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
+use timecrypt_core::codec::{Reader, Writer};
+
+/// Some rows of one stream in the file, in time order.
+#[derive(Debug, Clone, Copy)]
+pub struct Block {
+    offset: u64,
+    length: u32,
+    pub first_time: i64,
+    pub last_time: i64,
+}
+
+pub struct SpillFile {
+    file: File,
+    key: Key,
+    /// The cipher, and the offset of the next block. An offset names a key, and is used once.
+    state: Mutex<(Aead, u64)>,
+}
+
+fn failed(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Local, format!("cannot use a temporary file in {}: {cause}", std::env::temp_dir().display()))
+        .with_hint("Set TMPDIR to a folder with room for the rows.")
+}
+
+impl SpillFile {
+    pub fn new() -> Result<Self> {
+        let (key, state) = (Key::new(crate::crypto::random()?), Mutex::new((Aead::new()?, 0)));
+        Ok(Self { file: tempfile::tempfile().map_err(failed)?, key, state })
+    }
+
+    fn key(&self, offset: u64) -> Key {
+        self.key.derive(Label::SPOOL, &[&offset.to_le_bytes()])
+    }
+
+    pub fn write(&self, points: &Points, rows: Range<usize>) -> Result<Block> {
+        let points = points.slice(rows);
+        let mut plain = Vec::with_capacity(points.bytes(0..points.len()) + 64);
+        plain.put_unsigned(points.len() as u64);
+        plain.put_list(&points.columns, |out, series| {
+            out.extend(series.words.iter().flat_map(|word| word.to_le_bytes()));
+            out.put_bytes(series.text.as_bytes());
+            out.put_list(&series.nulls, |out, &null| out.push(null.into()));
+        });
+        let (aead, next) = &mut *lock(&self.state);
+        let (offset, sealed) = (*next, aead.seal(&self.key(*next), &[], &plain)?);
+        *next += sealed.len() as u64;
+        self.file.write_all_at(&sealed, offset).map_err(failed)?;
+        Ok(Block {
+            offset,
+            length: sealed.len() as u32,
+            first_time: points.times()[0],
+            last_time: points.times()[points.len() - 1],
+        })
+    }
+
+    /// A block's rows with the columns of `like`. One that was added since is NULL.
+    pub fn read(&self, block: &Block, like: &Points) -> Result<Points> {
+        let mut sealed = vec![0; block.length as usize];
+        self.file.read_exact_at(&mut sealed, block.offset).map_err(failed)?;
+        let plain =
+            lock(&self.state).0.open(&self.key(block.offset), &[], &sealed).map_err(|_| failed("it is damaged"))?;
+        let mut reader = Reader::new(&plain);
+        let (rows, written): (usize, usize) = (reader.number()?, reader.number()?);
+        let series = |(index, like): (usize, &Series)| {
+            if index >= written {
+                return Ok(Series::of_nulls(like.kind, rows));
+            }
+            let words = reader.take(8 * rows)?.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)).collect();
+            Ok(Series { kind: like.kind, words, text: reader.text()?.to_owned(), nulls: reader.list(Reader::flag)? })
+        };
+        Ok(Points { columns: like.columns.iter().enumerate().map(series).collect::<Result<_>>()? })
+    }
+}

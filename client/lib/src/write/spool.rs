@@ -1,0 +1,306 @@
+//! Rows that wait to be written: any number, in any order, in bounded memory.
+
+use super::doubt::Doubt;
+use super::sorted::{SpoolReader, View};
+use super::spill::{Block, SpillFile};
+use crate::data::points::{Points, Series};
+use crate::data::time::Timestamp;
+use crate::data::value::{Kind, Value};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::table::definition::{Column, Role, Slot};
+use crate::table::stream::{Stream, put_tag};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use timecrypt_core::codec::Writer;
+use timecrypt_core::ids::StreamId;
+
+const MEMORY_BYTES: usize = 48 << 20;
+const BLOCK_ROWS: usize = 16 << 10;
+const BLOCK_BYTES: usize = 256 << 10;
+
+/// A stream within one [`Spool`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SpoolStream(usize);
+
+/// A moment in the filling of a [`Spool`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(i64);
+
+impl Mark {
+    /// Before any row.
+    pub const START: Self = Self(0);
+    /// After every row.
+    pub const END: Self = Self(i64::MAX);
+}
+
+struct Buffer {
+    /// Its id is not known yet.
+    stream: Arc<Stream>,
+    points: Points,
+    blocks: Vec<Block>,
+    rows: u64,
+}
+
+/// Rows that wait for [`Table::write`](crate::Table::write).
+///
+/// A spool needs no table and no connection. It sorts its rows by stream and time. Past 48 MiB it
+/// keeps them in a temporary file, encrypted.
+pub struct Spool {
+    tags: Vec<(Arc<str>, Column)>,
+    /// Each with its index among a buffer's columns, and whether it has had a value.
+    fields: Vec<(Column, usize, bool)>,
+    /// No rows, of the columns that each buffer has.
+    shape: Points,
+    buffers: Vec<Buffer>,
+    by_tags: HashMap<Vec<u8>, usize>,
+    key: Vec<u8>,
+    bytes: usize,
+    rows: u64,
+    file: Option<Arc<SpillFile>>,
+    /// Once a mark has been set: the column with each row's mark, and the latest mark.
+    marks: Option<(usize, i64)>,
+    undone: Vec<Range<i64>>,
+    pub(super) doubt: Option<Doubt>,
+}
+
+fn count_differs(what: &str, given: usize, wanted: usize) -> Error {
+    Error::usage(format!("a row has {given} {what}, and the spool has {wanted}"))
+}
+
+fn in_column(error: Error, column: &Column) -> Error {
+    Error::new(error.kind(), format!("column {:?}: {}", column.name, error.message()))
+}
+
+impl Spool {
+    /// A spool for rows with these tags and fields, each in the order in which they stand here.
+    /// The time column may be among them. A table's other columns will be NULL.
+    pub fn new(columns: &[Column]) -> Result<Self> {
+        let mut spool = Self {
+            tags: Vec::new(),
+            fields: Vec::new(),
+            shape: Points::new([]),
+            buffers: Vec::new(),
+            by_tags: HashMap::new(),
+            key: Vec::new(),
+            bytes: 0,
+            rows: 0,
+            file: None,
+            marks: None,
+            undone: Vec::new(),
+            doubt: None,
+        };
+        columns.iter().try_for_each(|column| spool.add_column(column)).map(|()| spool)
+    }
+
+    /// Adds a last tag or field, which is NULL in the rows so far.
+    pub fn add_column(&mut self, column: &Column) -> Result<()> {
+        column.check()?;
+        if self.columns().any(|known| known.name == column.name) {
+            return Err(Error::usage(format!("two columns are named {:?}", column.name)));
+        }
+        match column.role {
+            Role::Time => {}
+            Role::Tag => self.tags.push((column.name.as_str().into(), column.clone())),
+            Role::Field => {
+                let index = self.add_series(column.kind);
+                self.fields.push((column.clone(), index, false));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_series(&mut self, kind: Kind) -> usize {
+        for points in self.buffers.iter_mut().map(|buffer| &mut buffer.points).chain([&mut self.shape]) {
+            points.columns.push(Series::of_nulls(kind, points.len()));
+        }
+        self.shape.columns.len() - 1
+    }
+
+    /// Its tags and then its fields.
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.tags.iter().map(|(_, column)| column).chain(self.fields.iter().map(|(column, ..)| column))
+    }
+
+    /// Those of [`Self::columns`] that have had a value.
+    pub fn used_columns(&self) -> Vec<Column> {
+        let is_used =
+            |name: &str| self.buffers.iter().any(|buffer| buffer.rows > 0 && !buffer.stream.tag(name).is_null());
+        let tags = self.tags.iter().filter(|(name, _)| is_used(name)).map(|(_, column)| column);
+        tags.chain(self.fields.iter().filter(|(.., is_used)| *is_used).map(|(column, ..)| column)).cloned().collect()
+    }
+
+    /// How many rows have been pushed.
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// How many combinations of tags it has seen.
+    pub fn streams(&self) -> usize {
+        self.buffers.len()
+    }
+
+    /// The stream with these tags, for [`Self::push_to`].
+    pub fn stream(&mut self, tags: &[Value<'_>]) -> Result<SpoolStream> {
+        if tags.len() != self.tags.len() {
+            return Err(count_differs("tags", tags.len(), self.tags.len()));
+        }
+        self.key.clear();
+        for (index, (value, (_, column))) in
+            tags.iter().zip(&self.tags).enumerate().filter(|(_, (value, _))| !value.is_null())
+        {
+            self.key.put_unsigned(index as u64);
+            put_tag(&mut self.key, &column.kind.accept(value).map_err(|error| in_column(error, column))?);
+        }
+        if let Some(&index) = self.by_tags.get(&self.key) {
+            return Ok(SpoolStream(index));
+        }
+        if self.key.len() > limits::TAG_BYTES {
+            return Err(Error::limit(format!("the tags of a row take more than {} bytes", limits::TAG_BYTES)));
+        } else if self.buffers.len() == limits::STREAMS {
+            return Err(too_many_streams());
+        }
+        let named = self.tags.iter().zip(tags).filter(|(_, value)| !value.is_null());
+        let tags = named.map(|((name, _), value)| (name.clone(), value.borrowed().into_owned())).collect();
+        let stream = Arc::new(Stream { id: StreamId([0; 16]), tags, listed: 0 });
+        self.by_tags.insert(self.key.clone(), self.buffers.len());
+        self.buffers.push(Buffer { stream, points: self.shape.clone(), blocks: Vec::new(), rows: 0 });
+        Ok(SpoolStream(self.buffers.len() - 1))
+    }
+
+    /// Adds a row. A row that is refused leaves the spool as it was.
+    pub fn push(&mut self, time: Timestamp, tags: &[Value<'_>], fields: &[Value<'_>]) -> Result<()> {
+        let stream = self.stream(tags)?;
+        self.push_to(stream, time, fields)
+    }
+
+    /// Like [`Self::push`], without looking the tags up.
+    #[inline]
+    pub fn push_to(&mut self, stream: SpoolStream, time: Timestamp, fields: &[Value<'_>]) -> Result<()> {
+        if self.bytes > MEMORY_BYTES {
+            self.spill()?;
+        }
+        if fields.len() != self.fields.len() {
+            return Err(count_differs("fields", fields.len(), self.fields.len()));
+        } else if !Timestamp::STORABLE.contains(&time) {
+            return Err(Error::new(ErrorKind::BadValue, "a time lies outside the years 1 to 9998"));
+        }
+        let buffer = &mut self.buffers[stream.0];
+        let mut text = 0;
+        let pushed = fields.iter().zip(&mut self.fields).try_for_each(|(value, (column, index, is_used))| {
+            let series = &mut buffer.points.columns[*index];
+            let before = series.text.len();
+            series.push(&column.kind.accept(value).map_err(|error| in_column(error, column))?);
+            text += series.text.len() - before;
+            *is_used |= !value.is_null();
+            if text > limits::ROW_BYTES {
+                Err(Error::limit(format!("a row has more than {} MiB of text", limits::ROW_BYTES >> 20)))
+            } else {
+                Ok(())
+            }
+        });
+        if pushed.is_err() {
+            let rows = buffer.points.len();
+            buffer.points.columns.iter_mut().for_each(|series| series.truncate(rows));
+            return pushed;
+        }
+        buffer.points.columns[0].words.push(time.0);
+        if let Some((index, mark)) = self.marks {
+            buffer.points.columns[index].words.push(mark);
+        }
+        self.bytes += 8 * buffer.points.columns.len() + text;
+        self.rows += 1;
+        buffer.rows += 1;
+        Ok(())
+    }
+
+    /// Adds rows whose columns are the time and this spool's fields. It must have no marks.
+    pub(super) fn extend(&mut self, stream: SpoolStream, points: &Points) -> Result<()> {
+        if self.bytes > MEMORY_BYTES {
+            self.spill()?;
+        }
+        self.fields.iter_mut().for_each(|(.., is_used)| *is_used = true);
+        self.buffers[stream.0].points.extend(points, 0..points.len());
+        self.buffers[stream.0].rows += points.len() as u64;
+        self.bytes += points.bytes(0..points.len());
+        self.rows += points.len() as u64;
+        Ok(())
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        let file = match &self.file {
+            Some(file) => file,
+            None => self.file.insert(Arc::new(SpillFile::new()?)),
+        };
+        for Buffer { points, blocks, .. } in &mut self.buffers {
+            points.sort();
+            let (mut written, mut start) = (Vec::new(), 0);
+            while start < points.len() {
+                let end = start + points.fitting(start, BLOCK_ROWS, BLOCK_BYTES);
+                written.push(file.write(points, start..end)?);
+                start = end;
+            }
+            blocks.extend(written);
+            *points = self.shape.clone();
+        }
+        self.bytes = 0;
+        Ok(())
+    }
+
+    /// The present moment. Rows pushed from now on come after it.
+    pub fn mark(&mut self) -> Mark {
+        let (index, latest) = self.marks.unwrap_or_else(|| (self.add_series(Kind::BigInt), 0));
+        self.marks = Some((index, latest + 1));
+        Mark(latest + 1)
+    }
+
+    /// Takes back the rows that were pushed after `mark`.
+    pub fn undo(&mut self, mark: Mark) {
+        let now = self.mark();
+        self.undone.retain(|earlier| earlier.start < mark.0);
+        self.undone.push(mark.0..now.0);
+    }
+
+    /// For each stream that has had rows and that `filter` passes, a reader of the rows before
+    /// `mark` with the columns `slots`, time first.
+    pub(crate) fn readers(
+        &self,
+        slots: &[Slot],
+        mark: Mark,
+        filter: impl Fn(&Stream) -> bool,
+    ) -> Result<impl Iterator<Item = (Arc<Stream>, SpoolReader)>> {
+        let source = |slot: &Slot| match self.fields.iter().find(|(column, ..)| column.name == slot.column.name) {
+            Some((column, index, true)) => slot.expect(column).map(|()| (column.kind, Some(*index))),
+            _ => Ok((slot.column.kind, (slot.column.role == Role::Time).then_some(0))),
+        };
+        let view = Arc::new(View {
+            file: self.file.clone(),
+            shape: self.shape.clone(),
+            columns: slots.iter().map(source).collect::<Result<_>>()?,
+            marks: self.marks.map(|(index, _)| index),
+            hidden: self.undone.iter().cloned().chain(std::iter::once(mark.0..i64::MAX)).collect(),
+        });
+        let buffers = self.buffers.iter().filter(move |buffer| buffer.rows > 0 && filter(&buffer.stream));
+        Ok(buffers
+            .map(move |buffer| (buffer.stream.clone(), SpoolReader::new(view.clone(), &buffer.blocks, &buffer.points))))
+    }
+
+    /// The streams that have had rows, in the order of [`Self::readers`].
+    pub(super) fn filled(&self) -> impl Iterator<Item = (&Arc<Stream>, u64)> {
+        self.buffers.iter().filter(|buffer| buffer.rows > 0).map(|buffer| (&buffer.stream, buffer.rows))
+    }
+
+    /// Drops the rows and the streams, and keeps the columns.
+    pub fn clear(&mut self) {
+        let columns: Vec<_> = self.columns().cloned().collect();
+        if let Ok(empty) = Self::new(&columns) {
+            *self = empty;
+        }
+    }
+}
+
+pub(super) fn too_many_streams() -> Error {
+    Error::limit(format!("a table can have at most {} streams", limits::STREAMS))
+        .with_hint("A column with a different value in most rows should be a field, not a tag.")
+}

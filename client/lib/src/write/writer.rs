@@ -1,0 +1,197 @@
+//! The bulk writer: all rows of a spool, as one batch.
+
+use super::batch::Batch;
+use super::doubt::{Doubt, in_doubt};
+use super::existing::{Comparison, Existing};
+use super::spool::{Mark, Spool};
+use super::upkeep::Due;
+use crate::error::{ErrorKind, Result};
+use crate::table::Table;
+use crate::table::stream::Stream;
+use std::sync::Arc;
+
+/// A digest for a single point costs many times the point. Fewer rows than this can go to the tail.
+const TAIL_ROWS: u64 = 64;
+/// After a deadlock or a lost connection, a write starts again at once, this often in all.
+const TRIES: usize = 3;
+
+/// How to write.
+#[derive(Default)]
+pub struct WriteOptions<'a> {
+    existing: Existing,
+    tail: bool,
+    progress: Option<&'a dyn Fn(u64)>,
+}
+
+impl<'a> WriteOptions<'a> {
+    /// Every row is added, with digests.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets what to do about rows that are stored already.
+    #[must_use]
+    pub fn existing(self, existing: Existing) -> Self {
+        Self { existing, ..self }
+    }
+
+    /// Lets a stream with only a few rows go to its tail, which has no digests until it is
+    /// compacted. This is for frequent small writes.
+    #[must_use]
+    pub fn tail(self) -> Self {
+        Self { tail: true, ..self }
+    }
+
+    /// Calls `progress` now and then with the number of rows that have been dealt with.
+    #[must_use]
+    pub fn progress(self, progress: &'a dyn Fn(u64)) -> Self {
+        Self { progress: Some(progress), ..self }
+    }
+}
+
+/// What a write did.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Written {
+    /// Rows that were added.
+    pub rows: u64,
+    /// Rows that were stored already.
+    pub skipped: u64,
+    /// Stored rows that were replaced.
+    pub deleted: u64,
+    /// Streams that the table did not have.
+    pub new_streams: u64,
+}
+
+impl Table {
+    /// An empty spool with all columns of this table.
+    pub fn spool(&self) -> Result<Spool> {
+        Spool::new(&self.columns())
+    }
+
+    /// Adds all rows of `spool`, or none, and empties it.
+    pub fn write(&self, spool: &mut Spool) -> Result<Written> {
+        self.write_with(spool, &WriteOptions::new())
+    }
+
+    /// Like [`Self::write`]. After an error the spool keeps its rows, and it is safe to write it
+    /// again as it is, also after [`ErrorKind::InDoubt`]: no row is added twice.
+    pub fn write_with(&self, spool: &mut Spool, options: &WriteOptions<'_>) -> Result<Written> {
+        let streams = self.prepare(spool)?;
+        let mut tries = 1;
+        loop {
+            match self.try_write(spool, &streams, options) {
+                Ok(written) => {
+                    spool.clear();
+                    return Ok(written);
+                }
+                Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
+                // The store's word that it failed is worth nothing, but its heads are.
+                Err(error)
+                    if spool.doubt.is_some() && !matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) =>
+                {
+                    let settled =
+                        Batch::begin(self, streams.iter().cloned()).and_then(|batch| resolve_doubt(spool, &batch));
+                    return match settled {
+                        Ok(Some(written)) => Ok(written).inspect(|_| spool.clear()),
+                        Ok(None) => Err(error),
+                        Err(second) if second.kind() == ErrorKind::Unverified => Err(second),
+                        Err(_) => Err(in_doubt(format!("The cause: {}.", error.message()))),
+                    };
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Settles the drafts that get their first value, and gives the spool's streams their ids.
+    fn prepare(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
+        let used = spool.used_columns();
+        if used.iter().any(|column| self.state().definition.slot(&column.name).is_err()) {
+            self.refresh()?;
+        }
+        used.iter().try_for_each(|column| self.state().definition.slot(&column.name).map(drop))?;
+        self.add_columns(&used)?;
+        let definition = self.state().definition;
+        let named = |(stream, _): (&Arc<Stream>, u64)| {
+            Ok(Arc::new(Stream {
+                id: self.keys().stream_id(&stream.encode_tags(&definition)?),
+                ..Stream::clone(stream)
+            }))
+        };
+        spool.filled().map(named).collect()
+    }
+
+    fn try_write(&self, spool: &mut Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
+        if streams.is_empty() {
+            return Ok(Written::default());
+        }
+        let mut batch = Batch::begin(self, streams.iter().cloned())?;
+        if let Some(written) = resolve_doubt(spool, &batch)? {
+            return Ok(written);
+        }
+        let overgrown = batch.due(Due::Overgrown);
+        if !overgrown.is_empty() {
+            batch.commit_compaction(&overgrown)?;
+            batch = Batch::begin(self, streams.iter().cloned())?;
+        }
+
+        let mut written = fill(&mut batch, spool, streams, options)?;
+        let Some(mut signed) = batch.sign()? else { return Ok(written) };
+        written.new_streams = signed.new_streams;
+        spool.doubt = Some(Doubt { changes: std::mem::take(&mut signed.changes), rows: spool.rows(), written });
+        signed.commit().map(|()| written)
+    }
+}
+
+/// What an earlier batch of this spool did, if it took effect after all.
+fn resolve_doubt(spool: &mut Spool, batch: &Batch) -> Result<Option<Written>> {
+    let Some(doubt) = &spool.doubt else { return Ok(None) };
+    if !doubt.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref())? {
+        spool.doubt = None;
+        Ok(None)
+    } else if doubt.rows == spool.rows() {
+        Ok(Some(doubt.written))
+    } else {
+        Err(in_doubt("The store kept it, but the spool has been given more rows since."))
+    }
+}
+
+fn fill(batch: &mut Batch, spool: &Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
+    let (mut written, columns) = (Written::default(), batch.columns.clone());
+    let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
+    let readers = spool.readers(&columns, Mark::END, |_| true)?;
+    for ((stream, (_, rows)), (_, mut reader)) in streams.iter().zip(spool.filled()).zip(readers) {
+        let mut comparison = Comparison::new(batch, stream, reader.range(), &names, options.existing)?;
+        let (mut before, mut after) = (None, None);
+        if options.existing == Existing::Replace {
+            let (deleted, [earlier, later]) = batch.delete(stream.id, &reader.range())?;
+            (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
+        }
+        let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace;
+        batch.append_all(stream.id, tail, |batch| {
+            if before.is_some() {
+                return Ok(before.take());
+            }
+            let Some(mut points) = reader.next()? else { return Ok(after.take()) };
+            if let Some(comparison) = &mut comparison {
+                let offered = points.len();
+                points = comparison.unstored(batch, &points)?;
+                written.skipped += (offered - points.len()) as u64;
+            }
+            written.rows += points.len() as u64;
+            options.progress.inspect(|progress| progress(written.rows + written.skipped));
+            Ok(Some(points))
+        })?;
+    }
+    Ok(written)
+}
+
+impl std::ops::AddAssign for Written {
+    fn add_assign(&mut self, other: Self) {
+        self.rows += other.rows;
+        self.skipped += other.skipped;
+        self.deleted += other.deleted;
+        self.new_streams += other.new_streams;
+    }
+}

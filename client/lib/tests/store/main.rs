@@ -1,0 +1,4 @@
+//! The library against a real store. Answers are compared with those of a plaintext table.
+
+mod histories;
+mod twin;

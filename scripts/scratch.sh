@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# Throw-away clusters for tests and benchmarks. They are removed when the script exits.
+
+# shellcheck source=scripts/cluster.sh
+. "$ROOT/scripts/cluster.sh"
+
+SCRATCH=$DEV/scratch-$$
+# Journals go on tmpfs, and these should not outlive the run.
+XDG_RUNTIME_DIR=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d)
+export XDG_RUNTIME_DIR
+
+remove_scratch() {
+  local folder
+  for folder in "$SCRATCH"/*/; do cluster_stop "$folder" || true; done
+  rm -rf "$SCRATCH" "$XDG_RUNTIME_DIR"
+}
+trap remove_scratch EXIT
+
+# The editions that can be run here. The Community build runs as either, by its licence setting.
+editions() {
+  echo apache
+  if has_community_edition; then echo community; fi
+}
+
+# Starts the cluster $1 with the edition $2. Further arguments are lines for postgresql.conf.
+scratch_cluster() {
+  local folder=$SCRATCH/$1 licence=apache
+  if [ "$2" = community ]; then licence=timescale; fi
+  shift 2
+  cluster_create "$folder" "timescaledb.license = '$licence'" "$@"
+  cluster_start "$folder"
+}

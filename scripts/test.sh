@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Runs every test against throw-away clusters, once for each edition of TimescaleDB.
+# With arguments, runs that command in the tests' environment instead, such as one cargo test.
+# EDITIONS picks the editions.
+
+# shellcheck source=scripts/common.sh
+. "$(dirname "$0")/common.sh"
+find_postgres
+# shellcheck source=scripts/scratch.sh
+. "$ROOT/scripts/scratch.sh"
+cd "$ROOT"
+
+regress() {
+  local store=$1 edition=$2 output=$TARGET/regress-$2 suite suites=()
+  for suite in sql/*.sql; do
+    suite=$(basename "$suite" .sql)
+    case $suite in
+      setup) ;;
+      community_*) if [ "$edition" = community ]; then suites+=("$suite"); fi ;;
+      apache_*) if [ "$edition" = apache ]; then suites+=("$suite"); fi ;;
+      *) suites+=("$suite") ;;
+    esac
+  done
+  mkdir -p "$output"
+  PGPASSWORD=$(cat "$store/password") "$(dirname "$("$PG_CONFIG" --pgxs)")/../test/regress/pg_regress" \
+    --bindir "$BIN" --host 127.0.0.1 --port "$(cat "$store/port")" --user postgres \
+    --inputdir . --outputdir "$output" setup "${suites[@]}" ||
+    { cat "$output/regression.diffs"; return 1; }
+}
+
+# A certificate for "localhost", so that tests can connect with sslmode=verify-full.
+make_certificate() {
+  server_folder "$SCRATCH/tls"
+  logged "$SCRATCH/tls/log" as_server openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 \
+    -subj /CN=localhost -addext subjectAltName=DNS:localhost -keyout "$SCRATCH/tls/key" -out "$SCRATCH/tls/certificate"
+  chmod 600 "$SCRATCH/tls/key"
+}
+
+make_certificate
+# Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.
+settings=("fsync = off" "max_connections = 300" "timescaledb.max_background_workers = 0" "ssl = on"
+  "ssl_cert_file = '$SCRATCH/tls/certificate'" "ssl_key_file = '$SCRATCH/tls/key'")
+
+for edition in ${EDITIONS:-$(editions)}; do
+  say "Testing with TimescaleDB's $edition edition"
+  store=$SCRATCH/store-$edition
+  scratch_cluster "store-$edition" "$edition" "${settings[@]}"
+  TIMECRYPT_TEST_STORE=$(cluster_url "$store")
+  export TIMECRYPT_TEST_STORE TIMECRYPT_TEST_BIN=$BIN TIMECRYPT_TEST_STORE_FOLDER=$store \
+    TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
+  if [ $# -gt 0 ]; then
+    "$@"
+  else
+    regress "$store" "$edition"
+    cargo test --release --locked --workspace --exclude pg_timecrypt --no-fail-fast
+  fi
+  cluster_remove "$store"
+done
+has_community_edition ||
+  say "SKIPPED: the tests of the Community edition (sql/community_*), because only the Apache edition is installed"

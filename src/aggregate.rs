@@ -1,0 +1,84 @@
+//! The aggregate `timecrypt.sum`.
+//!
+//! The state is a [`Sum`] in the aggregate's memory context. The usual state fits in there whole,
+//! so that a hash aggregate knows its size and spills in time.
+
+use crate::error::OrRaise;
+use pgrx::prelude::*;
+use pgrx::{Internal, PgMemoryContexts};
+use std::ffi::c_void;
+use timecrypt_core::sum::Sum;
+
+#[repr(C)]
+struct State {
+    callback: pg_sys::MemoryContextCallback,
+    sum: Sum,
+}
+
+/// Frees what a sum of many streams or runs keeps on Rust's heap. Calls nothing of PostgreSQL's.
+unsafe extern "C-unwind" fn drop_state(state: *mut c_void) {
+    // SAFETY: `new_state` registers this once, for a state that lives until its context is reset.
+    unsafe { state.cast::<State>().drop_in_place() }
+}
+
+fn new_state(context: pg_sys::MemoryContext) -> Internal {
+    let (size, align) = (size_of::<State>(), align_of::<State>());
+    // SAFETY: `context` is live. palloc aligns to 8 bytes only, so the allocation has room to
+    // align the state, which is initialised before its callback is registered.
+    unsafe {
+        let memory = pg_sys::MemoryContextAlloc(context, size + align).cast::<u8>();
+        let state = memory.add(memory.align_offset(align)).cast::<State>();
+        let callback =
+            pg_sys::MemoryContextCallback { func: Some(drop_state), arg: state.cast(), next: std::ptr::null_mut() };
+        state.write(State { callback, sum: Sum::default() });
+        pg_sys::MemoryContextRegisterResetCallback(context, &raw mut (*state).callback);
+        Internal::from(Some(pg_sys::Datum::from(state)))
+    }
+}
+
+fn aggregate_context(fcinfo: pg_sys::FunctionCallInfo) -> pg_sys::MemoryContext {
+    let mut context = std::ptr::null_mut();
+    // SAFETY: `fcinfo` is the current call's.
+    if unsafe { pg_sys::AggCheckCallContext(fcinfo, &mut context) } == 0 {
+        error!("timecrypt.sum's support function called in a non-aggregate context");
+    }
+    context
+}
+
+fn sum_of(state: &mut Internal) -> Option<&mut Sum> {
+    // SAFETY: the aggregate hands its functions only states that `new_state` made.
+    unsafe { state.get_mut::<State>() }.map(|state| &mut state.sum)
+}
+
+#[pg_extern(sql = false)]
+fn sum_step(mut state: Internal, digest: Option<&[u8]>, fcinfo: pg_sys::FunctionCallInfo) -> Internal {
+    if let Some(digest) = digest {
+        if !state.initialized() {
+            state = new_state(aggregate_context(fcinfo));
+        }
+        if let Some(sum) = sum_of(&mut state) {
+            sum.add(digest).or_raise("digest");
+        }
+    }
+    state
+}
+
+#[pg_extern(sql = false)]
+fn sum_combine(state: Internal, other: Internal, fcinfo: pg_sys::FunctionCallInfo) -> Internal {
+    sum_step(state, sum_final(other).as_deref(), fcinfo)
+}
+
+/// Also serialises a partial state. It leaves the state fit for more rows, as windows need.
+#[pg_extern(sql = false)]
+fn sum_final(mut state: Internal) -> Option<Vec<u8>> {
+    sum_of(&mut state)?.encode()
+}
+
+#[pg_extern(sql = false)]
+fn sum_deserialize(digest: &[u8], _unused: Internal) -> Internal {
+    let mut state = new_state(PgMemoryContexts::CurrentMemoryContext.value());
+    if let Some(sum) = sum_of(&mut state) {
+        sum.add(digest).or_raise("digest");
+    }
+    state
+}

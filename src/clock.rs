@@ -1,0 +1,32 @@
+//! Converts window numbers to PostgreSQL's timestamps.
+
+use crate::error::OrRaise;
+use pgrx::datum::TimestampWithTimeZone;
+use timecrypt_core::codec::FormatError;
+use timecrypt_core::ids::Window;
+
+const SECONDS_FROM_1970_TO_2000: i64 = 946_684_800;
+/// About 6,000 years before 1970 and 10,000 after: past every record, and within `timestamptz`.
+const SECONDS: std::ops::RangeInclusive<i64> = -190_000_000_000..=320_000_000_000;
+
+/// A table's window length in seconds.
+#[derive(Debug, Clone, Copy)]
+pub struct Clock(u32);
+
+impl Clock {
+    pub fn new(window_seconds: i32) -> Self {
+        let seconds = u32::try_from(window_seconds).ok().filter(|&seconds| seconds > 0);
+        Self(seconds.ok_or(FormatError::Invalid("length")).or_raise("window"))
+    }
+
+    pub fn seconds(self) -> u32 {
+        self.0
+    }
+
+    /// The start of `window`, or the nearest time that can be stored.
+    pub fn start(self, window: Window) -> TimestampWithTimeZone {
+        let seconds = window.0.saturating_mul(self.0.into()).clamp(*SECONDS.start(), *SECONDS.end());
+        let micros = (seconds - SECONDS_FROM_1970_TO_2000) * 1_000_000;
+        micros.try_into().map_err(|_| FormatError::Invalid("time")).or_raise("window")
+    }
+}

@@ -1,0 +1,44 @@
+//! Input and output of the type `timecrypt.digest`. A stored digest is always well formed.
+
+use crate::error::{OrRaise, malformed};
+use pgrx::prelude::*;
+use pgrx::{Internal, PgSqlErrorCode};
+use std::ffi::{CStr, CString};
+use timecrypt_core::codec::{FormatError, Result};
+use timecrypt_core::digest::{TEXT_PREFIX, for_each_group};
+
+pub fn validate(bytes: &[u8]) -> Result<()> {
+    for_each_group(bytes, |_| Ok(()))
+}
+
+#[pg_extern(sql = false)]
+fn digest_in(text: &CStr) -> Vec<u8> {
+    let digits = text.to_bytes().trim_ascii().strip_prefix(TEXT_PREFIX.as_bytes());
+    let bytes = digits.and_then(|digits| hex::decode(digits).ok()).ok_or(FormatError::Invalid("text form"));
+    bytes
+        .and_then(|bytes| validate(&bytes).map(|()| bytes))
+        .unwrap_or_else(|error| malformed(PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION, "digest", error))
+}
+
+#[pg_extern(sql = false)]
+fn digest_out(digest: &[u8]) -> CString {
+    CString::new(TEXT_PREFIX.to_owned() + &hex::encode(digest)).unwrap_or_default()
+}
+
+#[pg_extern(sql = false)]
+fn digest_recv(mut message: Internal) -> Option<Vec<u8>> {
+    // SAFETY: PostgreSQL calls a receive function with a StringInfo, whose `len` bytes are valid
+    // and whose cursor lies within them. SQL cannot supply an argument of type `internal`.
+    let bytes = unsafe {
+        let message = message.get_mut::<pg_sys::StringInfoData>()?;
+        let start = std::mem::replace(&mut message.cursor, message.len);
+        std::slice::from_raw_parts(message.data.cast::<u8>().add(start as usize), (message.len - start) as usize)
+    };
+    Some(digest_from_bytea(bytes))
+}
+
+#[pg_extern(sql = false)]
+fn digest_from_bytea(bytes: &[u8]) -> Vec<u8> {
+    validate(bytes).or_raise("digest");
+    bytes.to_vec()
+}

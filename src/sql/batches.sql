@@ -1,0 +1,145 @@
+-- Writing and reading.
+--
+-- A batch is one transaction: lock_streams, then put_piece any number of times, then append_batch.
+
+CREATE FUNCTION timecrypt.lock_streams(table_id bytea, streams uuid[], with_directory boolean DEFAULT false)
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    known bigint;
+BEGIN
+    EXECUTE format('SELECT count(*) FROM %I.heads WHERE stream = ANY ($1)', t.schema_name)
+    INTO known USING streams;
+    -- A new stream has no head to lock, and goes in the directory.
+    IF with_directory OR known < cardinality(streams) THEN
+        EXECUTE format('SELECT FROM %I.directory WHERE position = 0 FOR UPDATE', t.schema_name);
+    END IF;
+    EXECUTE format('SELECT count(*) FROM (SELECT FROM %I.heads WHERE stream = ANY ($1) ORDER BY stream FOR UPDATE) AS locked',
+                   t.schema_name)
+    USING streams;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.lock_streams IS 'waits until no other batch can change these streams';
+
+CREATE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
+                                    chunks bytea, digests bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    insert_digests text;
+BEGIN
+    EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
+    EXECUTE format('INSERT INTO %I.chunks (time, stream, chain, seq, link, %s)
+                    SELECT time, stream, chain, seq, link, %s FROM timecrypt._unpack($1, $2)',
+                   t.schema_name, timecrypt._columns(t, false, '%I'), timecrypt._columns(t, false, 'cells[%2$s]'))
+    USING chunks, t.window_seconds;
+    IF digests = '\x01' THEN
+        RETURN;
+    END IF;
+
+    insert_digests := format('INSERT INTO %I.digests (time, stream, chain, seq, extremes, %s)
+                              SELECT time, stream, chain, seq, extremes, %s FROM timecrypt._unpack($1, $2)',
+        t.schema_name, timecrypt._columns(t, true, '%I'), timecrypt._columns(t, true, 'cells[%2$s]'));
+    EXECUTE timecrypt._marking_dirty(t, insert_digests) USING digests, t.window_seconds;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.put_piece IS 'stores some records of a batch; they count once append_batch has run';
+
+-- Makes an INSERT or DELETE on the digests queue its buckets, where the rollups need that.
+CREATE FUNCTION timecrypt._marking_dirty(t timecrypt.catalog, change text) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._is_continuous(t) THEN
+        RETURN change;
+    END IF;
+    RETURN format('WITH changed AS (%s RETURNING stream, time)
+                   INSERT INTO %I.dirty SELECT DISTINCT stream, date_bin(%L, time, ''epoch'') FROM changed',
+                  change, t.schema_name, (timecrypt._ladder(t.window_seconds))[1] || ' seconds');
+END
+$$;
+
+CREATE FUNCTION timecrypt.append_entries(table_id bytea, first_position bigint, entries bytea[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    length bigint;
+BEGIN
+    PERFORM timecrypt.lock_streams(table_id, '{}', with_directory => true);
+    EXECUTE format('SELECT coalesce(max(position) + 1, 0) FROM %I.directory', t.schema_name) INTO length;
+    IF first_position IS DISTINCT FROM length THEN
+        RAISE serialization_failure USING MESSAGE = format('the directory of "%s" has changed', t.name),
+            DETAIL = format('It has %s entries, and the writer expected %s.', length, first_position);
+    END IF;
+    EXECUTE format('INSERT INTO %I.directory SELECT $1 + n - 1, entry FROM unnest($2) WITH ORDINALITY AS new(entry, n)',
+                   t.schema_name)
+    USING length, entries;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.append_entries IS 'extends a table''s directory, unless another writer did first';
+
+-- Deletes the records that the stored heads hold and the new ones do not.
+CREATE FUNCTION timecrypt._delete_dead(t timecrypt.catalog, streams uuid[], heads bytea[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deletion constant text := 'DELETE FROM %I.%I WHERE stream = $1 AND time >= $2 AND time < $3
+                               AND chain = $4 AND seq BETWEEN $5 AND $6';
+    from_chunks text := format(deletion, t.schema_name, 'chunks');
+    from_digests text;
+    d record;
+BEGIN
+    FOR d IN EXECUTE format('SELECT stream, dead.* FROM unnest($1, $2) AS new(stream, head)
+                             JOIN %I.heads AS old USING (stream), timecrypt._dead_records(old.head, new.head, $3) AS dead',
+                            t.schema_name) USING streams, heads, t.window_seconds LOOP
+        from_digests := coalesce(from_digests, timecrypt._marking_dirty(t, format(deletion, t.schema_name, 'digests')));
+        EXECUTE from_chunks USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
+        EXECUTE from_digests USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION timecrypt.append_batch(table_id bytea, nonce bytea, batch bytea, leaves bytea, heads bytea[])
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    streams uuid[] := ARRAY(SELECT timecrypt._head_stream(head) FROM unnest(heads) AS head);
+    swapped bigint;
+BEGIN
+    PERFORM timecrypt.lock_streams(table_id, streams);
+    PERFORM timecrypt._delete_dead(t, streams, heads);
+    EXECUTE format('WITH new AS (SELECT stream, timecrypt._head_version(head) AS version, head
+                                 FROM unnest($1, $2) AS new(stream, head)),
+                    updated AS (UPDATE %1$I.heads AS old SET version = new.version, head = new.head FROM new
+                                WHERE old.stream = new.stream AND old.version = new.version - 1 RETURNING 1),
+                    inserted AS (INSERT INTO %1$I.heads SELECT * FROM new WHERE version = 1
+                                 ON CONFLICT DO NOTHING RETURNING 1)
+                    SELECT (SELECT count(*) FROM updated) + (SELECT count(*) FROM inserted)', t.schema_name)
+    INTO swapped USING streams, heads;
+    IF swapped IS DISTINCT FROM cardinality(heads) THEN
+        RAISE serialization_failure USING MESSAGE = format('a stream of "%s" has changed', t.name),
+            DETAIL = 'A head of the batch does not follow the stored one.';
+    END IF;
+    EXECUTE format('INSERT INTO %I.batches (nonce, batch, leaves) VALUES ($1, $2, $3)', t.schema_name)
+    USING nonce, batch, leaves;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.append_batch IS 'swaps in a batch''s heads, and deletes the records that they drop';
+
+CREATE FUNCTION timecrypt.read(table_id bytea, request bytea) RETURNS SETOF bytea
+    AS 'MODULE_PATHNAME', 'read_wrapper' LANGUAGE c STABLE STRICT
+    SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB';
+COMMENT ON FUNCTION timecrypt.read IS 'heads, summed digests, links and chunks for one query, in one snapshot';
+
+-- A batch's own row has number -1, and comes before its pieces.
+CREATE FUNCTION timecrypt.read_log(table_id bytea, nonces bytea[])
+RETURNS TABLE (nonce bytea, number integer, batch bytea, leaves bytea)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY EXECUTE format('SELECT nonce, -1, batch, leaves FROM %1$I.batches WHERE nonce = ANY ($1)
+                                 UNION ALL SELECT nonce, number, NULL, leaves FROM %1$I.pieces WHERE nonce = ANY ($1)
+                                 ORDER BY 1, 2', (timecrypt._table(table_id)).schema_name)
+    USING nonces;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.read_log IS 'signed batches with the hashes of their records';

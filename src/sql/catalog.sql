@@ -1,0 +1,90 @@
+-- The list of encrypted tables. Each has a schema of its own, which its creator owns.
+--
+-- No function of this extension is SECURITY DEFINER: what a role can do to a table is what it has
+-- been granted on that schema.
+
+CREATE TABLE timecrypt.catalog (
+    -- The hash of owner_key, name and salt, which is how a client checks them.
+    id bytea PRIMARY KEY CHECK (octet_length(id) = 32),
+    name text NOT NULL CHECK (octet_length(name) BETWEEN 1 AND 1024),
+    owner_key bytea NOT NULL CHECK (octet_length(owner_key) <= 256),
+    salt bytea NOT NULL CHECK (octet_length(salt) <= 64),
+    schema_name name NOT NULL UNIQUE,
+    window_seconds integer NOT NULL CHECK (window_seconds BETWEEN 1 AND 366 * 86400),
+    -- Element n + 1 is about column id n: its name in the relations (NULL for a tag), and whether
+    -- it has digests.
+    columns text[] NOT NULL DEFAULT '{rows}',
+    summed boolean[] NOT NULL DEFAULT '{true}'
+);
+SELECT pg_catalog.pg_extension_config_dump('timecrypt.catalog', '');
+
+ALTER TABLE timecrypt.catalog ENABLE ROW LEVEL SECURITY;
+CREATE POLICY anyone_lists ON timecrypt.catalog FOR SELECT USING (true);
+CREATE POLICY owner_changes ON timecrypt.catalog USING (EXISTS (
+    SELECT FROM pg_catalog.pg_namespace
+    WHERE nspname = schema_name AND pg_catalog.pg_has_role(nspowner, 'USAGE')));
+GRANT SELECT, INSERT, UPDATE (columns, summed), DELETE ON timecrypt.catalog TO PUBLIC;
+
+CREATE FUNCTION timecrypt._table(table_id bytea) RETURNS timecrypt.catalog
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog;
+BEGIN
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id;
+    IF NOT FOUND THEN
+        RAISE undefined_table USING MESSAGE = 'encrypted table does not exist',
+            DETAIL = format('No table has the id %s.', encode(table_id, 'hex'));
+    END IF;
+    RETURN t;
+END
+$$;
+
+-- Like _table, but for a change that only the owner may make. Such changes wait for each other.
+CREATE FUNCTION timecrypt._own_table(table_id bytea) RETURNS timecrypt.catalog
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog;
+BEGIN
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id FOR UPDATE;
+    IF NOT FOUND THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('must be owner of encrypted table "%s"', (timecrypt._table(table_id)).name);
+    END IF;
+    RETURN t;
+END
+$$;
+
+CREATE FUNCTION timecrypt.table_id(table_name text) RETURNS bytea
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    ids bytea[] := ARRAY(SELECT id FROM timecrypt.catalog WHERE name = table_name);
+BEGIN
+    IF cardinality(ids) = 0 THEN
+        RAISE undefined_table USING MESSAGE = format('encrypted table "%s" does not exist', table_name);
+    ELSIF cardinality(ids) > 1 THEN
+        RAISE ambiguous_alias USING MESSAGE = format('several owners have a table "%s"', table_name),
+            HINT = 'Take the id from timecrypt.tables.';
+    END IF;
+    RETURN ids[1];
+END
+$$;
+COMMENT ON FUNCTION timecrypt.table_id IS 'the id of the only encrypted table with this name';
+
+-- Joins format(pattern, name, subscript) over a table's stored columns, or those with digests.
+CREATE FUNCTION timecrypt._columns(t timecrypt.catalog, only_summed boolean, pattern text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT string_agg(format(pattern, c.name, c.subscript), ', ' ORDER BY c.subscript)
+    FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, subscript)
+    WHERE c.name IS NOT NULL AND (c.summed OR NOT only_summed)
+$$;
+
+-- The schema that TimescaleDB was installed in, quoted.
+CREATE FUNCTION timecrypt._timescaledb() RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'timescaledb'
+$$;
+
+CREATE FUNCTION timecrypt._seconds(seconds bigint) RETURNS interval
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT (seconds::text || ' seconds')::interval
+$$;

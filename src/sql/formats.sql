@@ -1,0 +1,37 @@
+-- What can be seen of the byte formats without a key.
+
+CREATE FUNCTION timecrypt.runs(timecrypt.digest)
+    RETURNS TABLE (stream uuid, column_id integer, chain bigint, first_seq bigint, last_seq bigint,
+                   first_window bigint, last_window bigint)
+    AS 'MODULE_PATHNAME', 'runs_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE ROWS 1;
+COMMENT ON FUNCTION timecrypt.runs IS 'the stretches of records that went into a digest';
+
+CREATE FUNCTION timecrypt.spans(head bytea)
+    RETURNS TABLE (chain bigint, first_seq bigint, last_seq bigint, first_window bigint,
+                   last_window bigint, tail boolean)
+    AS 'MODULE_PATHNAME', 'spans_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE ROWS 2;
+COMMENT ON FUNCTION timecrypt.spans IS 'the stretches of records that a head calls live';
+
+-- Functions whose names start with an underscore serve the others and may change.
+
+CREATE FUNCTION timecrypt._head_stream(head bytea) RETURNS uuid
+    AS 'MODULE_PATHNAME', 'head_stream_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._head_version(head bytea) RETURNS bigint
+    AS 'MODULE_PATHNAME', 'head_version_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._dead_records(old_head bytea, new_head bytea, window_seconds integer)
+    RETURNS TABLE (chain bigint, first_seq bigint, last_seq bigint, from_time timestamptz,
+                   to_time timestamptz)
+    AS 'MODULE_PATHNAME', 'dead_records_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE ROWS 1;
+
+CREATE FUNCTION timecrypt._unpack(piece bytea, window_seconds integer)
+    RETURNS TABLE ("time" timestamptz, stream uuid, chain bigint, seq bigint, link bytea,
+                   cells bytea[], extremes bytea[])
+    AS 'MODULE_PATHNAME', 'unpack_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._ladder(window_seconds integer) RETURNS bigint[]
+    AS 'MODULE_PATHNAME', 'ladder_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._partition_seconds(window_seconds integer) RETURNS bigint
+    AS 'MODULE_PATHNAME', 'partition_seconds_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;

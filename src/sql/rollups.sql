@@ -1,0 +1,187 @@
+-- Rollups: digests summed by (bucket, stream, chain), in the relations rollup_1, rollup_2, ...
+--
+-- They are disposable caches. With TimescaleDB's Community edition they are continuous aggregates.
+-- Otherwise they are tables, which refresh_rollups fills from the queue "dirty".
+
+CREATE FUNCTION timecrypt._levels(t timecrypt.catalog)
+RETURNS TABLE (level integer, relation text, source text, width interval)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT n::integer, format('%I.rollup_%s', t.schema_name, n),
+           format('%I.%s', t.schema_name, CASE n WHEN 1 THEN 'digests' ELSE 'rollup_' || n - 1 END),
+           timecrypt._seconds(seconds)
+    FROM unnest(timecrypt._ladder(t.window_seconds)) WITH ORDINALITY AS ladder(seconds, n)
+$$;
+
+CREATE FUNCTION timecrypt._is_continuous(t timecrypt.catalog) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                   WHERE n.nspname = t.schema_name AND c.relname = 'rollup_1' AND c.relkind = 'v')
+$$;
+
+-- Queues every bucket that has digests.
+CREATE FUNCTION timecrypt._mark_all_dirty(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('INSERT INTO %1$I.dirty SELECT DISTINCT stream, date_bin($1, time, $2) FROM %1$I.digests',
+                   t.schema_name)
+    USING timecrypt._seconds((timecrypt._ladder(t.window_seconds))[1]), timestamptz 'epoch';
+END
+$$;
+
+CREATE FUNCTION timecrypt._create_rollups(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    continuous boolean := current_setting('timescaledb.license') = 'timescale';
+    l record;
+    reader record;
+BEGIN
+    FOR l IN SELECT * FROM timecrypt._levels(t) ORDER BY level LOOP
+        IF continuous THEN
+            EXECUTE format($sql$
+                CREATE MATERIALIZED VIEW %s WITH (timescaledb.continuous, timescaledb.materialized_only,
+                                                  timescaledb.create_group_indexes = false) AS
+                SELECT %s.time_bucket(%L::interval, time, origin => '1970-01-01 00:00Z'::timestamptz) AS time,
+                       stream, chain, %s
+                FROM %s GROUP BY 1, 2, 3 WITH NO DATA$sql$,
+                l.relation, timecrypt._timescaledb(), l.width,
+                timecrypt._columns(t, true, 'timecrypt.sum(%1$I) AS %1$I'), l.source);
+            -- A policy runs as the owner, so an owner that cannot log in refreshes by hand.
+            IF (SELECT rolcanlogin FROM pg_roles WHERE rolname = current_user) THEN
+                EXECUTE format('SELECT %s.add_continuous_aggregate_policy($1, NULL, NULL, $2,
+                                    initial_start => $3, buckets_per_batch => 0)', timecrypt._timescaledb())
+                USING l.relation::regclass, interval '5 minutes', now() + interval '1 minute' * (l.level + 1);
+            END IF;
+        ELSE
+            EXECUTE format('CREATE TABLE %s (time timestamptz NOT NULL, stream uuid NOT NULL,
+                                chain bigint NOT NULL, %s) WITH (toast_tuple_target = 8160)',
+                           l.relation, timecrypt._columns(t, true, '%I timecrypt.digest'));
+        END IF;
+        EXECUTE format('CREATE INDEX ON %s (stream, time)', l.relation);
+
+        -- Whoever may read the digests may read their sums.
+        FOR reader IN
+            SELECT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
+            FROM pg_class c, aclexplode(c.relacl) a
+            WHERE c.oid = format('%I.digests', t.schema_name)::regclass AND a.privilege_type = 'SELECT'
+        LOOP
+            EXECUTE format('GRANT SELECT ON %s TO %s', l.relation, reader.name);
+        END LOOP;
+    END LOOP;
+
+    EXECUTE format('DELETE FROM %1$I.dirty; DELETE FROM %1$I.refreshed', t.schema_name);
+    IF NOT continuous THEN
+        PERFORM timecrypt._mark_all_dirty(t);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt._drop_rollups(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    kind text := CASE WHEN timecrypt._is_continuous(t) THEN 'MATERIALIZED VIEW' ELSE 'TABLE' END;
+    l record;
+BEGIN
+    FOR l IN SELECT * FROM timecrypt._levels(t) ORDER BY level DESC LOOP
+        EXECUTE format('DROP %s IF EXISTS %s', kind, l.relation);
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION timecrypt.rebuild_rollups(table_id bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    caller name := current_setting('role');
+BEGIN
+    -- In the order in which readers take their locks, so that the two cannot deadlock.
+    EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
+    PERFORM timecrypt._drop_rollups(t);
+    -- The rollups belong to the table's owner, also when a superuser rebuilds them.
+    PERFORM set_config('role', pg_get_userbyid(nspowner), true) FROM pg_namespace WHERE nspname = t.schema_name;
+    PERFORM timecrypt._create_rollups(t);
+    PERFORM set_config('role', caller, true);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.rebuild_rollups IS 'replaces the rollups by empty ones, of the kind that this edition offers';
+
+-- Sums the buckets of some queued rows again, at every level. Returns whether the queue held more.
+CREATE FUNCTION timecrypt._refresh_some(t timecrypt.catalog) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    at_once constant integer := 20000;
+    streams uuid[];
+    buckets timestamptz[];
+    taken integer;
+    l record;
+BEGIN
+    EXECUTE format('LOCK TABLE %I.refreshed IN EXCLUSIVE MODE', t.schema_name);
+    EXECUTE format('WITH taken AS (
+                        DELETE FROM %1$I.dirty WHERE ctid = ANY (ARRAY(SELECT ctid FROM %1$I.dirty LIMIT $1))
+                        RETURNING *)
+                    SELECT array_agg(stream), array_agg(time), count(*) FROM taken', t.schema_name)
+    INTO streams, buckets, taken USING at_once;
+
+    FOR l IN SELECT * FROM timecrypt._levels(t) WHERE taken > 0 ORDER BY level LOOP
+        SELECT array_agg(stream ORDER BY stream, bucket), array_agg(bucket ORDER BY stream, bucket)
+        INTO streams, buckets
+        FROM (SELECT DISTINCT stream, date_bin(l.width, bucket, 'epoch') AS bucket
+              FROM unnest(streams, buckets) AS queued(stream, bucket)) AS wider;
+
+        EXECUTE format('DELETE FROM %s AS old USING unnest($1, $2) AS d(stream, time)
+                        WHERE old.stream = d.stream AND old.time = d.time', l.relation)
+        USING streams, buckets;
+        EXECUTE format('INSERT INTO %s (time, stream, chain, %s)
+                        SELECT d.time, d.stream, sums.* FROM unnest($1, $2) AS d(stream, time), LATERAL (
+                            SELECT chain, %s FROM %s AS s
+                            WHERE s.stream = d.stream AND s.time >= d.time AND s.time < d.time + $3
+                              AND s.time >= $4 AND s.time < $5
+                            GROUP BY chain) AS sums',
+                       l.relation, timecrypt._columns(t, true, '%I'),
+                       timecrypt._columns(t, true, 'timecrypt.sum(s.%I)'), l.source)
+        USING streams, buckets, l.width,
+              (SELECT min(b) FROM unnest(buckets) b), (SELECT max(b) FROM unnest(buckets) b) + l.width;
+    END LOOP;
+    RETURN taken = at_once;
+END
+$$;
+
+-- A refresh commits, so it cannot be called through EXECUTE, and TimescaleDB's schema has to be
+-- written into a procedure's body.
+DO $do$
+BEGIN
+    EXECUTE pg_catalog.format(
+        'CREATE PROCEDURE timecrypt._refresh_continuous(relation regclass) LANGUAGE plpgsql AS %L',
+        pg_catalog.format('BEGIN CALL %s.refresh_continuous_aggregate(relation, NULL, NULL); END',
+                          timecrypt._timescaledb()));
+END
+$do$;
+
+-- A procedure that commits cannot have a SET clause, so this one sets its path in each transaction.
+CREATE PROCEDURE timecrypt.refresh_rollups(table_id bytea)
+LANGUAGE plpgsql AS $$
+DECLARE
+    t timecrypt.catalog;
+    started pg_catalog.timestamptz := pg_catalog.clock_timestamp();
+    relation pg_catalog.text;
+BEGIN
+    SET LOCAL search_path = pg_catalog, pg_temp;
+    t := timecrypt._own_table(table_id);
+    COMMIT;
+    SET LOCAL search_path = pg_catalog, pg_temp;
+    IF timecrypt._is_continuous(t) THEN
+        FOREACH relation IN ARRAY ARRAY(SELECT l.relation FROM timecrypt._levels(t) l ORDER BY level) LOOP
+            SET LOCAL client_min_messages = warning;
+            CALL timecrypt._refresh_continuous(relation::regclass);
+            SET LOCAL search_path = pg_catalog, pg_temp;
+        END LOOP;
+    ELSE
+        WHILE timecrypt._refresh_some(t) LOOP
+            COMMIT;
+            SET LOCAL search_path = pg_catalog, pg_temp;
+        END LOOP;
+    END IF;
+    EXECUTE format('WITH old AS (DELETE FROM %1$I.refreshed) INSERT INTO %1$I.refreshed VALUES ($1)', t.schema_name)
+    USING started;
+END
+$$;
+COMMENT ON PROCEDURE timecrypt.refresh_rollups IS 'brings every rollup of a table up to date';

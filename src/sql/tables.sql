@@ -1,0 +1,167 @@
+-- Creating, widening, sharing and dropping encrypted tables.
+
+CREATE FUNCTION timecrypt.create_table(table_id bytea, table_name text, owner_key bytea, salt bytea,
+                                       window_seconds integer, column_names text[], summed boolean[])
+RETURNS name
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    s name := 'tc_' || left(regexp_replace(lower(table_name), '[^a-z0-9_]+', '_', 'g'), 40);
+    hypertable text;
+BEGIN
+    -- Two clients of one owner must not both find a name free.
+    PERFORM pg_advisory_xact_lock(hashtext('timecrypt.create_table'), hashtext(s));
+    IF EXISTS (SELECT FROM timecrypt.catalog c JOIN pg_namespace n ON n.nspname = c.schema_name
+               WHERE c.name = table_name AND c.owner_key = create_table.owner_key
+                 AND pg_has_role(n.nspowner, 'USAGE')) THEN
+        RAISE duplicate_table USING MESSAGE = format('encrypted table "%s" already exists', table_name);
+    END IF;
+    IF to_regnamespace(s) IS NOT NULL OR EXISTS (SELECT FROM timecrypt.catalog WHERE schema_name = s) THEN
+        s := s || '_' || left(encode(table_id, 'hex'), 12);
+    END IF;
+
+    EXECUTE format('CREATE SCHEMA %I', s);
+    INSERT INTO timecrypt.catalog VALUES (table_id, table_name, owner_key, salt, s, window_seconds);
+    -- toast_tuple_target keeps PostgreSQL from trying to compress ciphertext. Heads are updated by
+    -- every batch, so they leave room on their pages and have no index on what changes.
+    EXECUTE format($sql$
+        CREATE TABLE %1$I.directory (position bigint PRIMARY KEY CHECK (position >= 0), entry bytea NOT NULL);
+        CREATE TABLE %1$I.heads (stream uuid PRIMARY KEY, version bigint NOT NULL, head bytea NOT NULL)
+            WITH (fillfactor = 40, toast_tuple_target = 8160);
+        CREATE TABLE %1$I.batches (nonce bytea PRIMARY KEY, received timestamptz NOT NULL DEFAULT clock_timestamp(),
+                                   batch bytea NOT NULL, leaves bytea NOT NULL);
+        CREATE INDEX ON %1$I.batches (received);
+        CREATE TABLE %1$I.pieces (nonce bytea, number integer, leaves bytea NOT NULL, PRIMARY KEY (nonce, number));
+        CREATE TABLE %1$I.chunks (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
+                                  seq bigint NOT NULL, link bytea NOT NULL, rows bytea NOT NULL)
+            WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.digests (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
+                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL)
+            WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.dirty (stream uuid NOT NULL, time timestamptz NOT NULL);
+        CREATE TABLE %1$I.refreshed (started timestamptz NOT NULL);
+        ALTER TABLE %1$I.directory ALTER entry SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.batches ALTER leaves SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.pieces ALTER leaves SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.chunks ALTER rows SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.digests ALTER extremes SET STORAGE EXTERNAL$sql$, s);
+    FOREACH hypertable IN ARRAY ARRAY[format('%I.chunks', s), format('%I.digests', s)] LOOP
+        EXECUTE format('SELECT %1$s.create_hypertable($1, %1$s.by_range(''time'', $2), create_default_indexes => false)',
+                       timecrypt._timescaledb())
+        USING hypertable::regclass, timecrypt._seconds(timecrypt._partition_seconds(window_seconds));
+        EXECUTE format('CREATE INDEX ON %s (stream, time, seq)', hypertable);
+    END LOOP;
+    -- A continuous aggregate refreshes by time alone.
+    EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
+
+    PERFORM timecrypt._add_columns(table_id, column_names, summed);
+    PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
+    RETURN s;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.create_table IS 'creates an encrypted table and returns its schema';
+
+-- Gives the next column ids to column_names. A NULL name takes an id and no room: it is a tag.
+CREATE FUNCTION timecrypt._add_columns(table_id bytea, column_names text[], has_digests boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    reserved constant text[] := '{time,stream,chain,seq,link,extremes,tableoid,xmin,cmin,xmax,cmax,ctid}';
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    c record;
+BEGIN
+    FOR c IN SELECT * FROM unnest(column_names, has_digests) AS new(name, summed) LOOP
+        IF c.name = ANY (reserved || t.columns) OR c.name = '' OR octet_length(c.name) > 63
+           OR c.name ~ '^(field_[0-9]+$|_ts_meta)' THEN
+            c.name := 'field_' || cardinality(t.columns);
+        END IF;
+        IF c.name IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE %1$I.chunks ADD %2$I bytea; ALTER TABLE %1$I.chunks ALTER %2$I SET STORAGE EXTERNAL',
+                           t.schema_name, c.name);
+            IF c.summed THEN
+                EXECUTE format('ALTER TABLE %I.digests ADD %I timecrypt.digest', t.schema_name, c.name);
+            END IF;
+        END IF;
+        t.columns := array_append(t.columns, c.name);
+        t.summed := array_append(t.summed, c.name IS NOT NULL AND c.summed IS TRUE);
+    END LOOP;
+    UPDATE timecrypt.catalog SET columns = t.columns, summed = t.summed WHERE id = table_id;
+END
+$$;
+
+CREATE FUNCTION timecrypt.add_columns(table_id bytea, column_names text[], summed boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    l record;
+    c record;
+BEGIN
+    -- Readers and writers come to the heads first, so this waits for them without a deadlock.
+    EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
+    PERFORM timecrypt._add_columns(table_id, column_names, summed);
+    IF NOT timecrypt._is_continuous(t) THEN
+        FOR c IN SELECT new.* FROM timecrypt._table(table_id) AS wider,
+                     unnest(wider.columns, wider.summed) WITH ORDINALITY AS new(name, summed, subscript)
+                 WHERE new.summed AND new.subscript > cardinality(t.columns) LOOP
+            FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
+                EXECUTE format('ALTER TABLE %s ADD %I timecrypt.digest', l.relation, c.name);
+            END LOOP;
+        END LOOP;
+    ELSIF true = ANY (summed) THEN
+        PERFORM timecrypt.rebuild_rollups(table_id);
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.add_columns IS 'makes room for more columns of an encrypted table';
+
+CREATE FUNCTION timecrypt.drop_table(table_id bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+BEGIN
+    -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
+                    %1$I.refreshed', t.schema_name);
+    PERFORM timecrypt._drop_rollups(t);
+    DELETE FROM timecrypt.catalog WHERE id = table_id;
+    EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %I.digests', t.schema_name);
+    EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.drop_table IS 'drops an encrypted table with all its data';
+
+CREATE FUNCTION timecrypt.set_access(table_id bytea, grantee name, access text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    relation text;
+BEGIN
+    IF access IS NULL OR access NOT IN ('none', 'read', 'append') THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('unknown access "%s"', access),
+            HINT = 'Use none, read or append.';
+    END IF;
+    IF grantee = (SELECT pg_get_userbyid(nspowner) FROM pg_namespace WHERE nspname = t.schema_name) THEN
+        RETURN;
+    END IF;
+    EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %I', t.schema_name, grantee);
+    IF access <> 'none' THEN
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', t.schema_name, grantee);
+    END IF;
+    -- One by one, since TimescaleDB passes a grant on to partitions and continuous aggregates.
+    FOR relation IN SELECT c.oid::regclass::text FROM pg_class c
+                    WHERE c.relnamespace = quote_ident(t.schema_name)::regnamespace AND c.relkind IN ('r', 'v') LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %I', relation, grantee);
+        IF access <> 'none' THEN
+            EXECUTE format('GRANT SELECT ON %s TO %I', relation, grantee);
+        END IF;
+    END LOOP;
+    IF access = 'append' THEN
+        -- A writer deletes when it compacts, and locks the directory's first row to add streams.
+        EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty TO %2$I;
+                        GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
+                        GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.set_access IS 'issues the ordinary GRANTs that let a role read, or also append';

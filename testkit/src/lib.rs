@@ -1,0 +1,146 @@
+//! Databases, roles and identities on the servers that `scripts/test.sh` starts.
+
+use postgres::{NoTls, SimpleQueryMessage};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use tempfile::TempDir;
+use timecrypt::{Client, Home, StoreAddress, admin};
+
+/// A variable that `scripts/test.sh` sets.
+pub fn variable(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run `make test`, or `scripts/test.sh cargo test …`"))
+}
+
+/// A program of the private PostgreSQL, such as `psql`.
+pub fn program(name: &str) -> PathBuf {
+    Path::new(&variable("TIMECRYPT_TEST_BIN")).join(name)
+}
+
+pub fn connect(url: &str) -> postgres::Client {
+    postgres::Client::connect(url, NoTls).unwrap()
+}
+
+/// Rows as PostgreSQL prints them, with `None` for NULL.
+pub type TextRows = Vec<Vec<Option<String>>>;
+
+/// Runs SQL over the simple protocol.
+pub fn try_text_rows(connection: &mut postgres::Client, sql: &str) -> Result<TextRows, postgres::Error> {
+    let row = |message: &SimpleQueryMessage| match message {
+        SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|column| row.get(column).map(str::to_owned)).collect()),
+        _ => None,
+    };
+    Ok(connection.simple_query(sql)?.iter().filter_map(row).collect())
+}
+
+pub fn text_rows(connection: &mut postgres::Client, sql: &str) -> TextRows {
+    try_text_rows(connection, sql).unwrap_or_else(|error| panic!("{sql}: {error:?}"))
+}
+
+/// The one value of a query, with NULL as empty.
+pub fn text(connection: &mut postgres::Client, sql: &str) -> String {
+    text_rows(connection, sql).remove(0).remove(0).unwrap_or_default()
+}
+
+/// A database that is dropped with this value.
+pub struct Database {
+    server: String,
+    pub name: String,
+}
+
+impl Database {
+    /// On the server whose superuser's URL is in the variable `server`.
+    pub fn new(server: &str) -> Self {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _guard = ONE_AT_A_TIME.lock();
+        let (server, name) = (variable(server), format!("test_{}", &admin::random_password().unwrap()[..12]));
+        connect(&server).batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")).unwrap();
+        Self { server, name }
+    }
+
+    /// The superuser's URL.
+    pub fn admin_url(&self) -> String {
+        format!("{}/{}", self.server.rsplit_once('/').unwrap().0, self.name)
+    }
+
+    pub fn admin(&self) -> postgres::Client {
+        connect(&self.admin_url())
+    }
+
+    /// The URL for another role.
+    pub fn url_of(&self, role: &str, password: &str) -> String {
+        format!("postgresql://{role}:{password}@{}", self.admin_url().rsplit_once('@').unwrap().1)
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        if let Ok(mut server) = postgres::Client::connect(&self.server, NoTls) {
+            let _ = server.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name));
+        }
+    }
+}
+
+/// An identity with an ordinary role on the store.
+pub struct User {
+    pub role: String,
+    pub url: String,
+    home: TempDir,
+}
+
+impl User {
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    pub fn address(&self) -> StoreAddress {
+        StoreAddress::parse_with(&self.url, |_| None).unwrap()
+    }
+
+    /// A client as a new process would have it.
+    pub fn client(&self) -> Client {
+        Client::new(Home::open(self.home()).unwrap(), self.address())
+    }
+
+    /// The same identity and role on a machine that has seen nothing and has no journal.
+    pub fn on_new_machine(&self) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::copy(self.home().join("identity"), home.path().join("identity")).unwrap();
+        Self { role: self.role.clone(), url: self.url.clone(), home }
+    }
+
+    /// Plain SQL on the store, in this role.
+    pub fn sql(&self) -> postgres::Client {
+        connect(&self.url)
+    }
+}
+
+/// A store of its own for one test, with one user.
+pub struct Store {
+    pub database: Database,
+    pub owner: User,
+    pub is_community: bool,
+}
+
+impl Store {
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
+        let database = Database::new("TIMECRYPT_TEST_STORE");
+        let is_community = admin::init(&StoreAddress::parse(&database.admin_url()).unwrap()).unwrap().community;
+        Self { owner: add_user(&database), database, is_community }
+    }
+
+    /// Another identity, with a role of its own.
+    pub fn add_user(&self) -> User {
+        add_user(&self.database)
+    }
+}
+
+fn add_user(database: &Database) -> User {
+    let (password, home) = (admin::random_password().unwrap(), tempfile::tempdir().unwrap());
+    let role = format!("user_{}", &admin::random_password().unwrap()[..12]);
+    admin::add_user(&StoreAddress::parse(&database.admin_url()).unwrap(), &role, &password).unwrap();
+    Home::create(home.path()).unwrap();
+    // TLS has tests of its own, and would hide the traffic from those that look at it.
+    User { url: database.url_of(&role, &password) + "?sslmode=disable", role, home }
+}
