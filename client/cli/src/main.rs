@@ -1,1 +1,44 @@
-fn main() {}
+//! The `timecrypt` command. Sealing, verifying and planning are the library's; this crate reads
+//! files and flags, and prints results.
+
+#![forbid(unsafe_code)]
+
+mod commands;
+mod context;
+mod error;
+mod formula;
+mod input;
+mod names;
+mod output;
+mod selection;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use error::Status;
+
+/// Keeps time series encrypted in a PostgreSQL server that is not trusted.
+#[derive(Parser)]
+#[command(name = "timecrypt", version, after_help = AFTER_HELP)]
+struct Arguments {
+    #[command(flatten)]
+    context: context::Context,
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+const AFTER_HELP: &str = "\
+TIMECRYPT_HOME names the folder with the identity [default: ~/.local/share/timecrypt].
+
+Exit status: 0 done, 1 failed, 2 bad usage, 3 the store's answer did not verify, 4 not granted.";
+
+fn main() -> ExitCode {
+    let Arguments { context, command } = Arguments::parse();
+    let Err(error) = command.run(&context) else { return ExitCode::SUCCESS };
+    if error.status != Status::PipeClosed {
+        terminal::say(&error);
+    }
+    ExitCode::from(error.status as u8)
+}

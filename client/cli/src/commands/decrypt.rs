@@ -1,0 +1,152 @@
+//! `timecrypt decrypt`
+
+use std::path::PathBuf;
+
+use indicatif::ProgressBar;
+use timecrypt::{DigestOpener, Kind, OpenedDigest, Statistic, Value};
+
+use crate::context::Context;
+use crate::error::{Error, Result, Status};
+use crate::input::format::rows::{Form, Row, Rows, Step, Syntax};
+use crate::input::format::source::{self, Source};
+use crate::input::value::number::{Mark, Number};
+use crate::output::{Format, Line, Printer, Sort};
+use crate::terminal::{counted, note, quoted, warn};
+
+/// What a digest provably covers. These columns follow its statistics.
+const COVERAGE: [&str; 6] = ["table", "field", "streams", "from", "to", "left_out"];
+
+#[derive(clap::Args)]
+pub struct Decrypt {
+    /// What `psql --csv` printed, with its header
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// Any of count, sum, avg, stddev, variance, stddev_pop and var_pop
+    #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',', default_value = "count,sum,avg,stddev")]
+    statistics: Vec<String>,
+    /// How to print the rows
+    #[arg(long, default_value = "csv")]
+    format: Format,
+}
+
+impl Decrypt {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let statistics: Vec<_> = self.statistics.iter().map(|name| summed_statistic(name)).collect::<Result<_>>()?;
+        let mut opener = DigestOpener::new(&context.client()?);
+        let source = Source::new(source::open(&self.file)?)?;
+        let columns = find_digests(&source)?;
+
+        let suffixes = || statistics.iter().map(|statistic| statistic.name()).chain(COVERAGE);
+        let names = columns.iter().flat_map(|(name, has_digests)| match has_digests {
+            true => suffixes().map(|suffix| format!("{name}_{suffix}")).collect(),
+            false => vec![name.clone()],
+        });
+        let (mut printer, mut line) = (Printer::new(self.format, names.collect(), false), Line::default());
+        let mut partial = 0;
+        each_row(&source, 1, |row| {
+            for ((name, has_digests), cell) in columns.iter().zip(row.cells()) {
+                if !has_digests {
+                    line.push(sort_of(cell.text, cell.form), cell.text);
+                } else if cell.text.is_empty() {
+                    suffixes().for_each(|_| line.push(Sort::Null, ""));
+                } else {
+                    let place = format_args!("line {}, column {}", row.line, quoted(name));
+                    let digest = opener.open(cell.text).map_err(|error| Error::from(error).at(place))?;
+                    partial += u64::from(digest.left_out > 0);
+                    describe(&digest, &statistics, &mut line);
+                }
+            }
+            printer.row(&mut line)
+        })?;
+        printer.finish()?;
+        if partial > 0 {
+            warn(format!(
+                "records of the range are left out of {}; see the column ending in left_out",
+                counted(partial, "digest")
+            ));
+        }
+        if columns.iter().any(|(_, has_digests)| !has_digests) {
+            note("columns without digests are copied as the store sent them, and are not verified");
+        }
+        Ok(())
+    }
+}
+
+fn summed_statistic(name: &str) -> Result<Statistic> {
+    use Statistic::{Avg, Count, Stddev, StddevPop, Sum, VarPop, Variance};
+    match name.trim().parse()? {
+        statistic @ (Count | Sum | Avg | Stddev | Variance | StddevPop | VarPop) => Ok(statistic),
+        _ => Err(Error::usage(format!("a digest does not hold {name}")).hint("`timecrypt query` can compute it.")),
+    }
+}
+
+/// Calls `visit` with each row after the first `skip`.
+fn each_row(source: &Source, mut skip: usize, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+    let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, None, Syntax::Delimited(b','));
+    while rows.advance()? == Step::Row {
+        let row = rows.row();
+        match row.fault() {
+            Some(fault) => return Err(fault.clone().at(format_args!("line {}", row.line))),
+            None if skip > 0 => skip -= 1,
+            None => visit(&row)?,
+        }
+    }
+    Ok(())
+}
+
+/// Each column's name, and whether it holds digests.
+fn find_digests(source: &Source) -> Result<Vec<(String, bool)>> {
+    let not_psql = |what: String| {
+        Error::failed(what).hint("Pipe in the output of `psql --csv -c 'SELECT timecrypt.sum(...) ...'`.")
+    };
+    let (mut columns, mut rows) = (Vec::new(), 0);
+    each_row(source, 0, |row| {
+        let is_digest = row.cells().map(|cell| DigestOpener::recognises(cell.text));
+        if columns.is_empty() {
+            columns.extend(row.cells().map(|cell| (cell.text.to_owned(), false)));
+            return if { is_digest }.any(|is| is) { Err(not_psql("the input has no header".into())) } else { Ok(()) };
+        }
+        if row.width() != columns.len() {
+            return Err(not_psql(format!("line {} has another number of cells than the header", row.line)));
+        }
+        rows += 1;
+        columns.iter_mut().zip(is_digest).for_each(|((_, has_digests), is)| *has_digests |= is);
+        Ok(())
+    })?;
+    match columns.iter().any(|(_, has_digests)| *has_digests) {
+        false if columns.is_empty() => Err(not_psql("the input is empty".into())),
+        // Numbers that the store sent in place of digests must not pass for decrypted ones.
+        false if rows > 0 => {
+            Err(Error::new(Status::NotVerified, "the input has no digest, so nothing in it can be verified")
+                .hint("Select a column of the type timecrypt.digest, and give psql --csv."))
+        }
+        _ => Ok(columns),
+    }
+}
+
+fn sort_of(text: &str, form: Form) -> Sort {
+    let is_number = Number::parse(text, Mark::Point).is_some() && serde_json::from_str::<f64>(text).is_ok();
+    match form {
+        Form::Bare if text.is_empty() => Sort::Null,
+        Form::Bare if is_number => Sort::Number,
+        _ => Sort::Text,
+    }
+}
+
+fn describe(digest: &OpenedDigest, statistics: &[Statistic], line: &mut Line) {
+    for &statistic in statistics {
+        let value = digest.statistic(statistic);
+        if value.is_none() && statistic.applies_to(digest.kind) {
+            let (statistic, from) = (statistic.name(), digest.range.start);
+            warn(format!("the digest from {from} cannot give the {statistic} closely enough; `timecrypt query` can"));
+        }
+        line.push_value(&value.unwrap_or(Value::Null), Kind::Float8);
+    }
+    let streams: Vec<_> = digest.streams.iter().map(ToString::to_string).collect();
+    for cell in [&digest.table, &digest.column, &streams.join("; ")] {
+        line.push(Sort::Text, cell);
+    }
+    line.push_time(digest.range.start.micros(), None, None);
+    line.push_time(digest.range.end.micros(), None, None);
+    line.push(Sort::Number, &digest.left_out.to_string());
+}

@@ -1,0 +1,49 @@
+//! `timecrypt export`
+
+use timecrypt::{Order, Role};
+
+use crate::context::{Context, columns, time_name};
+use crate::error::{Error, Result};
+use crate::output::{Format, Line, Printer};
+use crate::selection::{Filter, pick};
+
+#[derive(clap::Args)]
+pub struct Export {
+    table: String,
+    /// The fields to print after the time and the tags [default: all]
+    #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
+    fields: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
+    /// How to print the rows
+    #[arg(long, default_value = "csv")]
+    format: Format,
+    /// Print text byte for byte, even if a spreadsheet would run it as a formula
+    #[arg(long)]
+    exact: bool,
+}
+
+impl Export {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let table = context.client()?.table(&self.table)?;
+        let fields = if self.fields.is_empty() {
+            columns(&table, Role::Field)
+        } else {
+            pick(&table, Role::Field, &self.fields)?
+        };
+        let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
+        let mut scan = table.scan(&self.filter.selection(&table)?, &wanted, Order::Ascending)?;
+        let tags = columns(&table, Role::Tag);
+
+        let names = [time_name(&table)].into_iter().chain(tags.iter().chain(&fields).map(|column| column.name.clone()));
+        let (mut printer, mut line) = (Printer::new(self.format, names.collect(), self.exact), Line::default());
+        while let Some(row) = scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))? {
+            // pandas takes a column for times only if all have the same number of decimals.
+            line.push_time(row.time().micros(), self.filter.timezone.as_ref(), Some(6));
+            tags.iter().for_each(|tag| line.push_value(row.stream().tag(&tag.name), tag.kind));
+            fields.iter().enumerate().for_each(|(index, field)| line.push_value(&row.field(index), field.kind));
+            printer.row(&mut line)?;
+        }
+        printer.finish()
+    }
+}

@@ -1,0 +1,162 @@
+//! `timecrypt import`
+
+mod follow;
+mod report;
+mod target;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use timecrypt::{ErrorKind, Existing, Spool, Timestamp, WriteOptions};
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::input::format::source::{self, Source};
+use crate::input::infer::plan::Plan;
+use crate::input::options::ReadOptions;
+use crate::input::rejects::Rejects;
+use crate::input::{Converter, Survey};
+use crate::terminal::{note, progress, say, warn};
+use report::Preview;
+use target::Target;
+
+const NOTHING: &str = "Nothing was imported.";
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// The table, which is created if it is new
+    table: String,
+    /// CSV or JSON Lines, with gzip or not; - is standard input
+    file: PathBuf,
+    /// Keep both rows where a stored one has the same stream and time but other values
+    #[arg(long, conflicts_with = "replace")]
+    append: bool,
+    /// Swap the stored rows of the file's streams and time range for the file's
+    #[arg(long)]
+    replace: bool,
+    /// Read the whole file and show what would be stored, but store nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Store rows as they arrive, until the pipe closes or Ctrl-C is pressed
+    #[arg(long, conflicts_with_all = ["replace", "dry_run"])]
+    follow: bool,
+    /// Write bad rows to FILE and import the others
+    #[arg(long, value_name = "FILE")]
+    skip_bad_rows: Option<PathBuf>,
+    /// A new table's window, the unit of its keys and grants [default: to suit the rows]
+    #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
+    window: Option<Duration>,
+    /// A new table's epoch: grants on both sides of its borders do not open the sum between them
+    #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
+    epoch: Option<Duration>,
+    #[command(flatten)]
+    read: ReadOptions,
+}
+
+impl Import {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let input = source::open(&self.file)?;
+        let mut rejects = Rejects::new(self.skip_bad_rows.as_deref(), &input)?;
+        let mut target = Target::find(&self, context)?;
+        if self.follow {
+            return follow::run(&self, input, &mut target, &mut rejects);
+        }
+        if let Some(ready) = self.read_file(input, &target, &mut rejects).map_err(|error| error.detail(NOTHING))? {
+            self.store(ready, &mut target)?;
+        }
+        rejects.summary().iter().for_each(warn);
+        Ok(())
+    }
+
+    fn existing(&self) -> Existing {
+        match (self.append, self.replace) {
+            (true, _) => Existing::Append,
+            (_, true) => Existing::Replace,
+            _ => Existing::Skip,
+        }
+    }
+
+    /// Checks and spools every row. Returns `None` if there is nothing to store.
+    fn read_file(&self, input: File, target: &Target, rejects: &mut Rejects) -> Result<Option<Ready>> {
+        let (source, stored) = (Source::new(input)?, target.stored());
+        let Some(survey) = Survey::run(&source, &self.read, &stored, &progress("checking", source.size()))? else {
+            note("the input has no rows, so nothing was imported");
+            return Ok(None);
+        };
+        let mut converter =
+            Converter::new(&survey, survey.plan(&self.read, &stored, false)?, Some(&source), &self.read)?;
+        rejects.set_header(survey.layout.header.as_deref());
+
+        let mut spool = Spool::new(&target::columns(&converter.plan))?;
+        let (tags, mut preview) = (converter.plan.tags.len(), Preview::new(&converter.plan));
+        converter.convert_all(&source, &progress("reading", source.size()), rejects, |time, values| {
+            let (tags, fields) = values.split_at(tags);
+            if self.dry_run {
+                preview.add(time, values);
+                spool.stream(tags)?;
+                return Ok(());
+            }
+            Ok(spool.push(Timestamp::from_micros(time), tags, fields)?)
+        })?;
+        if converter.extent.rows == 0 {
+            return Err(Error::failed("every row is bad").detail(rejects.summary().unwrap_or_default()));
+        }
+
+        let window = target.window(&converter.extent);
+        report::inferred(&survey, &converter, target, window);
+        report::extent(&converter);
+        if self.dry_run {
+            preview.print()?;
+            note("this was a dry run, so nothing was imported");
+            return Ok(None);
+        }
+        Ok(Some(Ready { plan: converter.plan, spool, window }))
+    }
+
+    fn store(&self, mut ready: Ready, target: &mut Target) -> Result<()> {
+        let had_table = target.table.is_some();
+        let table = target.prepare(&ready.plan, ready.window).map_err(|error| error.detail(NOTHING))?;
+        let bar = progress("storing", ready.spool.rows());
+        let advance = |rows| bar.set_position(rows);
+        let written =
+            table.write_with(&mut ready.spool, &WriteOptions::new().existing(self.existing()).progress(&advance));
+        drop(bar);
+        let (kind, mut error) = match written {
+            Ok(written) => {
+                say(format_args!("imported {}", report::written(written)));
+                if written.rows > 0
+                    && let Err(error) = table.refresh_rollups()
+                {
+                    note(format!("the rollups were not refreshed, which changes no answer: {}", error.message()));
+                }
+                return Ok(());
+            }
+            Err(error) => (error.kind(), Error::from(error)),
+        };
+        if matches!(kind, ErrorKind::InDoubt | ErrorKind::Unverified) {
+            return Err(
+                error.detail("Either all rows were imported or none. Importing the file again adds no row twice.")
+            );
+        }
+        error = error.detail(NOTHING);
+        if ready.plan.tags.iter().chain(&ready.plan.fields).any(|column| column.new) {
+            error = error.detail(if had_table {
+                "The new columns remain, empty."
+            } else {
+                "The new table remains, empty."
+            });
+        }
+        if kind == ErrorKind::Conflict {
+            error = error.hint("--replace swaps the file's range for the file's rows. --append keeps both rows.");
+        }
+        Err(error)
+    }
+}
+
+/// A file that has proved good.
+struct Ready {
+    plan: Plan,
+    spool: Spool,
+    window: Duration,
+}

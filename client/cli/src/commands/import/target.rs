@@ -1,0 +1,91 @@
+//! The table that an import goes to, which may not exist yet.
+
+use std::time::Duration;
+
+use timecrypt::{Client, Column, Role, Table, TableSpec};
+
+use super::Import;
+use crate::context::{self, Context};
+use crate::error::{Error, Result};
+use crate::input::infer::extent::Extent;
+use crate::input::infer::plan::{Plan, Stored};
+use crate::output::text;
+use crate::terminal::note;
+
+const WINDOWS: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(366 * 86_400);
+
+pub struct Target<'a> {
+    pub import: &'a Import,
+    context: &'a Context,
+    client: Option<Client>,
+    pub table: Option<Table>,
+}
+
+/// The time, the tags and the fields, as the library takes them.
+pub fn columns(plan: &Plan) -> Vec<Column> {
+    let tags = plan.tags.iter().map(|tag| Column::tag(&tag.name, tag.kind));
+    let fields = plan.fields.iter().map(|field| Column::field(&field.name, field.kind));
+    [Column::time(&plan.time_name)].into_iter().chain(tags).chain(fields).collect()
+}
+
+impl<'a> Target<'a> {
+    /// Looks the table up, and refuses flags that cannot hold before any file is read.
+    pub fn find(import: &'a Import, context: &'a Context) -> Result<Self> {
+        if import.window.is_some_and(|window| !WINDOWS.contains(&window) || window.subsec_nanos() > 0) {
+            return Err(Error::usage("--window must be a whole number of seconds, from 1s to 366d"));
+        }
+        let unit = import.window.unwrap_or(*WINDOWS.start());
+        if import.epoch.is_some_and(|epoch| !epoch.as_micros().is_multiple_of(unit.as_micros())) {
+            return Err(Error::usage("--epoch must be a multiple of the window"));
+        }
+        if import.dry_run && !context.names_store() {
+            note("no store is named, so the table is taken to be new");
+            return Ok(Self { import, context, client: None, table: None });
+        }
+        let client = context.client()?;
+        let table = client.table_if_exists(&import.table)?;
+        for (what, wanted, stored) in table
+            .iter()
+            .flat_map(|table| [("window", import.window, Some(table.window())), ("epoch", import.epoch, table.epoch())])
+        {
+            if wanted.is_some() && wanted != stored {
+                let stored = stored.map_or("none".into(), |length| text::length(length.as_secs()));
+                return Err(Error::failed(format!("the table's {what} is {stored}, and cannot change"))
+                    .hint(format!("Leave out --{what}, or import into a new table.")));
+            }
+        }
+        Ok(Self { import, context, client: Some(client), table })
+    }
+
+    pub fn stored(&self) -> Stored {
+        let Some(table) = &self.table else { return Stored::default() };
+        let of = |role| context::columns(table, role).into_iter().map(|column| (column.name, column.kind)).collect();
+        Stored { time: Some(context::time_name(table)), tags: of(Role::Tag), fields: of(Role::Field) }
+    }
+
+    /// The window that the table has or will have.
+    pub fn window(&self, extent: &Extent) -> Duration {
+        self.table.as_ref().map(Table::window).or(self.import.window).unwrap_or_else(|| {
+            // It has to divide the epoch.
+            let (mut window, mut rest) =
+                (u64::from(extent.window()), self.import.epoch.map_or(0, |epoch| epoch.as_secs()));
+            while rest > 0 {
+                (window, rest) = (rest, window % rest);
+            }
+            Duration::from_secs(window)
+        })
+    }
+
+    /// Creates the table, or adds the columns that it lacks.
+    pub fn prepare(&mut self, plan: &Plan, window: Duration) -> Result<Table> {
+        let columns = columns(plan);
+        if let Some(table) = &self.table {
+            table.add_columns(&columns[1..])?;
+            return Ok(table.clone());
+        }
+        let spec = TableSpec::new(&self.import.table, columns).window(window);
+        let spec = self.import.epoch.into_iter().fold(spec, TableSpec::epoch);
+        let client = self.client.clone().map_or_else(|| self.context.client(), Ok)?;
+        Ok(self.table.insert(client.create_table(&spec)?).clone())
+    }
+}

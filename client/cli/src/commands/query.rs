@@ -1,0 +1,193 @@
+//! `timecrypt query`
+
+use std::cmp::Ordering;
+
+use jiff::tz::TimeZone;
+use timecrypt::{AnswerRow, Buckets, Column, Kind, Role, Selection, Statistic, Table, Value};
+
+use crate::context::{Context, columns, time_name};
+use crate::error::{Error, Result};
+use crate::output::{Format, Line, Printer, plot, print, text};
+use crate::selection::{Filter, pick};
+use crate::terminal::{note, printable, quoted};
+
+/// More plots than this would scroll the first ones out of sight.
+const MAX_PLOTS: usize = 24;
+
+#[derive(clap::Args)]
+pub struct Query {
+    table: String,
+    /// The fields [default: all that hold numbers]
+    #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
+    fields: Vec<String>,
+    /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first and last
+    /// [default: the first five; avg for --plot]
+    #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',')]
+    statistics: Vec<String>,
+    /// Group by time: 10s, 5m, 1h, 1d, 1w, 1mo, 1y
+    #[arg(long, value_name = "LENGTH")]
+    every: Option<String>,
+    /// Group by a tag
+    #[arg(long, value_name = "TAG")]
+    by: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
+    /// How to print the answer
+    #[arg(long, default_value = "table")]
+    format: Format,
+    /// Draw each statistic over time instead
+    #[arg(long, conflicts_with = "format")]
+    plot: bool,
+    /// Print text in CSV byte for byte, even if a spreadsheet would run it as a formula
+    #[arg(long)]
+    exact: bool,
+}
+
+/// A statistic of a field.
+struct Measure {
+    field: Column,
+    statistic: Statistic,
+}
+
+impl Measure {
+    fn name(&self) -> String {
+        format!("{}_{}", self.field.name, self.statistic.name())
+    }
+
+    /// Sums of `float4` are `float8`, while its extremes are values of the field.
+    fn kind(&self) -> Kind {
+        use Statistic::{First, FirstRow, Last, LastRow, Max, Min};
+        if matches!(self.statistic, Min | Max | First | Last | FirstRow | LastRow) {
+            self.field.kind
+        } else {
+            Kind::Float8
+        }
+    }
+}
+
+impl Query {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let statistics =
+            self.statistics.iter().map(|name| name.trim().parse()).collect::<timecrypt::Result<Vec<_>>>()?;
+        let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
+        let table = context.client()?.table(&self.table)?;
+        let selection = self.filter.selection(&table)?;
+        let (measures, by) = (self.measures(&table, &statistics)?, pick(&table, Role::Tag, &self.by)?);
+        if self.plot && buckets.is_none() {
+            buckets = Some(buckets_to_plot(&table, &selection)?);
+        }
+        let zone = self.filter.timezone.clone().unwrap_or(TimeZone::UTC);
+
+        let mut query = timecrypt::Query::new(selection);
+        query = measures.iter().fold(query, |query, measure| query.measure(&measure.field.name, measure.statistic));
+        query = by.iter().fold(query, |query, tag| query.by(&tag.name));
+        query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
+        let mut rows = table.query(&query)?.rows;
+        if self.plot {
+            rows.sort_by(by_tags);
+            return draw(&rows, &measures, &by, &zone);
+        }
+        rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
+        self.print(&rows, &measures, &by)
+    }
+
+    fn measures(&self, table: &Table, statistics: &[Statistic]) -> Result<Vec<Measure>> {
+        let mut fields = pick(table, Role::Field, &self.fields)?;
+        if fields.is_empty() {
+            fields = columns(table, Role::Field).into_iter().filter(|field| field.kind.is_number()).collect();
+        }
+        if fields.is_empty() {
+            return Err(Error::usage("the table has no field of numbers").hint("Name a field to count with --field."));
+        }
+        let mut measures = Vec::new();
+        for field in fields {
+            let chosen: &[_] = match statistics {
+                [] if !field.kind.is_number() => &[Statistic::Count],
+                [] if self.plot => &[Statistic::Avg],
+                [] => &[Statistic::Count, Statistic::Sum, Statistic::Avg, Statistic::Min, Statistic::Max],
+                chosen => chosen,
+            };
+            if let Some(statistic) = chosen.iter().find(|statistic| !statistic.applies_to(field.kind)) {
+                return Err(Error::usage(format!(
+                    "{} is {}, which has no {}",
+                    quoted(&field.name),
+                    field.kind,
+                    statistic.name()
+                ))
+                .hint("Such a field has count, first and last."));
+            }
+            measures.extend(chosen.iter().map(|&statistic| Measure { field: field.clone(), statistic }));
+        }
+        Ok(measures)
+    }
+
+    fn print(&self, rows: &[AnswerRow], measures: &[Measure], by: &[Column]) -> Result<()> {
+        let names = self.every.iter().map(|_| "time".into()).chain(by.iter().map(|tag| tag.name.clone()));
+        let names = names.chain(measures.iter().map(Measure::name)).collect();
+        let kinds: Vec<_> = by.iter().map(|tag| tag.kind).chain(measures.iter().map(Measure::kind)).collect();
+        let (mut printer, mut line) = (Printer::new(self.format, names, self.exact), Line::default());
+        for row in rows {
+            row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.timezone.as_ref(), None));
+            row.tags.iter().chain(&row.values).zip(&kinds).for_each(|(value, kind)| line.push_value(value, *kind));
+            printer.row(&mut line)?;
+        }
+        printer.finish()
+    }
+}
+
+/// Orders rows by their tags, with text that is a whole number first and by its value.
+fn by_tags(a: &AnswerRow, b: &AnswerRow) -> Ordering {
+    fn key<'a>(tag: &'a Value<'static>) -> (bool, Option<i64>, &'a Value<'static>) {
+        let number = if let Value::Text(text) = tag { text.parse().ok() } else { None };
+        (number.is_none(), number, tag)
+    }
+    a.tags.iter().map(key).cmp(b.tags.iter().map(key))
+}
+
+/// The shortest round buckets of which the selected rows fill no more than a plot can show.
+fn buckets_to_plot(table: &Table, selection: &Selection) -> Result<Buckets> {
+    const LENGTHS: [&str; 17] = [
+        "1ms", "10ms", "100ms", "1s", "5s", "10s", "30s", "1m", "5m", "10m", "30m", "1h", "3h", "6h", "12h", "1d", "1w",
+    ];
+    let time = time_name(table);
+    let ends = timecrypt::Query::new(selection.clone()).measure(&time, Statistic::Min).measure(&time, Statistic::Max);
+    let span = match table.query(&ends)?.rows.first().map(|row| &row.values[..]) {
+        Some([Value::Time(first), Value::Time(last)]) => last.micros().abs_diff(first.micros()),
+        _ => 0,
+    };
+    let fits = |length: &&str| {
+        timecrypt::parse_duration(length).is_ok_and(|length| u128::from(span) <= length.as_micros() * 400)
+    };
+    let length = LENGTHS.into_iter().find(fits).unwrap_or("1mo");
+    note(format!("plotting --every {length}"));
+    Ok(length.parse()?)
+}
+
+/// Draws a plot for each group and measure. `rows` are in the order of their tags and then of time.
+fn draw(rows: &[AnswerRow], measures: &[Measure], by: &[Column], zone: &TimeZone) -> Result<()> {
+    let groups: Vec<_> = rows.chunk_by(|a, b| a.tags == b.tags).collect();
+    if groups.len() * measures.len() > MAX_PLOTS {
+        return Err(Error::usage(format!(
+            "that is {} plots, and the limit is {MAX_PLOTS}",
+            groups.len() * measures.len()
+        ))
+        .hint("Choose fewer with --field, --stat or --where."));
+    }
+    let width = terminal_size::terminal_size_of(std::io::stdout()).map_or(80, |(width, _)| usize::from(width.0));
+    let mut plots = Vec::new();
+    for group in groups {
+        let tags = by.iter().zip(&group[0].tags).map(|(tag, value)| format!("  {}={}", tag.name, text::value(value)));
+        let tags: String = tags.collect();
+        for (index, measure) in measures.iter().enumerate() {
+            let point = |row: &AnswerRow| Some((row.time?.micros(), row.values[index].as_f64()?));
+            let points: Vec<_> = group.iter().filter_map(point).collect();
+            let title = printable(&(measure.name() + &tags)).into_owned();
+            plots.extend(plot::draw(&points, width, zone).map(|plot| format!("{title}\n{plot}")));
+        }
+    }
+    if plots.is_empty() {
+        note("there are no numbers to plot");
+        return Ok(());
+    }
+    print(plots.join("\n\n"))
+}

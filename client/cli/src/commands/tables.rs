@@ -1,0 +1,89 @@
+//! `timecrypt tables`
+
+use timecrypt::{Client, Role, Table};
+
+use crate::context::{Context, columns};
+use crate::error::{Error, Result};
+use crate::output::{Format, Line, Printer, Sort, text};
+use crate::terminal::{note, quoted};
+
+#[derive(clap::Args)]
+pub struct Tables {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// How to print the list
+    #[arg(long, global = true, default_value = "table")]
+    format: Format,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the tables of this identity and of the owners that it trusts [default]
+    List,
+    /// List a table's columns
+    Show { table: String },
+    /// Have the store delete a table with all its rows
+    Drop { table: String },
+    /// Forget which table a name means and which of its states were seen, and believe the store anew
+    Forget { table: String },
+}
+
+impl Tables {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let client = context.client()?;
+        match self.action.unwrap_or(Action::List) {
+            Action::List => list(&client, self.format),
+            Action::Show { table } => show(&client.table(&table)?, self.format),
+            Action::Drop { table } => Ok(client.drop_table(&table)?),
+            Action::Forget { table } => {
+                if !client.forget(&table)? {
+                    note(format!("nothing was pinned for {}", quoted(&table)));
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+/// A table that does not verify is listed by name, and fails the command once the list is out.
+fn list(client: &Client, format: Format) -> Result<()> {
+    let names = ["name", "window", "streams", "tags", "fields", "owner"];
+    let (mut printer, mut line) = (Printer::new(format, names.map(String::from).into(), false), Line::default());
+    let mut failure = None;
+    for listing in client.tables()? {
+        line.push(Sort::Text, &listing.name);
+        match client.table(&listing.name) {
+            Ok(table) if table.id() == listing.id => {
+                line.push(Sort::Text, &text::length(table.window().as_secs()));
+                for count in
+                    [table.streams().len(), columns(&table, Role::Tag).len(), columns(&table, Role::Field).len()]
+                {
+                    line.push(Sort::Number, &count.to_string());
+                }
+            }
+            other => {
+                (0..4).for_each(|_| line.push(Sort::Null, ""));
+                if let Some(error) = other.err().filter(|error| error.kind() != timecrypt::ErrorKind::NotGranted) {
+                    failure.get_or_insert(Error::from(error).at(format_args!("table {}", quoted(&listing.name))));
+                }
+            }
+        }
+        let is_own = listing.owner == client.home().public_key();
+        line.push(Sort::Text, &if is_own { "you".into() } else { listing.owner.to_string() });
+        printer.row(&mut line)?;
+    }
+    printer.finish()?;
+    failure.map_or(Ok(()), Err)
+}
+
+fn show(table: &Table, format: Format) -> Result<()> {
+    let (mut printer, mut line) =
+        (Printer::new(format, ["name", "role", "kind"].map(String::from).into(), false), Line::default());
+    for column in table.columns() {
+        for cell in [&column.name, text::role(column.role), column.kind.name()] {
+            line.push(Sort::Text, cell);
+        }
+        printer.row(&mut line)?;
+    }
+    printer.finish()
+}

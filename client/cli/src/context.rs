@@ -1,0 +1,47 @@
+//! The identity and the store that a command works with.
+
+use timecrypt::{Client, Column, Home, Role, StoreAddress, Table};
+
+use crate::error::Result;
+
+#[derive(clap::Args)]
+pub struct Context {
+    /// The store, as psql takes it: a URL or key=value pairs [default: the PG* variables]
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "TIMECRYPT_STORE",
+        hide_env_values = true,
+        help_heading = "Connection"
+    )]
+    store: Option<String>,
+}
+
+impl Context {
+    pub fn home(&self) -> Result<Home> {
+        Ok(Home::open(Home::default_folder()?)?)
+    }
+
+    /// Whether `--store` or `TIMECRYPT_STORE` names a store.
+    pub fn names_store(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| !store.is_empty())
+    }
+
+    pub fn address(&self) -> Result<StoreAddress> {
+        Ok(StoreAddress::parse(self.store.as_deref().unwrap_or_default())?)
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::new(self.home()?, self.address()?))
+    }
+}
+
+/// A table's columns of one role, in their order.
+pub fn columns(table: &Table, role: Role) -> Vec<Column> {
+    table.columns().into_iter().filter(|column| column.role == role).collect()
+}
+
+pub fn time_name(table: &Table) -> String {
+    columns(table, Role::Time).into_iter().map(|column| column.name).collect()
+}

@@ -1,0 +1,183 @@
+//! Finds the table in the first rows of a delimited file, and the row that names its columns.
+//!
+//! The rows of data are found first, by a column that holds times. The header is the row above
+//! them that looks most like names. Whatever lies between the two is read as data, so it is
+//! reported if it is none.
+
+use std::collections::BTreeMap;
+
+use super::rows::Row;
+use crate::error::{Error, Result};
+use crate::input::value::stamp::Stamp;
+use crate::input::value::time::{self, Unit};
+use crate::names::folded;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Empty,
+    Word,
+    Number,
+    /// A date, with or without a time of day, or a number of the size of a Unix time.
+    Time,
+}
+
+impl Class {
+    fn of(text: &str) -> Self {
+        match time::count(text) {
+            _ if text.is_empty() => Self::Empty,
+            _ if Stamp::parse(text).is_some_and(|stamp| stamp.day.is_some()) => Self::Time,
+            Some(number) if Unit::plausible(number).is_some() => Self::Time,
+            Some(_) => Self::Number,
+            None => Self::Word,
+        }
+    }
+}
+
+/// Whether a column with this name is likely to hold the rows' times.
+pub fn is_time_name(name: &str) -> bool {
+    const STEMS: [&str; 8] = ["time", "date", "epoch", "unix", "zeit", "datum", "fecha", "horodat"];
+    let name = folded(name);
+    ["t", "ts", "dt"].contains(&&*name)
+        || name.ends_with("_at")
+        || name
+            .split(|c: char| !c.is_alphabetic())
+            .any(|word| word == "ts" || STEMS.iter().any(|stem| word.starts_with(stem)))
+}
+
+/// One of a file's first rows.
+pub struct Sampled {
+    pub line: u64,
+    pub raw: String,
+    pub cells: Vec<String>,
+    classes: Vec<Class>,
+    used_width: usize,
+}
+
+impl Sampled {
+    pub fn new(row: &Row) -> Self {
+        Self {
+            line: row.line,
+            raw: row.raw.into(),
+            cells: row.cells().map(|cell| cell.text.into()).collect(),
+            classes: row.cells().map(|cell| Class::of(cell.text.trim())).collect(),
+            used_width: row.used_width(),
+        }
+    }
+
+    fn class(&self, column: usize) -> Class {
+        self.classes.get(column).copied().unwrap_or(Class::Empty)
+    }
+
+    fn count(&self, class: Class) -> usize {
+        self.classes.iter().filter(|found| **found == class).count()
+    }
+
+    fn typed(&self) -> usize {
+        self.count(Class::Number) + self.count(Class::Time)
+    }
+
+    fn names_a_time(&self, column: usize) -> bool {
+        self.cells.get(column).is_some_and(|name| is_time_name(name))
+    }
+}
+
+/// The first rows, split by one separator.
+pub struct Grid {
+    pub rows: Vec<Sampled>,
+    /// How many cells a row of data needs for its values.
+    pub width: usize,
+    /// The column that best tells data from other rows, and what it holds in data.
+    anchor: Option<(usize, Class)>,
+    /// The first row that is certainly data.
+    first_data: usize,
+}
+
+/// The key with the most votes.
+fn elect<K: Ord>(votes: impl Iterator<Item = (K, usize)>) -> Option<K> {
+    let mut tally = BTreeMap::new();
+    for (key, weight) in votes {
+        *tally.entry(key).or_insert(0) += weight;
+    }
+    tally.into_iter().rev().max_by_key(|(_, total)| *total).map(|(key, _)| key)
+}
+
+impl Grid {
+    pub fn new(rows: Vec<Sampled>) -> Self {
+        // Later rows weigh more, since titles and settings come first. So do times.
+        let weight = |index: usize, time: bool| (index + 1) * if time { 4 } else { 1 };
+        let typed = || rows.iter().enumerate().filter(|(_, row)| row.typed() > 0);
+        let usual = elect(typed().map(|(index, row)| (row.cells.len(), weight(index, row.count(Class::Time) > 0))));
+        let regular = || typed().filter(|(_, row)| Some(row.cells.len()) == usual);
+        let anchor = elect(regular().flat_map(|(index, row)| {
+            let cells = row.classes.iter().copied().enumerate().filter(|(_, class)| *class >= Class::Number);
+            cells.map(move |(column, class)| ((column, class), weight(index, class == Class::Time)))
+        }));
+        let widest = || rows.iter().map(|row| row.used_width).max();
+        let width = regular().map(|(_, row)| row.used_width).max().or_else(widest).unwrap_or(0);
+        let typical = elect(regular().map(|(index, row)| (row.typed(), index + 1))).unwrap_or(0);
+        let is_data = |row: &Sampled| {
+            anchor.is_some_and(|(column, class)| row.class(column) >= class)
+                && row.cells.len() >= width
+                && row.typed() >= typical.min(2)
+        };
+        let first_data = rows.iter().position(is_data).unwrap_or(rows.len());
+        Self { rows, width, anchor, first_data }
+    }
+
+    /// Higher if the separator is more likely to be the right one.
+    pub fn merit(&self) -> impl Ord + use<> {
+        let timed = self.width > 1 && matches!(self.anchor, Some((_, Class::Time)));
+        let named = self.width > 1 && self.candidates().any(|row| row.cells.len() >= self.width);
+        let typed = self.rows.get(self.first_data).map_or(0, Sampled::typed);
+        (timed, named, typed, self.width)
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = &Sampled> {
+        self.rows[..self.first_data].iter().filter(|row| {
+            row.cells.len() + 1 >= self.width
+                && row.count(Class::Word) > 0
+                && self.anchor.is_none_or(|(column, class)| row.class(column) < class)
+        })
+    }
+
+    /// The row that names the columns, if there is one.
+    pub fn header(&self) -> Result<Option<&Sampled>> {
+        let Some((column, _)) = self.anchor else {
+            return Ok(self.candidates().find(|row| row.used_width >= self.width));
+        };
+        let merit = |row: &Sampled| {
+            let names = row.classes.iter().take(self.width).filter(|class| **class != Class::Empty).count();
+            let shifted = row.cells.len() < self.width && column > 0 && row.names_a_time(column - 1);
+            let timed = (row.names_a_time(column) || shifted) && names * 2 > self.width;
+            (timed, row.used_width <= self.width, names, row.count(Class::Word).min(self.width))
+        };
+        let best = self.candidates().map(merit).max();
+        let tied: Vec<_> = self.candidates().filter(|row| Some(merit(row)) == best).collect();
+        match tied[..] {
+            [.., upper, lower] if upper.line + 1 == lower.line && upper.cells != lower.cells => {
+                Err(Error::failed(format!("lines {} and {} both look like the header", upper.line, lower.line))
+                    .hint("Say which it is with --header-line, and where the rows start with --data-line."))
+            }
+            _ => Ok(tied.last().copied()),
+        }
+    }
+
+    /// Whether a header that is one name short lacks the first name, as R and pandas write it.
+    pub fn lacks_first_name(&self, header: &Sampled) -> bool {
+        match self.anchor {
+            Some((0, Class::Time)) => !(0..header.cells.len()).any(|column| header.names_a_time(column)),
+            Some((column, Class::Time)) => {
+                let numbered = self.rows[self.first_data..].iter().all(|row| row.class(0) == Class::Number);
+                numbered && header.names_a_time(column - 1)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether the rows may be one cell too wide because a decimal comma was not quoted.
+    pub fn may_split_decimals(&self) -> bool {
+        let digits = |cell: &String| !cell.is_empty() && cell.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let split = |row: &Sampled| row.cells.windows(2).any(|pair| pair.iter().all(digits));
+        self.rows.get(self.first_data).is_some_and(split)
+    }
+}

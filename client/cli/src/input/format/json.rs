@@ -1,0 +1,124 @@
+//! Splits a line of JSON into one cell per key. Numbers stay text, so that no digit is lost.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::rows::{Cells, Form, MAX_COLUMNS, Span};
+use crate::error::Error;
+use crate::terminal::quoted;
+
+/// The keys seen so far. Each is a column.
+#[derive(Default, Clone)]
+pub struct Keys {
+    pub names: Vec<String>,
+    columns: HashMap<String, usize>,
+}
+
+impl Keys {
+    /// The column of `key`, which is most often `expected`.
+    fn column(&mut self, key: &str, expected: usize) -> usize {
+        if self.names.get(expected).is_some_and(|name| name == key) {
+            return expected;
+        }
+        self.columns.get(key).copied().unwrap_or_else(|| {
+            self.columns.insert(key.into(), self.names.len());
+            self.names.push(key.into());
+            self.names.len() - 1
+        })
+    }
+}
+
+pub fn split(line: &str, keys: &mut Keys, cells: &mut Cells) {
+    if line.trim().is_empty() {
+        return;
+    }
+    let known = keys.names.len();
+    let mut parser = serde_json::Deserializer::from_str(line);
+    let Err(error) = parser.deserialize_map(Object { line, keys, cells }).and_then(|()| parser.end()) else { return };
+    // A line that is cut off or garbled must not leave columns behind.
+    for key in keys.names.drain(known..) {
+        keys.columns.remove(&key);
+    }
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let fault = Error::failed(format!("not a JSON object, at character {}: {cause}", error.column().max(1)));
+    cells.fault = Some(fault.hint("JSON Lines has one whole object on each line, as `jq -c` writes them."));
+}
+
+struct Object<'a> {
+    line: &'a str,
+    keys: &'a mut Keys,
+    cells: &'a mut Cells,
+}
+
+impl<'de> Visitor<'de> for Object<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
+        let mut expected = 0;
+        while let Some(key) = map.next_key_seed(Key)? {
+            let column = self.keys.column(&key, expected);
+            expected = column + 1;
+            if self.cells.spans.len() <= column {
+                self.cells.spans.resize(column + 1, Span::default());
+            }
+            if column >= MAX_COLUMNS {
+                return Err(de::Error::custom("too many keys"));
+            }
+            if self.cells.spans[column].form != Form::Bare {
+                return Err(de::Error::custom(format_args!("the key {} is there twice", quoted(&key))));
+            }
+            let raw = map.next_value::<&RawValue>()?.get();
+            let start = raw.as_ptr().addr() - self.line.as_ptr().addr();
+            let whole = |form| Span { range: start..start + raw.len(), form, unescaped: false };
+            self.cells.spans[column] = match raw.as_bytes() {
+                b"null" => Span::default(),
+                [b'{' | b'[', ..] => whole(Form::JsonNested),
+                [b'"', ..] if raw.contains('\\') => {
+                    let text: String = serde_json::from_str(raw).map_err(de::Error::custom)?;
+                    let start = self.cells.unescaped.len();
+                    self.cells.unescaped.push_str(&text);
+                    Span { range: start..start + text.len(), form: Form::JsonString, unescaped: true }
+                }
+                [b'"', ..] => Span { range: start + 1..start + raw.len() - 1, ..whole(Form::JsonString) },
+                _ => whole(Form::JsonScalar),
+            };
+        }
+        Ok(())
+    }
+}
+
+/// A key, borrowed from the line unless it has escapes.
+struct Key;
+
+impl<'de> DeserializeSeed<'de> for Key {
+    type Value = Cow<'de, str>;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
+        parser.deserialize_str(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Key {
+    type Value = Cow<'de, str>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_borrowed_str<E>(self, key: &'de str) -> Result<Self::Value, E> {
+        Ok(key.into())
+    }
+
+    fn visit_str<E>(self, key: &str) -> Result<Self::Value, E> {
+        Ok(key.to_owned().into())
+    }
+}

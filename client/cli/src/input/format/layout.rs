@@ -1,0 +1,223 @@
+//! A file's syntax, its column names and where its rows are.
+
+use std::io::Read;
+
+use encoding_rs::Encoding;
+use indicatif::ProgressBar;
+
+use super::header::{Grid, Sampled};
+use super::rows::{Row, Rows, Step, Syntax};
+use super::source::Source;
+use crate::error::{Error, Result};
+use crate::formula;
+use crate::input::options::ReadOptions;
+use crate::terminal::{counted, quoted};
+
+/// How much of a file is looked at to find its layout and its time column.
+pub const SAMPLE_ROWS: usize = 1000;
+const SAMPLE_BYTES: usize = 2 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Layout {
+    /// `None` is UTF-8 for want of any other sign.
+    pub encoding: Option<&'static Encoding>,
+    pub syntax: Syntax,
+    /// The header's cells, some of which may be empty or the same. JSON Lines has none.
+    names: Vec<String>,
+    /// The header as it was written.
+    pub header: Option<String>,
+    pub data_line: u64,
+    pub notes: Vec<String>,
+}
+
+impl Layout {
+    pub fn detect(source: &Source, encoding: Option<&'static Encoding>, options: &ReadOptions) -> Result<Self> {
+        let sample = |separator| -> Result<Grid> {
+            let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, encoding, Syntax::Delimited(separator));
+            let (mut sampled, mut bytes) = (Vec::new(), 0);
+            let first = options.header_line.unwrap_or(0);
+            while sampled.len() < SAMPLE_ROWS
+                && (bytes < SAMPLE_BYTES || sampled.len() < 3)
+                && rows.advance()? == Step::Row
+            {
+                let row = rows.row();
+                if row.line == first || row.line >= first.max(options.header_line.and(options.data_line).unwrap_or(0)) {
+                    bytes += row.raw.len();
+                    sampled.push(Sampled::new(&row));
+                }
+            }
+            Ok(Grid::new(sampled))
+        };
+        let data_line = options.data_line.unwrap_or(1);
+        let mut layout =
+            Self { encoding, syntax: Syntax::JsonLines, names: Vec::new(), header: None, data_line, notes: Vec::new() };
+
+        let head = source.head(4096)?;
+        let head = encoding.unwrap_or(encoding_rs::UTF_8).decode(&head).0;
+        if options.separator.is_none() && is_json_lines(&head)? {
+            return Ok(layout);
+        }
+        let told = head.lines().next().and_then(|line| match line.trim_matches(['"', '\r']).as_bytes() {
+            [b's', b'e', b'p', b'=', separator] => Some(*separator),
+            _ => None,
+        });
+        let (separator, grid) = match options.separator.or(told) {
+            Some(separator) => (separator, sample(separator)?),
+            None => {
+                let mut best = (b',', sample(b',')?);
+                for separator in [b';', b'\t', b'|', b' '] {
+                    // Spaces are inside too many values to compete with a real separator.
+                    if (separator != b' ' || best.1.width < 2)
+                        && let Ok(grid) = sample(separator)
+                        && grid.merit() > best.1.merit()
+                    {
+                        best = (separator, grid);
+                    }
+                }
+                best
+            }
+        };
+        layout.syntax = Syntax::Delimited(separator);
+        layout.name_columns(&grid, options)?;
+        Ok(layout)
+    }
+
+    fn name_columns(&mut self, grid: &Grid, options: &ReadOptions) -> Result<()> {
+        let first = grid.rows.first().ok_or_else(|| match options.header_line {
+            Some(line) => Error::failed(format!("the input ends before line {line}")),
+            None => Error::failed("the input is empty"),
+        })?;
+        let header = match options.header_line {
+            Some(line) if first.line == line => Some(first),
+            Some(line) => return Err(Error::failed(format!("line {line} is empty, so it is not the header"))),
+            None => grid.header()?,
+        };
+        self.names.clone_from(&options.columns);
+        let Some(header) = header else {
+            let missing = Error::failed("found no header that names the columns")
+                .detail(format!("Line {} is {}.", first.line, quoted(&first.raw)))
+                .hint("Name the columns with --columns time,a,b, or point to the header with --header-line.");
+            return if self.names.is_empty() { Err(missing) } else { Ok(()) };
+        };
+        self.header = Some(header.raw.clone());
+        self.data_line = options.data_line.unwrap_or(0).max(header.line + 1);
+        if first.line < header.line {
+            let above = counted(header.line - 1, "line");
+            self.notes.push(format!("the header is on line {}; left out the {above} above it", header.line));
+        }
+        if !self.names.is_empty() {
+            self.notes.push(format!("--columns replaces the names on line {}", header.line));
+            return Ok(());
+        }
+
+        let name =
+            |cell: &String| formula::unguarded(cell).filter(|_| !options.exact).unwrap_or(cell).trim().to_owned();
+        self.names = header.cells.iter().map(name).collect();
+        if let Some(first) = self.names.first_mut()
+            && let Some(name) = first.strip_prefix("# ")
+        {
+            *first = name.into();
+        }
+        if self.names.len() + 1 == grid.width && grid.lacks_first_name(header) {
+            self.notes.push("the header is one name short; the first column is taken to be the unnamed one".into());
+            self.names.insert(0, String::new());
+        } else if self.names.len() < grid.width {
+            let names = counted(self.names.len() as u64, "name");
+            let error = Error::failed(format!(
+                "the header on line {} has {names}, but the rows have {} cells",
+                header.line, grid.width
+            ));
+            let split = self.syntax == Syntax::Delimited(b',') && grid.may_split_decimals();
+            let error =
+                if split { error.detail("If 12,5 is one number, the file needs quotes or semicolons.") } else { error };
+            return Err(error.hint("Name every column with --columns."));
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        let syntax = match self.syntax {
+            Syntax::JsonLines => "JSON Lines".into(),
+            Syntax::Delimited(b',') => "comma-separated".into(),
+            Syntax::Delimited(b';') => "semicolon-separated".into(),
+            Syntax::Delimited(b'\t') => "tab-separated".into(),
+            Syntax::Delimited(b' ') => "space-separated".into(),
+            Syntax::Delimited(other) => format!("separated by {}", char::from(other)),
+        };
+        format!("{syntax}, {}", self.encoding.map_or("UTF-8", Encoding::name))
+    }
+
+    /// Starts a pass over the rows of data.
+    pub fn read(&self, input: Box<dyn Read>) -> Data {
+        let needed = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        Data { rows: Rows::new(input, self.encoding, self.syntax), layout: self.clone(), needed, repeated_headers: 0 }
+    }
+}
+
+fn is_json_lines(head: &str) -> Result<bool> {
+    let preamble = |line: &&str| line.is_empty() || ["//", "#", "```"].iter().any(|start| line.starts_with(start));
+    let mut lines = head.split(['\n', '\r']).map(str::trim).skip_while(preamble);
+    let (first, second) = (lines.next().unwrap_or(""), lines.find(|line| !line.is_empty()).unwrap_or(""));
+    let opens = |bracket, inner: &[char]| {
+        first
+            .strip_prefix(bracket)
+            .is_some_and(|rest| if rest.is_empty() { second } else { rest.trim_start() }.starts_with(inner))
+    };
+    if opens('[', &['{', '[']) {
+        return Err(
+            Error::failed("the input is one JSON array, not JSON Lines").hint("Pipe it in through `jq -c '.[]'`.")
+        );
+    }
+    Ok(opens('{', &['"', '}', '\'']))
+}
+
+/// A pass over the rows of data.
+pub struct Data {
+    rows: Rows,
+    layout: Layout,
+    /// The width up to the last named column.
+    needed: usize,
+    /// How often the header came again, as it does in files that were joined.
+    pub repeated_headers: u64,
+}
+
+impl Data {
+    pub fn advance(&mut self) -> Result<Step> {
+        loop {
+            let step = self.rows.advance()?;
+            if step != Step::Row {
+                return Ok(step);
+            }
+            let row = self.rows.row();
+            if row.line < self.layout.data_line {
+                continue;
+            }
+            if self.layout.header.as_deref() == Some(row.raw.strip_prefix('\u{feff}').unwrap_or(row.raw)) {
+                self.repeated_headers += 1;
+                continue;
+            }
+            let (width, names) = (row.width(), self.layout.names.len());
+            let misfit = width < self.needed || (width > names && row.used_width() > names);
+            if misfit && self.layout.syntax != Syntax::JsonLines && row.fault().is_none() {
+                let cells = counted(width as u64, "cell");
+                let fault = Error::failed(format!("{} has {cells}, but the file has {names} columns", quoted(row.raw)));
+                self.rows.reject(fault);
+            }
+            return Ok(Step::Row);
+        }
+    }
+
+    #[inline]
+    pub fn row(&self) -> Row<'_> {
+        self.rows.row()
+    }
+
+    /// The columns' names as the file has them. Those of JSON Lines grow during the pass.
+    pub fn names(&self) -> &[String] {
+        if self.layout.syntax == Syntax::JsonLines { &self.rows.keys.names } else { &self.layout.names }
+    }
+
+    pub fn damaged(&self) -> bool {
+        self.rows.damaged()
+    }
+}

@@ -1,0 +1,267 @@
+//! Reads rows of cells from either format, with no allocation per row.
+
+use std::io::{ErrorKind, Read};
+use std::ops::Range;
+
+use encoding_rs::Encoding;
+
+use super::encoding::{DAMAGE, Text};
+use super::json::Keys;
+use super::source::read_error;
+use super::{delimited, json};
+use crate::error::{Error, Result};
+
+/// The most bytes in a row, and so in a cell.
+pub const MAX_ROW: usize = 16 << 20;
+/// The most columns in a file, skipped ones included.
+pub const MAX_COLUMNS: usize = 16_384;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Syntax {
+    Delimited(u8),
+    JsonLines,
+}
+
+/// How a cell was written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Form {
+    #[default]
+    Bare,
+    Quoted,
+    JsonString,
+    /// A JSON number, `true` or `false`.
+    JsonScalar,
+    /// A JSON object or array.
+    JsonNested,
+}
+
+/// A cell without its quotes and the spaces around it. The default, bare and empty, is no value.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Cell<'a> {
+    pub text: &'a str,
+    pub form: Form,
+}
+
+/// Where a cell's text is: in the row as written, or else in [`Cells::unescaped`].
+#[derive(Debug, Clone, Default)]
+pub struct Span {
+    pub range: Range<usize>,
+    pub form: Form,
+    pub unescaped: bool,
+}
+
+/// What a format's splitter found in one row.
+#[derive(Default)]
+pub struct Cells {
+    pub spans: Vec<Span>,
+    pub unescaped: String,
+    /// Why the row is malformed, if it is.
+    pub fault: Option<Error>,
+}
+
+pub struct Row<'a> {
+    /// The line on which the row starts, from 1.
+    pub line: u64,
+    /// The row as written, without its line end.
+    pub raw: &'a str,
+    cells: &'a Cells,
+}
+
+impl<'a> Row<'a> {
+    pub fn width(&self) -> usize {
+        self.cells.spans.len()
+    }
+
+    /// The width without the empty cells at the end.
+    #[inline]
+    pub fn used_width(&self) -> usize {
+        self.cells.spans.iter().rposition(|span| !span.range.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    #[inline(always)]
+    pub fn cell(&self, column: usize) -> Cell<'a> {
+        self.cells.spans.get(column).map_or_else(Cell::default, |span| {
+            let text = if span.unescaped { &self.cells.unescaped } else { self.raw };
+            Cell { text: &text[span.range.clone()], form: span.form }
+        })
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = Cell<'a>> {
+        (0..self.width()).map(|column| self.cell(column))
+    }
+
+    pub fn fault(&self) -> Option<&'a Error> {
+        self.cells.fault.as_ref()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Row,
+    /// A live feed has no whole row to give at the moment.
+    Idle,
+    End,
+}
+
+pub struct Rows {
+    text: Text,
+    syntax: Syntax,
+    /// The columns of JSON Lines, which grow as rows bring new keys.
+    pub keys: Keys,
+    cells: Cells,
+    /// The bytes of the current row, and of it with its line end.
+    length: usize,
+    taken: usize,
+    line: u64,
+    next_line: u64,
+    /// The last row ended in CR, so a LF that comes next belongs to it.
+    after_cr: bool,
+}
+
+impl Rows {
+    pub fn new(input: Box<dyn Read>, encoding: Option<&'static Encoding>, syntax: Syntax) -> Self {
+        Self {
+            text: Text::new(input, encoding),
+            syntax,
+            keys: Keys::default(),
+            cells: Cells::default(),
+            length: 0,
+            taken: 0,
+            line: 0,
+            next_line: 1,
+            after_cr: false,
+        }
+    }
+
+    /// Moves to the next row that is not empty.
+    pub fn advance(&mut self) -> Result<Step> {
+        loop {
+            self.text.take(std::mem::take(&mut self.taken));
+            if self.after_cr && !self.text.rest().is_empty() {
+                self.after_cr = false;
+                self.text.take(usize::from(self.text.rest().starts_with('\n')));
+            }
+            if self.text.ended && self.text.rest().is_empty() {
+                return Ok(Step::End);
+            }
+            if self.split()? {
+                if self.cells.fault.is_some() || self.row().used_width() > 0 {
+                    return Ok(Step::Row);
+                }
+                continue;
+            }
+            match self.text.fill() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Step::Idle),
+                other => other.map_err(read_error)?,
+            }
+        }
+    }
+
+    #[inline]
+    pub fn row(&self) -> Row<'_> {
+        Row { line: self.line, raw: &self.text.rest()[..self.length], cells: &self.cells }
+    }
+
+    /// Whether any bytes so far could not be decoded.
+    pub fn damaged(&self) -> bool {
+        self.text.damaged
+    }
+
+    pub fn reject(&mut self, fault: Error) {
+        self.cells.fault = Some(fault);
+    }
+
+    /// Splits off a row, if the text holds a whole one.
+    fn split(&mut self) -> Result<bool> {
+        let (rest, ended, cells) = (self.text.rest(), self.text.ended, &mut self.cells);
+        cells.spans.clear();
+        cells.unescaped.clear();
+        cells.fault = None;
+        let found = match self.syntax {
+            Syntax::Delimited(separator) => delimited::split(rest, ended, separator, cells),
+            Syntax::JsonLines => line_end(rest, ended).map(|end| {
+                json::split(&rest[..end], &mut self.keys, cells);
+                (end, 1)
+            }),
+        };
+        let too = |what| Err(Error::failed(format!("line {}: {what}", self.next_line)));
+        if found.map_or(rest.len(), |(length, _)| length) > MAX_ROW {
+            return too(format!("the row is longer than the limit of {} MiB", MAX_ROW >> 20));
+        }
+        if cells.spans.len() > MAX_COLUMNS {
+            return too(format!("there are more columns than the limit of {MAX_COLUMNS}"));
+        }
+        let Some((length, lines)) = found else { return Ok(false) };
+        if self.text.damaged && rest[..length].contains(DAMAGE) {
+            cells.fault = Some(
+                Error::failed("the row has bytes that are not valid in the file's encoding")
+                    .hint("If the encoding is another, name it with --encoding."),
+            );
+        }
+        self.after_cr = rest[length..].starts_with('\r');
+        (self.length, self.taken) = (length, rest.len().min(length + 1));
+        (self.line, self.next_line) = (self.next_line, self.next_line + lines);
+        Ok(true)
+    }
+}
+
+/// The length of the first line, or `None` if more of it may come.
+pub fn line_end(text: &str, ended: bool) -> Option<usize> {
+    memchr::memchr2(b'\n', b'\r', text.as_bytes()).or(ended.then_some(text.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Hands out a byte at a time, so that every row, line end and character is cut everywhere.
+    struct Trickle(&'static [u8]);
+
+    impl Read for Trickle {
+        fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+            self.0.read(&mut buffer[..1])
+        }
+    }
+
+    fn read(text: &'static str, syntax: Syntax) -> Vec<String> {
+        let [whole, trickled] =
+            [Box::new(text.as_bytes()) as Box<dyn Read>, Box::new(Trickle(text.as_bytes()))].map(|input| {
+                let (mut rows, mut seen) = (Rows::new(input, None, syntax), Vec::new());
+                while rows.advance().unwrap() == Step::Row {
+                    let row = rows.row();
+                    let cells: Vec<_> = row.cells().map(|cell| cell.text).collect();
+                    seen.push(format!("{}:{}", row.line, row.fault().map_or(cells.join("|"), |_| "bad".into())));
+                }
+                seen
+            });
+        assert_eq!(whole, trickled);
+        whole
+    }
+
+    #[test]
+    fn lines_are_counted_through_every_kind_of_line_end() {
+        let text = "\u{feff}a,é\r\n\r\n , \n\"x\r\ny\",2\rlast,3";
+        assert_eq!(read(text, Syntax::Delimited(b',')), ["1:a|é", "4:x\r\ny|2", "6:last|3"]);
+    }
+
+    #[test]
+    fn quotes_keep_separators_and_spaces() {
+        let text = "a , \" b, \"\"c\"\" \" ,5\" disk,\"\"\n";
+        assert_eq!(read(text, Syntax::Delimited(b',')), ["1:a| b, \"c\" |5\" disk|"]);
+        assert_eq!(read("a\t\t\"b\"\t\n", Syntax::Delimited(b'\t')), ["1:a||b|"]);
+        assert_eq!(read("  a   \"b c\" d \n", Syntax::Delimited(b' ')), ["1:a|b c|d"]);
+    }
+
+    #[test]
+    fn a_stray_quote_spoils_only_its_own_line() {
+        let text = "1,\"open\n2,b\n3,\"c\"\n4,\"open\n5,e";
+        assert_eq!(read(text, Syntax::Delimited(b',')), ["1:bad", "2:2|b", "3:3|c", "4:bad", "5:5|e"]);
+    }
+
+    #[test]
+    fn json_keys_keep_their_columns() {
+        let text =
+            "{\"a\":1.50,\"b\":\"x\\ny\"}\n \n{\"c\":[1, 2],\"b\":null,\"\\u0061\":true}\n{\"a\":1,\"a\":2}\n[1]";
+        assert_eq!(read(text, Syntax::JsonLines), ["1:1.50|x\ny", "3:true||[1, 2]", "4:bad", "5:bad"]);
+    }
+}

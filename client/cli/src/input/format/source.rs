@@ -1,0 +1,114 @@
+//! Input that can be read more than once: a file, or a copy of what came through a pipe.
+
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use flate2::read::MultiGzDecoder;
+use indicatif::ProgressBar;
+
+use crate::error::{Error, Result};
+
+pub const GZIP: &[u8] = b"\x1f\x8b";
+
+/// How formats begin that people take for text files, and what to do with each.
+const OTHER_FORMATS: [(&[u8], &str, &str); 7] = [
+    (b"PK\x03\x04", "a ZIP archive or a spreadsheet", "Unpack it, or save the sheet as CSV."),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook", "Save the sheet as CSV."),
+    (b"PAR1\x15", "a Parquet file", "Convert it to CSV or JSON Lines."),
+    (b"SQLite format 3\0", "an SQLite database", "Pipe in the output of `sqlite3 -csv -header`."),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", "Pipe it in through `zstd -dc`."),
+    (b"\xfd7zXZ\0", "compressed with xz", "Pipe it in through `xz -dc`."),
+    (b"BZh91AY", "compressed with bzip2", "Pipe it in through `bzip2 -dc`."),
+];
+
+pub enum Source {
+    /// The length is fixed at opening, so that every pass sees the same rows of a growing file.
+    File {
+        file: Arc<File>,
+        start: u64,
+        end: u64,
+    },
+    Memory(Arc<[u8]>),
+}
+
+/// Opens `path`, where `-` is standard input.
+pub fn open(path: &Path) -> Result<File> {
+    let file = if path == "-" { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+    file.map_err(|error| Error::failed(format!("cannot open {}: {error}", path.display())))
+}
+
+pub fn read_error(error: io::Error) -> Error {
+    Error::failed(format!("cannot read the input: {error}"))
+}
+
+impl Source {
+    pub fn new(mut file: File) -> Result<Self> {
+        let metadata = file.metadata().map_err(read_error)?;
+        if metadata.is_file() {
+            let start = file.stream_position().map_err(read_error)?;
+            return Ok(Self::File { file: file.into(), start, end: metadata.len().max(start) });
+        }
+        let copied = tempfile::tempfile().and_then(|mut copy| Ok((io::copy(&mut file, &mut copy)?, copy)));
+        let (end, copy) = copied.map_err(|error| match error.kind() {
+            io::ErrorKind::IsADirectory => read_error(error),
+            _ => read_error(error).hint("Piped input is first copied to TMPDIR, which needs room for it."),
+        })?;
+        Ok(Self::File { file: copy.into(), start: 0, end })
+    }
+
+    /// The number of bytes that a pass reads, before any decompression.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::File { start, end, .. } => end - start,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Starts a pass over the decompressed bytes.
+    pub fn read(&self, progress: &ProgressBar) -> Result<Box<dyn Read>> {
+        let mut magic = Vec::new();
+        self.stored_bytes().take(16).read_to_end(&mut magic).map_err(read_error)?;
+        if let Some((_, what, hint)) = OTHER_FORMATS.iter().find(|(start, ..)| magic.starts_with(start)) {
+            return Err(Error::failed(format!("the input is {what}")).hint(*hint));
+        }
+        let bytes = progress.wrap_read(self.stored_bytes());
+        Ok(if magic.starts_with(GZIP) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
+    }
+
+    /// At most `limit` decompressed bytes from the start.
+    pub fn head(&self, limit: usize) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        self.read(&ProgressBar::hidden())?.take(limit as u64).read_to_end(&mut head).map_err(read_error)?;
+        Ok(head)
+    }
+
+    fn stored_bytes(&self) -> Box<dyn Read> {
+        match self {
+            Self::File { file, start, end } => Box::new(Stretch { file: file.clone(), at: *start, end: *end }),
+            Self::Memory(bytes) => Box::new(Cursor::new(bytes.clone())),
+        }
+    }
+}
+
+/// A part of a file, with a position of its own.
+struct Stretch {
+    file: Arc<File>,
+    at: u64,
+    end: u64,
+}
+
+impl Read for Stretch {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = (self.end - self.at).min(buffer.len() as u64) as usize;
+        let read = self.file.read_at(&mut buffer[..wanted], self.at)?;
+        if read == 0 && wanted > 0 {
+            return Err(io::Error::other("the file became shorter while it was being read"));
+        }
+        self.at += read as u64;
+        Ok(read)
+    }
+}

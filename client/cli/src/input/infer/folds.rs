@@ -1,0 +1,167 @@
+//! Tells the two passes through a repeated hour apart, by the order of a stream's rows.
+//!
+//! A *visit* is a run of a stream's rows inside one repeated hour. It is settled if its times go
+//! back exactly once, or if it is one time twice over, as in hourly data.
+
+use std::cmp::Ordering;
+
+use foldhash::HashMap;
+
+use crate::input::options::Pass;
+use crate::input::value::time::Moment;
+
+/// A visit whose rows from line `turn` on belong to the other pass.
+#[derive(Debug, Clone, Copy)]
+struct Settled {
+    first: u64,
+    turn: u64,
+    last: u64,
+    newest_first: bool,
+}
+
+struct Visit {
+    /// Where the stream was before the visit.
+    before: Option<i64>,
+    /// The first and the latest time, both read as the earlier pass.
+    start: i64,
+    time: i64,
+    /// How far the clocks went back.
+    shift: i64,
+    first: u64,
+    last: u64,
+    /// How many steps went forward and backward, with the line of the latest of each.
+    forward: (u64, u64),
+    backward: (u64, u64),
+    /// The rows' lines, as long as all have the same time.
+    level: Vec<u64>,
+}
+
+impl Visit {
+    fn settle(&self, after: Option<i64>) -> Option<Settled> {
+        let from_later = self.before.map(|before| before > self.start);
+        let to_earlier = after.map(|after| after < self.start);
+        let newest_first = match (from_later, to_earlier) {
+            (Some(entry), Some(exit)) if entry != exit => return None,
+            (Some(newest_first), _) | (_, Some(newest_first)) => newest_first,
+            (None, None) => self.backward.0 > self.forward.0.max(1),
+        };
+        let turn = match if newest_first { self.forward } else { self.backward } {
+            (1, line) => line,
+            (0, _) if !self.level.is_empty() && self.level.len().is_multiple_of(2) => self.level[self.level.len() / 2],
+            _ => return None,
+        };
+        Some(Settled { first: self.first, turn, last: self.last, newest_first })
+    }
+}
+
+#[derive(Default)]
+struct Stream {
+    time: Option<i64>,
+    visit: Option<Visit>,
+    settled: Vec<Settled>,
+}
+
+impl Stream {
+    fn leave(&mut self, after: Option<i64>) {
+        self.settled.extend(self.visit.take().and_then(|visit| visit.settle(after)));
+    }
+}
+
+/// The most rows with one and the same time that are split between the passes.
+const MAX_LEVEL: usize = 10_000;
+
+#[derive(Default)]
+pub struct Folds(HashMap<u64, Stream>);
+
+impl Folds {
+    /// Takes the rows of the whole file, in its order.
+    pub fn add(&mut self, stream: u64, line: u64, moment: Moment) {
+        let stream = self.0.entry(stream).or_default();
+        let (Moment::At(time) | Moment::Repeated { earlier: time, .. }) = moment;
+        match (moment, &mut stream.visit) {
+            (Moment::At(_), _) => stream.leave(Some(time)),
+            (_, Some(visit)) if (time - visit.start).abs() < visit.shift => {
+                match time.cmp(&visit.time) {
+                    Ordering::Greater => visit.forward = (visit.forward.0 + 1, line),
+                    Ordering::Less => visit.backward = (visit.backward.0 + 1, line),
+                    Ordering::Equal => {}
+                }
+                let level = time == visit.time && (1..MAX_LEVEL).contains(&visit.level.len());
+                if level {
+                    visit.level.push(line)
+                } else {
+                    visit.level.clear()
+                }
+                (visit.time, visit.last) = (time, line);
+            }
+            (Moment::Repeated { later, .. }, _) => {
+                stream.leave(Some(time));
+                stream.visit = Some(Visit {
+                    before: stream.time,
+                    start: time,
+                    time,
+                    shift: later - time,
+                    first: line,
+                    last: line,
+                    forward: (0, 0),
+                    backward: (0, 0),
+                    level: vec![line],
+                });
+            }
+        }
+        stream.time = Some(time);
+    }
+
+    pub fn finish(mut self) -> Self {
+        self.0.values_mut().for_each(|stream| stream.leave(None));
+        self
+    }
+
+    /// The pass of the row on `line`, if the order of the rows shows it.
+    pub fn pass(&self, stream: u64, line: u64) -> Option<Pass> {
+        let settled = &self.0.get(&stream)?.settled;
+        let visit =
+            settled.get(settled.partition_point(|visit| visit.last < line)).filter(|visit| visit.first <= line)?;
+        Some(if (line >= visit.turn) == visit.newest_first { Pass::Earlier } else { Pass::Later })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Minutes from 120 to 179 are shown twice. The result has a letter for each such row.
+    fn passes(minutes: &[i64]) -> String {
+        let repeated = |minute: &i64| (120..180).contains(minute);
+        let mut folds = Folds::default();
+        for (line, &minute) in (1..).zip(minutes) {
+            let moment = match minute {
+                ..120 => Moment::At(minute),
+                180.. => Moment::At(minute + 60),
+                _ => Moment::Repeated { earlier: minute, later: minute + 60 },
+            };
+            folds.add(0, line, moment);
+        }
+        let folds = folds.finish();
+        let letter = |line| folds.pass(0, line).map_or('?', |pass| if pass == Pass::Earlier { 'e' } else { 'l' });
+        (1..).zip(minutes).filter(|(_, minute)| repeated(minute)).map(|(line, _)| letter(line)).collect()
+    }
+
+    #[test]
+    fn the_order_of_rows_settles_the_pass() {
+        assert_eq!(passes(&[90, 120, 150, 120, 150, 180]), "eell");
+        assert_eq!(passes(&[180, 150, 120, 150, 120, 90]), "llee");
+        assert_eq!(passes(&[60, 120, 120, 180]), "el");
+        assert_eq!(passes(&[180, 120, 120, 60]), "le");
+        assert_eq!(passes(&[120, 150, 150, 120]), "eeel");
+        assert_eq!(passes(&[60, 120, 120, 180, 60, 120, 120, 180]), "elel");
+    }
+
+    #[test]
+    fn anything_else_stays_open() {
+        assert_eq!(passes(&[90, 150, 180]), "?");
+        assert_eq!(passes(&[90, 120, 150, 180]), "??");
+        assert_eq!(passes(&[90, 120, 120, 150, 150, 180]), "????");
+        assert_eq!(passes(&[90, 150, 120, 60]), "??");
+    }
+}

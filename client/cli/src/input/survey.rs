@@ -1,0 +1,152 @@
+//! The first pass over a file.
+
+use indicatif::ProgressBar;
+
+use super::format::encoding;
+use super::format::layout::{Layout, SAMPLE_ROWS};
+use super::format::rows::{Form, Row, Step, Syntax};
+use super::format::source::Source;
+use super::infer::column::ColumnSurvey;
+use super::infer::plan::{self, Plan, Planner, Stored};
+use super::infer::time::{self, Candidate, TimeColumns, TimeSurvey};
+use super::options::ReadOptions;
+use crate::error::{Error, Result};
+use crate::names;
+use crate::terminal::{counted, listed, quoted};
+
+pub struct Survey {
+    pub layout: Layout,
+    /// The columns' names as the file has them.
+    pub names: Vec<String>,
+    pub time: TimeColumns,
+    pub times: TimeSurvey,
+    columns: Vec<ColumnSurvey>,
+    /// Every cell is in quotes, so `""` is the file's only way to write NULL.
+    pub all_quoted: bool,
+    pub notes: Vec<String>,
+}
+
+impl Survey {
+    /// Returns `None` if the file has a header and no rows.
+    pub fn run(
+        source: &Source,
+        options: &ReadOptions,
+        stored: &Stored,
+        progress: &ProgressBar,
+    ) -> Result<Option<Self>> {
+        let head = source.head(1 << 16)?;
+        let encoding = encoding::declared(&head)?.or(options.encoding);
+        let legacy = || encoding::legacy(source.read(&ProgressBar::hidden())?).map(Some);
+        // An error with no length is a character that the head cuts in two.
+        let encoding = match str::from_utf8(&head) {
+            Err(error) if encoding.is_none() && error.error_len().is_some() => legacy()?,
+            _ => encoding,
+        };
+        let layout = Layout::detect(source, encoding, options)?;
+        let Some(mut survey) = Self::start(source, layout, options, stored)? else { return Ok(None) };
+        if !survey.read(source, options, progress)? {
+            progress.reset();
+            let layout = Layout::detect(source, legacy()?, options)?;
+            let Some(again) = Self::start(source, layout, options, stored)? else { return Ok(None) };
+            survey = again;
+            survey.read(source, options, progress)?;
+        }
+        Ok(Some(survey))
+    }
+
+    /// Finds the time in the first rows.
+    fn start(source: &Source, layout: Layout, options: &ReadOptions, stored: &Stored) -> Result<Option<Self>> {
+        let mut data = layout.read(source.read(&ProgressBar::hidden())?);
+        let (mut candidates, mut good, mut first_fault) = (Vec::new(), 0, None);
+        while good < SAMPLE_ROWS && data.advance()? == Step::Row {
+            let row = data.row();
+            if let Some(fault) = row.fault() {
+                first_fault.get_or_insert_with(|| fault.clone().at(format_args!("line {}", row.line)));
+                continue;
+            }
+            good += 1;
+            candidates.resize(data.names().len(), Candidate::default());
+            candidates
+                .iter_mut()
+                .zip(row.cells())
+                .for_each(|(candidate, cell)| candidate.add(cell.text, options.time_format.as_deref()));
+        }
+        if good == 0 {
+            return first_fault.map_or(Ok(None), Err);
+        }
+
+        let wishes = plan::wishes(data.names(), layout.syntax != Syntax::JsonLines, options, stored)?;
+        let (labels, renamed): (Vec<_>, Vec<_>) = wishes.iter().map(|wish| (wish.label.clone(), &wish.name)).unzip();
+        let mut notes = layout.notes.clone();
+        let time = match &options.time {
+            Some(flag) => TimeColumns::named(&labels, flag).map_err(|error| error.at("--time"))?,
+            None => {
+                let known = stored.time.as_ref().and_then(|name| names::position(&renamed, name));
+                let kept = |name| stored.tags.iter().chain(&stored.fields).any(|(stored, _)| stored == name);
+                let free = |column: usize| !wishes[column].skip && !wishes[column].tag && !kept(renamed[column]);
+                time::choose(&labels, &candidates, free, known, &mut notes)?
+            }
+        };
+        let repeated = labels.iter().zip(data.names()).filter(|(label, name)| label != name && !name.is_empty());
+        let repeated = listed(repeated.map(|(label, _)| label));
+        if !repeated.is_empty() {
+            notes.push(format!("the header repeats names; the later columns are called {repeated}"));
+        }
+        let (names, times) = (data.names().to_vec(), TimeSurvey::default());
+        Ok(Some(Self { layout, names, time, times, columns: Vec::new(), all_quoted: true, notes }))
+    }
+
+    /// Surveys every row. Returns false if the file was taken for UTF-8 and proves not to be.
+    fn read(&mut self, source: &Source, options: &ReadOptions, progress: &ProgressBar) -> Result<bool> {
+        let mut data = self.layout.read(source.read(progress)?);
+        let (mut joined, told) = (String::new(), options.time_format.is_some());
+        while data.advance()? == Step::Row {
+            if data.damaged() && self.layout.encoding.is_none() {
+                return Ok(false);
+            }
+            // A row without a time, such as one of units or totals, says nothing about the others.
+            let row = data.row();
+            if row.fault().is_none() && (told || self.times.add(row.line, self.time.text(&row, &mut joined))) {
+                self.add(&row, data.names(), options);
+            }
+        }
+        self.learn_names(data.names());
+        if data.repeated_headers > 0 {
+            self.notes.push(format!("left out {} of the header", counted(data.repeated_headers, "repetition")));
+        }
+        Ok(true)
+    }
+
+    /// Takes in the cells of a row, other than its time.
+    #[inline]
+    pub fn add(&mut self, row: &Row, names: &[String], options: &ReadOptions) {
+        self.learn_names(names);
+        for (index, (column, cell)) in self.columns.iter_mut().zip(row.cells()).enumerate() {
+            self.all_quoted &= cell.form == Form::Quoted;
+            if !self.time.0.contains(&index) && !options.nulls.iter().any(|null| null == cell.text) {
+                column.add(row.line, cell);
+            }
+        }
+    }
+
+    #[inline]
+    fn learn_names(&mut self, names: &[String]) {
+        if names.len() > self.names.len() {
+            self.names = names.to_vec();
+        }
+        self.columns.resize_with(self.names.len(), ColumnSurvey::default);
+    }
+
+    /// Decides where the columns go. If the input is `live`, more rows and keys may come.
+    pub fn plan(&self, options: &ReadOptions, stored: &Stored, live: bool) -> Result<Plan> {
+        let wishes = plan::wishes(&self.names, !live || self.layout.syntax != Syntax::JsonLines, options, stored)?;
+        let is = |wish: &plan::Wish, tag| {
+            [&wish.label, &wish.name].iter().any(|name| names::folded(name) == names::folded(tag))
+        };
+        if let Some(tag) = options.tags.iter().find(|tag| !wishes.iter().any(|wish| is(wish, tag))) {
+            return Err(Error::usage(format!("--tag: the first rows have no column {}", quoted(tag))));
+        }
+        let (surveys, time, syntax) = (&self.columns[..], &self.time, self.layout.syntax);
+        Planner { wishes: &wishes, surveys, time, stored, options, syntax, live }.plan()
+    }
+}

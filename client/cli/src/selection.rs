@@ -1,0 +1,109 @@
+//! The flags that choose rows and columns, which `query` and `export` share.
+
+use jiff::tz::TimeZone;
+use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
+
+use crate::context::columns;
+use crate::error::{Error, Result};
+use crate::input::value::boolean;
+use crate::input::value::stamp::Stamp;
+use crate::input::value::time::{self, Moment, Notation, TimeReader, Unit, parse_zone};
+use crate::names;
+use crate::terminal::quoted;
+
+#[derive(clap::Args)]
+pub struct Filter {
+    /// The first time to include: 2025-01-31, 2025-01-31T08:00Z, now or now-6h
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// The first time to leave out
+    #[arg(long, value_name = "TIME")]
+    to: Option<String>,
+    /// Only streams with this tag; of several values for one tag, any will do
+    #[arg(long = "where", value_name = "TAG=VALUE")]
+    tags: Vec<String>,
+    /// The zone of --from, --to, buckets and printed times [default: UTC]
+    #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
+    pub timezone: Option<TimeZone>,
+}
+
+impl Filter {
+    pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+        let now = Timestamp::now();
+        let bound = |flag: &str, text: &Option<String>| {
+            let hint = "Write it like 2025-01-31, 2025-01-31T08:00:00+01:00, now or now-6h.";
+            let usage = |error: Error| Error::usage(format!("{flag}: {}", error.message)).hint(hint);
+            text.as_deref().map(|text| self.time(text, now).map_err(usage)).transpose()
+        };
+        let (from, to) = (bound("--from", &self.from)?, bound("--to", &self.to)?);
+        if from.zip(to).is_some_and(|(from, to)| from > to) {
+            return Err(Error::usage("--from is after --to"));
+        }
+        let mut selection =
+            Selection::all().from(from.unwrap_or(Timestamp::STORABLE.start)).to(to.unwrap_or(Timestamp::STORABLE.end));
+
+        let tags = columns(table, Role::Tag);
+        let mut values = vec![Vec::new(); tags.len()];
+        for flag in &self.tags {
+            let (tag, text) = names::assignment(&names_of(&tags), flag, "tag").map_err(|error| error.at("--where"))?;
+            values[tag].extend(tag_values(&tags[tag], text)?);
+        }
+        for (tag, values) in tags.iter().zip(values).filter(|(_, values)| !values.is_empty()) {
+            selection = selection.tag(&tag.name, values);
+        }
+        Ok(selection)
+    }
+
+    fn time(&self, text: &str, now: Timestamp) -> Result<Timestamp> {
+        if text == "now" {
+            return Ok(now);
+        }
+        if let Some(ago) = text.strip_prefix("now-") {
+            let ago = i64::try_from(timecrypt::parse_duration(ago)?.as_micros()).unwrap_or(i64::MAX);
+            return Ok(Timestamp::from_micros(now.micros().saturating_sub(ago)));
+        }
+        let unit = time::count(text).filter(|_| Stamp::parse(text).is_none()).and_then(Unit::plausible);
+        let notation = unit.map_or(Notation::Written, Notation::Count);
+        match (TimeReader { notation, order: None, zone: self.timezone.clone() }).read(text)?.0 {
+            Moment::At(time) => Ok(Timestamp::from_micros(time)),
+            Moment::Repeated { .. } => {
+                Err(Error::usage(format!("the clocks showed {} twice; add its offset", quoted(text))))
+            }
+        }
+    }
+}
+
+/// What `TAG=text` matches. With nothing after the equals sign, that is a missing or empty tag.
+fn tag_values<'a>(tag: &Column, text: &'a str) -> Result<Vec<Value<'a>>> {
+    let value = match tag.kind {
+        Kind::Text if text.is_empty() => return Ok(vec![Value::Null, text.into()]),
+        Kind::Text => Some(text.into()),
+        _ if text.is_empty() => Some(Value::Null),
+        Kind::Boolean => boolean(text).map(Value::Bool),
+        _ => text.parse().ok().map(Value::Int),
+    };
+    let misfit =
+        || Error::usage(format!("--where: the tag {} is {}, and {} is not", quoted(&tag.name), tag.kind, quoted(text)));
+    Ok(vec![value.ok_or_else(misfit)?])
+}
+
+fn names_of(columns: &[Column]) -> Vec<&str> {
+    columns.iter().map(|column| &*column.name).collect()
+}
+
+/// The tags or fields that flags name. A flag that is no name itself may be a list with commas.
+pub fn pick(table: &Table, role: Role, flags: &[String]) -> Result<Vec<Column>> {
+    let all = columns(table, role);
+    let (names, what) = (names_of(&all), if role == Role::Tag { "tag" } else { "field" });
+    let mut picked: Vec<Column> = Vec::new();
+    for flag in flags {
+        let wanted = if names::position(&names, flag).is_some() { vec![&**flag] } else { flag.split(',').collect() };
+        for name in wanted {
+            let column = &all[names::require(&names, name, what)?];
+            if !picked.contains(column) {
+                picked.push(column.clone());
+            }
+        }
+    }
+    Ok(picked)
+}

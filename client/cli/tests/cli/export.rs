@@ -1,0 +1,57 @@
+//! An export gives back every value, and imports again.
+
+use std::io::Read;
+
+use crate::user::User;
+
+const KINDS: &str = "--tag id --type small=float4 --type doc=json";
+const VALUES: &str = r#"time,id,x,small,big,exact,ok,"'=say ""a,b""",doc
+0001-01-01T00:00:00.000000Z,"007",5e-324,0.1,-9223372036854775808,0.10000000000000000001,true,"",
+1969-12-31T23:59:59.999999Z,"",-0,3.4028235e+38,9223372036854775807,1.500,false,"NA","{""a"": [1, null]}"
+2024-01-01T00:00:00.000001Z,,NaN,,,NaN,," two
+lines ","null"
+2024-01-02T00:00:00.000000Z,a'; DROP TABLE x --,-Infinity,1,0,-2,true,'=1+1,"1.0"
+9998-12-31T23:59:59.999999Z,温度,0.30000000000000004,2,1,3,true,"1.10",[]
+"#;
+
+#[test]
+fn every_value_comes_back_and_imports_again() {
+    let (user, values) = (User::new(), VALUES.replace("a'; DROP TABLE x --", "\"a'; DROP TABLE x --\""));
+    user.pipe(&values, &format!("import t - {KINDS}")).ok();
+    let export = user.run("export t");
+    assert_eq!(export.says(0, &["apostrophe", "--exact"]).out, values);
+    user.pipe(&export.out, "import t -").says(0, &["imported 0 rows"]);
+
+    let exact = user.run("export t --exact").ok();
+    assert_eq!(exact, values.replace("'=", "="));
+    user.pipe(&exact, &format!("import copy - --exact {KINDS}")).ok();
+    assert_eq!(user.run("export copy").ok(), values);
+}
+
+#[test]
+fn fields_ranges_and_tags_narrow_it() {
+    let user = User::new();
+    user.pipe(
+        "time,h,a,b\n2024-01-01,x,1,2\n2024-01-02,y,3,4\n2024-01-02,x,5,\n2024-01-03,x,7,8\n",
+        "import t - --tag h",
+    )
+    .ok();
+    let narrow = "export t --field b --where h=x --from 2024-01-02 --to 2024-01-03";
+    assert_eq!(user.run(narrow).ok(), "time,h,b\n2024-01-02T00:00:00.000000Z,x,\n");
+    assert_eq!(
+        user.run(&format!("{narrow} --format jsonl")).ok(),
+        "{\"time\":\"2024-01-02T00:00:00.000000Z\",\"h\":\"x\",\"b\":null}\n"
+    );
+    assert_eq!(user.run("export t --where h=z").ok(), "time,h,a,b\n");
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let user = User::new();
+    let rows: String = (0..50_000).map(|row| format!("{},1\n", 1_700_000_000 + row)).collect();
+    user.pipe(format!("time,n\n{rows}"), "import t -").ok();
+    let mut child = user.start("export t");
+    child.stdout.take().unwrap().read_exact(&mut [0; 4]).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+}

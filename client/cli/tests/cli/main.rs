@@ -1,0 +1,9 @@
+//! The command as a user runs it, against a real store.
+
+mod admin;
+mod export;
+mod follow;
+mod import;
+mod query;
+mod real_files;
+mod user;
