@@ -40,7 +40,7 @@ impl Export {
         while let Some(row) = scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))? {
             // pandas takes a column for times only if all have the same number of decimals.
             line.push_time(row.time().micros(), self.filter.timezone.as_ref(), Some(6));
-            tags.iter().for_each(|tag| line.push_value(row.stream().tag(&tag.name), tag.kind));
+            tags.iter().for_each(|tag| line.push_tag(row.stream().tag(&tag.name), tag.kind));
             fields.iter().enumerate().for_each(|(index, field)| line.push_value(&row.field(index), field.kind));
             printer.row(&mut line)?;
         }

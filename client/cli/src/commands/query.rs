@@ -7,7 +7,7 @@ use timecrypt::{AnswerRow, Buckets, Column, Kind, Role, Selection, Statistic, Ta
 
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
-use crate::output::{Format, Line, Printer, plot, print, text};
+use crate::output::{Format, Line, Printer, Sort, plot, print, text};
 use crate::selection::{Filter, pick};
 use crate::terminal::{note, printable, quoted};
 
@@ -87,6 +87,9 @@ impl Query {
             rows.sort_by(by_tags);
             return draw(&rows, &measures, &by, &zone);
         }
+        if let ([totals], Format::Table, None, []) = (&rows[..], self.format, &self.every, &by[..]) {
+            return print_totals(totals, &measures);
+        }
         rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
         self.print(&rows, &measures, &by)
     }
@@ -124,15 +127,32 @@ impl Query {
     fn print(&self, rows: &[AnswerRow], measures: &[Measure], by: &[Column]) -> Result<()> {
         let names = self.every.iter().map(|_| "time".into()).chain(by.iter().map(|tag| tag.name.clone()));
         let names = names.chain(measures.iter().map(Measure::name)).collect();
-        let kinds: Vec<_> = by.iter().map(|tag| tag.kind).chain(measures.iter().map(Measure::kind)).collect();
         let (mut printer, mut line) = (Printer::new(self.format, names, self.exact), Line::default());
         for row in rows {
             row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.timezone.as_ref(), None));
-            row.tags.iter().chain(&row.values).zip(&kinds).for_each(|(value, kind)| line.push_value(value, *kind));
+            row.tags.iter().zip(by).for_each(|(value, tag)| line.push_tag(value, tag.kind));
+            row.values.iter().zip(measures).for_each(|(value, measure)| line.push_value(value, measure.kind()));
             printer.row(&mut line)?;
         }
         printer.finish()
     }
+}
+
+/// Prints an answer of one row with a line for each field, which is easier to read than one long line.
+fn print_totals(totals: &AnswerRow, measures: &[Measure]) -> Result<()> {
+    let cells: Vec<_> = measures.iter().zip(&totals.values).collect();
+    let fields = || cells.chunk_by(|(a, _), (b, _)| a.field == b.field);
+    // Fields differ only where some have just a count, which comes first.
+    let widest = fields().max_by_key(|cells| cells.len()).unwrap_or_default();
+    let names = ["field"].into_iter().chain(widest.iter().map(|(measure, _)| measure.statistic.name()));
+    let (mut printer, mut line) =
+        (Printer::new(Format::Table, names.map(String::from).collect(), false), Line::default());
+    for cells in fields() {
+        line.push(Sort::Name, &cells[0].0.field.name);
+        cells.iter().for_each(|(measure, value)| line.push_value(value, measure.kind()));
+        printer.row(&mut line)?;
+    }
+    printer.finish()
 }
 
 /// Orders rows by their tags, with text that is a whole number first and by its value.

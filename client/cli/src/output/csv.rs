@@ -23,7 +23,7 @@ impl Writer {
             if index > 0 {
                 out.write_all(b",")?;
             }
-            if !matches!(sort, Sort::Text | Sort::Json) {
+            if !matches!(sort, Sort::Text | Sort::Name | Sort::Json) {
                 out.write_all(text.as_bytes())?;
                 continue;
             }
@@ -32,7 +32,7 @@ impl Writer {
                 self.guarded += 1;
                 text.to_mut().insert(0, '\'');
             }
-            if needs_quotes(&text) {
+            if needs_quotes(&text) || (sort != Sort::Name && passes_for_other_kind(&text)) {
                 write!(out, "\"{}\"", text.replace('"', "\"\""))?;
             } else {
                 out.write_all(text.as_bytes())?;
@@ -42,12 +42,13 @@ impl Writer {
     }
 }
 
-/// Whether text without quotes would be split, be trimmed or pass for something other than text.
+/// Whether text without quotes would be split, be trimmed or be read as missing.
 fn needs_quotes(text: &str) -> bool {
     text.contains(|c: char| matches!(c, ',' | '"' | ';' | '|' | '\u{feff}') || c.is_control())
         || text.trim() != text
         || is_missing(text)
-        || true_or_false(text).is_some()
-        || special_float(text).is_some()
-        || Number::parse(text, Mark::Point).is_some()
+}
+
+fn passes_for_other_kind(text: &str) -> bool {
+    true_or_false(text).is_some() || special_float(text).is_some() || Number::parse(text, Mark::Point).is_some()
 }

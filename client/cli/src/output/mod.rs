@@ -30,6 +30,8 @@ pub enum Sort {
     Boolean,
     Time,
     Text,
+    /// Text that nobody would read as anything else: a tag or a column's name.
+    Name,
     Json,
 }
 
@@ -111,7 +113,7 @@ impl<W: Write> Printer<W> {
     /// Runs with the first row, so that a command that fails before it prints nothing.
     fn start(&mut self) -> io::Result<()> {
         match self.format {
-            Format::Csv => self.csv.write(&mut self.out, self.names.iter().map(|name| (Sort::Text, &**name))),
+            Format::Csv => self.csv.write(&mut self.out, self.names.iter().map(|name| (Sort::Name, &**name))),
             Format::Json => self.out.write_all(b"["),
             Format::Table | Format::Jsonl => Ok(()),
         }
@@ -154,7 +156,7 @@ fn object(out: &mut impl Write, names: &[String], line: &Line) -> io::Result<()>
             Sort::Boolean => out.write_all(text.as_bytes())?,
             // In valid JSON, a line end can only be white space.
             Sort::Json => out.write_all(text.replace(['\n', '\r'], " ").as_bytes())?,
-            Sort::Number | Sort::Time | Sort::Text => serde_json::to_writer(&mut *out, text)?,
+            Sort::Number | Sort::Time | Sort::Text | Sort::Name => serde_json::to_writer(&mut *out, text)?,
         }
     }
     out.write_all(b"}")

@@ -110,6 +110,16 @@ fn a_store_that_lost_rows_gives_status_3_and_no_answer() {
 }
 
 #[test]
+fn a_changed_digest_gives_status_3() {
+    let (user, schema) = with_schema();
+    let swap = format!(
+        "UPDATE {schema}.digests SET v = (SELECT v FROM {schema}.digests ORDER BY time LIMIT 1) WHERE time = '2024-01-01 01:00Z'"
+    );
+    user.store.database.admin().batch_execute(&swap).unwrap();
+    assert_eq!(user.run("query t --stat sum --every 1h").says(3, &["did not verify"]).out, "");
+}
+
+#[test]
 fn access_is_an_ordinary_grant() {
     let (user, schema) = with_schema();
     let other = user.store.add_user();

@@ -48,6 +48,10 @@ fn formats() {
     let (user, query) = (small(), "query t --field a,b c --stat sum --by id");
     assert_eq!(user.run(query).ok(), "id  a,b_sum  c_sum\n--  -------  -----\n9         6      5\n10        1\n");
     assert_eq!(user.run(&format!("{query} --format csv")).ok(), "id,\"a,b_sum\",c_sum\n9,6,5\n10,1,\n");
+    assert_eq!(
+        user.run("query t --stat count,max").ok(),
+        "field  count  max\n-----  -----  ---\na,b        3    4\nc          1    5\n"
+    );
     let json = "[\n  {\"id\":\"9\",\"a,b_sum\":6,\"c_sum\":5},\n  {\"id\":\"10\",\"a,b_sum\":1,\"c_sum\":null}\n]\n";
     assert_eq!(user.run(&format!("{query} --format json")).ok(), json);
     assert_eq!(user.run("query t --field c --stat count,sum --from now-1h --format csv").ok(), "c_count,c_sum\n0,\n");

@@ -21,7 +21,10 @@ pub struct Run {
 
 impl User {
     pub fn new() -> Self {
-        Self { store: Store::new(), folder: tempfile::tempdir().unwrap() }
+        let store = Store::new();
+        // For plaintext tables.
+        store.owner.sql().batch_execute("CREATE SCHEMA AUTHORIZATION current_user").unwrap();
+        Self { store, folder: tempfile::tempdir().unwrap() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -42,7 +42,7 @@ pub fn inferred(survey: &Survey, converter: &Converter, target: &Target, window:
         }
     }
     let roles = lines.iter().map(|(role, ..)| role.len()).max().unwrap_or(0);
-    let names = lines.iter().map(|(_, name, _)| printable(name).width()).max().unwrap_or(0).min(40);
+    let names = lines.iter().map(|(_, name, _)| printable(name).width()).max().unwrap_or(0).min(60);
     for (role, name, facts) in lines {
         let name = printable(name);
         say(format_args!(
