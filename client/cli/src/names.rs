@@ -7,7 +7,7 @@ use crate::terminal::{listed, quoted};
 
 /// A name without the differences that do not show or do not matter.
 pub fn folded(name: &str) -> String {
-    name.trim().to_lowercase().nfc().collect()
+    name.trim().to_uppercase().to_lowercase().nfc().collect()
 }
 
 /// The position of `wanted`, or else of the only name that differs from it just in letter case.
@@ -61,6 +61,7 @@ mod tests {
         assert_eq!(position(&names, "temp"), Some(1));
         assert_eq!(position(&names, "TEMP"), None);
         assert_eq!(position(&names, "gro\u{308}ße"), Some(2));
+        assert_eq!(position(&names, "GRÖSSE"), Some(2));
     }
 
     #[test]

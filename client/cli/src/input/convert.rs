@@ -115,6 +115,15 @@ impl<'a> Converter<'a> {
                 values.push(Value::Null);
                 continue;
             }
+            // The usual cell. Passing it through the general case takes twice as long.
+            if column.kind == Kind::Float8
+                && !column.guard_digits
+                && let Some(number) = Number::short(cell.text, column.mark.unwrap_or(Mark::Point))
+                && let Some(float) = number.to_float_quickly()
+            {
+                values.push(Value::Float(float));
+                continue;
+            }
             if column.kind == Kind::Text
                 && !self.options.exact
                 && cell.form != Form::JsonString
@@ -144,7 +153,7 @@ impl<'a> Converter<'a> {
     fn time(&mut self, row: &Row, stream: u64) -> Result<i64> {
         let text = self.time.text(row, &mut self.joined);
         let (moment, rounded) = self.reader.read(text).map_err(|error| {
-            if row.line == self.layout.data_line && !row.raw.contains(|c: char| c.is_ascii_digit()) {
+            if row.line == self.layout.data_line && !text.contains(|c: char| c.is_ascii_digit()) {
                 error.hint(format!("If this line belongs to the header, give --data-line {}.", row.line + 1))
             } else {
                 error

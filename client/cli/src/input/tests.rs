@@ -180,6 +180,7 @@ fn decimal_marks() {
     stops(column(';', &["1.234", "987"]), "", &["\"1.234\" on line 2", "--decimal"]);
     stops(column(',', &["1.234", "\"1,234\""]), "", &["--decimal"]);
     values(column(';', &["1.234", "987"]), "--decimal comma", "float8", &["1234", "987"]);
+    stops(column('\t', &["1.001", "1.002", "1,03", "1.004", "1.005", "1.006"]), "", &["line 2", "--decimal"]);
     stops(column(';', &["1.5", "2,5"]), "", &["both decimal marks", "line 3"]);
     gives("time;a;b\n2024-01-01;1.234;0,5\n", "", &["a:float8 b:float8", "2024-01-01T00:00:00Z 1234 0.5"]);
 }
@@ -287,6 +288,8 @@ fn json_lines() {
     ];
     gives(file, "", &expected);
     stops(format!("{file}\n{{\"ts\": 17"), "", &["line 4", "not a JSON object"]);
+    let python = r#"{"ts": 1704067200, "s": "\" NaN", "v": -Infinity}"#;
+    gives(python, "", &["s:text v:float8", r#"2024-01-01T00:00:00Z "" NaN" -Infinity"#]);
     stops("[\n  {\"ts\": 1}\n]", "", &["jq -c"]);
 }
 

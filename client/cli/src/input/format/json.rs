@@ -43,10 +43,37 @@ pub fn split(line: &str, keys: &mut Keys, cells: &mut Cells) {
     for key in keys.names.drain(known..) {
         keys.columns.remove(&key);
     }
+    if let Some(mended) = quote_special_floats(line) {
+        *cells = Cells::default();
+        split(&mended, keys, cells);
+        // The cells cannot point into a line that is about to go.
+        let shift = cells.unescaped.len();
+        cells.unescaped.push_str(&mended);
+        for span in cells.spans.iter_mut().filter(|span| !span.unescaped) {
+            (span.range, span.unescaped) = (span.range.start + shift..span.range.end + shift, true);
+        }
+        return;
+    }
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
     let fault = Error::failed(format!("not a JSON object, at character {}: {cause}", error.column().max(1)));
     cells.fault = Some(fault.hint("JSON Lines has one whole object on each line, as `jq -c` writes them."));
+}
+
+/// Python writes NaN and the infinities bare, which JSON forbids. This makes them strings, if there
+/// are any.
+fn quote_special_floats(line: &str) -> Option<String> {
+    let (mut mended, mut rest, mut in_string) = (String::new(), line, false);
+    while let Some(next) = rest.chars().next() {
+        let word = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
+        let escaped = rest[next.len_utf8()..].chars().next().filter(|_| next == '\\').map_or(0, char::len_utf8);
+        let (piece, after) = rest.split_at(word.map_or(next.len_utf8() + escaped, str::len));
+        let quote = if word.is_some() { "\"" } else { "" };
+        mended.extend([quote, piece, quote]);
+        in_string ^= next == '"';
+        rest = after;
+    }
+    (mended.len() > line.len()).then_some(mended)
 }
 
 struct Object<'a> {

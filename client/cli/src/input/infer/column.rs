@@ -46,17 +46,29 @@ impl ColumnSurvey {
         if text.is_empty() {
             return;
         }
+        match Number::short(text, Mark::Point) {
+            Some(number) => self.add_with_point(line, text, cell.form, number),
+            None => self.add_other(line, text, cell.form),
+        }
+    }
+
+    #[inline(always)]
+    fn add_with_point(&mut self, line: u64, text: &str, form: Form, number: Number) {
+        if number.marked {
+            let open = form != Form::JsonScalar && number::is_ambiguous(text);
+            self.ambiguous_comma |= open && text.as_bytes()[text.len() - 4] == b',';
+            if open { self.ambiguous.add(line, text) } else { self.point.add(line, text) }
+        }
+        self.add_number(line, text, form, number);
+    }
+
+    fn add_other(&mut self, line: u64, text: &str, form: Form) {
         if let Some(number) = Number::parse(text, Mark::Point) {
-            if number.marked {
-                let open = cell.form != Form::JsonScalar && number::is_ambiguous(text);
-                self.ambiguous_comma |= open && text.as_bytes()[text.len() - 4] == b',';
-                if open { self.ambiguous.add(line, text) } else { self.point.add(line, text) }
-            }
-            self.add_number(line, text, cell.form, number);
+            self.add_with_point(line, text, form, number);
         } else if let Some(number) = Number::parse(text, Mark::Comma).filter(|_| !is_address(text)) {
             self.comma.add(line, text);
-            self.add_number(line, text, cell.form, number);
-        } else if cell.form == Form::JsonNested {
+            self.add_number(line, text, form, number);
+        } else if form == Form::JsonNested {
             self.nested += 1;
         } else if is_missing(text) {
             self.markers.add(line, text);
@@ -66,7 +78,7 @@ impl ColumnSurvey {
             self.special.add(line, text);
         } else {
             self.words.add(line, text);
-            self.bare_words |= cell.form == Form::Bare;
+            self.bare_words |= form == Form::Bare;
             if self.vocabulary.len() < 3 && !self.vocabulary.iter().any(|word| word == text) {
                 self.vocabulary.push(text.into());
             }
@@ -99,6 +111,13 @@ impl ColumnSurvey {
     pub fn mark(&self) -> Option<Mark> {
         let most = if self.comma.count > self.point.count { Mark::Comma } else { Mark::Point };
         (self.point.any() || self.comma.any()).then_some(most)
+    }
+
+    /// Whether a few cells, which may be slips, are all that would turn most numbers into thousands.
+    pub fn mark_is_frail(&self) -> bool {
+        let (evidence, other) = if self.comma.any() { (&self.comma, '.') } else { (&self.point, ',') };
+        let outnumbered = evidence.any() && self.ambiguous.count > evidence.count * 4;
+        outnumbered && self.ambiguous.text.contains(other) && !evidence.text.contains(other)
     }
 
     /// One number of each mark, if the column has both.

@@ -215,6 +215,9 @@ impl Planner<'_> {
                 .detail(format!("It has {} and {}.", point.example(), comma.example()))
                 .hint("Give --decimal point or --decimal comma; the other rows are then reported as bad."));
         }
+        if survey.mark_is_frail() {
+            return Err(doubtful_mark(&survey.ambiguous.example()).at(format_args!("column {column}")));
+        }
         if survey.mark().is_some() || !survey.ambiguous.any() {
             return Ok(survey.mark());
         }

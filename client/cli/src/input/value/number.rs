@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 /// The decimal mark. The other of the two may group thousands.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[repr(u8)]
 pub enum Mark {
     /// 1,234.5
-    Point,
+    Point = b'.',
     /// 1.234,5
-    Comma,
+    Comma = b',',
 }
 
 /// Whole numbers up to this size have a float8 each.
@@ -38,13 +39,13 @@ pub struct Number<'a> {
 impl<'a> Number<'a> {
     #[inline(always)]
     pub fn parse(text: &'a str, mark: Mark) -> Option<Self> {
-        let mark = if mark == Mark::Point { b'.' } else { b',' };
-        Self::short(text, mark).or_else(|| Self::any(text, mark))
+        Self::short(text, mark).or_else(|| Self::any(text, mark as u8))
     }
 
     /// The numbers of most large files: up to 19 digits, with a minus sign and a mark or not.
     #[inline(always)]
-    fn short(text: &'a str, mark: u8) -> Option<Self> {
+    pub fn short(text: &'a str, mark: Mark) -> Option<Self> {
+        let mark = mark as u8;
         let negative = text.starts_with('-');
         let bytes = Some(&text.as_bytes()[usize::from(negative)..]).filter(|bytes| bytes.len() <= 19)?;
         let (mut mantissa, mut decimals) = (0u64, None);
@@ -155,15 +156,16 @@ impl<'a> Number<'a> {
     /// The nearest float8, or `None` if the number is beyond its range.
     #[inline(always)]
     pub fn to_float(self) -> Option<f64> {
-        // Both operands are exact, so the one operation rounds correctly.
-        if self.mantissa <= FLOAT_WHOLE_LIMIT
-            && let Some(power) = POWERS_OF_TEN.get(self.exponent.unsigned_abs() as usize)
-        {
-            let whole = self.mantissa as i64 as f64;
-            let size = if self.exponent < 0 { whole / power } else { whole * power };
-            return Some(if self.negative { -size } else { size });
-        }
-        self.canonical().parse().ok().filter(|float| self.in_range(*float))
+        self.to_float_quickly().or_else(|| self.canonical().parse().ok().filter(|float| self.in_range(*float)))
+    }
+
+    /// The nearest float8, if one operation on exact operands gives it, which then rounds correctly.
+    #[inline(always)]
+    pub fn to_float_quickly(self) -> Option<f64> {
+        let power = POWERS_OF_TEN.get(self.exponent.unsigned_abs() as usize)?;
+        let whole = (self.mantissa <= FLOAT_WHOLE_LIMIT).then_some(self.mantissa as i64 as f64)?;
+        let size = if self.exponent < 0 { whole / power } else { whole * power };
+        Some(if self.negative { -size } else { size })
     }
 
     /// The nearest float4, or `None` if the number is beyond its range.
