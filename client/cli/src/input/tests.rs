@@ -247,6 +247,7 @@ fn forms_of_time() {
     stops("date,time,v\n2024-03-14,10:00,1\n2024-03-14,,1\n", "", &["line 3", "missing"]);
     stops("date,hour,v\n2024-03-14,7,1\n", "", &["--time 'date,hour'"]);
     times("date;hour", &["2024-03-14;7"], "--time date,hour", &["2024-03-14T07:00:00Z"]);
+    stops("date,slept,v\n2024-03-14,07:30,1\n", "", &["--time 'date,slept'", "--time 'date'"]);
     stops("a,b\n1,2\n", "", &["--time"]);
 }
 

@@ -58,6 +58,7 @@ fn a_later_file_may_differ() {
     user.pipe(precise, "import t - --rename n=big").ok();
     user.pipe(untagged, "import t -").says(1, &["tag \"host\"", "--skip host"]);
     user.pipe(untagged, "import t - --skip host").ok();
+    user.pipe(FIRST, "import t - --replace --dry-run").says(0, &["\"extra\", \"big\" will be NULL"]);
     user.pipe(FIRST, "import t - --window 1m").says(1, &["window"]);
     let expected = "time,host,big\n2024-03-01T00:00:00.000000Z,a,9007199254740993\n2024-03-02T00:00:00.000000Z,,\n";
     assert_eq!(user.run("export t --from 2024-03-01 --field big").ok(), expected);

@@ -53,6 +53,11 @@ pub fn inferred(survey: &Survey, converter: &Converter, target: &Target, window:
         ));
     }
     survey.notes.iter().chain(&plan.notes).for_each(note);
+    let stored = target.stored().fields.into_iter().map(|(name, _)| name);
+    let absent: Vec<_> = stored.filter(|name| !plan.fields.iter().any(|field| field.name == *name)).collect();
+    if target.import.replace && !absent.is_empty() {
+        warn(format!("--replace swaps whole rows, so {} will be NULL in the file's range", listed(absent)));
+    }
     if !is_new && plan.tags.iter().any(|tag| tag.new) {
         warn("a new tag makes new streams, so these rows are not compared with the stored ones");
     }

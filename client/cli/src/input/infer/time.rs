@@ -11,6 +11,10 @@ use crate::input::value::time::{self, Notation, TimeReader, Unit};
 use crate::names::{self, folded};
 use crate::terminal::{counted, listed, quoted};
 
+/// Names for a time of day.
+const CLOCK_NAMES: [&str; 12] =
+    ["time", "hour", "clock", "zeit", "uhrzeit", "heure", "hora", "ora", "tijd", "время", "时间", "時刻"];
+
 /// The columns that together hold a row's time.
 #[derive(Debug, Clone)]
 pub struct TimeColumns(pub Vec<usize>);
@@ -111,12 +115,15 @@ pub fn choose(
         });
     };
     if written(best) && candidates[best].dates_with_clocks == 0 {
-        let clocks = columns().filter(|&column| holds(column, |found| found.clocks));
-        if let Some(clock) = clocks.min_by_key(|&column| (!is_time_name(&names[column]), column.wrapping_sub(best))) {
+        // A column like 01:30 may also be a duration, or the time of sunrise.
+        let clock = |column| holds(column, |found| found.clocks);
+        let hourly = |column: usize| CLOCK_NAMES.contains(&&*folded(&names[column]));
+        let others = || columns().filter(|&column| column != best);
+        let named = others().filter(|&column| clock(column) && (hourly(column) || is_time_name(&names[column])));
+        if let Some(clock) = named.min_by_key(|&column| (!hourly(column), column.wrapping_sub(best))) {
             return Ok(TimeColumns(vec![best, clock]));
         }
-        let hourly = |name: &str| ["time", "hour", "zeit", "uhrzeit", "heure", "hora"].contains(&&*folded(name));
-        if let Some(other) = columns().find(|&column| column != best && hourly(&names[column])) {
+        if let Some(other) = others().find(|&column| hourly(column) || clock(column)) {
             let (date, other) = (&names[best], &names[other]);
             return Err(Error::failed(format!(
                 "{} has only dates, and {} may be their time of day",
