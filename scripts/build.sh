@@ -42,6 +42,7 @@ say "Building timecrypt"
 cargo build --release --locked --quiet --package timecrypt-cli
 rm -rf "$STAGE"
 stage_extension pg_timecrypt
+stage_extension timecrypt_fdw
 
 if [ "${1:-}" = install ]; then
   copy_tree "$STAGE" "${DESTDIR:-}"

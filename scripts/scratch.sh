@@ -5,6 +5,8 @@
 . "$ROOT/scripts/cluster.sh"
 
 SCRATCH=$DEV/scratch-$$
+# shellcheck disable=SC2034
+GATEWAY_SETTING="shared_preload_libraries = 'timescaledb, timecrypt_fdw'"
 # Journals go on tmpfs, and these should not outlive the run.
 XDG_RUNTIME_DIR=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d)
 export XDG_RUNTIME_DIR

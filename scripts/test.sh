@@ -45,15 +45,19 @@ for edition in ${EDITIONS:-$(editions)}; do
   say "Testing with TimescaleDB's $edition edition"
   store=$SCRATCH/store-$edition
   scratch_cluster "store-$edition" "$edition" "${settings[@]}"
+  # Tests compact when they mean to. The test of the worker turns it on while the others wait.
+  scratch_cluster "gateway-$edition" "$edition" "${settings[@]}" "$GATEWAY_SETTING" "timecrypt.maintenance_interval = 0"
   TIMECRYPT_TEST_STORE=$(cluster_url "$store")
-  export TIMECRYPT_TEST_STORE TIMECRYPT_TEST_BIN=$BIN TIMECRYPT_TEST_STORE_FOLDER=$store \
+  TIMECRYPT_TEST_GATEWAY=$(cluster_url "$SCRATCH/gateway-$edition")
+  export TIMECRYPT_TEST_STORE TIMECRYPT_TEST_GATEWAY TIMECRYPT_TEST_BIN=$BIN TIMECRYPT_TEST_STORE_FOLDER=$store \
     TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
   if [ $# -gt 0 ]; then
     "$@"
   else
     regress "$store" "$edition"
-    cargo test --release --locked --workspace --exclude pg_timecrypt --no-fail-fast
+    cargo test --release --locked --workspace --exclude pg_timecrypt --exclude timecrypt_fdw --no-fail-fast
   fi
+  cluster_remove "$SCRATCH/gateway-$edition"
   cluster_remove "$store"
 done
 has_community_edition ||

@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use tempfile::TempDir;
 use timecrypt::{Client, Home, StoreAddress, admin};
 
+pub mod gateway;
+
 /// A variable that `scripts/test.sh` sets.
 pub fn variable(name: &str) -> String {
     std::env::var(name)

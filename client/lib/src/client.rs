@@ -8,7 +8,6 @@ use crate::session::{Session, Snapshot};
 use crate::store::connection::{Connection, Interrupt, Statement};
 use crate::store::conninfo::StoreAddress;
 use crate::table::definition::{Column, Definition, TableSpec, check_name};
-use crate::table::directory::Directory;
 use crate::table::{Table, bind_columns};
 use std::sync::{Arc, Mutex};
 use timecrypt_core::ids::Hash;
@@ -96,6 +95,17 @@ impl Client {
         Snapshot::new(self)
     }
 
+    /// A salt that only this identity can make, so that no other role of the store can take a name
+    /// from it by listing a table under its key.
+    fn salt(&self, name: &str, random: &[u8; 16]) -> Result<Vec<u8>> {
+        let proof = self.home().identity().owner_secret()?.keyed_hash(Label::SALT, &[name.as_bytes(), random]);
+        Ok([random, &proof[..16]].concat())
+    }
+
+    fn is_own_salt(&self, name: &str, salt: &[u8]) -> Result<bool> {
+        salt.first_chunk().map_or(Ok(false), |random| Ok(self.salt(name, random)? == salt))
+    }
+
     fn list(&self, name: Option<&str>) -> Result<Vec<Listing>> {
         let sql =
             "SELECT id, name, owner_key, salt FROM timecrypt.catalog WHERE name = coalesce($1, name) ORDER BY name, id";
@@ -110,6 +120,7 @@ impl Client {
                 && table_id(owner, listed, salt) == id
                 && check_name("table", listed).is_ok()
                 && name.is_none_or(|name| name == listed)
+                && (owner != self.home().public_key() || self.is_own_salt(listed, salt)?)
             {
                 listings.push(Listing { name: listed.to_owned(), owner, id: table_id(owner, listed, salt) });
             }
@@ -187,7 +198,7 @@ impl Client {
             .with_detail(format!("Its owner is {}.", listing.owner)));
         }
         let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
-        let table = Table::new(self.clone(), &listing.name, Directory::new(listing.id, listing.owner), unread)?;
+        let table = Table::new(self.clone(), &listing.name, Some(listing.id), listing.owner, unread)?;
         table.refresh().map(|()| table)
     }
 
@@ -197,16 +208,23 @@ impl Client {
         if self.find(&spec.name)?.is_some() {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a table {:?} already", spec.name)));
         }
-        let (owner, salt) = (self.home().public_key(), crate::crypto::random::<16>()?);
-        let directory = Directory::new(table_id(owner, &spec.name, &salt), owner);
-        let table = Table::new(self.clone(), &spec.name, directory.clone(), definition.clone())?;
+        let (owner, salt) = (self.home().public_key(), self.salt(&spec.name, &crate::crypto::random()?)?);
+        let table =
+            Table::new(self.clone(), &spec.name, Some(table_id(owner, &spec.name, &salt)), owner, definition.clone())?;
 
         let create = table.call("create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, spec.name.clone());
         let create = create.bytes(owner.0).bytes(salt).bind(Type::INT4, definition.window.seconds() as i32);
         let mut session = Session::writing(self);
         session.queue(bind_columns(create, &definition, 1))?;
-        table.commit_definition(session, &directory, &definition)?;
+        table.commit_definition(session, &table.state().directory, &definition)?;
         self.home().pin(&self.store_name(), &spec.name, Some(table.id())).map(|()| table)
+    }
+
+    /// The table that [`Self::create_table`] would make, without making it. It can be read, which
+    /// shows no rows but those that are pending.
+    pub fn unstored_table(&self, spec: &TableSpec) -> Result<Table> {
+        check_name("table", &spec.name)?;
+        Table::new(self.clone(), &spec.name, None, self.home().public_key(), Definition::new(spec)?)
     }
 
     /// Asks the store to drop a table of this identity, with all its data.

@@ -53,6 +53,12 @@ impl Session {
         session
     }
 
+    /// Hands the transaction on, and leaves a session that has no connection.
+    pub fn take(&mut self) -> Self {
+        let unused = Self::new(&self.client);
+        std::mem::replace(self, unused)
+    }
+
     /// Makes all further reads see one state.
     pub fn isolate(&mut self) {
         if self.mode == Mode::Plain {
@@ -179,6 +185,11 @@ impl Snapshot {
         let mut session = Session::new(client);
         session.isolate();
         Self(Arc::new(Mutex::new(session)))
+    }
+
+    /// Whether a read is under way, as it is while a query calls a filter. Another would wait for it.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.0.try_lock(), Err(std::sync::TryLockError::WouldBlock))
     }
 
     pub(crate) fn session(&self) -> MutexGuard<'_, Session> {

@@ -35,6 +35,7 @@ impl Label {
     pub const CELL: Self = Self("1 cell");
     // Hashes and signatures
     pub const STREAM_ID: Self = Self("1 stream id");
+    pub const SALT: Self = Self("1 table salt");
     pub const TABLE_ID: Self = Self("1 table id");
     pub const CHECKSUM: Self = Self("1 checksum");
     pub const ENTRY: Self = Self("1 directory entry");

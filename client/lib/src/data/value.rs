@@ -74,18 +74,20 @@ impl Kind {
     }
 
     /// `value` as a column of this kind holds it. Converts only where nothing is lost.
-    #[inline]
+    #[inline(always)]
     pub fn accept<'a>(self, value: &'a Value<'_>) -> Result<Value<'a>> {
-        let accepted = match (self, value) {
-            (_, Value::Null) | (Self::Float8, Value::Float(_)) | (Self::BigInt, Value::Int(_)) => {
-                Some(value.borrowed())
-            }
-            _ => self.convert(value),
-        };
-        accepted.ok_or_else(|| {
-            let shown: String = format!("{value}").chars().take(60).collect();
-            Error::new(ErrorKind::BadValue, format!("{shown:?} is not a value of type {self}"))
-        })
+        match (self, value) {
+            (Self::Float8, &Value::Float(x)) => Ok(Value::Float(x)),
+            (Self::BigInt, &Value::Int(n)) => Ok(Value::Int(n)),
+            (_, Value::Null) => Ok(Value::Null),
+            _ => self.convert(value).ok_or_else(|| self.refuse(value)),
+        }
+    }
+
+    #[cold]
+    fn refuse(self, value: &Value<'_>) -> Error {
+        let shown: String = value.to_string().chars().take(60).collect();
+        Error::new(ErrorKind::BadValue, format!("{shown:?} is not a value of type {self}"))
     }
 
     fn convert<'a>(self, value: &'a Value<'_>) -> Option<Value<'a>> {

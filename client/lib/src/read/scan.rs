@@ -33,6 +33,14 @@ pub enum Order {
     Descending,
     /// Only the rows at each stream's latest time, in any order. Pending rows all come as well.
     Latest,
+    /// Like [`Self::Latest`], for each stream's earliest time.
+    Earliest,
+}
+
+impl Order {
+    fn is_edge(self) -> bool {
+        matches!(self, Self::Latest | Self::Earliest)
+    }
 }
 
 /// Points of one stream, of which some rows are still to come.
@@ -143,8 +151,7 @@ impl Cursor {
         };
         let size = if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX };
         let (mut first, rest) = (pager(&streams[..size.min(streams.len())]), streams.chunks(size).skip(1));
-        (first.backward, first.is_narrow) =
-            (matches!(order, Order::Descending | Order::Latest), order == Order::Latest);
+        (first.backward, first.is_narrow) = (matches!(order, Order::Descending | Order::Latest), order.is_edge());
         let page = if order == Order::Any { first.next(session)? } else { None };
         if page.is_none() {
             first.survey(session, true)?;
@@ -185,7 +192,7 @@ impl Cursor {
         };
         let count = match self.order {
             Order::Any => 1,
-            Order::Latest => self.page.partition_point(|record| key(record) == (window, stream)),
+            Order::Latest | Order::Earliest => self.page.partition_point(|record| key(record) == (window, stream)),
             _ => self.page.partition_point(|record| key(record).0 == window),
         };
         let mut bytes = 0;
@@ -204,11 +211,15 @@ impl Cursor {
                 self.blocks.push(Block { stream: pager.streams[stream].clone(), points, rows, source: None });
             }
         }
-        let latest = self.blocks.iter().map(|block| block.points.times()[block.rows.end - 1]).max();
-        if let Some(latest) = latest.filter(|_| self.order == Order::Latest) {
+        let edge = match self.order {
+            Order::Latest => self.blocks.iter().map(|block| block.points.times()[block.rows.end - 1]).max(),
+            Order::Earliest => self.blocks.iter().map(|block| block.points.times()[block.rows.start]).min(),
+            _ => None,
+        };
+        if let Some(edge) = edge {
             pager.skip(stream);
             for block in &mut self.blocks {
-                block.rows = block.points.rows_in(&(Timestamp(latest)..Timestamp(latest + 1)));
+                block.rows = block.points.rows_in(&(Timestamp(edge)..Timestamp(edge + 1)));
             }
         }
         Ok(true)

@@ -4,6 +4,7 @@ use crate::data::time::{Timestamp, intersect};
 use crate::data::value::Value;
 use crate::error::{Error, ErrorKind, Result};
 use crate::session::Session;
+use crate::table::definition::Column;
 use crate::table::stream::Stream;
 use crate::table::{ATTEMPTS, State, Table};
 use crate::write::spool::{Mark, Spool};
@@ -16,12 +17,13 @@ pub struct Selection<'a> {
     pub(crate) range: Range<Timestamp>,
     tags: Vec<(String, Vec<Value<'static>>)>,
     filter: Option<&'a dyn Fn(&Stream) -> bool>,
+    drafts: &'a [Column],
     pub(crate) pending: Option<(&'a Spool, Mark)>,
 }
 
 impl Default for Selection<'_> {
     fn default() -> Self {
-        Self { range: Timestamp::STORABLE, tags: Vec::new(), filter: None, pending: None }
+        Self { range: Timestamp::STORABLE, tags: Vec::new(), filter: None, drafts: &[], pending: None }
     }
 }
 
@@ -63,6 +65,12 @@ impl<'a> Selection<'a> {
         Self { pending: Some((spool, mark)), ..self }
     }
 
+    /// As if the table had these drafts as well. They are NULL, except in pending rows.
+    #[must_use]
+    pub fn with_drafts(self, drafts: &'a [Column]) -> Self {
+        Self { drafts, ..self }
+    }
+
     pub(crate) fn matches(&self, stream: &Stream) -> bool {
         self.tags.iter().all(|(name, values)| values.contains(stream.tag(name)))
             && self.filter.is_none_or(|filter| filter(stream))
@@ -89,7 +97,11 @@ impl<'a> Selection<'a> {
         mut read: impl FnMut(&mut Session, &State, Vec<Arc<Stream>>) -> Result<T>,
     ) -> Result<T> {
         for attempt in 0..ATTEMPTS {
-            let state = table.state();
+            let mut state = table.state();
+            let known = state.definition.clone();
+            if !self.drafts.is_empty() {
+                state.definition = Arc::new(known.with(self.drafts, true)?);
+            }
             match self.select(&state).and_then(|streams| read(session, &state, streams)) {
                 // The column may be newer than what is known here.
                 Err(error) if error.kind() == ErrorKind::NotFound && attempt == 0 => {
@@ -100,7 +112,7 @@ impl<'a> Selection<'a> {
                     let now = table.state();
                     let mut added = now.directory.streams.iter().skip(state.directory.streams.len());
                     let missed = added.any(|stream| stream.listed < session.directory_length && self.matches(stream));
-                    if !missed && now.definition == state.definition {
+                    if !missed && now.definition == known {
                         return Ok(result);
                     }
                 }

@@ -197,6 +197,9 @@ impl Session {
         wanted: &Wanted,
         sink: impl FnMut(usize, Event<'_>) -> Result<()>,
     ) -> Result<Outcome> {
+        if !table.is_stored() {
+            return Ok(Outcome { counts: ReadCounts::default(), is_over_budget: false, heads: Vec::new() });
+        }
         let (memory, directory, streams) = (self.memory()?, table.state().directory, &wanted.request.streams);
         let call = table.call("read($1, $2)").bytes(wanted.request.encode(directory.len()));
         let counts = ReadCounts { requests: 1, ..ReadCounts::default() };

@@ -69,7 +69,7 @@ impl StoreAddress {
 
     /// Like [`Self::parse`], with `variable` in place of the environment. It is asked for `HOME` too.
     pub fn parse_with(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let mut address = Self { user_home: variable("HOME").map(PathBuf::from), ..Self::default() };
+        let address = Self { user_home: variable("HOME").map(PathBuf::from), ..Self::default() };
         let text = text.trim();
         let pairs = match text.strip_prefix("postgresql://").or(text.strip_prefix("postgres://")) {
             Some(url) => parse_url(url)?,
@@ -77,6 +77,41 @@ impl StoreAddress {
             None if text.contains("://") => return Err(invalid("it is not a postgresql:// URL")),
             None => vec![("dbname".to_owned(), text.to_owned())],
         };
+        address.complete(pairs, variable)
+    }
+
+    /// An address of these settings alone, which takes nothing from the environment or the user's files.
+    pub fn from_settings<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        let pairs = settings.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned()));
+        Self::default().complete(pairs.collect(), |_| None)
+    }
+
+    /// Settings that make the same connection without the environment: with the password that
+    /// `~/.pgpass` has for the first server, and the TLS files that are found by default.
+    pub fn settings(&self) -> Vec<(String, String)> {
+        let mut settings = self.settings.clone();
+        settings.retain(|key, _| !["service", "passfile"].contains(&key.as_str()));
+        let server = self.servers().unwrap_or_default().into_iter().next();
+        settings.extend(
+            server
+                .and_then(|server| super::passfile::password(self, &server))
+                .map(|found| ("password".to_owned(), found)),
+        );
+        for (key, name) in [
+            ("sslrootcert", "root.crt"),
+            ("sslcrl", "root.crl"),
+            ("sslcert", "postgresql.crt"),
+            ("sslkey", "postgresql.key"),
+        ] {
+            if let Some(file) = self.in_home(&format!(".postgresql/{name}")).filter(|file| file.exists()) {
+                settings.entry(key.to_owned()).or_insert_with(|| file.display().to_string());
+            }
+        }
+        settings.into_iter().collect()
+    }
+
+    fn complete(self, pairs: Vec<(String, String)>, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut address = self;
         // The last of two settings with one key counts.
         pairs.into_iter().rev().try_for_each(|(key, value)| address.default_to(&key, value))?;
 

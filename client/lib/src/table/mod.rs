@@ -8,7 +8,7 @@ pub mod stream;
 use crate::client::Client;
 use crate::crypto::identity::PublicKey;
 use crate::crypto::keys::TableKeys;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::home::lock;
 use crate::session::Session;
 use crate::store::connection::Statement;
@@ -42,6 +42,7 @@ struct Inner {
     client: Client,
     name: String,
     keys: TableKeys,
+    is_stored: bool,
     /// The longest directory that has been verified, and its definition.
     state: Mutex<State>,
 }
@@ -53,15 +54,27 @@ pub(crate) struct State {
 }
 
 impl Table {
-    /// `definition` stands in until the directory has been read.
-    pub(crate) fn new(client: Client, name: &str, directory: Directory, definition: Definition) -> Result<Self> {
+    /// `definition` stands in until the directory has been read. Without an id, the table is empty
+    /// and the store is never asked.
+    pub(crate) fn new(
+        client: Client,
+        name: &str,
+        id: Option<Hash>,
+        owner: PublicKey,
+        definition: Definition,
+    ) -> Result<Self> {
+        let directory = Directory::new(id.unwrap_or_default(), owner);
         let keys = TableKeys::new(directory.table, client.home().identity().owner_secret()?);
         let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
-        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), keys, state })))
+        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), keys, is_stored: id.is_some(), state })))
     }
 
     pub(crate) fn client(&self) -> &Client {
         &self.0.client
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        self.0.is_stored
     }
 
     pub(crate) fn keys(&self) -> &TableKeys {
@@ -117,9 +130,9 @@ impl Table {
         self.state().definition.slots.iter().map(|slot| slot.column.clone()).collect()
     }
 
-    /// Whether `column` is a draft, whose kind and role can still change.
-    pub fn is_draft(&self, column: &str) -> bool {
-        self.state().definition.slot(column).is_ok_and(|slot| slot.is_draft())
+    /// Those of [`Self::columns`] that are not drafts, and so keep their kind and role.
+    pub fn settled_columns(&self) -> Vec<Column> {
+        self.state().definition.settled().into_iter().map(|slot| slot.column.clone()).collect()
     }
 
     /// Its streams as of the last exchange with the store. Some may have no rows left.
@@ -142,25 +155,30 @@ impl Table {
         self.redefine(columns, true)
     }
 
+    /// Fails where [`Self::add_drafts`] would, without asking the store.
+    pub fn check_drafts(&self, columns: &[Column]) -> Result<()> {
+        self.state().definition.with(columns, true).map(drop)
+    }
+
     fn redefine(&self, columns: &[Column], as_drafts: bool) -> Result<()> {
-        let mut attempt = 1;
-        loop {
-            let state = self.state();
-            let definition = state.definition.with(columns, as_drafts)?;
-            if definition == *state.definition {
+        for _ in 0..ATTEMPTS {
+            let before = self.state().definition;
+            let definition = before.with(columns, as_drafts)?;
+            if definition == *before {
                 return Ok(());
             }
             let mut session = Session::writing(self.client());
-            if definition.width() > state.definition.width() {
-                let add = self.call("add_columns($1, $2, $3)");
-                session.queue(bind_columns(add, &definition, state.definition.width()))?;
+            if definition.width() > before.width() {
+                session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), &definition, before.width()))?;
             }
-            match self.commit_definition(session, &state.directory, &definition) {
-                Err(error) if error.kind() == ErrorKind::Unavailable && attempt < ATTEMPTS => self.refresh()?,
-                done => return done,
+            session.queue(self.call("lock_streams($1, '{}', with_directory => true)"))?;
+            session.heads(self, Vec::new())?;
+            let now = self.state();
+            if now.definition == before {
+                return self.commit_definition(session, &now.directory, &definition);
             }
-            attempt += 1;
         }
+        Err(Error::new(ErrorKind::Unavailable, "other clients keep changing the table's columns"))
     }
 
     /// Appends `definition` to the directory, unless that has grown past `directory`.

@@ -80,7 +80,7 @@ pub struct Batch {
 
 /// A batch that is signed and about to be committed.
 pub struct Signed {
-    session: Session,
+    pub session: Session,
     table: Table,
     directory: Arc<Directory>,
     sightings: Vec<(Option<StreamId>, Sighting)>,
@@ -90,9 +90,17 @@ pub struct Signed {
 
 impl Batch {
     pub fn begin(table: &Table, streams: impl IntoIterator<Item = Arc<Stream>>) -> Result<Self> {
+        Self::begin_in(Session::writing(table.client()), table, streams)
+    }
+
+    /// Begins within a transaction that may hold batches of other tables.
+    pub fn begin_in(
+        mut session: Session,
+        table: &Table,
+        streams: impl IntoIterator<Item = Arc<Stream>>,
+    ) -> Result<Self> {
         let streams: BTreeMap<_, _> = streams.into_iter().map(|stream| (stream.id, stream)).collect();
         let ids: Vec<StreamId> = streams.keys().copied().collect();
-        let mut session = Session::writing(table.client());
         let texts: Vec<String> = ids.iter().map(StreamId::to_string).collect();
         session.queue(table.call("lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))?;
         let heads = session.heads(table, ids.clone())?.heads;
@@ -235,9 +243,13 @@ impl Batch {
         Ok((directory, new.len() as u64))
     }
 
+    pub fn is_changed(&self) -> bool {
+        self.locked.streams.values().any(|chains| chains.is_changed)
+    }
+
     /// Signs the batch, unless it changes nothing. From here on it may take effect.
     pub fn sign(mut self) -> Result<Option<Signed>> {
-        if !self.locked.streams.values().any(|chains| chains.is_changed) {
+        if !self.is_changed() {
             return Ok(None);
         }
         if !self.piece.leaves.is_empty() {
@@ -278,9 +290,13 @@ impl Batch {
 }
 
 impl Signed {
+    pub fn commit(mut self) -> Result<()> {
+        self.session.take().commit()?;
+        self.acknowledged()
+    }
+
     /// Once the store has acknowledged the batch, it is held to it.
-    pub fn commit(self) -> Result<()> {
-        self.session.commit()?;
+    pub fn acknowledged(self) -> Result<()> {
         self.table.client().home().seen.remember(&self.directory.table, self.sightings)?;
         self.table.advance(&self.directory)
     }

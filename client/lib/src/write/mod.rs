@@ -9,5 +9,6 @@ mod rewrite;
 pub mod sorted;
 mod spill;
 pub mod spool;
+mod together;
 pub mod upkeep;
 pub mod writer;

@@ -105,7 +105,7 @@ impl Table {
     }
 
     /// Settles the drafts that get their first value, and gives the spool's streams their ids.
-    fn prepare(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
+    pub(super) fn prepare(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
         let used = spool.used_columns();
         if used.iter().any(|column| self.state().definition.slot(&column.name).is_err()) {
             self.refresh()?;
@@ -157,7 +157,12 @@ fn resolve_doubt(spool: &mut Spool, batch: &Batch) -> Result<Option<Written>> {
     }
 }
 
-fn fill(batch: &mut Batch, spool: &Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
+pub(super) fn fill(
+    batch: &mut Batch,
+    spool: &Spool,
+    streams: &[Arc<Stream>],
+    options: &WriteOptions<'_>,
+) -> Result<Written> {
     let (mut written, columns) = (Written::default(), batch.columns.clone());
     let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
     let readers = spool.readers(&columns, Mark::END, |_| true)?;

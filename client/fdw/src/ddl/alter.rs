@@ -1,0 +1,81 @@
+//! ALTER TABLE and COMMENT on encrypted tables.
+
+use super::create::constraints;
+use super::{Run, encrypted_table};
+use crate::error::{self, OrRaise, report};
+use crate::pg;
+use crate::shape::Shape;
+use crate::transaction::{self, Change};
+use pgrx::pg_sys::{self, AlterTableType, ConstrType, Node, ObjectType, Oid};
+
+fn refuse(what: &str, hint: &str) -> ! {
+    report(error::NOT_SUPPORTED, format!("cannot {what} of an encrypted table")).hint(hint).raise()
+}
+
+/// Checks the table's columns now, and has them reach the store at commit.
+unsafe fn changed(relation: Oid) {
+    pg_sys::CommandCounterIncrement();
+    let shape = Shape::load(relation, pg::current_user());
+    shape.table.check_drafts(&shape.drafts).or_raise();
+    transaction::record(Change::Alter(relation));
+}
+
+pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) {
+    let relation = encrypted_table(statement.relation);
+    let mut adds_columns = false;
+    for command in pg::items::<pg_sys::AlterTableCmd>(statement.cmds).into_iter().filter(|_| relation.is_some()) {
+        match (*command).subtype {
+            AlterTableType::AT_AddColumn => {
+                // The rows that exist would have to get the value, and would show NULL.
+                if constraints((*command).def)
+                    .iter()
+                    .any(|&kind| !matches!(kind, ConstrType::CONSTR_NULL | ConstrType::CONSTR_CHECK))
+                {
+                    refuse(
+                        "give a default or NOT NULL to a new column",
+                        "Add the column, and then use ALTER COLUMN ... SET DEFAULT.",
+                    );
+                }
+                adds_columns = true;
+            }
+            AlterTableType::AT_DropColumn => refuse("drop a column", "Hide it with a view."),
+            AlterTableType::AT_AlterColumnType => {
+                refuse("change the type of a column", "Add a new column, or cast it in a view.")
+            }
+            AlterTableType::AT_SetRelOptions => refuse("set storage parameters", super::timescale::HINT),
+            _ => {}
+        }
+    }
+    run(std::ptr::from_mut(statement).cast());
+    relation.filter(|_| adds_columns).into_iter().for_each(|relation| changed(relation));
+}
+
+/// A comment can make a column a tag, until its first write.
+pub unsafe fn comment(statement: &mut pg_sys::CommentStmt, run: Run<'_>) {
+    let name = pg::node::<pg_sys::List>(statement.object).map(|name| pg::items::<Node>(name)).unwrap_or_default();
+    let table = |name: &[*mut Node]| encrypted_table(pg_sys::makeRangeVarFromNameList(pg::list(name.iter().copied())));
+    match (statement.objtype, &name[..]) {
+        (ObjectType::OBJECT_TABLE, name) if table(name).is_some() => {
+            let foreign = pg::copy(statement);
+            (*foreign).objtype = ObjectType::OBJECT_FOREIGN_TABLE;
+            run(foreign.cast());
+        }
+        (ObjectType::OBJECT_COLUMN, [name @ .., _]) if !name.is_empty() => {
+            run(std::ptr::from_mut(statement).cast());
+            if let Some(relation) = table(name) {
+                // Plans depend on roles. The store learns of a draft's role at the latest with its
+                // first value, so a comment does not need the store, and a dump restores without it.
+                pg_sys::CacheInvalidateRelcacheByRelid(relation);
+            }
+        }
+        _ => run(std::ptr::from_mut(statement).cast()),
+    }
+}
+
+pub unsafe fn refuse_renamed_column(statement: *mut Node) {
+    let rename =
+        pg::node::<pg_sys::RenameStmt>(statement).filter(|rename| rename.renameType == ObjectType::OBJECT_COLUMN);
+    if rename.is_some_and(|rename| encrypted_table(rename.relation).is_some()) {
+        refuse("rename a column", "Give it another name in a view.");
+    }
+}

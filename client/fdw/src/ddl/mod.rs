@@ -1,0 +1,154 @@
+//! Makes ordinary DDL act on encrypted tables, and refuses what would silently do something else.
+
+mod alter;
+mod create;
+mod import;
+mod timescale;
+
+pub use import::import_schema;
+
+use crate::remote::{Remote, is_encrypted};
+use crate::transaction::{self, Change};
+use crate::{pg, shape};
+use pgrx::pg_sys::{Node, ObjectType, Oid, PlannedStmt, RangeVar};
+use pgrx::prelude::*;
+use std::ffi::c_char;
+use std::sync::OnceLock;
+
+static PREVIOUS: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
+
+/// Runs a statement in place of the user's.
+type Run<'a> = &'a mut dyn FnMut(*mut Node);
+
+/// The server of an encrypted schema.
+unsafe fn server_of(schema: Oid) -> Option<String> {
+    let sql = "SELECT server::pg_catalog.text FROM timecrypt.encrypted_schemas WHERE schema::pg_catalog.oid OPERATOR(pg_catalog.=) $1";
+    let found = Spi::connect(|spi| spi.select(sql, None, &[schema.into()])?.next().map_or(Ok(None), |row| row.get(1)));
+    found.unwrap_or_else(|cause| error!("cannot read timecrypt.encrypted_schemas: {cause}"))
+}
+
+/// The encrypted table of this name. It takes no lock: the statement does, once it has checked its rights.
+unsafe fn encrypted_table(name: *const RangeVar) -> Option<Oid> {
+    let flags = pg_sys::RVROption::RVR_MISSING_OK;
+    let relation =
+        pg_sys::RangeVarGetRelidExtended(name.as_ref()?, pg_sys::NoLock as i32, flags, None, std::ptr::null_mut());
+    is_encrypted(relation).then_some(relation)
+}
+
+/// DROP TABLE in an encrypted schema drops the data too. DROP FOREIGN TABLE never does.
+unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) {
+    let (mut encrypted, mut others, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+    for name in pg::items::<pg_sys::List>(statement.objects) {
+        let table = encrypted_table(pg_sys::makeRangeVarFromNameList(name));
+        let Some(relation) = table.filter(|&relation| server_of(pg_sys::get_rel_namespace(relation)).is_some()) else {
+            others.push(name);
+            continue;
+        };
+        if !transaction::creates(relation) {
+            let remote = Remote::of((*pg_sys::GetForeignTable(relation)).serverid, pg::current_user());
+            changes.push(Change::Drop(remote, shape::stored_table_name(relation)));
+        }
+        encrypted.push(name);
+    }
+    for (names, kind) in [(encrypted, ObjectType::OBJECT_FOREIGN_TABLE), (others, ObjectType::OBJECT_TABLE)] {
+        if !names.is_empty() {
+            let part = pg::copy(statement);
+            ((*part).objects, (*part).removeType) = (pg::list(names), kind);
+            run(part.cast());
+        }
+    }
+    changes.into_iter().for_each(transaction::record);
+}
+
+/// PostgreSQL copies from a foreign table only through a query.
+unsafe fn copy_out(statement: &pg_sys::CopyStmt, relation: Oid) -> *mut Node {
+    let columns: Vec<_> = pg::items::<pg_sys::String>(statement.attlist)
+        .into_iter()
+        .map(|name| pg::text(pg_sys::quote_identifier((*name).sval)))
+        .collect();
+    let schema = pg_sys::get_namespace_name(pg_sys::get_rel_namespace(relation));
+    let table = pg::text(pg_sys::quote_qualified_identifier(schema, pg_sys::get_rel_name(relation)));
+    let sql = format!("SELECT {} FROM {table}", if columns.is_empty() { "*".into() } else { columns.join(", ") });
+    let copy = pg::copy(statement);
+    (*copy).query = (*pg::items::<pg_sys::RawStmt>(pg_sys::pg_parse_query(pg::c_text(&sql)))[0]).stmt;
+    ((*copy).relation, (*copy).attlist) = (std::ptr::null_mut(), std::ptr::null_mut());
+    copy.cast()
+}
+
+unsafe fn translate(statement: *mut Node, run: Run<'_>) {
+    if let Some(create) = pg::node(statement) {
+        create::table(create, run);
+    } else if let Some(drop) =
+        pg::node::<pg_sys::DropStmt>(statement).filter(|drop| drop.removeType == ObjectType::OBJECT_TABLE)
+    {
+        drop_tables(drop, run);
+    } else if let Some(alter) = pg::node(statement) {
+        alter::table(alter, run);
+    } else if let Some(comment) = pg::node(statement) {
+        alter::comment(comment, run);
+    } else if let Some(copy) = pg::node::<pg_sys::CopyStmt>(statement).filter(|copy| !copy.is_from) {
+        run(encrypted_table(copy.relation).map_or(statement, |relation| copy_out(copy, relation)));
+    } else {
+        alter::refuse_renamed_column(statement);
+        create::refuse_table_as(statement);
+        run(statement);
+    }
+}
+
+#[pg_guard]
+#[allow(clippy::too_many_arguments)]
+unsafe extern "C-unwind" fn process_utility(
+    planned: *mut PlannedStmt,
+    source: *const c_char,
+    is_read_only: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    destination: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    let mut run = |statement: *mut Node| {
+        let mut replaced = PlannedStmt { utilityStmt: statement, ..*planned };
+        let planned = if statement == (*planned).utilityStmt { planned } else { &raw mut replaced };
+        match PREVIOUS.get().copied().flatten() {
+            Some(hook) => pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                hook(planned, source, is_read_only, context, parameters, environment, destination, completion)
+            }),
+            None => pg_sys::standard_ProcessUtility(
+                planned,
+                source,
+                is_read_only,
+                context,
+                parameters,
+                environment,
+                destination,
+                completion,
+            ),
+        }
+    };
+    use pg_sys::NodeTag::*;
+    let statement = (*planned).utilityStmt;
+    // Any other statement may come in a failed transaction, where the catalogs cannot be read.
+    let matters = matches!(
+        (*statement).type_,
+        T_CreateStmt
+            | T_CreateTableAsStmt
+            | T_ExplainStmt
+            | T_DropStmt
+            | T_AlterTableStmt
+            | T_RenameStmt
+            | T_CommentStmt
+            | T_CopyStmt
+    );
+    let extension = || pg_sys::get_extension_oid(c"timecrypt_fdw".as_ptr(), true);
+    let is_installed = || {
+        extension() != Oid::INVALID && !(pg_sys::creating_extension && pg_sys::CurrentExtensionObject == extension())
+    };
+    if matters && !pg_sys::IsBinaryUpgrade && is_installed() { translate(statement, &mut run) } else { run(statement) }
+}
+
+pub unsafe fn install_hooks() {
+    PREVIOUS.get_or_init(|| pg_sys::ProcessUtility_hook);
+    pg_sys::ProcessUtility_hook = Some(process_utility);
+    timescale::install_hook();
+}

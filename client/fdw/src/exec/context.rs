@@ -1,0 +1,193 @@
+//! What both kinds of scan need when they start: parameters, the range, the streams and a snapshot.
+
+use crate::error::{self, report};
+use crate::plan::recipe::{Comparison, Operator, Recipe};
+use crate::shape::Shape;
+use crate::types::{Codec, time_datum};
+use crate::{pg, transaction};
+use pgrx::pg_sys::{self, Datum, ExprState, ForeignScanState, Oid, TupleTableSlot};
+use std::cmp::Ordering;
+use std::ops::Range;
+use std::rc::Rc;
+use timecrypt::{Role, Selection, Snapshot, Stream, Timestamp};
+
+const MINUTE: i64 = 60_000_000;
+
+/// Fills a slot in place, which saves two calls into PostgreSQL for each row.
+pub struct Slot(pub *mut TupleTableSlot);
+
+impl Slot {
+    #[inline]
+    pub unsafe fn clear(&self) {
+        let slot = &mut *self.0;
+        if u32::from(slot.tts_flags) & pg_sys::TTS_FLAG_SHOULDFREE != 0 {
+            pg_sys::ExecClearTuple(slot);
+        }
+        slot.tts_flags |= pg_sys::TTS_FLAG_EMPTY as u16;
+        slot.tts_nvalid = 0;
+    }
+
+    pub unsafe fn set_all_null(&self) {
+        (*self.0).tts_isnull.write_bytes(1, (*(*self.0).tts_tupleDescriptor).natts as usize);
+    }
+
+    /// `index` must be below the slot's width.
+    #[inline]
+    pub unsafe fn set(&self, index: usize, datum: Option<Datum>) {
+        *(*self.0).tts_isnull.add(index) = datum.is_none();
+        *(*self.0).tts_values.add(index) = datum.unwrap_or(Datum::null());
+    }
+
+    #[inline]
+    pub unsafe fn store(&self) {
+        (*self.0).tts_flags &= !(pg_sys::TTS_FLAG_EMPTY as u16);
+        (*self.0).tts_nvalid = (*(*self.0).tts_tupleDescriptor).natts as i16;
+    }
+}
+
+pub struct Context {
+    pub recipe: Recipe,
+    pub shape: Shape,
+    pub slot: Slot,
+    node: *mut ForeignScanState,
+    expressions: Vec<*mut ExprState>,
+    /// For the plan's own expressions. It is reset after each use.
+    scratch: *mut pg_sys::ExprContext,
+    snapshot: Rc<Snapshot>,
+}
+
+impl Context {
+    pub unsafe fn new(node: *mut ForeignScanState, recipe: Recipe) -> Self {
+        let (state, plan) = (&raw mut (*node).ss.ps, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
+        let shape = Shape::load(recipe.relation, recipe.user.unwrap_or_else(pg::current_user));
+        let (slot, scratch) = (Slot((*node).ss.ss_ScanTupleSlot), pg_sys::CreateExprContext((*state).state));
+        (*scratch).ecxt_scantuple = slot.0;
+        let expressions = pg::items(pg_sys::ExecInitExprList((*plan).fdw_exprs, state));
+        Self {
+            snapshot: transaction::snapshot(&shape.remote, (*state).state),
+            recipe,
+            shape,
+            slot,
+            node,
+            expressions,
+            scratch,
+        }
+    }
+
+    pub unsafe fn type_of(&self, expression: usize) -> Oid {
+        pg_sys::exprType((*self.expressions[expression]).expr.cast())
+    }
+
+    /// The result lives in the current memory context. `None` for NULL.
+    pub unsafe fn evaluate(&self, expression: usize) -> Option<Datum> {
+        let mut is_null = false;
+        let datum = pg_sys::ExecEvalExpr(self.expressions[expression], self.scratch, &mut is_null);
+        (!is_null).then_some(datum)
+    }
+
+    /// Evaluates an expression in which a `CaseTestExpr` stands for the time.
+    pub unsafe fn evaluate_at(&self, expression: usize, time: Timestamp) -> Option<Datum> {
+        ((*self.scratch).caseValue_datum, (*self.scratch).caseValue_isNull) = (time_datum(time), false);
+        self.evaluate(expression)
+    }
+
+    /// Frees what `work` pallocs.
+    pub unsafe fn briefly<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outer = pg_sys::MemoryContextSwitchTo((*self.scratch).ecxt_per_tuple_memory);
+        let result = work();
+        pg_sys::MemoryContextSwitchTo(outer);
+        pg_sys::MemoryContextReset((*self.scratch).ecxt_per_tuple_memory);
+        result
+    }
+
+    /// The times that satisfy a bound. It asks PostgreSQL's own comparison, by bisection, so every
+    /// pairing of types means what it means there.
+    unsafe fn times(&self, bound: &Comparison, must_be_exact: bool) -> Range<i64> {
+        let all = Timestamp::STORABLE.start.micros()..Timestamp::STORABLE.end.micros();
+        let Some(value) = self.evaluate(bound.expression) else { return all.start..all.start };
+        let mut function = pg_sys::FmgrInfo::default();
+        pg_sys::fmgr_info(bound.function, &mut function);
+        let mut compare = |time: i64| {
+            (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, time_datum(Timestamp::from_micros(time)), value)
+                .value() as i32)
+                .cmp(&0)
+        };
+        let mut first = |least: Ordering| {
+            let (mut low, mut high) = (all.start, all.end);
+            while low < high {
+                let middle = low + (high - low) / 2;
+                if compare(middle) >= least { high = middle } else { low = middle + 1 }
+            }
+            // Clock times in an hour that the zone skips compare like those of the hour after it.
+            let nearby = (1..=8).filter(|_| bound.is_zoned).map(|quarters| quarters * 15 * MINUTE);
+            let is_sharp = nearby.into_iter().all(|step| compare(low + step) >= least && compare(low - step) < least);
+            (low, is_sharp || low == all.start || low == all.end)
+        };
+        let start = match bound.operator {
+            Operator::Less | Operator::LessOrEqual => (all.start, true),
+            Operator::Equal | Operator::GreaterOrEqual => first(Ordering::Equal),
+            Operator::Greater => first(Ordering::Greater),
+        };
+        let end = match bound.operator {
+            Operator::Greater | Operator::GreaterOrEqual => (all.end, true),
+            Operator::Equal | Operator::LessOrEqual => first(Ordering::Greater),
+            Operator::Less => first(Ordering::Equal),
+        };
+        if start.1 && end.1 {
+            return start.0..end.0;
+        } else if must_be_exact {
+            report(error::NOT_SUPPORTED, "a bound on a timestamp column lies in the hour after the clocks go forward")
+                .detail("There the session's time zone does not keep timestamps in order.")
+                .hint("Cast the bound to timestamp, or set the time zone to UTC.")
+                .raise();
+        }
+        start.0 - 120 * MINUTE..end.0 + 120 * MINUTE
+    }
+
+    /// Calls `read` with what the plan selects now. `tags` says where in the slot each tag goes that
+    /// the filters use. Unless it `must_be_exact`, the range may be wider than a zoned bound.
+    pub unsafe fn select<T>(
+        &self,
+        tags: &[(usize, pg_sys::AttrNumber)],
+        must_be_exact: bool,
+        read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
+    ) -> T {
+        let tags: Vec<(usize, &str, Codec)> = tags
+            .iter()
+            .map(|&(index, number)| {
+                let attribute = self.shape.planned(number, &[Role::Tag]);
+                (index, attribute.column.name.as_str(), attribute.codec)
+            })
+            .collect();
+        let filter = |stream: &Stream| {
+            self.briefly(|| {
+                tags.iter().for_each(|(index, name, codec)| self.slot.set(*index, codec.datum(stream.tag(name))));
+                self.slot.store();
+                self.recipe
+                    .tag_filters
+                    .iter()
+                    .all(|&filter| self.evaluate(filter).is_some_and(|holds| holds.value() as u8 != 0))
+            })
+        };
+        let mut selection = Selection::all().with_drafts(&self.shape.drafts);
+        if !self.recipe.tag_filters.is_empty() {
+            selection = selection.streams(&filter);
+        }
+        for bound in &self.recipe.bounds {
+            let times = self.briefly(|| self.times(bound, must_be_exact));
+            selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
+        }
+        let pending = transaction::pending(self.shape.relation, &self.shape.remote);
+        let pending = pending.as_ref().map(|pending| pending.borrow());
+        if let Some(pending) = &pending {
+            selection = selection
+                .with_pending(&pending.spool, pending.visible_at((*(*(*self.node).ss.ps.state).es_snapshot).curcid));
+        }
+        self.slot.clear();
+        self.slot.set_all_null();
+        let result = read(&self.snapshot, selection);
+        self.slot.clear();
+        self.slot.set_all_null();
+        self.shape.remote.check(result)
+    }
+}

@@ -1,0 +1,81 @@
+//! What EXPLAIN says of a scan.
+
+use crate::pg::{self, c_text};
+use crate::plan::recipe::{Comparison, Output, Recipe, Rows, Work};
+use pgrx::pg_sys::{self, AttrNumber, ExplainState, ForeignScan, Node};
+use timecrypt::ReadCounts;
+
+pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState) {
+    let scope = pg_sys::set_deparse_context_plan(
+        (*state).deparse_cxt,
+        (&raw const plan.scan.plan).cast_mut(),
+        std::ptr::null_mut(),
+    );
+    let expressions = pg::items::<Node>(plan.fdw_exprs);
+    let show = |expression: *mut Node| {
+        // Naming a parameter of an outer node takes the plan's ancestors, which a wrapper is not given.
+        let expression = pg::copy(expression);
+        pg::walk(expression, &mut |node| {
+            if let Some(parameter) = pg::node::<pg_sys::Param>(node) {
+                parameter.paramkind = pg_sys::ParamKind::PARAM_EXTERN;
+            }
+            true
+        });
+        pg::text(pg_sys::deparse_expression(expression, scope, false, false))
+    };
+    let name =
+        |column: AttrNumber| pg::text(pg_sys::quote_identifier(pg_sys::get_attname(recipe.relation, column, false)));
+    let comparison =
+        |c: &Comparison| format!("({} {} {})", name(c.column), c.operator.symbol(), show(expressions[c.expression]));
+    let say = |label: &str, parts: Vec<String>, between: &str| {
+        if !parts.is_empty() {
+            pg_sys::ExplainPropertyText(c_text(label), c_text(&parts.join(between)), state);
+        }
+    };
+
+    match &recipe.work {
+        Work::Scan { columns, rows, prefilters, refusal } => {
+            let rows = match rows {
+                Rows::All => "rows",
+                Rows::Ascending => "rows by time",
+                Rows::Descending => "rows by time, latest first",
+                Rows::Latest => "the latest rows of each stream",
+                Rows::Earliest => "the earliest rows of each stream",
+            };
+            say("Reads", vec![rows.into()], "");
+            say("Columns", columns.iter().map(|&column| name(column)).collect(), ", ");
+            say("Early Filter", prefilters.iter().map(comparison).collect(), " AND ");
+            say("Aggregate Not Pushed Down", refusal.iter().cloned().collect(), "");
+        }
+        Work::Aggregate { outputs, .. } => {
+            let targets = pg::items::<pg_sys::TargetEntry>(plan.fdw_scan_tlist);
+            let shown = |is_wanted: fn(&Output) -> bool| {
+                outputs
+                    .iter()
+                    .zip(&targets)
+                    .filter(|(output, _)| is_wanted(output))
+                    .map(|(_, &target)| show((*target).expr.cast()))
+                    .collect()
+            };
+            say("Reads", vec![format!("statistics of {}", pg::relation_name(recipe.relation))], "");
+            say("Pushed Aggregates", shown(|output| matches!(output, Output::Statistic(..))), ", ");
+            say("Pushed Groups", shown(|output| matches!(output, Output::Bucket(_) | Output::Tag(_))), ", ");
+        }
+    }
+    say("Time Range", recipe.bounds.iter().map(comparison).collect(), " AND ");
+    say("Streams", recipe.tag_filters.iter().map(|&filter| show(expressions[filter])).collect(), " AND ");
+}
+
+pub unsafe fn counts(read: ReadCounts, state: *mut ExplainState) {
+    let counts = [
+        (c"Round Trips", read.requests),
+        (c"Rollups Read", read.rollups),
+        (c"Digests Read", read.digests),
+        (c"Extremes Read", read.extremes),
+        (c"Chunks Read", read.chunks),
+        (c"Bytes Received", read.bytes),
+    ];
+    for (label, count) in counts {
+        pg_sys::ExplainPropertyUInteger(label.as_ptr(), std::ptr::null(), count, state);
+    }
+}

@@ -1,0 +1,144 @@
+//! Returns the groups of an aggregate that was pushed down.
+
+use super::context::Context;
+use super::cuts;
+use crate::error::OrRaise;
+use crate::plan::recipe::{Bucket, Output};
+use crate::types::{self, Codec};
+use pgrx::pg_sys::{self, AttrNumber};
+use pgrx::{AnyNumeric, FromDatum, PgTupleDesc};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ops::Range;
+use timecrypt::{Answer, AnswerRow, Buckets, Kind, Query, ReadCounts, Role, Statistic, Timestamp, Value};
+
+/// Where an attribute of the scan tuple comes from.
+enum Source {
+    Bucket(usize),
+    Tag(usize, Codec),
+    Statistic(usize, Codec),
+    Nothing,
+}
+
+pub struct Groups {
+    rows: std::vec::IntoIter<AnswerRow>,
+    sources: Vec<Source>,
+    pub read: ReadCounts,
+}
+
+/// A label in a form that is equal where the labels are.
+#[derive(PartialEq, Eq, Hash)]
+enum Label {
+    Null,
+    Bits(usize),
+    Digits(String),
+}
+
+/// Names each stretch of time by the first time that had the same label.
+struct Labeller<'a> {
+    context: &'a Context,
+    expression: usize,
+    oid: pg_sys::Oid,
+    firsts: RefCell<HashMap<Label, Timestamp>>,
+    /// Set if the expression was found to change within a stretch.
+    has_missed: Cell<bool>,
+}
+
+impl Labeller<'_> {
+    unsafe fn label(&self, time: Timestamp) -> Label {
+        match (self.oid, self.context.evaluate_at(self.expression, time)) {
+            (_, None) => Label::Null,
+            (pg_sys::NUMERICOID, Some(datum)) => AnyNumeric::from_datum(datum, false)
+                .map_or(Label::Null, |number| Label::Digits(number.normalize().into())),
+            (pg_sys::FLOAT8OID, Some(datum)) => {
+                Label::Bits((f64::from_bits(datum.value() as u64) + 0.0).to_bits() as usize)
+            }
+            (_, Some(datum)) => Label::Bits(datum.value()),
+        }
+    }
+
+    unsafe fn name(&self, stretch: Range<Timestamp>) -> Timestamp {
+        let last = Timestamp::from_micros(stretch.end.micros() - 1);
+        let (label, at_end) = self.context.briefly(|| (self.label(stretch.start), self.label(last)));
+        self.has_missed.set(self.has_missed.get() || label != at_end);
+        *self.firsts.borrow_mut().entry(label).or_insert(stretch.start)
+    }
+}
+
+impl Groups {
+    pub unsafe fn start(context: &Context, outputs: &[Output], required: Option<AttrNumber>) -> Self {
+        let descriptor = PgTupleDesc::from_pg_unchecked((*context.slot.0).tts_tupleDescriptor);
+        let (mut by, mut measures, mut filter_tags, mut sources, mut bucket) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), None);
+        for (index, (output, attribute)) in outputs.iter().zip(descriptor.iter()).enumerate() {
+            if let Output::Tag(tag) | Output::FilterTag(tag) = output {
+                filter_tags.extend(context.recipe.filter_tags.contains(tag).then_some((index, *tag)));
+            }
+            sources.push(match output {
+                Output::Bucket(cut) => Source::Bucket(bucket.insert(*cut).label),
+                Output::Tag(tag) => {
+                    let tag = context.shape.planned(*tag, &[Role::Tag]);
+                    by.push(tag.column.name.as_str());
+                    Source::Tag(by.len() - 1, tag.codec)
+                }
+                Output::Statistic(of, statistic) => {
+                    let (of, statistic) =
+                        (context.shape.planned(*of, &[Role::Time, Role::Field]), statistic.parse().or_raise());
+                    measures.push((of.column.name.as_str(), statistic));
+                    let is_time = of.column.kind == Kind::Time && statistic != Statistic::Count;
+                    let kind = types::kind_of(attribute.atttypid).filter(|_| !is_time).unwrap_or(Kind::Time);
+                    Source::Statistic(measures.len() - 1, Codec::new(attribute.atttypid, kind))
+                }
+                Output::FilterTag(_) => Source::Nothing,
+            });
+        }
+        measures.extend(
+            required.map(|of| {
+                (context.shape.planned(of, &[Role::Time, Role::Field]).column.name.as_str(), Statistic::Count)
+            }),
+        );
+
+        let Answer { mut rows, read, .. } = ask(context, &filter_tags, &by, &measures, bucket);
+        rows.retain(|row| required.is_none() || row.values.last() != Some(&Value::Int(0)));
+        Self { rows: rows.into_iter(), sources, read }
+    }
+
+    /// Leaves the slot empty after the last group.
+    pub unsafe fn next(&mut self, context: &Context) {
+        context.slot.clear();
+        let Some(row) = self.rows.next() else { return };
+        for (index, source) in self.sources.iter().enumerate() {
+            let datum = match source {
+                Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time)),
+                Source::Tag(tag, codec) => codec.datum(&row.tags[*tag]),
+                Source::Statistic(measure, codec) => codec.datum(&row.values[*measure]),
+                Source::Nothing => None,
+            };
+            context.slot.set(index, datum);
+        }
+        context.slot.store();
+    }
+}
+
+unsafe fn ask(
+    context: &Context,
+    filter_tags: &[(usize, AttrNumber)],
+    by: &[&str],
+    measures: &[(&str, Statistic)],
+    bucket: Option<Bucket>,
+) -> Answer {
+    let run = |cut: Option<(Buckets, &dyn Fn(Range<Timestamp>) -> Timestamp)>| {
+        context.select(filter_tags, true, |snapshot, selection| {
+            let query = by.iter().fold(Query::new(selection), |query, tag| query.by(tag));
+            let query = measures.iter().fold(query, |query, (of, statistic)| query.measure(of, *statistic));
+            let query = cut.into_iter().fold(query, |query, (buckets, label)| query.every(buckets).labelled(label));
+            snapshot.query(&context.shape.table, &query)
+        })
+    };
+    let Some(bucket) = bucket else { return run(None) };
+    let (expression, oid) = (bucket.label, context.type_of(bucket.label));
+    let labeller = Labeller { context, expression, oid, firsts: RefCell::default(), has_missed: Cell::new(false) };
+    let name = |stretch: Range<Timestamp>| labeller.name(stretch);
+    let guessed = context.briefly(|| cuts::guess(context, &bucket)).map(|buckets| run(Some((buckets, &name))));
+    guessed.filter(|_| !labeller.has_missed.get()).unwrap_or_else(|| run(Some((Buckets::micros(1).or_raise(), &name))))
+}

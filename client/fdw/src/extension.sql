@@ -1,0 +1,74 @@
+-- Created here, and not through the control file, so that a schema which another role made first
+-- is an error.
+CREATE SCHEMA timecrypt;
+GRANT USAGE ON SCHEMA timecrypt TO PUBLIC;
+
+CREATE FUNCTION timecrypt.fdw_handler() RETURNS fdw_handler
+    AS 'MODULE_PATHNAME', 'handler_wrapper' LANGUAGE c STRICT;
+CREATE FUNCTION timecrypt.fdw_validator(text[], oid) RETURNS void
+    AS 'MODULE_PATHNAME', 'validator_wrapper' LANGUAGE c STRICT;
+CREATE FOREIGN DATA WRAPPER timecrypt_fdw HANDLER timecrypt.fdw_handler VALIDATOR timecrypt.fdw_validator;
+
+CREATE FUNCTION timecrypt.maintain(relation regclass) RETURNS bigint
+    AS 'MODULE_PATHNAME', 'maintain_wrapper' LANGUAGE c STRICT;
+COMMENT ON FUNCTION timecrypt.maintain IS 'compacts all tails and refreshes the rollups now; returns the rows compacted';
+
+-- In these schemas CREATE TABLE and DROP TABLE act on encrypted tables.
+CREATE TABLE timecrypt.encrypted_schemas (schema regnamespace PRIMARY KEY, server name NOT NULL);
+SELECT pg_catalog.pg_extension_config_dump('timecrypt.encrypted_schemas', '');
+GRANT SELECT ON timecrypt.encrypted_schemas TO PUBLIC;
+
+-- Fails if one of these relations is in an encrypted schema and would keep its rows elsewhere than
+-- in a store.
+CREATE FUNCTION timecrypt._refuse_plaintext(relations oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    plain regclass;
+BEGIN
+    SELECT c.oid INTO plain FROM pg_class c JOIN timecrypt.encrypted_schemas s ON s.schema = c.relnamespace
+    WHERE c.oid = ANY (relations) AND c.relkind IN ('r', 'p', 'm', 'f') AND NOT EXISTS (
+        SELECT FROM pg_foreign_table t JOIN pg_foreign_server v ON v.oid = t.ftserver
+        JOIN pg_foreign_data_wrapper w ON w.oid = v.srvfdw WHERE t.ftrelid = c.oid AND w.fdwname = 'timecrypt_fdw');
+    IF FOUND THEN
+        RAISE feature_not_supported USING MESSAGE = format('%s would be a plaintext table in an encrypted schema', plain),
+            HINT = 'Make an encrypted table with CREATE TABLE and fill it with INSERT, or use another schema.';
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt.encrypt_schema(schema regnamespace, server name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_foreign_server v JOIN pg_foreign_data_wrapper w ON w.oid = v.srvfdw
+                   WHERE v.srvname = encrypt_schema.server AND w.fdwname = 'timecrypt_fdw') THEN
+        RAISE undefined_object USING MESSAGE = format('timecrypt_fdw has no server "%s"', server);
+    END IF;
+    DELETE FROM timecrypt.encrypted_schemas s WHERE s.schema = encrypt_schema.schema;
+    INSERT INTO timecrypt.encrypted_schemas VALUES (schema, server);
+    PERFORM timecrypt._refuse_plaintext(ARRAY(SELECT oid FROM pg_class WHERE relnamespace = schema));
+END
+$$;
+COMMENT ON FUNCTION timecrypt.encrypt_schema IS 'makes CREATE TABLE in a schema create encrypted tables on a server';
+
+-- The backstop for whatever the library's hook does not translate or refuse.
+CREATE FUNCTION timecrypt._after_ddl() RETURNS event_trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM timecrypt._refuse_plaintext(ARRAY(
+        SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass));
+END
+$$;
+CREATE EVENT TRIGGER timecrypt_refuse_plaintext ON ddl_command_end
+    WHEN TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW', 'CREATE FOREIGN TABLE',
+                 'IMPORT FOREIGN SCHEMA', 'ALTER TABLE', 'ALTER MATERIALIZED VIEW', 'ALTER FOREIGN TABLE')
+    EXECUTE FUNCTION timecrypt._after_ddl();
+ALTER EVENT TRIGGER timecrypt_refuse_plaintext ENABLE ALWAYS;
+
+CREATE FUNCTION timecrypt._after_drop() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM timecrypt.encrypted_schemas WHERE NOT EXISTS (SELECT FROM pg_namespace WHERE oid = schema);
+END
+$$;
+CREATE EVENT TRIGGER timecrypt_forget_schemas ON sql_drop WHEN TAG IN ('DROP SCHEMA', 'DROP OWNED')
+    EXECUTE FUNCTION timecrypt._after_drop();

@@ -1,0 +1,137 @@
+//! INSERT and COPY FROM: checks each row and puts it in the transaction's spool.
+
+use crate::error::{self, OrRaise, report};
+use crate::pg;
+use crate::shape::Shape;
+use crate::transaction::{self, Pending};
+use crate::types::{self, Codec};
+use pgrx::PgMemoryContexts;
+use pgrx::pg_sys::{EState, List, ModifyTableState, ResultRelInfo, TupleTableSlot};
+use pgrx::prelude::*;
+use std::cell::RefCell;
+use std::rc::Rc;
+use timecrypt::{Role, Timestamp, Value};
+
+/// Where in the slot each of the spool's columns is, if the table still has it.
+type Sources = Vec<Option<(usize, Codec)>>;
+
+struct Inserter {
+    pending: Rc<RefCell<Pending>>,
+    time: (usize, String),
+    tags: Sources,
+    fields: Sources,
+    /// Empty between rows. Kept so that a row allocates nothing.
+    values: Vec<Value<'static>>,
+    command: pg_sys::CommandId,
+    subtransaction: pg_sys::SubTransactionId,
+}
+
+impl Inserter {
+    unsafe fn new(estate: *mut EState, target: *mut ResultRelInfo) -> Self {
+        let shape = Shape::load((*(*target).ri_RelationDesc).rd_id, acting_user(estate, target));
+        let pending = transaction::start_writing(&shape);
+        let spool = &mut pending.borrow_mut().spool;
+        for attribute in &shape.attributes {
+            if !spool.columns().any(|column| column.name == attribute.column.name) {
+                spool.add_column(&attribute.column).or_raise();
+            }
+        }
+        let sources = |role: Role| -> Sources {
+            let source = |name: &str| shape.attributes.iter().find(|attribute| attribute.column.name == name);
+            let columns = spool.columns().filter(|column| column.role == role);
+            columns
+                .map(|column| source(&column.name).map(|attribute| (attribute.number as usize - 1, attribute.codec)))
+                .collect()
+        };
+        Self {
+            pending: pending.clone(),
+            time: (shape.time().number as usize - 1, shape.time().column.name.clone()),
+            tags: sources(Role::Tag),
+            fields: sources(Role::Field),
+            values: Vec::new(),
+            command: pg_sys::GetCurrentCommandId(true),
+            subtransaction: pg_sys::GetCurrentSubTransactionId(),
+        }
+    }
+
+    /// Values borrow from the slot and from the per-row memory context, and do not outlive the call.
+    unsafe fn insert(&mut self, slot: &TupleTableSlot) {
+        let datum = |index: usize| (!*slot.tts_isnull.add(index)).then(|| *slot.tts_values.add(index));
+        let (index, name) = &self.time;
+        let time = types::datum_time(datum(*index).unwrap_or_else(|| {
+            report(error::NOT_NULL_VIOLATION, format!("null value in column \"{name}\" violates not-null constraint"))
+                .detail("The time column of an encrypted table cannot be NULL.")
+                .raise()
+        }));
+        if !Timestamp::STORABLE.contains(&time) {
+            report(error::TIME_OUT_OF_RANGE, "an encrypted table holds only times in the years 1 to 9998").raise();
+        }
+        self.values.clear();
+        let value = |source: &Option<(usize, Codec)>| {
+            source.and_then(|(index, codec)| Some(codec.value(datum(index)?))).unwrap_or(Value::Null)
+        };
+        self.values.extend(self.tags.iter().chain(&self.fields).map(value));
+        let (tags, fields) = self.values.split_at(self.tags.len());
+        let mut pending = self.pending.borrow_mut();
+        pending.enter(self.command, self.subtransaction);
+        let pushed = pending.spool.push(time, tags, fields);
+        self.values.clear();
+        pushed.or_raise();
+    }
+}
+
+/// The user whose mapping counts: through a view, its owner.
+unsafe fn acting_user(estate: *mut EState, target: *mut ResultRelInfo) -> pg_sys::Oid {
+    #[cfg(feature = "pg15")]
+    {
+        let index = (*target).ri_RootResultRelInfo.as_ref().unwrap_or(&*target).ri_RangeTableIndex as usize;
+        let entries = pg::items::<pg_sys::RangeTblEntry>((*estate).es_range_table);
+        let user = index.checked_sub(1).map(|index| (*entries[index]).checkAsUser);
+        user.filter(|&user| user != pg_sys::Oid::INVALID).unwrap_or_else(pg::current_user)
+    }
+    #[cfg(not(feature = "pg15"))]
+    pg_sys::ExecGetResultRelCheckAsUser(target, estate)
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn begin_copy(state: *mut ModifyTableState, target: *mut ResultRelInfo) {
+    let estate = (*state).ps.state;
+    (*target).ri_FdwState =
+        PgMemoryContexts::For((*estate).es_query_cxt).leak_and_drop_on_delete(Inserter::new(estate, target)).cast();
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn begin_modify(
+    state: *mut ModifyTableState,
+    target: *mut ResultRelInfo,
+    _private: *mut List,
+    _index: i32,
+    flags: i32,
+) {
+    if flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32 == 0 {
+        begin_copy(state, target);
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn insert(
+    estate: *mut EState,
+    target: *mut ResultRelInfo,
+    slot: *mut TupleTableSlot,
+    _plan_slot: *mut TupleTableSlot,
+) -> *mut TupleTableSlot {
+    // PostgreSQL leaves a foreign table's constraints to the other side, which here cannot see the row.
+    if !(*(*(*target).ri_RelationDesc).rd_att).constr.is_null() {
+        pg_sys::ExecConstraints(target, slot, estate);
+    }
+    let width = (*(*slot).tts_tupleDescriptor).natts;
+    if i32::from((*slot).tts_nvalid) < width {
+        pg_sys::slot_getsomeattrs_int(slot, width);
+    }
+    let per_row = (*estate).es_per_tuple_exprcontext;
+    let per_row = if per_row.is_null() { pg_sys::MakePerTupleExprContext(estate) } else { per_row };
+    let outer = pg_sys::MemoryContextSwitchTo((*per_row).ecxt_per_tuple_memory);
+    (*(*target).ri_FdwState.cast::<Inserter>()).insert(&*slot);
+    pg_sys::MemoryContextSwitchTo(outer);
+    slot
+}

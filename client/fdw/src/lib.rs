@@ -1,0 +1,68 @@
+//! The gateway: a foreign data wrapper that shows encrypted tables as ordinary ones.
+//!
+//! It runs in a PostgreSQL on the user's side, and translates between that and the client library,
+//! which does all sealing, planning of reads and verifying.
+//!
+//! # Safety
+//!
+//! This whole crate is the boundary to PostgreSQL. Unless it says more, an `unsafe fn` here asks
+//! only that it run in a backend and that its pointers be what PostgreSQL passed to the current
+//! callback, or nodes reached from those. Such a function is one unsafe operation throughout.
+//! Nodes are cast through [`pg::node`], which checks their tag. No `Drop` calls PostgreSQL.
+
+#![allow(unsafe_op_in_unsafe_fn)]
+
+mod ddl;
+mod error;
+mod exec;
+mod insert;
+mod options;
+mod pg;
+mod plan;
+mod remote;
+mod shape;
+mod transaction;
+mod types;
+mod worker;
+
+use pgrx::prelude::*;
+
+pgrx::pg_module_magic!();
+
+extension_sql_file!("extension.sql", name = "extension", bootstrap);
+
+#[pg_guard]
+extern "C-unwind" fn _PG_init() {
+    // SAFETY: PostgreSQL calls this once, in the postmaster if the library is preloaded.
+    unsafe {
+        // Without the hooks, CREATE TABLE in an encrypted schema could not be translated.
+        if !pg_sys::process_shared_preload_libraries_in_progress {
+            error::report(error::NOT_IN_PREREQUISITE_STATE, "timecrypt_fdw must be preloaded")
+                .hint("Add it to shared_preload_libraries and restart the server.")
+                .raise();
+        }
+        ddl::install_hooks();
+        transaction::install_callbacks();
+        worker::register();
+    }
+}
+
+#[pg_extern(sql = false)]
+fn handler() -> PgBox<pg_sys::FdwRoutine> {
+    // SAFETY: all zeros is a routine without callbacks.
+    let mut routine = unsafe { PgBox::<pg_sys::FdwRoutine>::alloc_node(pg_sys::NodeTag::T_FdwRoutine) };
+    routine.GetForeignRelSize = Some(plan::get_rel_size);
+    routine.GetForeignPaths = Some(plan::get_paths);
+    routine.GetForeignUpperPaths = Some(plan::get_upper_paths);
+    routine.GetForeignPlan = Some(plan::get_plan);
+    routine.BeginForeignScan = Some(exec::begin);
+    routine.IterateForeignScan = Some(exec::iterate);
+    routine.ReScanForeignScan = Some(exec::rescan);
+    routine.EndForeignScan = Some(exec::end);
+    routine.ExplainForeignScan = Some(exec::explain);
+    routine.BeginForeignModify = Some(insert::begin_modify);
+    routine.BeginForeignInsert = Some(insert::begin_copy);
+    routine.ExecForeignInsert = Some(insert::insert);
+    routine.ImportForeignSchema = Some(ddl::import_schema);
+    routine.into_pg_boxed()
+}

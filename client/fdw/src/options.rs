@@ -1,0 +1,63 @@
+//! The options of servers, user mappings, tables and columns.
+
+use crate::error::{self, OrRaise, report};
+use crate::pg;
+use pgrx::prelude::*;
+
+const SERVER: &[&str] = &[
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "options",
+    "connect_timeout",
+    "target_session_attrs",
+    "channel_binding",
+    "sslmode",
+    "sslrootcert",
+    "sslcrl",
+];
+const USER_MAPPING: &[&str] = &["identity", "user", "password", "passfile", "sslcert", "sslkey"];
+pub const TABLE: &[&str] = &["table_name", "window", "epoch", "tags", "time"];
+const COLUMN: &[&str] = &["column_name"];
+
+/// These name files on the gateway. Whoever could set `identity` could borrow another's keys.
+const PRIVILEGED: &[&str] = &["identity", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl"];
+
+/// PostgreSQL passes all options here, also those that an ALTER leaves as they are.
+#[pg_extern(sql = false)]
+fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
+    let known = match catalog {
+        pg_sys::ForeignServerRelationId => SERVER,
+        pg_sys::UserMappingRelationId => USER_MAPPING,
+        pg_sys::ForeignTableRelationId => TABLE,
+        pg_sys::AttributeRelationId => COLUMN,
+        _ => &[],
+    };
+    // SAFETY: this runs within a transaction.
+    let is_privileged =
+        unsafe { pg_sys::has_privs_of_role(pg::current_user(), pg_sys::ROLE_PG_READ_SERVER_FILES.into()) };
+    for (name, value) in options.iter().flatten().filter_map(|option| option.split_once('=')) {
+        if !known.contains(&name) {
+            let hint = if known.is_empty() {
+                "There are none here.".into()
+            } else {
+                format!("The options here are {}.", known.join(", "))
+            };
+            report(error::INVALID_OPTION, format!("invalid option \"{name}\"")).hint(hint).raise();
+        }
+        if PRIVILEGED.contains(&name) && !is_privileged {
+            report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied to set the option \"{name}\""))
+                .detail("Only roles with the privileges of \"pg_read_server_files\" may name files on the gateway.")
+                .raise();
+        }
+        match name {
+            "identity" if !value.starts_with('/') || value.contains('\n') => {
+                report(error::INVALID_PARAMETER, "\"identity\" must be the absolute path of a timecrypt home folder")
+                    .raise()
+            }
+            "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
+            _ => {}
+        }
+    }
+}

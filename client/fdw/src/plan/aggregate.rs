@@ -1,0 +1,159 @@
+//! Decides whether the library can answer a query's GROUP BY and aggregates.
+
+use super::bucket;
+use super::filters::{Expressions, Filters, column, is_constant};
+use super::recipe::{Output, Work};
+use crate::pg;
+use crate::shape::Shape;
+use pgrx::pg_sys::{self, Aggref, AttrNumber, Node, Query, RelOptInfo, SortGroupClause, TargetEntry};
+use timecrypt::{Role, Statistic};
+
+/// Why not, as the end of a sentence.
+pub type Refusal = String;
+
+pub struct Pushdown {
+    pub work: Work,
+    /// The expression behind each output.
+    pub targets: Vec<*mut Node>,
+    pub expressions: Expressions,
+    pub having: *mut pg_sys::List,
+}
+
+pub unsafe fn clause_expressions(clauses: *mut pg_sys::List, query: &Query) -> Vec<*mut Node> {
+    pg::items::<SortGroupClause>(clauses)
+        .into_iter()
+        .map(|clause| pg_sys::get_sortgroupclause_expr(clause, query.targetList))
+        .collect()
+}
+
+/// The column and the statistic that an aggregate is. Counting rows is counting times.
+pub unsafe fn statistic(call: &Aggref, shape: &Shape) -> Result<(AttrNumber, Statistic), Refusal> {
+    let name = pg::known_function(call.aggfnoid).unwrap_or_default();
+    let shown = || pg::text(pg_sys::get_func_name(call.aggfnoid));
+    let statistic = match name.as_str() {
+        "var_samp" => Statistic::Variance,
+        "stddev_samp" => Statistic::Stddev,
+        "first" => Statistic::FirstRow,
+        "last" => Statistic::LastRow,
+        name => name.parse().map_err(|_| format!("{}() needs the rows", shown()))?,
+    };
+    if !call.aggdistinct.is_null() || !call.aggorder.is_null() || !call.aggfilter.is_null() {
+        return Err(format!("{}() has DISTINCT, ORDER BY or FILTER", shown()));
+    }
+    let arguments: Vec<*mut Node> =
+        pg::items::<TargetEntry>(call.args).into_iter().map(|entry| (*entry).expr.cast()).collect();
+    let time = shape.time().number;
+    let of = match arguments[..] {
+        [] => Some(time),
+        [value]
+            if statistic == Statistic::Count
+                && pg::node::<pg_sys::Const>(value).is_some_and(|value| !value.constisnull) =>
+        {
+            Some(time)
+        }
+        [value] => column(value),
+        [value, order] => column(value).filter(|_| column(order) == Some(time)),
+        _ => None,
+    };
+    let attribute = of.and_then(|of| shape.attribute(of)).filter(|attribute| attribute.column.role != Role::Tag);
+    let attribute = attribute.ok_or_else(|| format!("{}() is of something other than a field", shown()))?;
+    if !statistic.applies_to(attribute.column.kind) {
+        return Err(format!("{}() of {} needs the rows", shown(), attribute.column.kind));
+    }
+    Ok((attribute.number, statistic))
+}
+
+/// The aggregates in `expression`, if it uses columns only through them and through `keys`.
+pub unsafe fn aggregates<'a>(expression: *mut Node, keys: &[*mut Node]) -> Option<Vec<&'a mut Aggref>> {
+    let (mut found, mut is_covered) = (Vec::new(), true);
+    pg::walk(expression, &mut |node| {
+        if let Some(call) = pg::node::<Aggref>(node) {
+            found.push(call);
+            return false;
+        }
+        let is_key = keys.iter().any(|&key| pg_sys::equal(key.cast(), node.cast()));
+        is_covered &= is_key || (column(node).is_none() && pg::node::<pg_sys::GroupingFunc>(node).is_none());
+        !is_key
+    });
+    is_covered.then_some(found)
+}
+
+impl Pushdown {
+    pub unsafe fn of(query: &Query, grouped: &RelOptInfo, shape: &Shape, filters: &Filters) -> Result<Self, Refusal> {
+        if !query.groupingSets.is_null() {
+            return Err("it has grouping sets".into());
+        } else if filters.needs_rows {
+            return Err("a condition needs the rows".into());
+        }
+        let (time, mut expressions) = (shape.time().number, filters.expressions.clone());
+        let (mut outputs, mut targets) = (Vec::new(), Vec::<*mut Node>::new());
+        let is_new = |targets: &[*mut Node], node: *mut Node| {
+            !targets.iter().any(|&target| pg_sys::equal(target.cast(), node.cast()))
+        };
+
+        let keys = clause_expressions(query.groupClause, query);
+        for &key in &keys {
+            if is_constant(key) || !is_new(&targets, key) {
+                continue;
+            }
+            outputs.push(
+                match column(key)
+                    .and_then(|key| shape.attribute(key))
+                    .filter(|attribute| attribute.column.role == Role::Tag)
+                {
+                    // The library groups by bytes.
+                    Some(tag)
+                        if tag.codec.oid == pg_sys::BPCHAROID
+                            || !(tag.collation == pg_sys::Oid::INVALID
+                                || pg_sys::get_collation_isdeterministic(tag.collation)) =>
+                    {
+                        return Err(format!("values of \"{}\" can be equal without being the same", tag.column.name));
+                    }
+                    Some(tag) => Output::Tag(tag.number),
+                    None if outputs.iter().any(|output| matches!(output, Output::Bucket(_))) => {
+                        return Err("it groups by more than tags and one bucket".into());
+                    }
+                    None => Output::Bucket(bucket::of(key, time, &mut expressions)?),
+                },
+            );
+            targets.push(key);
+        }
+
+        let needed = pg::list([(*grouped.reltarget).exprs.cast::<Node>(), query.havingQual]);
+        let required = filters.not_null.first().copied();
+        for call in aggregates(needed.cast(), &keys).ok_or("it uses a column outside its groups and aggregates")? {
+            let (of, statistic) = match (statistic(call, shape)?, required) {
+                (measure, None) => measure,
+                ((of, Statistic::Count), Some(field)) if of == time => (field, Statistic::Count),
+                ((of, Statistic::FirstRow), _) => (of, Statistic::First),
+                ((of, Statistic::LastRow), _) => (of, Statistic::Last),
+                (measure, _) => measure,
+            };
+            if filters.not_null.iter().any(|&field| field != of) {
+                return Err("IS NOT NULL is on another field than an aggregate".into());
+            }
+            if is_new(&targets, std::ptr::from_mut(call).cast()) {
+                outputs.push(Output::Statistic(of, statistic.to_string()));
+                targets.push(std::ptr::from_mut(call).cast());
+            }
+        }
+        if filters.not_null.iter().any(|&field| Some(field) != required) {
+            return Err("IS NOT NULL is on several fields".into());
+        }
+
+        // The filters on tags are evaluated on the scan tuple, so it needs room for what they use.
+        for &filter in &filters.tag_filters {
+            pg::walk(expressions.0[filter], &mut |node| {
+                if let Some(tag) = column(node).filter(|_| is_new(&targets, node)) {
+                    outputs.push(Output::FilterTag(tag));
+                    targets.push(node);
+                }
+                true
+            });
+        }
+        // Groups by tag or bucket exist only where there are rows. Those by a constant need telling.
+        let is_keyed = keys.iter().any(|&key| !is_constant(key));
+        let required = required.or((!is_keyed).then_some(time)).filter(|_| !keys.is_empty());
+        Ok(Self { work: Work::Aggregate { outputs, required }, targets, expressions, having: query.havingQual.cast() })
+    }
+}

@@ -1,0 +1,135 @@
+//! Sorts a table's conditions into those that choose times, those that choose streams, and the rest.
+
+use super::recipe::{Comparison, Operator};
+use crate::pg;
+use crate::shape::Shape;
+use pgrx::pg_sys::{self, AttrNumber, Node, Oid, RelOptInfo, RestrictInfo};
+use timecrypt::Role;
+
+/// PostgreSQL's B-tree families for dates and times, floats and integers.
+pub const DATETIME_OPS: Oid = Oid::from_u32(434);
+const FLOAT_OPS: Oid = Oid::from_u32(1970);
+const INTEGER_OPS: Oid = Oid::from_u32(1976);
+
+/// The column that `expression` is.
+pub unsafe fn column(expression: *mut Node) -> Option<AttrNumber> {
+    pg::node::<pg_sys::Var>(expression).filter(|var| var.varlevelsup == 0).map(|var| var.varattno)
+}
+
+/// The columns that `expression` uses, if it gives one result for the same values throughout a scan.
+pub unsafe fn stable_columns(expression: *mut Node) -> Option<Vec<AttrNumber>> {
+    let (mut columns, mut is_plain) = (Vec::new(), true);
+    pg::walk(expression, &mut |node| {
+        columns.extend(column(node));
+        is_plain &= pg::node::<pg_sys::PlaceHolderVar>(node).is_none();
+        true
+    });
+    (is_plain && !pg_sys::contain_volatile_functions(expression) && !pg_sys::contain_subplans(expression))
+        .then_some(columns)
+}
+
+pub unsafe fn is_constant(expression: *mut Node) -> bool {
+    stable_columns(expression).is_some_and(|columns| columns.is_empty())
+}
+
+pub unsafe fn uses_only_tags(expression: *mut Node, shape: &Shape) -> bool {
+    stable_columns(expression)
+        .is_some_and(|columns| columns.iter().all(|&column| shape.role(column) == Some(Role::Tag)))
+}
+
+/// Expressions for the executor, each known by its index.
+#[derive(Clone, Default)]
+pub struct Expressions(pub Vec<*mut Node>);
+
+impl Expressions {
+    pub fn add(&mut self, expression: *mut Node) -> usize {
+        self.0.push(expression);
+        self.0.len() - 1
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Filters {
+    pub expressions: Expressions,
+    pub bounds: Vec<Comparison>,
+    pub tag_filters: Vec<usize>,
+    pub filter_tags: Vec<AttrNumber>,
+    pub prefilters: Vec<Comparison>,
+    /// Fields that must not be NULL.
+    pub not_null: Vec<AttrNumber>,
+    /// The conditions that a scan leaves to PostgreSQL.
+    pub local: Vec<*mut RestrictInfo>,
+    /// Whether one of those is more than a bound or a test for NULL.
+    pub needs_rows: bool,
+}
+
+impl Filters {
+    pub unsafe fn of(rel: &RelOptInfo, shape: &Shape) -> Self {
+        let mut filters = Self::default();
+        for condition in pg::items::<RestrictInfo>(rel.baserestrictinfo) {
+            if !filters.take((*condition).clause.cast(), shape) {
+                filters.local.push(condition);
+            }
+        }
+        filters.filter_tags.sort_unstable();
+        filters.filter_tags.dedup();
+        filters
+    }
+
+    /// Says whether a scan can rely on the library for all of `clause`.
+    unsafe fn take(&mut self, clause: *mut Node, shape: &Shape) -> bool {
+        if uses_only_tags(clause, shape) {
+            self.filter_tags.extend(stable_columns(clause).unwrap_or_default());
+            self.tag_filters.push(self.expressions.add(clause));
+            return true;
+        }
+        let test =
+            pg::node::<pg_sys::NullTest>(clause).filter(|test| test.nulltesttype == pg_sys::NullTestType::IS_NOT_NULL);
+        match test.and_then(|test| shape.attribute(column(test.arg.cast())?)) {
+            Some(attribute) if attribute.column.role == Role::Time => return true,
+            Some(attribute) => self.not_null.push(attribute.number),
+            None => match self.comparison(clause, shape) {
+                Some(bound) if shape.role(bound.column) == Some(Role::Time) => {
+                    self.bounds.push(bound);
+                    return !bound.is_zoned;
+                }
+                prefilter => {
+                    self.prefilters.extend(prefilter);
+                    self.needs_rows = true;
+                }
+            },
+        }
+        false
+    }
+
+    /// The time or a number, compared with something that does not change during the scan.
+    unsafe fn comparison(&mut self, clause: *mut Node, shape: &Shape) -> Option<Comparison> {
+        let call = pg::node::<pg_sys::OpExpr>(clause)?;
+        let [left, right] = pg::items::<Node>(call.args)[..] else { return None };
+        let (operator, left, right) = if column(left).is_some() {
+            (call.opno, left, right)
+        } else {
+            (pg_sys::get_commutator(call.opno), right, left)
+        };
+        let attribute = shape.attribute(column(left)?).filter(|_| is_constant(right))?;
+        let family = match attribute.column.role {
+            Role::Time => DATETIME_OPS,
+            Role::Field if attribute.column.kind.is_float() => FLOAT_OPS,
+            Role::Field => INTEGER_OPS,
+            Role::Tag => return None,
+        };
+        let strategy = usize::try_from(pg_sys::get_op_opfamily_strategy(operator, family)).ok()?;
+        let (operator, types) =
+            (*Operator::ALL.get(strategy.checked_sub(1)?)?, (attribute.codec.oid, pg_sys::exprType(right)));
+        let function = Some(pg_sys::get_opfamily_proc(family, types.0, types.1, 1))
+            .filter(|&function| function != Oid::INVALID)?;
+        let is_zoned = types == (pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID);
+        Some(Comparison {
+            column: attribute.number,
+            operator,
+            expression: self.expressions.add(right),
+            function,
+            is_zoned,
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! What a plan tells the executor. It holds no keys, no streams and no values: those are found
+//! when it runs. An `expression` is an index into the plan's `fdw_exprs`.
+
+use crate::pg;
+use pgrx::pg_sys::{self, AttrNumber, List, Oid};
+use serde::{Deserialize, Serialize};
+
+/// The strategies of a B-tree operator.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operator {
+    Less,
+    LessOrEqual,
+    Equal,
+    GreaterOrEqual,
+    Greater,
+}
+
+impl Operator {
+    /// By strategy number, from 1.
+    pub const ALL: [Self; 5] = [Self::Less, Self::LessOrEqual, Self::Equal, Self::GreaterOrEqual, Self::Greater];
+
+    #[inline]
+    pub fn holds(self, ordering: std::cmp::Ordering) -> bool {
+        match self {
+            Self::Less => ordering.is_lt(),
+            Self::LessOrEqual => ordering.is_le(),
+            Self::Equal => ordering.is_eq(),
+            Self::GreaterOrEqual => ordering.is_ge(),
+            Self::Greater => ordering.is_gt(),
+        }
+    }
+
+    pub fn symbol(self) -> &'static str {
+        ["<", "<=", "=", ">=", ">"][self as usize]
+    }
+}
+
+/// `column operator expression`.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Comparison {
+    pub column: AttrNumber,
+    pub operator: Operator,
+    pub expression: usize,
+    /// The function that orders a value of the column against one of the expression.
+    pub function: Oid,
+    /// A `timestamp` column against a `timestamptz`: its order depends on the session's time zone.
+    pub is_zoned: bool,
+}
+
+/// Which rows a scan returns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rows {
+    All,
+    Ascending,
+    Descending,
+    /// Each stream's rows at its latest or earliest time, which is all that the query can use.
+    Latest,
+    Earliest,
+}
+
+/// How a bucket's length and start follow from its function's arguments.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Bucket {
+    /// The whole GROUP BY expression, with a `CaseTestExpr` for the time.
+    pub label: usize,
+    /// An interval, a number of seconds, or a unit's name. Without one, a day.
+    pub width: Option<usize>,
+    pub origin: Option<usize>,
+    pub offset: Option<usize>,
+    pub zone: Option<usize>,
+    pub in_session_zone: bool,
+}
+
+/// What one attribute of an aggregate's scan tuple holds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Output {
+    Bucket(Bucket),
+    Tag(AttrNumber),
+    /// A statistic by the library's name for it.
+    Statistic(AttrNumber, String),
+    /// A tag that only a filter uses.
+    FilterTag(AttrNumber),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Work {
+    Scan {
+        columns: Vec<AttrNumber>,
+        rows: Rows,
+        /// Skip rows early. PostgreSQL checks these again.
+        prefilters: Vec<Comparison>,
+        /// Why the query's aggregates were not pushed down.
+        refusal: Option<String>,
+    },
+    Aggregate {
+        outputs: Vec<Output>,
+        /// With GROUP BY, a group exists only if this column has a value in it.
+        required: Option<AttrNumber>,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Recipe {
+    pub relation: Oid,
+    /// Whose mapping to use, if not the current user's.
+    pub user: Option<Oid>,
+    pub bounds: Vec<Comparison>,
+    /// Conditions on tags alone, and the tags that they use.
+    pub tag_filters: Vec<usize>,
+    pub filter_tags: Vec<AttrNumber>,
+    pub work: Work,
+}
+
+impl Recipe {
+    pub unsafe fn to_list(&self) -> *mut List {
+        let text = serde_json::to_string(self).unwrap_or_else(|_| unreachable!("a recipe has only numbers and text"));
+        pg::list([pg_sys::makeString(pg::c_text(&text))])
+    }
+
+    pub unsafe fn from_list(list: *mut List) -> Self {
+        let text = pg::text((*pg::items::<pg_sys::String>(list)[0]).sval);
+        serde_json::from_str(&text).unwrap_or_else(|_| unreachable!("only `to_list` writes it"))
+    }
+}

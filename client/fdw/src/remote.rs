@@ -1,0 +1,106 @@
+//! This backend's clients and open tables.
+
+use crate::error::{self, OrRaise, report};
+use crate::pg;
+use pgrx::pg_sys::{self, Oid};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Instant;
+use timecrypt::{Client, ErrorKind, Home, Result, StoreAddress, Table};
+
+/// The options of a server and a user mapping. A changed option thus means a new client.
+pub type Settings = Vec<(String, String)>;
+
+thread_local! {
+    static REMOTES: RefCell<HashMap<Settings, Rc<Remote>>> = RefCell::default();
+    /// PostgreSQL stops the statement's timer before it commits, so a commit keeps its own.
+    pub static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// One identity at one store.
+pub struct Remote {
+    pub client: Client,
+    /// By foreign table and name in the store.
+    tables: RefCell<HashMap<(Oid, String), Table>>,
+}
+
+fn is_interrupted() -> bool {
+    // SAFETY: plain flags that signal handlers set.
+    let is_signalled = unsafe {
+        (&raw const pg_sys::QueryCancelPending).read_volatile() | (&raw const pg_sys::ProcDiePending).read_volatile()
+    };
+    is_signalled != 0 || DEADLINE.get().is_some_and(|deadline| Instant::now() > deadline)
+}
+
+/// Raises an error if `user` has no mapping.
+pub fn settings(server: Oid, user: Oid) -> Settings {
+    // SAFETY: both calls return a valid struct or raise an error.
+    unsafe {
+        [
+            pg::options((*pg_sys::GetForeignServer(server)).options),
+            pg::options((*pg_sys::GetUserMapping(user, server)).options),
+        ]
+        .concat()
+    }
+}
+
+impl Remote {
+    /// Calls nothing of PostgreSQL's.
+    pub fn open(settings: &Settings) -> Result<Self> {
+        // The server's own environment is not the user's, so it has no say.
+        let pairs =
+            settings.iter().filter(|(key, _)| key != "identity").map(|(key, value)| (key.as_str(), value.as_str()));
+        let address = StoreAddress::from_settings(std::iter::once(("application_name", "timecrypt_fdw")).chain(pairs))?;
+        let home = Home::open(pg::option(settings, "identity").unwrap_or_default())?;
+        Ok(Self { client: Client::interruptible(home, address, is_interrupted), tables: RefCell::default() })
+    }
+
+    pub fn of(server: Oid, user: Oid) -> Rc<Self> {
+        let settings = settings(server, user);
+        if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).cloned()) {
+            return remote;
+        }
+        // SAFETY: reads a variable.
+        if unsafe { pg_sys::GetDatabaseEncoding() } != pg_sys::pg_enc::PG_UTF8 as i32 {
+            report(error::NOT_SUPPORTED, "timecrypt_fdw needs a database with the encoding UTF8").raise();
+        }
+        if pg::option(&settings, "identity").is_none() {
+            report(error::INSUFFICIENT_PRIVILEGE, "the user mapping names no identity")
+                .hint("A privileged role sets its option \"identity\" to a timecrypt home folder.")
+                .raise();
+        }
+        let remote = Rc::new(Self::open(&settings).or_raise());
+        REMOTES.with_borrow_mut(|remotes| remotes.insert(settings, remote.clone()));
+        remote
+    }
+
+    pub fn table(&self, relation: Oid, name: &str) -> Table {
+        let key = (relation, name.to_owned());
+        let known = self.tables.borrow().get(&key).cloned();
+        known.unwrap_or_else(|| {
+            let table = self.client.table(name).or_raise();
+            self.tables.borrow_mut().insert(key, table.clone());
+            table
+        })
+    }
+
+    /// Like `or_raise`. If the table has been dropped or reset, the next statement looks it up again.
+    pub fn check<T>(&self, result: Result<T>) -> T {
+        if result.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unverified)) {
+            self.tables.borrow_mut().clear();
+        }
+        result.or_raise()
+    }
+}
+
+/// Whether `relation` is a foreign table of this wrapper.
+pub fn is_encrypted(relation: Oid) -> bool {
+    // SAFETY: each look-up returns a valid struct or raises an error.
+    unsafe {
+        pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE && {
+            let server = pg_sys::GetForeignServer((*pg_sys::GetForeignTable(relation)).serverid);
+            pg::text((*pg_sys::GetForeignDataWrapper((*server).fdwid)).fdwname) == "timecrypt_fdw"
+        }
+    }
+}

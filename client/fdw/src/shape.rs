@@ -1,0 +1,185 @@
+//! How a foreign table's columns map to those of its encrypted table.
+//!
+//! A column's role is settled at its first write. Until then it follows the foreign table: the
+//! columns in the option `tags` or with the comment `tag` are tags, and if there are none of
+//! either, the text columns are.
+
+use crate::error::{self, OrRaise, report};
+use crate::remote::Remote;
+use crate::types::{self, Codec};
+use crate::{pg, transaction};
+use pgrx::PgRelation;
+use pgrx::pg_sys::{self, AttrNumber, Oid};
+use std::rc::Rc;
+use timecrypt::{Column, Kind, Role, Table, TableSpec};
+
+pub struct Attribute {
+    pub number: AttrNumber,
+    pub column: Column,
+    pub codec: Codec,
+    pub collation: Oid,
+}
+
+/// A foreign table as it is declared.
+pub struct Declared {
+    pub server: Oid,
+    pub spec: TableSpec,
+    pub attributes: Vec<Attribute>,
+}
+
+pub fn no_time_column(table: &str) -> ! {
+    report(error::INVALID_TABLE_DEFINITION, format!("encrypted table \"{table}\" needs a time column"))
+        .hint("Add a timestamptz or timestamp column. In Telegraf, set tags_as_foreign_keys = false.")
+        .raise()
+}
+
+impl Declared {
+    /// The caller holds a lock on `relation`. `settled` gives the role of a column that has one.
+    pub unsafe fn load(relation: Oid, settled: impl Fn(&str) -> Option<Column>) -> Self {
+        let foreign = &*pg_sys::GetForeignTable(relation);
+        let (options, opened) = (pg::options(foreign.options), PgRelation::open(relation));
+        let (descriptor, table) = (opened.tuple_desc(), opened.name());
+        let live: Vec<_> = descriptor.iter().filter(|attribute| !attribute.is_dropped()).collect();
+        let stored_name = |attribute: &pg_sys::FormData_pg_attribute| {
+            let options = pg::options(pg_sys::GetForeignColumnOptions(relation, attribute.attnum));
+            pg::option(&options, "column_name").unwrap_or(attribute.name()).to_owned()
+        };
+        let named: Vec<_> = live
+            .iter()
+            .map(|&attribute| (attribute, stored_name(attribute)))
+            .map(|(a, name)| (a, settled(&name), name))
+            .collect();
+
+        let is_open = named.iter().any(|(_, settled, _)| settled.is_none());
+        let listed: Option<Vec<&str>> =
+            pg::option(&options, "tags").map(|tags| tags.split(',').map(str::trim).collect());
+        let is_marked = |attribute: &pg_sys::FormData_pg_attribute| {
+            listed.iter().flatten().any(|&tag| tag == attribute.name())
+                || pg::text(pg_sys::GetComment(relation, pg_sys::RelationRelationId, attribute.attnum.into()))
+                    .split(' ')
+                    .next()
+                    == Some("tag")
+        };
+        let marked: Vec<_> =
+            live.iter().filter(|attribute| is_open && is_marked(attribute)).map(|attribute| attribute.attnum).collect();
+        let times = || live.iter().filter(|attribute| types::is_time_type(attribute.atttypid));
+        let time = match pg::option(&options, "time") {
+            Some(name) => times().find(|attribute| attribute.name() == name),
+            None => times().find(|attribute| attribute.name() == "time").or(times().next()),
+        };
+        let time = named
+            .iter()
+            .find(|(_, settled, _)| settled.as_ref().is_some_and(|column| column.role == Role::Time))
+            .map(|(a, ..)| a)
+            .or(time);
+        let time = time.unwrap_or_else(|| no_time_column(table)).attnum;
+
+        let attribute = |(attribute, settled, name): (&pg_sys::FormData_pg_attribute, Option<Column>, String)| {
+            let (number, oid) = (attribute.attnum, attribute.atttypid);
+            let sql_type = || pg::text(pg_sys::format_type_with_typemod(oid, attribute.atttypmod));
+            let kind = if number == time && types::is_time_type(oid) { Some(Kind::Time) } else { types::kind_of(oid) };
+            let kind = kind.unwrap_or_else(|| {
+                report(
+                    error::NOT_SUPPORTED,
+                    format!("column \"{name}\" of an encrypted table cannot be of type {}", sql_type()),
+                )
+                .hint("Use a number, boolean, text, JSON, uuid, network address, date or timestamp type.")
+                .raise()
+            });
+            let column = settled.unwrap_or_else(|| {
+                let is_tag =
+                    marked.contains(&number) || (marked.is_empty() && listed.is_none() && types::is_text_type(oid));
+                let role = if is_tag { Role::Tag } else { Role::Field };
+                let mut column = Column::new(name, kind, if kind == Kind::Time { Role::Time } else { role });
+                column.sql_type = Some(sql_type());
+                column
+            });
+            if column.kind != kind {
+                report(
+                    error::DATATYPE_MISMATCH,
+                    format!("column \"{}\" of \"{table}\" is of type {}", column.name, sql_type()),
+                )
+                .detail(format!("In the store it is of type {}.", column.kind))
+                .hint("Drop the foreign table, and make it again with IMPORT FOREIGN SCHEMA.")
+                .raise();
+            }
+            Attribute { number, column, codec: Codec::new(oid, kind), collation: attribute.attcollation }
+        };
+        let attributes: Vec<_> = named.into_iter().map(attribute).collect();
+
+        let columns: Vec<_> = attributes.iter().map(|attribute| attribute.column.clone()).collect();
+        let mut spec = TableSpec::new(stored_table_name(relation), columns);
+        let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
+        (spec.window, spec.epoch, spec.drafts) = (duration("window").unwrap_or(spec.window), duration("epoch"), true);
+        Self { server: foreign.serverid, spec, attributes }
+    }
+}
+
+pub unsafe fn stored_table_name(relation: Oid) -> String {
+    let options = pg::options((*pg_sys::GetForeignTable(relation)).options);
+    pg::option(&options, "table_name").map_or_else(|| pg::relation_name(relation), str::to_owned)
+}
+
+/// A foreign table with its encrypted table, as one user sees it in this transaction.
+pub struct Shape {
+    pub relation: Oid,
+    pub remote: Rc<Remote>,
+    /// Not in the store yet, if this transaction creates it.
+    pub table: Table,
+    pub attributes: Vec<Attribute>,
+    /// The columns that the store has not settled.
+    pub drafts: Vec<Column>,
+}
+
+impl Shape {
+    /// The caller holds a lock on `relation`.
+    pub unsafe fn load(relation: Oid, user: Oid) -> Self {
+        let remote = Remote::of((*pg_sys::GetForeignTable(relation)).serverid, user);
+        let stored = (!transaction::creates(relation)).then(|| remote.table(relation, &stored_table_name(relation)));
+        let pending = transaction::spooled_columns(relation, &remote);
+        let load = || {
+            let settled = stored.as_ref().map(Table::settled_columns).unwrap_or_default();
+            let declared = Declared::load(relation, |name| {
+                settled.iter().chain(&pending).find(|column| column.name == name).cloned()
+            });
+            let is_draft = |column: &&Column| !settled.iter().any(|other| other.name == column.name);
+            let drafts: Vec<_> = declared.spec.columns.iter().filter(is_draft).cloned().collect();
+            (declared, drafts)
+        };
+        let (mut declared, mut drafts) = load();
+        // Another client may have settled them since. A store that is out of reach is reported by
+        // whatever needs it next, which for a write is the commit.
+        if stored.as_ref().is_some_and(|table| !drafts.is_empty() && table.refresh().is_ok()) {
+            (declared, drafts) = load();
+        }
+        let table = stored.unwrap_or_else(|| remote.client.unstored_table(&declared.spec).or_raise());
+        Self { relation, remote, table, attributes: declared.attributes, drafts }
+    }
+
+    pub fn attribute(&self, number: AttrNumber) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.number == number)
+    }
+
+    pub fn role(&self, number: AttrNumber) -> Option<Role> {
+        self.attribute(number).map(|attribute| attribute.column.role)
+    }
+
+    pub fn time(&self) -> &Attribute {
+        let time = self.attributes.iter().find(|attribute| attribute.column.role == Role::Time);
+        time.unwrap_or_else(|| no_time_column(self.table.name()))
+    }
+
+    /// The column that a plan refers to, which must still have one of the roles that it relied on.
+    pub fn planned(&self, number: AttrNumber, roles: &[Role]) -> &Attribute {
+        self.attribute(number).filter(|attribute| roles.contains(&attribute.column.role)).unwrap_or_else(|| {
+            // SAFETY: this only marks cached plans as stale.
+            unsafe { pg_sys::ResetPlanCache() };
+            report(
+                b"40001",
+                format!("a column of \"{}\" changed its role after the query was planned", self.table.name()),
+            )
+            .hint("Run the query again.")
+            .raise()
+        })
+    }
+}
