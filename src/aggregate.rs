@@ -75,7 +75,8 @@ fn sum_final(mut state: Internal) -> Option<Vec<u8>> {
 }
 
 #[pg_extern(sql = false)]
-fn sum_deserialize(digest: &[u8], _unused: Internal) -> Internal {
+fn sum_deserialize(digest: &[u8], _unused: Internal, fcinfo: pg_sys::FunctionCallInfo) -> Internal {
+    aggregate_context(fcinfo);
     let mut state = new_state(PgMemoryContexts::CurrentMemoryContext.value());
     if let Some(sum) = sum_of(&mut state) {
         sum.add(digest).or_raise("digest");

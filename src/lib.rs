@@ -10,6 +10,7 @@ mod clock;
 mod digest;
 mod error;
 mod inspect;
+mod owner;
 mod read;
 mod spi;
 mod unpack;

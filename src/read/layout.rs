@@ -9,8 +9,28 @@ use std::ops::{ControlFlow, Range};
 use timecrypt_core::ids::{ColumnId, StreamId, Window};
 use timecrypt_core::ladder;
 
+const MAX_WANTED: usize = 1 << 24;
+
 /// Windows of one stream to fetch.
 pub type Wanted = (StreamId, Range<Window>);
+
+/// Lists windows to fetch, as part of the last item where they carry on from it.
+pub fn want(wanted: &mut Vec<Wanted>, stream: StreamId, windows: Range<Window>) {
+    pgrx::check_for_interrupts!();
+    match wanted.last_mut() {
+        _ if windows.is_empty() => {}
+        Some((id, last)) if *id == stream && last.end == windows.start => last.end = windows.end,
+        _ => {
+            // Rust aborts when it runs out of memory, and that would restart the whole server.
+            if wanted.len() == MAX_WANTED {
+                let detail = format!("It needs more than {MAX_WANTED} ranges of rows at once.");
+                let hint = Some("Ask for a shorter range or fewer streams.");
+                raise(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the read is too large".into(), detail, hint);
+            }
+            wanted.push((stream, windows));
+        }
+    }
+}
 
 pub struct Layout {
     schema: String,
@@ -100,7 +120,6 @@ impl Layout {
 }
 
 fn join_overlaps(mut wanted: Vec<Wanted>) -> Vec<Wanted> {
-    wanted.retain(|(_, windows)| !windows.is_empty());
     wanted.sort_by_key(|(stream, windows)| (*stream, windows.start));
     wanted.dedup_by(|(stream, next), (kept_stream, kept)| {
         let touches = stream == kept_stream && next.start <= kept.end;

@@ -1,6 +1,6 @@
 //! Sends what comes record by record: chunks, extremes and successor links.
 
-use super::layout::Wanted;
+use super::layout::{Wanted, want};
 use super::{Reading, find};
 use crate::spi::{self, Argument, Row};
 use std::ops::ControlFlow;
@@ -31,7 +31,7 @@ impl Reading<'_> {
             for span in &stream.head.spans {
                 let stretches = self.request.plan.stretches(span.windows());
                 let stretches = stretches.filter(|&(_, source)| wants(span, source));
-                wanted.extend(stretches.map(|(windows, _)| (stream.head.stream, windows)));
+                stretches.for_each(|(windows, _)| want(&mut wanted, stream.head.stream, windows));
             }
         }
         wanted

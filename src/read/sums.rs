@@ -5,7 +5,7 @@
 //! not depend on how fresh a rollup is.
 
 use super::frames::Frames;
-use super::layout::Wanted;
+use super::layout::{Wanted, want};
 use super::{Reading, Stream, find};
 use crate::error::OrRaise;
 use std::collections::BTreeMap;
@@ -87,7 +87,7 @@ impl Reading<'_> {
         for stream in &self.streams {
             for coverage in stream.coverage.iter().filter(|coverage| !coverage.span().tail) {
                 for missing in coverage.missing() {
-                    let found = |windows| wanted.push((stream.head.stream, windows));
+                    let found = |windows| want(&mut wanted, stream.head.stream, windows);
                     whole_buckets(&self.request.plan, missing, width, coverage.span().records(), found);
                 }
             }

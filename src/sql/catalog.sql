@@ -54,6 +54,22 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION timecrypt._as_role(role oid, query text) RETURNS text
+    AS 'MODULE_PATHNAME', 'as_role_wrapper' LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp;
+
+CREATE FUNCTION timecrypt._owner(t timecrypt.catalog) RETURNS oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT nspowner FROM pg_namespace WHERE nspname = t.schema_name
+$$;
+
+-- Evaluates an expression about "t" with the privileges of the table's owner and no others, since
+-- touching the owner's relations can run the owner's code.
+CREATE FUNCTION timecrypt._as_owner(t timecrypt.catalog, expression text) RETURNS text
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT timecrypt._as_role(timecrypt._owner(t),
+                              format('SELECT (%s)::text FROM timecrypt._table(%L) AS t', expression, t.id))
+$$;
+
 CREATE FUNCTION timecrypt.table_id(table_name text) RETURNS bytea
 LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

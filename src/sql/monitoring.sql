@@ -1,10 +1,18 @@
--- Views for an administrator. A figure is NULL where the role may not read the table.
+-- Views for an administrator. A figure is NULL unless the role has the privileges of the table's owner.
 
-CREATE FUNCTION timecrypt._may_read(t timecrypt.catalog) RETURNS boolean
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-                   WHERE n.nspname = t.schema_name AND c.relname = 'heads'
-                     AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'))
+-- The figures that `expression` gives about "t", or NULL. Any role can damage a table of its own,
+-- and that must not hide the others.
+CREATE FUNCTION timecrypt._measure(t timecrypt.catalog, expression text) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_has_role(timecrypt._owner(t), 'USAGE') THEN
+        RETURN timecrypt._as_owner(t, expression);
+    END IF;
+    RETURN NULL;
+EXCEPTION WHEN OTHERS THEN
+    RAISE WARNING 'cannot measure encrypted table "%"', t.name USING DETAIL = SQLERRM;
+    RETURN NULL;
+END
 $$;
 
 -- The bytes of a table, hypertable or continuous aggregate, with indexes.
@@ -19,33 +27,14 @@ BEGIN
 END
 $$;
 
--- Refuses to run a view that a table's owner has put in the place of a relation: whoever looks at
--- every table, a superuser above all, would run that owner's code.
-CREATE FUNCTION timecrypt._plain_table(t timecrypt.catalog, relation text) RETURNS regclass
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    found_as regclass := format('%I.%I', t.schema_name, relation);
-BEGIN
-    EXECUTE format('LOCK TABLE %s IN ACCESS SHARE MODE', found_as);
-    IF NOT EXISTS (SELECT FROM pg_class WHERE oid = found_as AND relkind = 'r' AND NOT relrowsecurity
-                   AND NOT relhassubclass) THEN
-        RAISE wrong_object_type USING MESSAGE = format('%s is not a plain table', found_as);
-    END IF;
-    RETURN found_as;
-END
-$$;
-
 CREATE FUNCTION timecrypt._usage(t timecrypt.catalog, OUT streams bigint, OUT records bigint,
                                  OUT tail_records bigint, OUT chunk_bytes bigint, OUT digest_bytes bigint,
                                  OUT rollup_bytes bigint, OUT log_bytes bigint)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF NOT timecrypt._may_read(t) THEN
-        RETURN;
-    END IF;
     EXECUTE format('SELECT count(DISTINCT stream), coalesce(sum(last_seq - first_seq + 1), 0),
                            coalesce(sum(last_seq - first_seq + 1) FILTER (WHERE tail), 0)
-                    FROM %s LEFT JOIN timecrypt.spans(head) ON true', timecrypt._plain_table(t, 'heads'))
+                    FROM %I.heads LEFT JOIN timecrypt.spans(head) ON true', t.schema_name)
     INTO streams, records, tail_records;
     chunk_bytes := timecrypt._size(format('%I.chunks', t.schema_name));
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name));
@@ -56,10 +45,13 @@ END
 $$;
 
 CREATE VIEW timecrypt.tables AS
-SELECT t.name, t.schema_name, pg_catalog.pg_get_userbyid(n.nspowner) AS owner,
+SELECT t.name, t.schema_name, pg_catalog.pg_get_userbyid(timecrypt._owner(t)) AS owner,
        timecrypt._seconds(t.window_seconds) AS window_length, u.*,
        u.chunk_bytes + u.digest_bytes + u.rollup_bytes + u.log_bytes AS total_bytes, t.id
-FROM timecrypt.catalog t LEFT JOIN pg_catalog.pg_namespace n ON n.nspname = t.schema_name, timecrypt._usage(t) u;
+FROM timecrypt.catalog t,
+     pg_catalog.jsonb_to_record(timecrypt._measure(t, 'to_jsonb(timecrypt._usage(t))'))
+         AS u(streams bigint, records bigint, tail_records bigint, chunk_bytes bigint, digest_bytes bigint,
+              rollup_bytes bigint, log_bytes bigint);
 COMMENT ON VIEW timecrypt.tables IS 'encrypted tables and their sizes';
 
 CREATE VIEW timecrypt.fields AS
@@ -71,38 +63,41 @@ WHERE c.column_name IS NOT NULL;
 COMMENT ON VIEW timecrypt.fields IS 'the columns that hold each table''s chunks and digests';
 
 CREATE FUNCTION timecrypt._rollup_status(t timecrypt.catalog)
-RETURNS TABLE (level integer, relation text, width interval, bytes bigint, refreshed timestamptz, lag interval)
+RETURNS TABLE (level integer, bytes bigint, refreshed timestamptz, lag interval)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    relation text;
     by_hand timestamptz;
     by_policy timestamptz;
     below timestamptz := 'infinity';
 BEGIN
-    FOR level, relation, width IN SELECT l.level, l.relation, l.width FROM timecrypt._levels(t) l ORDER BY 1 LOOP
-        IF timecrypt._may_read(t) THEN
-            bytes := timecrypt._size(relation);
-            EXECUTE format('SELECT max(started) FROM %s', timecrypt._plain_table(t, 'refreshed')) INTO by_hand;
-            SELECT max(s.last_run_started_at) INTO by_policy
-            FROM timescaledb_information.continuous_aggregates c
-            JOIN timescaledb_information.job_stats s ON (s.hypertable_schema, s.hypertable_name) IN (
-                (c.view_schema, c.view_name), (c.materialization_hypertable_schema, c.materialization_hypertable_name))
-            WHERE c.view_schema = t.schema_name AND c.view_name = 'rollup_' || level AND s.last_run_status = 'Success';
-            -- A level is no fresher than the one that it sums.
-            below := least(below, greatest(by_hand, by_policy, '-infinity'));
-            refreshed := nullif(below, '-infinity');
-            EXECUTE format('SELECT coalesce(clock_timestamp() - min(received), ''0'') FROM %s WHERE received > $1',
-                           timecrypt._plain_table(t, 'batches'))
-            INTO lag USING below;
-        END IF;
+    EXECUTE format('SELECT max(started) FROM %I.refreshed', t.schema_name) INTO by_hand;
+    FOR level, relation IN SELECT l.level, l.relation FROM timecrypt._levels(t) l ORDER BY 1 LOOP
+        bytes := timecrypt._size(relation);
+        SELECT max(s.last_run_started_at) INTO by_policy
+        FROM timescaledb_information.continuous_aggregates c
+        JOIN timescaledb_information.job_stats s ON (s.hypertable_schema, s.hypertable_name) IN (
+            (c.view_schema, c.view_name), (c.materialization_hypertable_schema, c.materialization_hypertable_name))
+        WHERE c.view_schema = t.schema_name AND c.view_name = 'rollup_' || level AND s.last_run_status = 'Success';
+        -- A level is no fresher than the one that it sums.
+        below := least(below, greatest(by_hand, by_policy, '-infinity'));
+        refreshed := nullif(below, '-infinity');
+        EXECUTE format('SELECT coalesce(clock_timestamp() - min(received), ''0'') FROM %I.batches WHERE received > $1',
+                       t.schema_name)
+        INTO lag USING below;
         RETURN NEXT;
     END LOOP;
 END
 $$;
 
 CREATE VIEW timecrypt.rollups AS
-SELECT t.name AS table_name,
-       CASE WHEN timecrypt._is_continuous(t) THEN 'continuous aggregate' ELSE 'table' END AS kind, s.*
-FROM timecrypt.catalog t, timecrypt._rollup_status(t) s;
+SELECT t.name AS table_name, CASE WHEN timecrypt._is_continuous(t) THEN 'continuous aggregate' ELSE 'table' END AS kind,
+       l.level, l.relation, l.width, s.bytes, s.refreshed, s.lag
+FROM timecrypt.catalog t
+CROSS JOIN timecrypt._measure(t, 'SELECT jsonb_agg(s) FROM timecrypt._rollup_status(t) s') AS measured
+CROSS JOIN timecrypt._levels(t) l
+LEFT JOIN pg_catalog.jsonb_to_recordset(measured) AS s(level integer, bytes bigint, refreshed timestamptz, lag interval)
+    ON s.level = l.level;
 COMMENT ON VIEW timecrypt.rollups IS 'each rollup, and the age of the oldest batch that came after its last refresh';
 
 GRANT SELECT ON timecrypt.tables, timecrypt.fields, timecrypt.rollups TO PUBLIC;

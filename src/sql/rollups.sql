@@ -91,15 +91,12 @@ CREATE FUNCTION timecrypt.rebuild_rollups(table_id bytea) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._own_table(table_id);
-    caller name := current_setting('role');
 BEGIN
     -- In the order in which readers take their locks, so that the two cannot deadlock.
     EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     -- The rollups belong to the table's owner, also when a superuser rebuilds them.
-    PERFORM set_config('role', pg_get_userbyid(nspowner), true) FROM pg_namespace WHERE nspname = t.schema_name;
-    PERFORM timecrypt._create_rollups(t);
-    PERFORM set_config('role', caller, true);
+    PERFORM timecrypt._as_owner(t, 'timecrypt._create_rollups(t)');
 END
 $$;
 COMMENT ON FUNCTION timecrypt.rebuild_rollups IS 'replaces the rollups by empty ones, of the kind that this edition offers';
@@ -114,7 +111,11 @@ DECLARE
     taken integer;
     l record;
 BEGIN
-    EXECUTE format('LOCK TABLE %I.refreshed IN EXCLUSIVE MODE', t.schema_name);
+    -- This keeps add_columns out, and then looks for what it has added: a rollup row that lacked a
+    -- column of its records would never verify.
+    EXECUTE format('LOCK TABLE %1$I.heads IN ACCESS SHARE MODE; LOCK TABLE %1$I.refreshed IN EXCLUSIVE MODE',
+                   t.schema_name);
+    t := timecrypt._table(t.id);
     EXECUTE format('WITH taken AS (
                         DELETE FROM %1$I.dirty WHERE ctid = ANY (ARRAY(SELECT ctid FROM %1$I.dirty LIMIT $1))
                         RETURNING *)
@@ -142,6 +143,14 @@ BEGIN
               (SELECT min(b) FROM unnest(buckets) b), (SELECT max(b) FROM unnest(buckets) b) + l.width;
     END LOOP;
     RETURN taken = at_once;
+END
+$$;
+
+CREATE FUNCTION timecrypt._note_refresh(t timecrypt.catalog, started timestamptz) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('WITH old AS (DELETE FROM %1$I.refreshed) INSERT INTO %1$I.refreshed VALUES ($1)', t.schema_name)
+    USING started;
 END
 $$;
 
@@ -175,13 +184,12 @@ BEGIN
             SET LOCAL search_path = pg_catalog, pg_temp;
         END LOOP;
     ELSE
-        WHILE timecrypt._refresh_some(t) LOOP
+        WHILE timecrypt._as_owner(t, 'timecrypt._refresh_some(t)')::boolean LOOP
             COMMIT;
             SET LOCAL search_path = pg_catalog, pg_temp;
         END LOOP;
     END IF;
-    EXECUTE format('WITH old AS (DELETE FROM %1$I.refreshed) INSERT INTO %1$I.refreshed VALUES ($1)', t.schema_name)
-    USING started;
+    PERFORM timecrypt._as_owner(t, format('timecrypt._note_refresh(t, %L)', to_json(started) #>> '{}'));
 END
 $$;
 COMMENT ON PROCEDURE timecrypt.refresh_rollups IS 'brings every rollup of a table up to date';

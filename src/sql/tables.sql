@@ -139,7 +139,7 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = format('unknown access "%s"', access),
             HINT = 'Use none, read or append.';
     END IF;
-    IF grantee = (SELECT pg_get_userbyid(nspowner) FROM pg_namespace WHERE nspname = t.schema_name) THEN
+    IF grantee = pg_get_userbyid(timecrypt._owner(t)) THEN
         RETURN;
     END IF;
     EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %I', t.schema_name, grantee);

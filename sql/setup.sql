@@ -1,0 +1,148 @@
+-- Creates the extensions, and functions that build the byte formats. The store checks no
+-- signature or MAC, so these need no keys: lanes hold their numbers in the clear.
+SET client_min_messages = error;
+CREATE EXTENSION timescaledb;
+CREATE EXTENSION pg_timecrypt;
+CREATE SCHEMA fixture;
+GRANT USAGE ON SCHEMA fixture TO PUBLIC;
+SET search_path = fixture;
+
+CREATE FUNCTION byte(n bigint) RETURNS bytea RETURN set_byte('\x00', 0, n::integer);
+CREATE FUNCTION zeros(n integer) RETURNS bytea RETURN decode(repeat('00', n), 'hex');
+CREATE FUNCTION unsigned(n bigint) RETURNS bytea LANGUAGE sql AS $$
+    SELECT CASE WHEN n < 128 THEN fixture.byte(n) ELSE fixture.byte(n % 128 + 128) || fixture.unsigned(n / 128) END
+$$;
+CREATE FUNCTION signed(n bigint) RETURNS bytea RETURN unsigned(CASE WHEN n < 0 THEN -2 * n - 1 ELSE 2 * n END);
+CREATE FUNCTION word(n bigint) RETURNS bytea
+    RETURN (SELECT string_agg(byte(n >> 8 * i & 255), '' ORDER BY i) FROM generate_series(0, 7) i);
+CREATE FUNCTION sized(b bytea) RETURNS bytea RETURN unsigned(length(b)) || b;
+CREATE FUNCTION list(items bytea[]) RETURNS bytea
+    RETURN unsigned(cardinality(items)) || (SELECT coalesce(string_agg(item, ''), '') FROM unnest(items) item);
+CREATE FUNCTION stream(n integer) RETURNS uuid RETURN lpad(to_hex(n), 32, '0')::uuid;
+CREATE FUNCTION id(name text) RETURNS bytea RETURN sha256(convert_to(name, 'UTF8'));
+
+-- Every chain is chain 7, and its record `seq` lies in window seq - 1.
+CREATE FUNCTION node(seq bigint) RETURNS bytea RETURN word(7) || unsigned(seq) || signed(seq - 1) || zeros(12);
+CREATE FUNCTION link(seq bigint) RETURNS bytea
+    RETURN node(seq) || CASE seq WHEN 1 THEN '\x0100'::bytea ELSE '\x0001' END || zeros(16);
+
+-- One part of one lane. Its tag is 1, and so counts the records of a sum.
+CREATE FUNCTION digest(s integer, seq bigint, lane bigint, column_id integer DEFAULT 1) RETURNS timecrypt.digest
+    RETURN timecrypt.digest('\x0101' || uuid_send(stream(s)) || unsigned(column_id) || '\x00010101'
+                            || word(lane) || zeros(8) || word(1) || zeros(8) || '\x01' || link(seq) || '\x00' || zeros(16));
+CREATE FUNCTION lane(d timecrypt.digest) RETURNS bigint
+    RETURN (SELECT sum(get_byte(d::bytea, 23 + i)::bigint << 8 * i) FROM generate_series(0, 6) i);
+
+-- A head with one span.
+CREATE FUNCTION head(s integer, version integer, first_seq bigint, last_seq bigint) RETURNS bytea
+    RETURN '\x01' || sized('\x01' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
+                           || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100') || '\x0000';
+
+-- A table with hourly windows and the columns time, a tag, "value" and "note".
+CREATE FUNCTION create_table(name text) RETURNS name
+    RETURN timecrypt.create_table(id(name), name, '\x01', '\x02', 3600, '{NULL,value,note}', '{f,t,f}');
+
+-- Appends some records, whose value is their position, and a head that holds them from `live` on.
+CREATE FUNCTION append(name text, s integer, version integer, first_seq bigint, last_seq bigint, live bigint DEFAULT 1)
+RETURNS void LANGUAGE plpgsql SET search_path = fixture AS $$
+DECLARE
+    nonce bytea := word(s) || word(version) || word(last_seq);
+BEGIN
+    PERFORM timecrypt.lock_streams(id(name), ARRAY[stream(s)]);
+    PERFORM timecrypt.put_piece(id(name), nonce, 0, '\x01',
+        '\x01' || string_agg(start || list(ARRAY[sized('times'), '\x00', sized('values'), sized('notes')]) || '\x00', ''),
+        '\x01' || string_agg(start || list(ARRAY[sized(digest(s, seq, 1, 0)::bytea), '\x00', sized(digest(s, seq, seq, 2)::bytea)])
+                                   || list(ARRAY[sized('first'), '\x00', sized('least')]), ''))
+    FROM generate_series(first_seq, last_seq) seq, LATERAL (SELECT uuid_send(stream(s)) || link(seq)) AS l(start);
+    PERFORM timecrypt.append_batch(id(name), nonce, '\x01', '\x01', ARRAY[head(s, version, live, last_seq)]);
+END
+$$;
+
+-- A request for "value" in the windows [a, b): 0 is points, 1 a total, and more a bucket's width.
+CREATE FUNCTION request(s integer, a bigint, b bigint, source bigint, budget bigint DEFAULT 1000000) RETURNS bytea
+    RETURN '\x0100' || list(ARRAY[uuid_send(stream(s))]) || '\x00' || signed(a) || '\x01' || signed(b)
+           || CASE WHEN source < 2 THEN byte(source) ELSE '\x02' || signed(source) || '\x00' END
+           || '\x0102' || '\x00' || '\x0102' || unsigned(budget);
+
+-- Reads a number from the front of `rest`.
+CREATE FUNCTION pop(INOUT rest bytea, OUT n bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    i integer := 0;
+BEGIN
+    n := 0;
+    LOOP
+        n := n + ((get_byte(rest, i) & 127)::bigint << 7 * i);
+        i := i + 1;
+        EXIT WHEN get_byte(rest, i - 1) < 128;
+    END LOOP;
+    rest := substr(rest, i + 1);
+END
+$$;
+
+-- The items of a reply in words.
+CREATE FUNCTION read(name text, request bytea) RETURNS SETOF text LANGUAGE plpgsql SET search_path = fixture AS $$
+DECLARE
+    r bytea;
+    kind integer;
+    n bigint;
+    m bigint;
+    item text;
+BEGIN
+    FOR r IN SELECT substr(frame, 2) FROM timecrypt.read(id(name), request) frame LOOP
+        WHILE r <> '' LOOP
+            kind := get_byte(r, 0);
+            item := ('{entry,directory,head,successor,sum,extremes,chunks,over budget,end}'::text[])[kind + 1];
+            SELECT * INTO r, n FROM pop(substr(r, 2) || CASE kind WHEN 7 THEN '\x00'::bytea ELSE '' END);
+            IF kind = 0 THEN
+                item := item || ' ' || encode(substr(r, 1, n::integer), 'escape');
+                r := substr(r, n::integer + 1);
+            ELSIF kind = 1 THEN
+                item := item || ' of ' || n;
+            ELSIF kind = 8 THEN
+                SELECT * INTO r, m FROM pop(r);
+                item := format('end after %s rollup rows and %s digests', n, m);
+            ELSIF kind IN (3, 5, 6) THEN
+                SELECT * INTO r, m FROM pop(substr(r, 9));
+                item := item || ' ' || m;
+                r := substr((pop(r)).rest, 31);
+            END IF;
+            IF kind IN (2, 4, 5, 6) THEN
+                SELECT * INTO r, n FROM pop(substr(r, CASE kind WHEN 2 THEN 1 ELSE 2 END));
+                IF kind = 4 THEN
+                    SELECT format('sum %s of %s', lane(d), string_agg(first_seq || '..' || last_seq, ', ')) INTO item
+                    FROM timecrypt.digest(substr(r, 1, n::integer)) d, timecrypt.runs(d) GROUP BY lane(d);
+                ELSIF kind > 4 THEN
+                    item := item || ' ' || encode(substr(r, 1, n::integer), 'escape');
+                END IF;
+                r := substr(r, n::integer + 1);
+            END IF;
+            RETURN NEXT item;
+        END LOOP;
+    END LOOP;
+END
+$$;
+
+-- The SQLSTATE, message and detail with which a statement fails.
+CREATE FUNCTION failure(statement text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    detail text;
+BEGIN
+    EXECUTE statement;
+    RETURN 'none';
+EXCEPTION WHEN OTHERS THEN
+    GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
+    RETURN concat_ws(' | ', SQLSTATE, SQLERRM, nullif(detail, ''));
+END
+$$;
+
+ALTER DATABASE :"DBNAME" SET search_path = public, fixture;
+CREATE ROLE regress_owner LOGIN;
+CREATE ROLE regress_other;
+GRANT CREATE ON DATABASE :"DBNAME" TO regress_owner, regress_other;
+
+-- No function runs with its definer's privileges. All that run SQL pin their path, but for the two
+-- procedures that commit.
+SELECT proname, prosecdef FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+WHERE pronamespace = 'timecrypt'::regnamespace
+  AND (prosecdef OR lanname IN ('sql', 'plpgsql') AND NOT coalesce('search_path=pg_catalog, pg_temp' = ANY (proconfig), false))
+ORDER BY 1;
