@@ -24,7 +24,7 @@ const TMPFS_MAGIC: i128 = 0x0102_1994;
 
 pub struct Journal {
     log: Mutex<KeyedLog>,
-    /// A forked child must not use its copy of a journal in memory.
+    /// A forked child must not use its copy of a journal in memory, or of tips that were taken.
     process: u32,
 }
 
@@ -74,6 +74,9 @@ impl Journal {
 
     /// Puts back the furthest position that has been sealed in each chain.
     pub fn note(&self, tips: impl Iterator<Item = (StreamId, Vec<Node>)>) -> Result<()> {
+        if self.process != std::process::id() {
+            return Ok(());
+        }
         let encode = |(stream, tips): (StreamId, Vec<Node>)| {
             let mut value = Vec::new();
             value.put_list(tips, |out, tip| tip.write(out));

@@ -60,7 +60,7 @@ fn key(table: &Hash, stream: Option<StreamId>) -> Vec<u8> {
 
 /// What had been seen at one moment. Take it before asking the store: what another process sees
 /// meanwhile may rightly be newer than the answer.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Memory(Arc<Map>);
 
 impl Memory {

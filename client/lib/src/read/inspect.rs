@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
-use timecrypt_core::digest::{self, Group, TEXT_PREFIX};
+use timecrypt_core::digest::{self, Group, GroupKey, TEXT_PREFIX};
 use timecrypt_core::ids::StreamId;
 use timecrypt_core::request::{Plan, Request, Source};
 
@@ -93,6 +93,13 @@ impl DigestOpener {
         let bytes = bytes.ok_or_else(|| Error::unverified("The text is not a whole digest."))?;
         let groups = digest::groups(&bytes)?;
         let table = self.table_of(groups[0].key.stream)?;
+        let known = table.state();
+        let is_known = |key: GroupKey| {
+            known.directory.stream(key.stream).is_some() && key.scheme.schema <= known.definition.schema
+        };
+        if !groups.iter().all(|group| is_known(group.key)) {
+            table.refresh()?;
+        }
         let state = table.state();
         let slot =
             state.definition.stored().into_iter().find(|slot| slot.id == groups[0].key.column && slot.has_digests());

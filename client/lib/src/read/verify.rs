@@ -184,6 +184,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
                 verify(head.is_some() || !is_listed, "The head of a stream is missing.")?;
             }
         }
+        // While the map is shared, changing it would copy it whole.
+        self.memory = Memory::default();
         self.table.client().home().seen.remember(&self.directory.table, std::mem::take(&mut self.sightings))?;
         Ok(length)
     }

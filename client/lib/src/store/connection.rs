@@ -84,6 +84,7 @@ pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
                 .with_hint("Run `timecrypt store init` as a superuser.");
         }
         "42501" => ErrorKind::NotGranted,
+        "54000" => ErrorKind::Limit,
         "42P01" => ErrorKind::NotFound,
         "42P07" | "42710" => ErrorKind::AlreadyExists,
         "55P03" => ErrorKind::Unavailable,

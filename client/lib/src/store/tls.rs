@@ -43,7 +43,7 @@ impl Tls {
         let name =
             address.get("sslmode").unwrap_or(if matches!(roots, Roots::System) { "verify-full" } else { "prefer" });
         let mode = match (name, &roots) {
-            _ if server.host.starts_with('/') => SslMode::Disable,
+            _ if server.address.as_ref().unwrap_or(&server.host).starts_with('/') => SslMode::Disable,
             ("verify-ca" | "verify-full", Roots::Unchecked) => {
                 return Err(Error::usage(format!("sslmode={name} needs a root certificate"))
                     .with_hint("Set sslrootcert to a file or to \"system\", or create ~/.postgresql/root.crt."));

@@ -14,7 +14,7 @@ use timecrypt_core::ids::{ColumnId, Window};
 pub enum Role {
     /// The time of a row.
     Time,
-    /// Part of a stream's name. The store learns neither its values nor how many there are.
+    /// Part of a stream's name. The store learns the tag's name, and not its values.
     Tag,
     /// A value of a row.
     Field,

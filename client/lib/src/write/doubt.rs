@@ -43,22 +43,57 @@ impl Change {
 }
 
 /// A batch whose commit was not acknowledged.
-pub struct Doubt {
+pub struct Attempt {
     pub changes: Vec<Change>,
     /// The number of rows that the spool had.
     pub rows: u64,
     pub written: super::writer::Written,
 }
 
-impl Doubt {
-    /// Whether the batch took effect, given the present heads under lock.
-    pub fn resolve<'a>(&self, head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>) -> Result<bool> {
+/// A spool's attempts. One that did not take effect is kept too, for the store can still apply it
+/// in place of a later one.
+#[derive(Default)]
+pub struct Doubt {
+    /// The attempt that no head has told about yet.
+    open: Option<Attempt>,
+    refuted: Vec<Attempt>,
+}
+
+impl Attempt {
+    fn took_effect<'a>(&self, head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>) -> Result<Option<bool>> {
         let verdicts: Vec<bool> =
             self.changes.iter().filter_map(|change| change.is_in(head_of(change.stream))).collect();
         match (verdicts.contains(&true), verdicts.contains(&false)) {
             (true, true) => Err(Error::unverified("The store has applied a batch to some of its streams only.")),
-            (false, false) => Err(in_doubt("Other writes with this identity have changed its streams since.")),
-            (took_effect, _) => Ok(took_effect),
+            (false, false) => Ok(None),
+            (took_effect, _) => Ok(Some(took_effect)),
+        }
+    }
+}
+
+impl Doubt {
+    /// Notes an attempt, after [`Self::resolve`] has found that no earlier one took effect.
+    pub fn add(&mut self, attempt: Attempt) {
+        self.open = Some(attempt);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// The attempt that took effect, given the present heads under lock.
+    pub fn resolve<'a>(&mut self, head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>) -> Result<Option<&Attempt>> {
+        let verdict = |attempt: &Attempt| attempt.took_effect(&head_of);
+        let open = self.open.as_ref().map_or(Ok(Some(false)), verdict)?;
+        let refuted = self.refuted.iter().map(verdict).collect::<Result<Vec<_>>>()?;
+        match (open, refuted.iter().position(|&verdict| verdict == Some(true))) {
+            (_, Some(index)) => Ok(self.refuted.get(index)),
+            (Some(true), _) => Ok(self.open.as_ref()),
+            (Some(false), _) => {
+                self.refuted.extend(self.open.take());
+                Ok(None)
+            }
+            (None, _) => Err(in_doubt("Other writes with this identity have changed its streams since.")),
         }
     }
 }

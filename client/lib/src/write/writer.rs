@@ -1,13 +1,16 @@
 //! The bulk writer: all rows of a spool, as one batch.
 
 use super::batch::Batch;
-use super::doubt::{Doubt, in_doubt};
+use super::doubt::{Attempt, Doubt, in_doubt};
 use super::existing::{Comparison, Existing};
+use super::sorted::SpoolReader;
 use super::spool::{Mark, Spool};
 use super::upkeep::Due;
+use crate::data::time::{Timestamp, hull};
 use crate::error::{ErrorKind, Result};
 use crate::table::Table;
 use crate::table::stream::Stream;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A digest for a single point costs many times the point. Fewer rows than this can go to the tail.
@@ -88,7 +91,8 @@ impl Table {
                 Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
                 // The store's word that it failed is worth nothing, but its heads are.
                 Err(error)
-                    if spool.doubt.is_some() && !matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) =>
+                    if spool.doubt.as_ref().is_some_and(Doubt::is_open)
+                        && !matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) =>
                 {
                     let settled =
                         Batch::begin(self, streams.iter().cloned()).and_then(|batch| resolve_doubt(spool, &batch));
@@ -134,38 +138,53 @@ impl Table {
         if !overgrown.is_empty() {
             batch.commit_compaction(&overgrown)?;
             batch = Batch::begin(self, streams.iter().cloned())?;
+            if let Some(written) = resolve_doubt(spool, &batch)? {
+                return Ok(written);
+            }
         }
 
         let mut written = fill(&mut batch, spool, streams, options)?;
         let Some(mut signed) = batch.sign()? else { return Ok(written) };
         written.new_streams = signed.new_streams;
-        spool.doubt = Some(Doubt { changes: std::mem::take(&mut signed.changes), rows: spool.rows(), written });
+        let attempt = Attempt { changes: std::mem::take(&mut signed.changes), rows: spool.rows(), written };
+        spool.doubt.get_or_insert_default().add(attempt);
         signed.commit().map(|()| written)
     }
 }
 
 /// What an earlier batch of this spool did, if it took effect after all.
 fn resolve_doubt(spool: &mut Spool, batch: &Batch) -> Result<Option<Written>> {
-    let Some(doubt) = &spool.doubt else { return Ok(None) };
-    if !doubt.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref())? {
-        spool.doubt = None;
-        Ok(None)
-    } else if doubt.rows == spool.rows() {
-        Ok(Some(doubt.written))
-    } else {
-        Err(in_doubt("The store kept it, but the spool has been given more rows since."))
+    let rows = spool.rows();
+    let Some(doubt) = &mut spool.doubt else { return Ok(None) };
+    match doubt.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref())? {
+        Some(attempt) if attempt.rows != rows => {
+            Err(in_doubt("The store kept it, but the spool has been given more rows since."))
+        }
+        attempt => Ok(attempt.map(|attempt| attempt.written)),
     }
+}
+
+/// From the first row to just after the last. Rows that were taken back must not widen a deletion.
+fn exact_range(mut reader: SpoolReader) -> Result<Option<Range<Timestamp>>> {
+    let mut range = None;
+    while let Some(points) = reader.next()? {
+        let times = Timestamp(points.times()[0])..Timestamp(points.times()[points.len() - 1] + 1);
+        range = range.into_iter().chain([times]).reduce(hull);
+    }
+    Ok(range)
 }
 
 fn fill(batch: &mut Batch, spool: &Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
     let (mut written, columns) = (Written::default(), batch.columns.clone());
     let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
     let readers = spool.readers(&columns, Mark::END, |_| true)?;
+    let mut times = spool.readers(&columns[..1], Mark::END, |_| true)?;
     for ((stream, (_, rows)), (_, mut reader)) in streams.iter().zip(spool.filled()).zip(readers) {
         let mut comparison = Comparison::new(batch, stream, reader.range(), &names, options.existing)?;
         let (mut before, mut after) = (None, None);
         if options.existing == Existing::Replace {
-            let (deleted, [earlier, later]) = batch.delete(stream.id, &reader.range())?;
+            let Some(range) = times.next().map_or(Ok(None), |(_, times)| exact_range(times))? else { continue };
+            let (deleted, [earlier, later]) = batch.delete(stream.id, &range)?;
             (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
         }
         let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace;
