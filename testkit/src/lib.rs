@@ -1,5 +1,7 @@
 //! Databases, roles and identities on the servers that `scripts/test.sh` starts.
 
+pub mod proxy;
+
 use postgres::{NoTls, SimpleQueryMessage};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;

@@ -1,0 +1,61 @@
+//! A chunk is forged with its own key, as a reader together with the store could. The key is
+//! derived here by the documented construction, and not by the library.
+
+use crate::scene::{kind, minute, row, spec, totals};
+use crate::twin::Twin;
+use openssl::pkey::PKey;
+use openssl::symm::{Cipher, encrypt_aead};
+use timecrypt::*;
+use timecrypt_core::link::Link;
+
+/// A label and inputs, each after its length.
+pub fn message(label: &str, inputs: &[&[u8]]) -> Vec<u8> {
+    [&[label.as_bytes()], inputs].concat().iter().flat_map(|input| [&[input.len() as u8], *input].concat()).collect()
+}
+
+fn prf(key: [u8; 32], label: &str, inputs: &[&[u8]]) -> [u8; 32] {
+    blake3::keyed_hash(&key, &message(label, inputs)).into()
+}
+
+fn chunk_key(twin: &Twin, column: u16, link: &Link) -> [u8; 32] {
+    let file = std::fs::read_to_string(twin.store.owner.home().join("identity")).unwrap();
+    let secret = |(at, _)| PKey::private_key_from_pem(&file.as_bytes()[at..]).unwrap().raw_private_key().unwrap();
+    let secrets: Vec<_> = file.match_indices("-----BEGIN").map(secret).collect();
+    let owner = blake3::hash(&message("1 owner secret", &[&secrets[0], &secrets[1]])).into();
+    let root = prf(owner, "1 root", &[&twin.table.id(), &[0; 4]]);
+    let stream = prf(root, "1 stream key", &[&twin.table.streams()[0].id().0]);
+    let tree = prf(stream, "1 tree", &[&column.to_le_bytes(), &[0]]);
+    let index = link.node.window.0 + (1 << 39);
+    let leaf = (0..40).rev().fold(tree, |node, bit| prf(node, "1 child", &[&[(index >> bit) as u8 & 1]]));
+    prf(leaf, "1 cell", &[&link.node.to_bytes(), &column.to_le_bytes()])
+}
+
+#[test]
+fn a_rewrite_does_not_sign_a_forged_chunk() {
+    let mut twin = Twin::new(spec());
+    twin.write_to_tail(&[row("a", 5, 1)]);
+    let link = hex::decode(twin.store_says("SELECT encode(link, 'hex') FROM $.chunks")).unwrap();
+    let key = chunk_key(&twin, 3, &Link::decode(&link).unwrap());
+    // One row, no NULLs, a constant stride from 7.
+    let (plain, mut tag) = ([1, 0, 0, 14, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], [0; 16]);
+    let forged = encrypt_aead(Cipher::aes_256_gcm(), &key, Some(&[0; 12]), &link, &plain, &mut tag).unwrap();
+    twin.save("genuine");
+    twin.store_does(&format!("UPDATE $.chunks SET bytes = '\\x01{}{}'", hex::encode(forged), hex::encode(tag)));
+    assert_eq!(twin.table.query(&totals().query()).unwrap().rows[0].values[1].to_string(), "7");
+
+    // Replacing a row of the same window would write the forged one again too.
+    let replace = WriteOptions::new().existing(Existing::Replace);
+    for hide_log in ["", "DELETE FROM $.pieces", "DELETE FROM $.batches"] {
+        twin.store_does(hide_log);
+        assert_eq!(kind(twin.table.compact(Due::All)), Some(ErrorKind::Unverified));
+        assert_eq!(
+            kind(twin.table.write_with(&mut twin.spool(&[row("a", 9, 2)]), &replace)),
+            Some(ErrorKind::Unverified)
+        );
+    }
+    assert_eq!(twin.store_says("SELECT version FROM $.heads"), "1");
+
+    twin.restore("genuine");
+    assert_eq!(twin.table.compact(Due::All).unwrap().rows, 1);
+    assert_eq!(twin.scan(&twin.table, &Selection::all().from(minute(0)), Order::Any).unwrap(), [row("a", 5, 1)]);
+}

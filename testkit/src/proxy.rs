@@ -1,0 +1,215 @@
+//! A proxy on loopback between clients and a test server. It can stall, cut, lose a commit and
+//! change replies. It reads PostgreSQL's protocol, so clients must not use TLS.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
+use timecrypt::StoreAddress;
+
+/// Which half of a commit is lost. The connection goes with it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    /// The server never gets the `COMMIT`.
+    Request,
+    /// The server commits, and the client does not hear of it.
+    Acknowledgement,
+}
+
+type Rewrite = Box<dyn FnMut(Vec<Vec<u8>>) -> Vec<Vec<u8>> + Send>;
+
+#[derive(Default)]
+struct State {
+    is_stalled: bool,
+    is_down: bool,
+    is_closed: bool,
+    /// The loss that awaits the next commit, and whether the proxy is down after it.
+    loss: Option<(Loss, bool)>,
+    rewrite: Option<Rewrite>,
+    statements: u64,
+    sockets: Vec<TcpStream>,
+}
+
+impl State {
+    fn close_sockets(&mut self) {
+        self.sockets.drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    }
+
+    /// Fails if `loss` is the one that is due.
+    fn lose(&mut self, loss: Loss) -> io::Result<()> {
+        let Some((_, stays_down)) = self.loss.take_if(|(due, _)| *due == loss) else { return Ok(()) };
+        self.is_down = stays_down;
+        self.close_sockets();
+        Err(io::ErrorKind::ConnectionAborted.into())
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// A message's type, and what follows its length.
+fn read_message(from: &mut impl Read, has_type: bool) -> io::Result<(u8, Vec<u8>)> {
+    let (mut kind, mut length) = ([0], [0; 4]);
+    from.read_exact(&mut kind[..usize::from(has_type)])?;
+    from.read_exact(&mut length)?;
+    let mut body = vec![0; (u32::from_be_bytes(length) as usize).saturating_sub(4)];
+    from.read_exact(&mut body).map(|()| (kind[0], body))
+}
+
+fn write_message(to: &mut TcpStream, kind: u8, body: &[u8]) -> io::Result<()> {
+    let length = (body.len() as u32 + 4).to_be_bytes();
+    to.write_all(&[&[kind][..usize::from(kind != 0)], &length, body].concat())
+}
+
+impl Shared {
+    /// The state, once the proxy is not stalled.
+    fn flowing(&self) -> MutexGuard<'_, State> {
+        self.changed.wait_while(self.state.lock().unwrap(), |state| state.is_stalled).unwrap()
+    }
+
+    fn pass_requests(&self, client: &TcpStream, server: &mut TcpStream) -> io::Result<()> {
+        let (mut client, mut has_started) = (BufReader::new(client), false);
+        loop {
+            let (kind, body) = read_message(&mut client, std::mem::replace(&mut has_started, true))?;
+            let mut state = self.flowing();
+            state.statements += u64::from(matches!(kind, b'E' | b'Q'));
+            if matches!(kind, b'P' | b'Q') && body.windows(7).any(|text| text == b"COMMIT\0") {
+                state.lose(Loss::Request)?;
+            }
+            drop(state);
+            write_message(server, kind, &body)?;
+        }
+    }
+
+    fn pass_replies(&self, server: &TcpStream, client: &mut TcpStream) -> io::Result<()> {
+        let (mut server, mut values) = (BufReader::new(server), Vec::new());
+        loop {
+            let (kind, body) = read_message(&mut server, true)?;
+            let mut state = self.flowing();
+            if kind == b'C' && body == b"COMMIT\0" {
+                state.lose(Loss::Acknowledgement)?;
+            }
+            if let Some(rewrite) = &mut state.rewrite {
+                if kind == b'D' && body.starts_with(&[0, 1]) && body.len() > 6 {
+                    values.push(body[6..].to_vec());
+                    continue;
+                } else if !values.is_empty() {
+                    values = rewrite(values);
+                }
+            }
+            drop(state);
+            for value in values.drain(..) {
+                write_message(client, b'D', &[&[0, 1][..], &(value.len() as u32).to_be_bytes(), &value].concat())?;
+            }
+            write_message(client, kind, &body)?;
+        }
+    }
+
+    fn serve(self: &Arc<Self>, client: TcpStream, target: SocketAddr) -> io::Result<()> {
+        let mut state = self.state.lock().unwrap();
+        if state.is_down {
+            return Ok(());
+        }
+        let server = TcpStream::connect(target)?;
+        for (from, to, pass) in [
+            (&client, &server, Self::pass_requests as fn(&Self, &TcpStream, &mut TcpStream) -> _),
+            (&server, &client, Self::pass_replies),
+        ] {
+            to.set_nodelay(true)?;
+            state.sockets.push(to.try_clone()?);
+            let (shared, from, mut to) = (self.clone(), from.try_clone()?, to.try_clone()?);
+            thread::spawn(move || {
+                let _ = pass(&shared, &from, &mut to);
+                let _ = to.shutdown(Shutdown::Both);
+            });
+        }
+        Ok(())
+    }
+}
+
+/// It stops when it is dropped.
+pub struct Proxy {
+    shared: Arc<Shared>,
+    listens_at: SocketAddr,
+    url: String,
+}
+
+impl Proxy {
+    /// A proxy for the server of `url`, which is on loopback.
+    pub fn to(url: &str) -> Self {
+        let server = url.rsplit_once('@').unwrap().1.split('/').next().unwrap();
+        let target: SocketAddr = server.parse().unwrap();
+        assert!(target.ip().is_loopback());
+        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Shared>::default());
+        let (listens_at, worker) = (listener.local_addr().unwrap(), shared.clone());
+        thread::spawn(move || {
+            let clients = listener.incoming().flatten().take_while(|_| !worker.state.lock().unwrap().is_closed);
+            clients.for_each(|client| drop(worker.serve(client, target)));
+        });
+        Self { shared, listens_at, url: url.replace(server, &listens_at.to_string()) }
+    }
+
+    /// The URL that it was given, by way of the proxy.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub fn address(&self) -> StoreAddress {
+        StoreAddress::parse_with(&self.url, |_| None).unwrap()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.shared.state.lock().unwrap());
+        self.shared.changed.notify_all();
+    }
+
+    /// Passes nothing on, and keeps the connections open.
+    pub fn stall(&self) {
+        self.change(|state| state.is_stalled = true);
+    }
+
+    /// Closes all connections, and each new one.
+    pub fn cut(&self) {
+        self.change(|state| {
+            (state.is_down, state.is_stalled) = (true, false);
+            state.close_sockets();
+        });
+    }
+
+    /// Ends a stall or a cut.
+    pub fn resume(&self) {
+        self.change(|state| (state.is_down, state.is_stalled) = (false, false));
+    }
+
+    /// Loses the next commit. With `stays_down`, it is then as after [`Self::cut`].
+    pub fn lose_commit(&self, loss: Loss, stays_down: bool) {
+        self.change(|state| state.loss = Some((loss, stays_down)));
+    }
+
+    /// Whether a commit is still to be lost.
+    pub fn awaits_commit(&self) -> bool {
+        self.shared.state.lock().unwrap().loss.is_some()
+    }
+
+    /// Passes the values of each result of one column through `rewrite`.
+    pub fn rewrite_results(&self, rewrite: impl FnMut(Vec<Vec<u8>>) -> Vec<Vec<u8>> + Send + 'static) {
+        self.change(|state| state.rewrite = Some(Box::new(rewrite)));
+    }
+
+    /// How many statements clients have sent.
+    pub fn statements(&self) -> u64 {
+        self.shared.state.lock().unwrap().statements
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut();
+        self.change(|state| state.is_closed = true);
+        // Wakes the listener.
+        let _ = TcpStream::connect(self.listens_at);
+    }
+}
