@@ -134,6 +134,9 @@ impl KeyedLog {
             let mut bytes = codec::versioned();
             encode(self.map.iter(), &mut bytes);
             let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+            // Root may be using another user's home. For anyone else this changes nothing, or fails.
+            let old = file.metadata()?;
+            let _ = std::os::unix::fs::fchown(fresh.as_file(), Some(old.uid()), Some(old.gid()));
             fresh.write_all(&bytes)?;
             fresh.as_file().sync_data()?;
             file = fresh.persist(path)?;
@@ -192,6 +195,21 @@ mod tests {
         set(&mut logs[0], 1, b"");
         assert_eq!((get(&mut logs[1], 1), get(&mut logs[1], 9)), (None, Some(b"kept".to_vec())));
         assert!(path.metadata().unwrap().len() < 30_000);
+    }
+
+    #[test]
+    fn a_file_that_is_written_anew_keeps_its_owner() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        let mut log = KeyedLog::cached(path.clone());
+        set(&mut log, 1, b"first");
+        if std::os::unix::fs::chown(&path, Some(12_345), None).is_err() {
+            return io::stderr().write_all(b"SKIPPED: only root can give a file away\n").unwrap();
+        }
+        let old = File::open(&path).unwrap();
+        log.update(|_| vec![(vec![1], vec![2]); 5000]).unwrap();
+        assert_ne!(path.metadata().unwrap().ino(), old.metadata().unwrap().ino());
+        assert_eq!(path.metadata().unwrap().uid(), 12_345);
     }
 
     #[test]
