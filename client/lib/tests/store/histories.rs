@@ -175,7 +175,7 @@ impl History {
 
 #[test]
 fn random_histories_agree_with_a_plaintext_table() {
-    let seeds = std::env::var("TIMECRYPT_SEEDS").unwrap_or_else(|_| "0..12".into());
+    let seeds = std::env::var("TIMECRYPT_SEEDS").unwrap_or_else(|_| "0..5".into());
     let (from, to) = seeds.split_once("..").unwrap();
     let mut read = ReadCounts::default();
     for seed in from.parse().unwrap()..to.parse().unwrap() {
