@@ -14,7 +14,8 @@ setup:
 demo: up
 	@scripts/demo.sh
 
-test: build
+test: setup
+	@scripts/build.sh tests
 	@scripts/test.sh
 
 lint:

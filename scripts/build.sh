@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the CLI and the extensions, and puts them in a private copy of PostgreSQL.
 # With the argument "install", puts them in PostgreSQL's own folders instead (honours DESTDIR).
+# With "tests", builds the tests along with them.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -8,11 +9,20 @@ find_postgres
 cd "$ROOT"
 umask 022
 STAGE=$TARGET/stage-pg$PG_MAJOR
+VERSION=$(sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml)
+targets=()
+if [ "${1:-}" = tests ]; then targets=(--lib --bins --tests --examples); fi
 
+# Lays out the extension $1 from its crate's folder $2. All its SQL is written by hand, in the files
+# that lib.rs lists in order, so this gives what `cargo pgrx package` would without building that tool.
 stage_extension() {
-  say "Building $1"
-  logged "$TARGET/$1.log" cargo pgrx package --package "$1" --pg-config "$PGRX_PG_CONFIG_PATH" \
-    --no-default-features --features "pg$PG_MAJOR" --out-dir "$STAGE"
+  local extension=$STAGE$PG_SHARE/extension file
+  install -D -m 755 "$TARGET/release/lib$1.so" "$STAGE$PG_LIB/$1.so"
+  mkdir -p "$extension"
+  sed "s/@CARGO_VERSION@/$VERSION/" "$2/$1.control" >"$extension/$1.control"
+  sed -n 's/^extension_sql_file!("\([^"]*\)".*/\1/p' "$2/src/lib.rs" | while read -r file; do
+    cat "$2/src/$file"
+  done >"$extension/$1--$VERSION.sql"
 }
 
 # Replaces changed files instead of overwriting them, since a running server has them mapped.
@@ -38,11 +48,11 @@ copy_postgres() {
   echo "$version" >"$PREFIX/version"
 }
 
-say "Building timecrypt"
-cargo build --release --locked --quiet --package timecrypt-cli
+say "Building timecrypt and its extensions (some minutes, the first time)"
+cargo build --release --quiet "${WORKSPACE[@]}" "${targets[@]}"
 rm -rf "$STAGE"
-stage_extension pg_timecrypt
-stage_extension timecrypt_fdw
+stage_extension pg_timecrypt .
+stage_extension timecrypt_fdw client/fdw
 
 if [ "${1:-}" = install ]; then
   copy_tree "$STAGE" "${DESTDIR:-}"

@@ -12,9 +12,7 @@ PG_CONFIG=${PG_CONFIG:-pg_config}
 TIMESCALEDB_ROOT=${TIMESCALEDB_ROOT:-}
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/pg_timecrypt
-PGRX_VERSION=$(sed -n 's/^pgrx = "=\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
-PGRX_ROOT=$CACHE/cargo-pgrx-$PGRX_VERSION
-export PATH=$PGRX_ROOT/bin:$PATH:$HOME/.cargo/bin
+export PATH=$PATH:$HOME/.cargo/bin
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -37,6 +35,8 @@ find_postgres() {
   PG_MAJOR=$("$PG_CONFIG" --version | sed 's/^PostgreSQL \([0-9]*\).*/\1/')
   # One spelling of the path, or cargo rebuilds the bindings.
   export PGRX_PG_CONFIG_PATH=$PG_BIN/pg_config
+  # Every cargo command takes the whole workspace, or each would build the dependencies its own way.
+  WORKSPACE=(--locked --workspace --no-default-features --features "pg$PG_MAJOR")
   DEBIAN_TIMESCALEDB=$CACHE/timescaledb-$(printf %s "$PG_BIN" | cksum | cut -d' ' -f1)
 
   # PostgreSQL refuses to run as root, and its user must be able to reach the folder.

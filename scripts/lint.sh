@@ -8,5 +8,5 @@ cd "$ROOT"
 
 shellcheck --external-sources scripts/*.sh .ci/run
 cargo fmt --all --check
-cargo clippy --locked --workspace --all-targets --no-default-features --features "pg$PG_MAJOR" -- -D warnings
+cargo clippy "${WORKSPACE[@]}" --all-targets -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --locked --quiet --no-deps --package timecrypt --package timecrypt-core

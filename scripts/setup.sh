@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the build needs: packages, cargo-pgrx and TimescaleDB. Does nothing twice.
+# Installs what the build needs: packages and TimescaleDB. Does nothing twice.
 # With the argument "lint", also the linters.
 
 # shellcheck source=scripts/common.sh
@@ -69,13 +69,6 @@ install_postgres() {
   return $status
 }
 
-install_cargo_pgrx() {
-  [ "$(cargo pgrx --version 2>/dev/null)" = "cargo-pgrx $PGRX_VERSION" ] && return
-  say "Building cargo-pgrx $PGRX_VERSION (a few minutes, once)"
-  logged "$CACHE/cargo-pgrx.log" \
-    cargo install cargo-pgrx --version "$PGRX_VERSION" --locked --debug --root "$PGRX_ROOT"
-}
-
 # Debian 13 packages the Apache edition, for one PostgreSQL only. Its source package builds for
 # the others, on Debian 12 too, and the result stays out of the system's folders.
 build_debian_timescaledb() {
@@ -130,5 +123,4 @@ case $PG_MAJOR in
   15 | 16 | 17 | 18) ;;
   *) die "PostgreSQL $PG_MAJOR is not supported; set PG_CONFIG to a version from 15 to 18" ;;
 esac
-install_cargo_pgrx
 install_timescaledb

@@ -55,7 +55,7 @@ for edition in ${EDITIONS:-$(editions)}; do
     "$@"
   else
     regress "$store" "$edition"
-    cargo test --release --locked --workspace --exclude pg_timecrypt --exclude timecrypt_fdw --no-fail-fast
+    cargo test --release "${WORKSPACE[@]}" --no-fail-fast
   fi
   cluster_remove "$SCRATCH/gateway-$edition"
   cluster_remove "$store"
