@@ -76,6 +76,15 @@ pub struct Dead {
     pub windows: Range<Window>,
 }
 
+/// How far a stream of envelopes has got. Times are in microseconds since 1970.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Sealed {
+    /// Every bucket before this time is closed.
+    pub until: i64,
+    /// The closed buckets whose rows have changed since, in order.
+    pub incomplete: Vec<Range<i64>>,
+}
+
 /// A stream's state.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Head {
@@ -87,12 +96,14 @@ pub struct Head {
     pub counters: Vec<(u32, u32)>,
     /// Ordered by chain and position. Spans that touch are joined.
     pub spans: Vec<Span>,
+    /// Only for a stream of envelopes, once a bucket has closed.
+    pub sealed: Option<Sealed>,
 }
 
 impl Head {
     /// The state of a stream that nobody has written to.
     pub fn empty(stream: StreamId) -> Self {
-        Self { stream, previous: Hash::default(), counters: Vec::new(), spans: Vec::new() }
+        Self { stream, previous: Hash::default(), counters: Vec::new(), spans: Vec::new(), sealed: None }
     }
 
     /// The number of heads up to and including this one.
@@ -172,6 +183,13 @@ impl Head {
             out.put_unsigned(span.scheme.schema.into());
             out.push(span.tail.into());
         });
+        if let Some(sealed) = &self.sealed {
+            out.put_signed(sealed.until);
+            out.put_list(&sealed.incomplete, |out, times| {
+                out.put_signed(times.start);
+                out.put_signed(times.end);
+            });
+        }
         out
     }
 
@@ -184,6 +202,11 @@ impl Head {
                 previous: reader.array()?,
                 counters: reader.list(|reader| Ok((reader.number()?, reader.number()?)))?,
                 spans: reader.list(Span::read)?,
+                sealed: if reader.rest().is_empty() {
+                    None
+                } else {
+                    Some(Sealed { until: reader.signed()?, incomplete: reader.list(|r| Ok(r.signed()?..r.signed()?))? })
+                },
             })
         })?;
         require(head.counters.is_sorted_by(|a, b| a.0 < b.0), "order of counters")?;

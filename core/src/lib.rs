@@ -9,6 +9,7 @@
 pub mod codec;
 pub mod coverage;
 pub mod digest;
+pub mod fact;
 pub mod field;
 pub mod head;
 pub mod ids;

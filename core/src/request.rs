@@ -1,6 +1,7 @@
 //! What a reader asks of the store's `timecrypt.read`.
 
 use crate::codec::{self, Reader, Result, Writer, require};
+use crate::head::Span;
 use crate::ids::{ChainId, ColumnId, StreamId, Window};
 use std::ops::Range;
 
@@ -149,18 +150,30 @@ pub struct Request {
     pub chunks: Vec<ColumnId>,
     /// The store gives up once it has gathered this many bytes of chunks.
     pub budget: u64,
+    /// For a reader without points: leaves out the tail, and the spans of schema versions before this.
+    pub digests_since: Option<u32>,
 }
 
 impl Request {
     /// Asks for new directory entries and the heads of `streams`, and no records.
     pub fn heads(streams: Vec<StreamId>) -> Self {
         let (plan, chains, none) = (Plan::starting_at(Window(0)), Vec::new(), Vec::new);
-        Self { streams, chains, plan, digests: none(), extremes: none(), chunks: none(), budget: u64::MAX }
+        Self {
+            streams,
+            chains,
+            plan,
+            digests: none(),
+            extremes: none(),
+            chunks: none(),
+            budget: u64::MAX,
+            digests_since: None,
+        }
     }
 
-    /// Whether the request is for records of `chain`.
-    pub fn reads(&self, chain: ChainId) -> bool {
-        self.chains.is_empty() || self.chains.binary_search(&chain).is_ok()
+    /// Whether the request is for records of `span`.
+    pub fn reads(&self, span: &Span) -> bool {
+        (self.chains.is_empty() || self.chains.binary_search(&span.last.chain).is_ok())
+            && self.digests_since.is_none_or(|schema| !span.tail && span.scheme.schema >= schema)
     }
 
     /// The argument of `timecrypt.read`, for a reader that has `directory` entries and wants the rest.
@@ -174,6 +187,7 @@ impl Request {
             out.put_list(columns, |out, column| out.put_unsigned(column.0.into()));
         }
         out.put_unsigned(self.budget);
+        self.digests_since.into_iter().for_each(|schema| out.put_unsigned(schema.into()));
         out
     }
 
@@ -194,6 +208,7 @@ impl Request {
                     extremes: columns(reader)?,
                     chunks: columns(reader)?,
                     budget: reader.unsigned()?,
+                    digests_since: if reader.rest().is_empty() { None } else { Some(reader.number()?) },
                 },
             ))
         })?;

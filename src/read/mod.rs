@@ -72,7 +72,7 @@ fn send_heads(layout: &Layout, request: &Request, group: Range<usize>, frames: &
         let signed = row.bytes(1);
         frames.send(&Item::Head { stream: index, head: signed });
         if let Ok(mut head) = SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head)) {
-            head.spans.retain(|span| request.reads(span.last.chain));
+            head.spans.retain(|span| request.reads(span));
             let coverage = head.spans.iter().map(|span| Coverage::new(*span, request.plan.windows())).collect();
             streams.push(Stream { index, head, coverage });
         }

@@ -25,6 +25,7 @@ BEGIN
     -- every batch, so they leave room on their pages and have no index on what changes.
     EXECUTE format($sql$
         CREATE TABLE %1$I.directory (position bigint PRIMARY KEY CHECK (position >= 0), entry bytea NOT NULL);
+        CREATE TABLE %1$I.tokens (hash bytea PRIMARY KEY, token bytea NOT NULL);
         CREATE TABLE %1$I.heads (stream uuid PRIMARY KEY, version bigint NOT NULL, head bytea NOT NULL)
             WITH (fillfactor = 40, toast_tuple_target = 8160);
         CREATE TABLE %1$I.batches (nonce bytea PRIMARY KEY, received timestamptz NOT NULL DEFAULT clock_timestamp(),
@@ -40,6 +41,7 @@ BEGIN
         CREATE TABLE %1$I.dirty (stream uuid NOT NULL, time timestamptz NOT NULL);
         CREATE TABLE %1$I.refreshed (started timestamptz NOT NULL);
         ALTER TABLE %1$I.directory ALTER entry SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.tokens ALTER token SET STORAGE EXTERNAL;
         ALTER TABLE %1$I.batches ALTER leaves SET STORAGE EXTERNAL;
         ALTER TABLE %1$I.pieces ALTER leaves SET STORAGE EXTERNAL;
         ALTER TABLE %1$I.chunks ALTER rows SET STORAGE EXTERNAL;
@@ -119,7 +121,7 @@ DECLARE
 BEGIN
     -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
-                    %1$I.refreshed', t.schema_name);
+                    %1$I.refreshed, %1$I.tokens', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -156,7 +158,7 @@ BEGIN
     END LOOP;
     IF access = 'append' THEN
         -- A writer deletes when it compacts, and locks the directory's first row to add streams.
-        EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty TO %2$I;
+        EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;

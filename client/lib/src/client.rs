@@ -140,7 +140,7 @@ impl Client {
         self.trusted(self.list(None)?)
     }
 
-    fn store_name(&self) -> String {
+    pub(crate) fn store_name(&self) -> String {
         self.0.address.to_string()
     }
 
@@ -190,16 +190,16 @@ impl Client {
     }
 
     pub(crate) fn open(&self, listing: &Listing) -> Result<Table> {
-        if listing.owner != self.home().public_key() {
-            return Err(Error::new(
-                ErrorKind::NotGranted,
-                format!("this identity has no keys for the table {:?}", listing.name),
-            )
-            .with_detail(format!("Its owner is {}.", listing.owner)));
-        }
         let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
         let table = Table::new(self.clone(), &listing.name, Some(listing.id), listing.owner, unread)?;
-        table.refresh().map(|()| table)
+        table.refresh()?;
+        crate::read::reach::Reach::of(&table.state().directory).check(&table).map(|()| table)
+    }
+
+    /// This identity's own tables.
+    pub(crate) fn own_tables(&self) -> Result<Vec<Table>> {
+        let own = self.tables()?.into_iter().filter(|listing| listing.owner == self.home().public_key());
+        own.map(|listing| self.table(&listing.name)).collect()
     }
 
     /// Creates a table that this identity owns.

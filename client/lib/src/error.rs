@@ -22,6 +22,10 @@ pub enum ErrorKind {
     AlreadyExists,
     /// A row has the stream and time of a stored row, and other values.
     Conflict,
+    /// It would reveal more than it says. The detail explains, and the call can be confirmed.
+    Unconfirmed,
+    /// A member of a cohort has not published a bucket.
+    Incomplete,
     /// A documented limit was passed.
     Limit,
     /// The store cannot be reached or is busy. Trying again may help.

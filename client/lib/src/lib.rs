@@ -28,6 +28,9 @@
 //! | write rows as they come | [`Table::live_writer`] |
 //! | compute statistics | [`Query`], [`Table::query`] |
 //! | read points | [`Table::scan`] |
+//! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
+//! | let a device write | [`Table::add_writer`] |
+//! | add up several owners' data | [`Cohort`] |
 //! | open a digest that was summed in SQL | [`DigestOpener`] |
 //!
 //! The folder `examples/` has whole programs.
@@ -37,6 +40,7 @@
 
 pub mod admin;
 mod client;
+mod cohort;
 mod crypto;
 mod data;
 mod error;
@@ -45,32 +49,44 @@ pub mod limits;
 mod read;
 mod seal;
 mod session;
+mod share;
 mod store;
 mod table;
 mod write;
 
 pub use client::{Client, Listing};
+pub use cohort::member::Membership;
+pub use cohort::{Cohort, CohortQuery};
 pub use crypto::identity::PublicKey;
 pub use data::buckets::{Buckets, parse_duration};
 pub use data::time::Timestamp;
 pub use data::value::{Kind, Value};
 pub use error::{Error, ErrorKind, Result};
-pub use home::Home;
+pub use home::{Home, read_passphrase};
 pub use jiff;
 pub use read::inspect::{DigestOpener, OpenedDigest};
+pub use read::note::Note;
 pub use read::query::{Answer, AnswerRow, Query};
 pub use read::scan::{Order, Scan, ScanRow};
 pub use read::selection::Selection;
 pub use read::tally::Statistic;
 pub use read::verify::ReadCounts;
 pub use session::Snapshot;
+pub use share::Leaks;
+pub use share::groups::Group;
+pub use share::policy::Policy;
+pub use share::views::{Grant, Grantee, View};
+pub use share::writers::Writer;
 pub use store::conninfo::StoreAddress;
 pub use table::definition::{Column, Role, TableSpec};
+pub use table::filter::Filter;
 pub use table::stream::Stream;
 pub use table::{Access, Table};
 pub use timecrypt_core::ids::StreamId;
+pub use write::envelopes::Closing;
 pub use write::existing::Existing;
 pub use write::live::{LiveOptions, LiveWriter};
 pub use write::spool::{Mark, Spool, SpoolStream};
 pub use write::upkeep::{Compacted, Due};
 pub use write::writer::{WriteOptions, Written};
+pub use zeroize::Zeroizing;

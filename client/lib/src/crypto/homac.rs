@@ -32,7 +32,7 @@ fn xor(a: &[u8; 16], b: &[u8; 16]) -> [u8; 16] {
     (u128::from_le_bytes(*a) ^ u128::from_le_bytes(*b)).to_le_bytes()
 }
 
-fn elements(key: &Key, label: Label, inputs: &[&[u8]], count: usize) -> Lanes {
+pub fn elements(key: &Key, label: Label, inputs: &[&[u8]], count: usize) -> Lanes {
     let mut bytes: SmallVec<[[u8; 16]; 8]> = SmallVec::from_elem([0; 16], count);
     key.fill(label, inputs, bytes.as_flattened_mut());
     bytes.into_iter().map(Element::from_bytes).collect()
@@ -62,10 +62,10 @@ impl PartCipher {
     }
 
     /// A record's seed, and the key of the wrap that it carries.
-    fn secrets(&mut self, node: &Node) -> (Seed, Seed) {
-        let both = self.tree.leaf(node.window).derive(Label::SEED, &[&node.to_bytes()]);
+    fn secrets(&mut self, node: &Node) -> Result<(Seed, Seed)> {
+        let both = self.tree.leaf(node.window)?.derive(Label::SEED, &[&node.to_bytes()]);
         let half = |start: usize| Seed::new(std::array::from_fn(|index| both.expose()[start + index]));
-        (half(0), half(16))
+        Ok((half(0), half(16)))
     }
 
     fn end(&self, node: Node, seed: Seed) -> End {
@@ -89,11 +89,11 @@ impl PartCipher {
         let start = match self.kept_end(link) {
             Some(end) => end,
             None => {
-                let seed = if link.starts_run { Seed::new(super::random()?) } else { self.secrets(&link.previous).0 };
+                let seed = if link.starts_run { Seed::new(super::random()?) } else { self.secrets(&link.previous)?.0 };
                 self.end(link.previous, seed)
             }
         };
-        let (seed, wrap_key) = self.secrets(&link.node);
+        let (seed, wrap_key) = self.secrets(&link.node)?;
         let end = self.end(link.node, seed);
         for ((lane, &before), &after) in lanes.iter_mut().zip(&start.pads).zip(&end.pads) {
             *lane += before - after;
@@ -110,11 +110,14 @@ impl PartCipher {
         verify(sealed.len() == self.weights.len(), "A digest has other lanes than its schema.")?;
         let mut expected = self.weigh(&sealed);
         for (run, wrap) in runs {
-            let start = self.kept_end(&run.first).unwrap_or_else(|| {
-                let (_, wrap_key) = self.secrets(&run.first.node);
-                self.end(run.first.previous, Seed::new(xor(&wrap, &wrap_key)))
-            });
-            let (seed, _) = self.secrets(&run.last);
+            let start = match self.kept_end(&run.first) {
+                Some(end) => end,
+                None => {
+                    let (_, wrap_key) = self.secrets(&run.first.node)?;
+                    self.end(run.first.previous, Seed::new(xor(&wrap, &wrap_key)))
+                }
+            };
+            let (seed, _) = self.secrets(&run.last)?;
             let end = self.end(run.last, seed);
             for ((lane, &before), &after) in sealed.iter_mut().zip(&start.pads).zip(&end.pads) {
                 *lane += after - before;
@@ -130,10 +133,11 @@ impl PartCipher {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::crypto::tree::Branch;
     use timecrypt_core::ids::{ChainId, Nonce, Window};
 
     fn cipher() -> PartCipher {
-        PartCipher::new(KeyTree::new(Key::new([1; 32])), Key::new([2; 32]), 2)
+        PartCipher::new(KeyTree::new([Branch::root(Key::new([1; 32]))].into()), Key::new([2; 32]), 2)
     }
 
     fn link(seq: u64, starts_run: bool) -> Link {

@@ -1,7 +1,9 @@
 //! An identity: an Ed25519 key that signs and an X25519 key that others seal to.
 
+use super::aead::Aead;
 use super::prf::{Key, Label, hash};
 use crate::error::{Error, ErrorKind, Result};
+use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
 use openssl::pkey::{Id, PKey, Private};
 use openssl::sign::{Signer, Verifier};
 use std::fmt;
@@ -12,8 +14,23 @@ const FILE_HEADER: &str = "timecrypt identity, format ";
 const PEM_BEGIN: &str = "-----BEGIN";
 const TEXT_PREFIX: &str = "timecrypt1";
 
-/// The size of a signature.
-pub const SIGNATURE_BYTES: usize = 64;
+/// Starts the second line of a file with a passphrase.
+const LOCKED: &str = "scrypt ";
+/// scrypt's cost: 128 MiB.
+const LOG_COST: u32 = 17;
+
+type Kem = hpke::kem::X25519HkdfSha256;
+type Kdf = hpke::kdf::HkdfSha256;
+type Cipher = hpke::aead::ChaCha20Poly1305;
+
+/// Asks for the passphrase of an identity that has one.
+pub type Ask<'a> = &'a mut dyn FnMut() -> Result<Zeroizing<String>>;
+
+fn stretch(passphrase: &str, salt: &[u8]) -> Result<Key> {
+    let mut key = [0; 32];
+    openssl::pkcs5::scrypt(passphrase.as_bytes(), salt, 1 << LOG_COST, 8, 1, 2048 << LOG_COST, &mut key)?;
+    Ok(Key::new(key))
+}
 
 /// The public half of an identity. Exchange it out of band: never take one from the store.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +44,15 @@ impl PublicKey {
             Verifier::new_without_digest(&key)?.verify_oneshot(signature, &hash(label, &[message]))
         };
         check().unwrap_or(false)
+    }
+
+    /// HPKE (RFC 9180) in its base mode. Anyone can do this, so the result must also be signed.
+    pub(crate) fn seal(&self, context: &[u8], plain: &[u8]) -> Result<Vec<u8>> {
+        let info = hash(Label::GRANT, &[&self.0, context]);
+        let sealed = Deserializable::from_bytes(&self.0[32..])
+            .and_then(|key| hpke::single_shot_seal::<Cipher, Kdf, Kem>(&OpModeS::Base, &key, &info, plain, &[]));
+        let (shared, sealed) = sealed.map_err(|_| Error::usage(format!("nothing can be sealed to the key {self}")))?;
+        Ok([&shared.to_bytes()[..], &sealed].concat())
     }
 }
 
@@ -81,22 +107,34 @@ impl Identity {
         self.public
     }
 
-    /// A version line, then both keys as PKCS #8 in PEM, which `openssl pkey` reads too.
-    pub(crate) fn to_file(&self) -> Result<Zeroizing<Vec<u8>>> {
+    /// A version line, then both keys as PKCS #8 in PEM, which `openssl pkey` reads too. With a
+    /// passphrase, that whole file is sealed and follows another version line.
+    pub(crate) fn to_file(&self, passphrase: Option<&str>) -> Result<Zeroizing<Vec<u8>>> {
         let mut file = Zeroizing::new(Vec::with_capacity(1024));
         file.extend(format!("{FILE_HEADER}1\n").bytes());
         for key in [&self.signing, &self.exchange] {
             file.extend(Zeroizing::new(key.private_key_to_pem_pkcs8()?).iter());
         }
-        Ok(file)
+        let Some(passphrase) = passphrase else { return Ok(file) };
+        let salt: [u8; 16] = super::random()?;
+        let sealed = hex::encode(Aead::new()?.seal(&stretch(passphrase, &salt)?, &[], &file)?);
+        Ok(Zeroizing::new(format!("{FILE_HEADER}1\n{LOCKED}{LOG_COST} {} {sealed}\n", hex::encode(salt)).into_bytes()))
     }
 
-    pub(crate) fn from_file(text: &str) -> Result<Self> {
+    pub(crate) fn from_file(text: &str, ask: Ask<'_>) -> Result<Self> {
         let damaged = |why: &str| Error::new(ErrorKind::Local, why);
         match text.lines().next().and_then(|line| line.strip_prefix(FILE_HEADER)) {
             Some("1") => {}
             Some(_) => return Err(damaged("it has a newer format; upgrade timecrypt")),
             None => return Err(damaged("it is not an identity file")),
+        }
+        if let Some(locked) = text.lines().nth(1).and_then(|line| line.strip_prefix(LOCKED)) {
+            let parts = locked.strip_prefix(&format!("{LOG_COST} ")).and_then(|rest| rest.split_once(' '));
+            let parts = parts.and_then(|(salt, sealed)| hex::decode(salt).ok().zip(hex::decode(sealed).ok()));
+            let (salt, sealed) = parts.ok_or_else(|| damaged("its keys are damaged"))?;
+            let plain = Aead::new()?.open(&stretch(&ask()?, &salt)?, &[], &sealed);
+            let plain = Zeroizing::new(plain.map_err(|_| damaged("the passphrase is wrong"))?);
+            return Self::from_file(std::str::from_utf8(&plain).unwrap_or_default(), ask);
         }
         let mut keys = text
             .match_indices(PEM_BEGIN)
@@ -111,6 +149,30 @@ impl Identity {
         Ok(Signer::new_without_digest(&self.signing)?.sign_oneshot_to_vec(&hash(label, &[message]))?)
     }
 
+    /// Opens what [`PublicKey::seal`] gave.
+    pub(crate) fn open(&self, context: &[u8], sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        let (info, secret) = (hash(Label::GRANT, &[&self.public.0, context]), self.exchange.raw_private_key()?);
+        let (secret, (shared, sealed)) = (Zeroizing::new(secret), sealed.split_at(sealed.len().min(32)));
+        let open = || {
+            let (key, shared) =
+                (<Kem as hpke::Kem>::PrivateKey::from_bytes(&secret)?, Deserializable::from_bytes(shared)?);
+            hpke::single_shot_open::<Cipher, Kdf, Kem>(&OpModeR::Base, &key, &shared, &info, sealed, &[])
+        };
+        open().map(Zeroizing::new).map_err(|_| Error::unverified("A grant does not open."))
+    }
+
+    /// A key that only this identity and `other` can derive.
+    pub(crate) fn pair_key(&self, other: PublicKey, context: &[u8]) -> Result<Key> {
+        let agree = || {
+            let peer = PKey::public_key_from_raw_bytes(&other.0[32..], Id::X25519)?;
+            let mut deriver = openssl::derive::Deriver::new(&self.exchange)?;
+            deriver.set_peer(&peer)?;
+            deriver.derive_to_vec().map(Zeroizing::new)
+        };
+        let shared = agree().map_err(|_| Error::usage(format!("no secret can be shared with the key {other}")))?;
+        Ok(Key::new(hash(Label::PAIR, &[&shared, &self.public.min(other).0, &self.public.max(other).0, context])))
+    }
+
     /// The secret behind the keys of every table that this identity owns.
     pub(crate) fn owner_secret(&self) -> Result<Key> {
         let signing = Zeroizing::new(self.signing.raw_private_key()?);
@@ -123,17 +185,35 @@ impl Identity {
 mod tests {
     use super::*;
 
+    fn open(text: &str, passphrase: &str) -> Result<Identity> {
+        Identity::from_file(text, &mut || Ok(passphrase.to_owned().into()))
+    }
+
     #[test]
     fn a_file_gives_the_same_identity() {
         let identity = Identity::generate().unwrap();
-        let text = String::from_utf8(identity.to_file().unwrap().to_vec()).unwrap();
-        let again = Identity::from_file(&text).unwrap();
-        assert_eq!(again.public_key(), identity.public_key());
-        assert_eq!(again.owner_secret().unwrap().expose(), identity.owner_secret().unwrap().expose());
-        assert!(Identity::from_file(&text[..text.len() - 60]).is_err());
-        assert!(
-            Identity::from_file(&text.replace("format 1", "format 2")).err().unwrap().message().contains("upgrade")
-        );
+        for passphrase in [None, Some("correct horse")] {
+            let text = String::from_utf8(identity.to_file(passphrase).unwrap().to_vec()).unwrap();
+            let again = open(&text, "correct horse").unwrap();
+            assert_eq!(again.public_key(), identity.public_key());
+            assert_eq!(again.owner_secret().unwrap().expose(), identity.owner_secret().unwrap().expose());
+            assert_eq!(
+                (open(&text, "wrong").is_ok(), text.contains(PEM_BEGIN)),
+                (passphrase.is_none(), passphrase.is_none())
+            );
+            assert!(open(&text[..text.len() - 60], "correct horse").is_err());
+            assert!(open(&text.replace("format 1", "format 2"), "").err().unwrap().message().contains("upgrade"));
+        }
+    }
+
+    #[test]
+    fn what_is_sealed_opens_for_one_identity_and_context() {
+        let (identity, other) = (Identity::generate().unwrap(), Identity::generate().unwrap());
+        let sealed = identity.public_key().seal(b"table", b"keys").unwrap();
+        assert_eq!(*identity.open(b"table", &sealed).unwrap(), b"keys");
+        assert!(identity.open(b"other", &sealed).is_err() && other.open(b"table", &sealed).is_err());
+        assert!(identity.open(b"table", &sealed[..20]).is_err());
+        assert!(PublicKey([0; 64]).seal(b"", b"keys").is_err() && identity.pair_key(PublicKey([0; 64]), b"").is_err());
     }
 
     #[test]

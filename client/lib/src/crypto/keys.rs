@@ -1,15 +1,20 @@
-//! The key hierarchy.
+//! The keys of one stream in one generation.
 //!
 //! ```text
-//! owner's secret ─┬─ stream id key, directory key            (per table)
-//!                 └─ root ── stream key ─┬─ link key          (per table and generation)
-//!                                        ├─ a key tree for each column and purpose
-//!                                        └─ an integrity key for each column and part
+//! stream key ─┬─ link key
+//!             ├─ a key tree for each column and purpose
+//!             ├─ an integrity key for each column and part
+//!             └─ the stream key of its envelopes, for each resolution
 //! ```
 
 use super::prf::{Key, Label};
-use super::tree::KeyTree;
-use timecrypt_core::ids::{ColumnId, Hash, StreamId};
+use super::tree::{Branch, DEPTH, KeyTree, no_key};
+use crate::error::Result;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
+use timecrypt_core::ids::{ColumnId, Window};
 use timecrypt_core::link::{Link, Node};
 
 /// What a key tree opens. Separate trees let statistics be granted without points.
@@ -23,49 +28,108 @@ pub enum Purpose {
     Squares = 3,
 }
 
-/// The keys of one table, as its owner has them.
-pub struct TableKeys {
-    table: Hash,
-    owner_secret: Key,
-}
+impl Purpose {
+    pub const ALL: [Self; 4] = [Self::Chunks, Self::Extremes, Self::Totals, Self::Squares];
 
-impl TableKeys {
-    pub fn new(table: Hash, owner_secret: Key) -> Self {
-        Self { table, owner_secret }
-    }
-
-    /// Whoever has the key behind this can test guesses of a stream's tags.
-    pub fn stream_id(&self, encoded_tags: &[u8]) -> StreamId {
-        let key = self.owner_secret.derive(Label::STREAM_IDS, &[&self.table]);
-        let hash = key.keyed_hash(Label::STREAM_ID, &[encoded_tags]);
-        StreamId(std::array::from_fn(|index| hash[index]))
-    }
-
-    /// The key for the tags in the directory entry with this random salt.
-    pub fn entry_key(&self, salt: &[u8; 16]) -> Key {
-        self.owner_secret.derive(Label::DIRECTORY, &[&self.table]).derive(Label::ENTRY_KEY, &[salt])
-    }
-
-    pub fn stream(&self, stream: StreamId, generation: u32) -> StreamKeys {
-        let root = self.owner_secret.derive(Label::ROOT, &[&self.table, &generation.to_le_bytes()]);
-        let key = root.derive(Label::STREAM, &[&stream.0]);
-        StreamKeys { link: key.derive(Label::LINK_KEY, &[]), key }
+    fn is_part(self) -> bool {
+        self >= Self::Totals
     }
 }
 
-/// The keys of one stream in one generation.
+/// What has been granted of one tree.
+#[derive(Clone)]
+struct Share {
+    branches: Arc<[Branch]>,
+    integrity: Option<Key>,
+}
+
+/// All keys of a stream, or the shares that views give.
+#[derive(Clone)]
 pub struct StreamKeys {
-    key: Key,
     link: Key,
+    whole: Option<Key>,
+    shares: BTreeMap<(ColumnId, Purpose), Share>,
 }
 
 impl StreamKeys {
-    pub fn tree(&self, column: ColumnId, purpose: Purpose) -> KeyTree {
-        KeyTree::new(self.key.derive(Label::TREE, &[&column.0.to_le_bytes(), &[purpose as u8]]))
+    pub fn whole(key: Key) -> Self {
+        Self { link: key.derive(Label::LINK_KEY, &[]), whole: Some(key), shares: BTreeMap::new() }
     }
 
-    pub fn integrity(&self, column: ColumnId, part: Purpose) -> Key {
-        self.key.derive(Label::INTEGRITY, &[&column.0.to_le_bytes(), &[part as u8]])
+    /// The keys of the stream's envelopes. They are bound to the resolution's name, not to its
+    /// number, which another resolution takes if the store fails the entry that defines it.
+    pub fn envelopes(&self, resolution: &str) -> Option<Self> {
+        let key = self.whole.as_ref()?.keyed_hash(Label::ENVELOPES, &[resolution.as_bytes()]);
+        Some(Self::whole(Key::new(key)))
+    }
+
+    fn share(&self, column: ColumnId, purpose: Purpose) -> Result<Share> {
+        let Some(key) = &self.whole else { return self.shares.get(&(column, purpose)).cloned().ok_or_else(no_key) };
+        let derive = |label: Label| key.derive(label, &[&column.0.to_le_bytes(), &[purpose as u8]]);
+        let integrity = purpose.is_part().then(|| derive(Label::INTEGRITY));
+        Ok(Share { branches: [Branch::root(derive(Label::TREE))].into(), integrity })
+    }
+
+    pub fn tree(&self, column: ColumnId, purpose: Purpose) -> Result<KeyTree> {
+        self.share(column, purpose).map(|share| KeyTree::new(share.branches))
+    }
+
+    /// The tree and the integrity key of a part of a digest.
+    pub fn part(&self, column: ColumnId, part: Purpose) -> Result<(KeyTree, Key)> {
+        let share = self.share(column, part)?;
+        Ok((KeyTree::new(share.branches), share.integrity.ok_or_else(no_key)?))
+    }
+
+    /// The keys for these trees in these windows, and no others.
+    pub fn restricted(&self, trees: &[(ColumnId, Purpose)], windows: &Range<Window>) -> Result<Self> {
+        let restrict = |&(column, purpose): &(ColumnId, Purpose)| {
+            let (share, mut branches) = (self.share(column, purpose)?, Vec::new());
+            share.branches.iter().for_each(|branch| branch.clone().cover(windows, &mut branches));
+            Ok(((column, purpose), Share { branches: branches.into(), ..share }))
+        };
+        Ok(Self { link: self.link.clone(), whole: None, shares: trees.iter().map(restrict).collect::<Result<_>>()? })
+    }
+
+    /// Adds what another token gives of the same stream and generation.
+    pub fn join(&mut self, other: Self) {
+        self.whole = self.whole.take().or(other.whole);
+        for (tree, share) in other.shares {
+            let known = self.shares.get(&tree).map_or(&[][..], |known| &known.branches);
+            let is_new = |new: &&Branch| !known.iter().any(|old| (old.height, old.prefix) == (new.height, new.prefix));
+            let branches = known.iter().chain(share.branches.iter().filter(is_new)).cloned().collect();
+            self.shares.insert(tree, Share { branches, ..share });
+        }
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.push(self.whole.is_some().into());
+        out.extend(self.whole.as_ref().unwrap_or(&self.link).expose());
+        out.put_list(&self.shares, |out, ((column, purpose), share)| {
+            out.put_unsigned(column.0.into());
+            out.push(*purpose as u8);
+            out.extend(share.integrity.iter().flat_map(Key::expose));
+            out.put_list(&*share.branches, |out, branch| {
+                out.push(branch.height);
+                out.put_unsigned(branch.prefix);
+                out.extend(branch.key.expose());
+            });
+        });
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
+        let (is_whole, key) = (reader.flag()?, Key::new(reader.array()?));
+        let shares = reader.list(|reader| {
+            let column = ColumnId(reader.number()?);
+            let purpose = *Purpose::ALL.get(usize::from(reader.byte()?)).ok_or(FormatError::Invalid("purpose"))?;
+            let integrity = purpose.is_part().then(|| reader.array().map(Key::new)).transpose()?;
+            let branches = reader.list(|r| {
+                let branch = Branch { height: r.byte()?, prefix: r.unsigned()?, key: Key::new(r.array()?) };
+                let depth = DEPTH.checked_sub(branch.height.into());
+                require(depth.is_some_and(|depth| branch.prefix >> depth == 0), "branch").map(|()| branch)
+            })?;
+            Ok(((column, purpose), Share { branches, integrity }))
+        })?;
+        Ok(if is_whole { Self::whole(key) } else { Self { link: key, whole: None, shares } })
     }
 
     pub fn link(&self, previous: Node, node: Node, starts_run: bool) -> Link {

@@ -25,6 +25,14 @@ impl Label {
     pub const TREE: Self = Self("1 tree");
     pub const CHILD: Self = Self("1 child");
     pub const INTEGRITY: Self = Self("1 integrity key");
+    pub const ENVELOPES: Self = Self("1 envelope key");
+    pub const HOLDER: Self = Self("1 holder key");
+    pub const TOKEN_KEY: Self = Self("1 token key");
+    pub const FILTER: Self = Self("1 filter key");
+    pub const GRANT: Self = Self("1 grant");
+    pub const PAIR: Self = Self("1 pair key");
+    pub const COHORT_MASK: Self = Self("1 cohort mask");
+    pub const CONTRIBUTION: Self = Self("1 contribution");
     pub const SPOOL: Self = Self("1 spool block");
     // Records
     pub const SEED: Self = Self("1 seed");
@@ -35,6 +43,11 @@ impl Label {
     pub const CELL: Self = Self("1 cell");
     // Hashes and signatures
     pub const STREAM_ID: Self = Self("1 stream id");
+    pub const ENVELOPE_ID: Self = Self("1 envelope id");
+    pub const TOKEN: Self = Self("1 token");
+    pub const TOTALS: Self = Self("1 totals");
+    pub const GROUP: Self = Self("1 group");
+    pub const COHORT: Self = Self("1 cohort");
     pub const SALT: Self = Self("1 table salt");
     pub const TABLE_ID: Self = Self("1 table id");
     pub const CHECKSUM: Self = Self("1 checksum");

@@ -1,9 +1,11 @@
 //! Plaintext: times, values, columns of points, and the statistics of them.
 
 pub mod buckets;
+pub mod cut;
 pub mod decimal;
 pub mod extremes;
 pub mod moments;
 pub mod points;
+pub mod ranges;
 pub mod time;
 pub mod value;

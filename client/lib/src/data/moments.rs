@@ -176,6 +176,17 @@ impl Moments {
         self.non_finite += other.non_finite;
     }
 
+    /// Moments in the fixed point of `kind`, in that of floats. Only the sums are rounded, once.
+    pub fn as_float(&self, kind: Kind) -> Self {
+        if kind.is_float() {
+            return self.clone();
+        }
+        let convert =
+            |sum: &BigInt, power: u32| (sum << (power * FLOAT_PLACES)) / decimal::power_of_ten(power * self.places);
+        let (sum, squares) = (convert(&self.sum, 1), convert(&self.squares, 2));
+        Self { sum, squares, places: FLOAT_PLACES, scale: 0, rounded: self.scale > 0, ..self.clone() }
+    }
+
     /// The most by which rounding has moved one value.
     const ROUNDING: f64 = 0.5 / (1_u64 << FLOAT_PLACES) as f64;
 

@@ -27,6 +27,14 @@ enum Trust {
     /// It counts as empty if anything but this code has touched it, a restore included: the lock
     /// file holds its inode and time of last change, which no copy can reproduce.
     Stamped,
+    /// Both durable and stamped.
+    Unique,
+}
+
+impl Trust {
+    fn is_stamped(self) -> bool {
+        matches!(self, Self::Stamped | Self::Unique)
+    }
 }
 
 pub struct KeyedLog {
@@ -84,6 +92,10 @@ impl KeyedLog {
         Self::new(path, Trust::Stamped)
     }
 
+    pub fn unique(path: PathBuf) -> Self {
+        Self::new(Some(path), Trust::Unique)
+    }
+
     fn apply(&mut self, key: &[u8], value: &[u8]) {
         let map = Arc::make_mut(&mut self.map);
         if value.is_empty() {
@@ -99,7 +111,7 @@ impl KeyedLog {
         let lock = open(&path.with_extension("lock"))?;
         lock.lock()?;
         let mut file = open(path)?;
-        if self.trust == Trust::Stamped && std::fs::read(path.with_extension("lock"))? != stamp(&file)? {
+        if self.trust.is_stamped() && std::fs::read(path.with_extension("lock"))? != stamp(&file)? {
             std::fs::remove_file(path)?;
             file = open(path)?;
         }
@@ -142,7 +154,7 @@ impl KeyedLog {
             file = fresh.persist(path)?;
             (self.file, self.offset, self.changes) = (Some(file.try_clone()?), bytes.len() as u64, self.map.len());
         }
-        if self.trust == Trust::Durable {
+        if matches!(self.trust, Trust::Durable | Trust::Unique) {
             file.sync_data()?;
         }
         Ok(file)
@@ -164,7 +176,7 @@ impl KeyedLog {
             if !changes.is_empty() {
                 file = self.append(&path, file, &changes)?;
             }
-            if self.trust == Trust::Stamped { lock.write_all_at(&stamp(&file)?, 0) } else { Ok(()) }
+            if self.trust.is_stamped() { lock.write_all_at(&stamp(&file)?, 0) } else { Ok(()) }
         });
         updated.map_err(|cause| Error::file(&path, cause))
     }

@@ -1,7 +1,7 @@
 //! The client's folder: one identity, and what it has pinned and seen.
 
 pub mod journal;
-mod keyed_log;
+pub mod keyed_log;
 pub mod seen;
 
 use crate::crypto::identity::{Identity, PublicKey};
@@ -10,9 +10,9 @@ use journal::Journal;
 use keyed_log::KeyedLog;
 use std::fs::DirBuilder;
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use timecrypt_core::ids::Hash;
 use zeroize::Zeroizing;
 
@@ -28,15 +28,43 @@ fn create_folder(folder: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|cause| Error::file(folder, cause))
 }
 
+/// Puts an identity's file in place, whole and readable by its owner alone.
+fn write_identity(folder: &Path, text: &[u8], replaces: bool) -> io::Result<()> {
+    let (mut file, path) = (tempfile::NamedTempFile::new_in(folder)?, folder.join("identity"));
+    file.write_all(text)?;
+    file.as_file().sync_all()?;
+    if replaces {
+        let old = path.metadata()?;
+        // Root may be using another user's home.
+        let _ = std::os::unix::fs::fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
+        file.persist(path)?;
+    } else {
+        file.persist_noclobber(path)?;
+    }
+    std::fs::File::open(folder)?.sync_all()
+}
+
+/// The first line of a file.
+pub fn read_passphrase(path: impl AsRef<Path>) -> Result<Zeroizing<String>> {
+    let text = std::fs::read_to_string(&path).map_err(|cause| Error::file(path.as_ref(), cause))?;
+    Ok(Zeroizing::new(Zeroizing::new(text).lines().next().unwrap_or_default().to_owned()))
+}
+
 /// An identity with its memory: the owners that it trusts, the tables that it has pinned, the heads
 /// that it has seen and the chains that it may extend.
 ///
 /// The file `identity` is all there is to back up. Many processes can use one home at once.
 pub struct Home {
-    identity: Identity,
+    folder: PathBuf,
+    identity: Arc<Identity>,
     pins: Mutex<KeyedLog>,
     pub(crate) seen: seen::Seen,
     pub(crate) journal: Journal,
+    /// The envelopes that may have reached the store.
+    pub(crate) promises: Mutex<KeyedLog>,
+    /// The cohorts that it has joined, and how far it has published in each.
+    pub(crate) memberships: Mutex<KeyedLog>,
+    pub(crate) published: Mutex<KeyedLog>,
 }
 
 impl Home {
@@ -51,17 +79,15 @@ impl Home {
 
     /// Makes a new identity in `folder`. It never replaces one.
     pub fn create(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::create_with(folder, None)
+    }
+
+    /// Like [`Self::create`], and seals the identity under a passphrase.
+    pub fn create_with(folder: impl AsRef<Path>, passphrase: Option<&str>) -> Result<Self> {
         let (folder, identity) = (folder.as_ref(), Identity::generate()?);
-        let (path, text) = (folder.join("identity"), identity.to_file()?);
+        let (path, text) = (folder.join("identity"), identity.to_file(passphrase)?);
         create_folder(folder)?;
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&text)?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(&path)?;
-            std::fs::File::open(folder)?.sync_all()
-        };
-        write().map_err(|cause: io::Error| match cause.kind() {
+        write_identity(folder, &text, false).map_err(|cause| match cause.kind() {
             io::ErrorKind::AlreadyExists => Error::new(
                 ErrorKind::AlreadyExists,
                 format!("{} holds an identity already", folder.display()),
@@ -74,8 +100,16 @@ impl Home {
         Self::with_identity(folder, identity)
     }
 
-    /// Opens the identity in `folder`.
+    /// Opens the identity in `folder`. If it has a passphrase, `TIMECRYPT_PASSPHRASE_FILE` must name
+    /// a file with it.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let unset =
+            || Error::usage("it has a passphrase").with_hint("Set TIMECRYPT_PASSPHRASE_FILE to a file with it.");
+        Self::open_with(folder, || read_passphrase(std::env::var_os("TIMECRYPT_PASSPHRASE_FILE").ok_or_else(unset)?))
+    }
+
+    /// Opens the identity in `folder`, and calls `ask` if it has a passphrase.
+    pub fn open_with(folder: impl AsRef<Path>, mut ask: impl FnMut() -> Result<Zeroizing<String>>) -> Result<Self> {
         let folder = folder.as_ref();
         let path = folder.join("identity");
         let text = Zeroizing::new(std::fs::read_to_string(&path).map_err(|cause| {
@@ -92,7 +126,14 @@ impl Home {
                 Error::file(&path, "every user of this machine has access to it").with_hint("Run `chmod 600` on it.")
             );
         }
-        Self::with_identity(folder, Identity::from_file(&text).map_err(|cause| Error::file(&path, cause))?)
+        let explain = |cause: Error| cause.hint().into_iter().fold(Error::file(&path, &cause), Error::with_hint);
+        Self::with_identity(folder, Identity::from_file(&text, &mut ask).map_err(explain)?)
+    }
+
+    /// Writes the identity anew with another passphrase, or with none.
+    pub fn set_passphrase(&self, passphrase: Option<&str>) -> Result<()> {
+        write_identity(&self.folder, &self.identity.to_file(passphrase)?, true)
+            .map_err(|cause| Error::file(&self.folder.join("identity"), cause))
     }
 
     fn with_identity(folder: &Path, identity: Identity) -> Result<Self> {
@@ -100,7 +141,11 @@ impl Home {
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
             seen: seen::Seen::new(KeyedLog::cached(folder.join("seen"))),
             journal: Journal::open(folder),
-            identity,
+            promises: Mutex::new(KeyedLog::durable(folder.join("promises"))),
+            memberships: Mutex::new(KeyedLog::durable(folder.join("cohorts"))),
+            published: Mutex::new(KeyedLog::unique(folder.join("published"))),
+            folder: folder.to_owned(),
+            identity: Arc::new(identity),
         })
     }
 
@@ -115,7 +160,7 @@ impl Home {
         self.identity.public_key()
     }
 
-    pub(crate) fn identity(&self) -> &Identity {
+    pub(crate) fn identity(&self) -> &Arc<Identity> {
         &self.identity
     }
 

@@ -11,6 +11,7 @@ use crate::error::{Error, ErrorKind, Result, verify};
 use crate::seal::cipher::StreamCipher;
 use crate::session::Session;
 use crate::table::Table;
+use crate::table::directory::Directory;
 use crate::table::stream::Stream;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -39,6 +40,7 @@ pub struct OpenedDigest {
     /// How many records those streams have in that range that it does not hold.
     pub left_out: u64,
     tally: Tally,
+    has_squares: bool,
 }
 
 impl OpenedDigest {
@@ -47,8 +49,14 @@ impl OpenedDigest {
     pub fn statistic(&self, statistic: Statistic) -> Option<Value<'static>> {
         let is_known =
             statistic.needs_moments() && statistic.applies_to(self.kind) && statistic.follows_from(&self.tally.moments);
-        is_known.then(|| self.tally.value(statistic, self.kind, None))
+        (is_known && (self.has_squares || !statistic.needs_squares()))
+            .then(|| self.tally.value(statistic, self.kind, None))
     }
+}
+
+/// The stream with this id, or the one whose envelopes it holds.
+fn named(directory: &Directory, stream: StreamId) -> Option<Arc<Stream>> {
+    directory.stream(directory.ledger.source(stream)).cloned()
 }
 
 /// Opens digests of any table that this identity can read.
@@ -69,7 +77,7 @@ impl DigestOpener {
     }
 
     fn table_of(&mut self, stream: StreamId) -> Result<Table> {
-        let has_it = |table: &&Table| table.state().directory.stream(stream).is_some();
+        let has_it = |table: &&Table| named(&table.state().directory, stream).is_some();
         if !self.tables.iter().any(|table| has_it(&table)) {
             // A table that cannot be opened matters only if no other has the stream.
             let (mut failure, listings) = (None, self.client.tables()?);
@@ -95,7 +103,9 @@ impl DigestOpener {
         let table = self.table_of(groups[0].key.stream)?;
         let known = table.state();
         let is_known = |key: GroupKey| {
-            known.directory.stream(key.stream).is_some() && key.scheme.schema <= known.definition.schema
+            named(&known.directory, key.stream).is_some()
+                && known.directory.stream_keys(key.stream, key.scheme.generation).is_ok()
+                && key.scheme.schema <= known.definition.schema
         };
         if !groups.iter().all(|group| is_known(group.key)) {
             table.refresh()?;
@@ -104,36 +114,48 @@ impl DigestOpener {
         let slot =
             state.definition.stored().into_iter().find(|slot| slot.id == groups[0].key.column && slot.has_digests());
         let slot = slot.ok_or_else(|| Error::unverified("A digest is of a field that its table lacks."))?;
-        let streams =
-            groups.iter().map(|group| state.directory.stream(group.key.stream).filter(|_| group.key.column == slot.id));
-        let streams =
-            streams.map(|stream| stream.map(|stream| (stream.id, stream.clone()))).collect::<Option<BTreeMap<_, _>>>();
+        let stream =
+            |key: GroupKey| Some((key.stream, named(&state.directory, key.stream).filter(|_| key.column == slot.id)?));
+        let streams = groups.iter().map(|group| stream(group.key)).collect::<Option<BTreeMap<_, _>>>();
         let streams = streams.ok_or_else(|| Error::unverified("A digest mixes fields or tables."))?;
+        let resolution_of = |id: &StreamId| state.directory.ledger.derived.get(id).map(|derived| derived.resolution);
+        let resolution = resolution_of(&groups[0].key.stream);
+        if streams.keys().any(|id| resolution_of(id) != resolution) {
+            return Err(Error::usage("a digest mixes streams with their envelopes, and so counts rows twice")
+                .with_hint("Select or group by the column \"stream\"."));
+        }
 
-        let mut tally = Tally::default();
+        let (mut tally, mut has_squares) = (Tally::default(), true);
         for group in &groups {
-            let mut cipher = StreamCipher::new(table.keys().stream(group.key.stream, group.key.scheme.generation));
-            tally.moments.merge(cipher.open_digest(slot.id, slot.column.kind, group, true)?, slot.column.kind);
+            let keys = state.directory.stream_keys(group.key.stream, group.key.scheme.generation);
+            let mut cipher = StreamCipher::new(keys?);
+            let moments = cipher.open_digest(slot.id, slot.column.kind, group, true).or_else(|error| {
+                has_squares = false;
+                let lacks_key = error.kind() == ErrorKind::NotGranted;
+                if lacks_key { cipher.open_digest(slot.id, slot.column.kind, group, false) } else { Err(error) }
+            });
+            tally.moments.merge(moments?, slot.column.kind);
         }
         let runs = groups.iter().flat_map(Group::runs).map(|(run, _)| run.first.node.window..run.last.window.plus(1));
         let windows = runs.reduce(hull).unwrap_or_else(|| unreachable!("a digest has a run"));
 
-        // What the range really holds, from a verified read of its row counts.
+        // What the range really holds, from a verified read of it.
+        let has_points = table.is_own() && resolution.is_none();
         let request = Request {
             plan: Plan::uniform(windows.clone(), Source::Total),
+            digests_since: (!has_points).then_some(slot.since),
             ..Request::heads(streams.keys().copied().collect())
         };
-        let time = [state.definition.time()];
+        let counted = [if has_points { state.definition.time() } else { slot.clone() }];
+        let wanted = Wanted::new(request, &counted, &[], &counted[..usize::from(has_points)]);
         let mut stored = 0_u64;
-        let outcome =
-            Session::new(&self.client).read(&table, &Wanted::new(request, &time, &[], &time), |_, event| {
-                if let Event::Tiled(spans) = event {
-                    let spans = spans.iter().filter(|coverage| slot.since <= coverage.span().scheme.schema);
-                    stored =
-                        spans.filter_map(Coverage::whole).fold(stored, |sum, run| sum.saturating_add(run.records()));
-                }
-                Ok(())
-            })?;
+        let outcome = Session::new(&self.client).read(&table, &wanted, |_, event| {
+            if let Event::Tiled(spans) = event {
+                let spans = spans.iter().filter(|coverage| slot.since <= coverage.span().scheme.schema);
+                stored = spans.filter_map(Coverage::whole).fold(stored, |sum, run| sum.saturating_add(run.records()));
+            }
+            Ok(())
+        })?;
 
         let mut records = 0_u64;
         for (id, verified) in streams.keys().zip(&outcome.heads) {
@@ -155,7 +177,11 @@ impl DigestOpener {
             column: slot.column.name,
             kind: slot.column.kind,
             streams: streams.into_values().collect(),
-            range: state.definition.window.times(&windows),
+            range: match resolution.map(|number| &state.directory.ledger.resolution(number).cut) {
+                Some(cut) => cut.start(windows.start)..cut.start(windows.end),
+                None => state.definition.window.times(&windows),
+            },
+            has_squares,
             records,
             left_out: stored.saturating_sub(records),
             tally,

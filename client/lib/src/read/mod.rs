@@ -1,12 +1,17 @@
 //! Reading. [`verify`] is the only way from a reply of the store to a value.
 
+mod columns;
 mod gather;
 pub mod inspect;
+pub mod leg;
+pub mod note;
 pub mod opener;
 pub mod pager;
 mod plan;
 pub mod query;
+pub mod reach;
 pub mod scan;
 pub mod selection;
 pub mod tally;
+pub mod totals;
 pub mod verify;

@@ -1,7 +1,6 @@
 //! Opens one stream's items of a reply, and checks that their runs tile its spans.
 
 use super::verify::ReadCounts;
-use crate::crypto::keys::TableKeys;
 use crate::crypto::prf::Label;
 use crate::data::extremes::Extremes;
 use crate::data::moments::Moments;
@@ -11,8 +10,10 @@ use crate::error::{Error, Result, verify};
 use crate::seal::chunk;
 use crate::seal::cipher::{Scratch, StreamCipher};
 use crate::table::definition::Slot;
+use crate::table::directory::Directory;
 use crate::table::log::record_leaf;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest::{self, GroupKey};
 use timecrypt_core::head::{Head, Span};
@@ -35,12 +36,13 @@ pub struct Wanted {
 
 impl Wanted {
     /// Each list is in the order of its ids. Where one is not empty, it must have a column that
-    /// every schema version has, or nothing would account for older records.
+    /// every schema version that is read has, or nothing would account for older records. Only digests
+    /// for a reader without points need none.
     pub fn new(request: Request, digests: &[Slot], extremes: &[Slot], chunks: &[Slot]) -> Self {
         let ids = |slots: &[Slot]| slots.iter().map(|slot| slot.id).collect();
-        assert!(
-            [digests, extremes, chunks].iter().all(|list| list.is_empty() || list.iter().any(|slot| slot.since == 1))
-        );
+        let is_whole = |list: &&[Slot]| list.iter().any(|slot| slot.since <= request.digests_since.unwrap_or(1));
+        let mut lists = [digests, extremes, chunks].into_iter().skip(request.digests_since.is_some().into());
+        assert!(lists.all(|list| list.is_empty() || is_whole(&list)));
         let request = Request { digests: ids(digests), extremes: ids(extremes), chunks: ids(chunks), ..request };
         let [digests, extremes, chunks] = [digests, extremes, chunks].map(<[Slot]>::to_vec);
         Self { request, digests, extremes, chunks, with_squares: false, with_leaves: false }
@@ -104,7 +106,7 @@ pub enum Event<'a> {
 
 pub struct Opener<'a> {
     wanted: &'a Wanted,
-    keys: &'a TableKeys,
+    directory: Arc<Directory>,
     /// With the spans that were asked for.
     head: Head,
     /// For each tiling, for each span.
@@ -118,18 +120,25 @@ fn has(span: &Span, slot: &Slot) -> bool {
 }
 
 impl<'a> Opener<'a> {
-    pub fn new(wanted: &'a Wanted, keys: &'a TableKeys, head: &Head) -> Self {
-        let spans = head.spans.iter().filter(|span| wanted.request.reads(span.last.chain)).copied().collect();
+    pub fn new(wanted: &'a Wanted, directory: Arc<Directory>, head: &Head) -> Self {
+        let spans = head.spans.iter().filter(|span| wanted.request.reads(span)).copied().collect();
         let head = Head { spans, ..Head::empty(head.stream) };
         let untouched = || head.spans.iter().map(|span| Coverage::new(*span, wanted.request.plan.windows())).collect();
-        Self { wanted, keys, coverage: wanted.tilings().map(|_| untouched()).collect(), head, ciphers: BTreeMap::new() }
+        Self {
+            wanted,
+            directory,
+            coverage: wanted.tilings().map(|_| untouched()).collect(),
+            head,
+            ciphers: BTreeMap::new(),
+        }
     }
 
-    fn cipher(&mut self, span: &Span) -> &mut StreamCipher {
-        let generation = span.scheme.generation;
-        self.ciphers
-            .entry(generation)
-            .or_insert_with(|| StreamCipher::new(self.keys.stream(self.head.stream, generation)))
+    fn cipher(&mut self, span: &Span) -> Result<&mut StreamCipher> {
+        let (stream, generation) = (self.head.stream, span.scheme.generation);
+        Ok(match self.ciphers.entry(generation) {
+            Entry::Occupied(cipher) => cipher.into_mut(),
+            Entry::Vacant(place) => place.insert(StreamCipher::new(self.directory.stream_keys(stream, generation)?)),
+        })
     }
 
     fn span_of(&self, run: &Run) -> Result<(usize, Span)> {
@@ -142,7 +151,7 @@ impl<'a> Opener<'a> {
 
     fn authenticate(&mut self, link: &Link) -> Result<(usize, Span)> {
         let (index, span) = self.span_of(&Run::from(*link))?;
-        self.cipher(&span).check_link(link).map(|()| (index, span))
+        self.cipher(&span)?.check_link(link).map(|()| (index, span))
     }
 
     fn cover(&mut self, tiling: usize, span: usize, run: Run) -> Result<()> {
@@ -216,7 +225,7 @@ impl<'a> Opener<'a> {
                 self.cover(column, index, run)?;
             }
             let (_, span) = self.span_of(&first)?;
-            let moments = self.cipher(&span).open_digest(slot.id, slot.column.kind, &group, wanted.with_squares)?;
+            let moments = self.cipher(&span)?.open_digest(slot.id, slot.column.kind, &group, wanted.with_squares)?;
             sink(Event::Moments { window: cell.start, column, moments })?;
         }
         Ok(())
@@ -236,7 +245,7 @@ impl<'a> Opener<'a> {
         for (column, (slot, cell)) in
             wanted.extremes.iter().zip(cells).enumerate().filter(|(_, (slot, _))| has(&span, slot))
         {
-            let extremes = self.cipher(&span).open_extremes(slot.id, slot.column.kind, &link, cell, scratch)?;
+            let extremes = self.cipher(&span)?.open_extremes(slot.id, slot.column.kind, &link, cell, scratch)?;
             sink(Event::Extremes { window, column, extremes })?;
         }
         Ok(())
@@ -246,7 +255,7 @@ impl<'a> Opener<'a> {
         let wanted = self.wanted;
         let (index, span) = self.authenticate(&link)?;
         (0..self.coverage.len()).try_for_each(|tiling| self.cover(tiling, index, link.into()))?;
-        let cipher = self.cipher(&span);
+        let cipher = self.cipher(&span)?;
         let open = |(slot, cell): (&Slot, &&[u8])| {
             if has(&span, slot) { cipher.open_chunk(slot.id, &link, cell, scratch) } else { Ok(Vec::new()) }
         };
@@ -266,7 +275,9 @@ impl<'a> Opener<'a> {
                 spans.all(|coverage| coverage.missing().is_empty()),
                 "Records that the head calls live are missing.",
             )?;
-            complete = complete.or(slot.is_none_or(|slot| slot.since == 1).then_some(tiling));
+            complete = complete.or(slot
+                .is_none_or(|slot| slot.since <= self.wanted.request.digests_since.unwrap_or(1))
+                .then_some(tiling));
         }
         complete.map_or(Ok(()), |tiling| sink(Event::Tiled(tiling)))
     }

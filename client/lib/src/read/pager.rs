@@ -15,7 +15,7 @@ use crate::table::stream::Stream;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
-use timecrypt_core::ids::{ChainId, Window};
+use timecrypt_core::ids::{ChainId, StreamId, Window};
 use timecrypt_core::request::{Plan, Request, Source};
 
 /// Pages grow towards this size, and one that is several times larger is cut.
@@ -40,6 +40,8 @@ pub struct Pager {
     pub backward: bool,
     /// Keeps every page to one window.
     pub is_narrow: bool,
+    /// Makes the first page one window, for a reader that may want no more.
+    pub starts_small: bool,
     /// If not empty, the only chains to read, in order.
     pub chains: Vec<ChainId>,
     pub with_leaves: bool,
@@ -77,15 +79,15 @@ impl Pager {
             width: None,
             backward: false,
             is_narrow: false,
+            starts_small: false,
             chains: Vec::new(),
             with_leaves: false,
             counts,
         }
     }
 
-    /// Reads the heads, to narrow each stream's range and to guess a width. With `start_small`,
-    /// the first page is one window, for a reader that may want no more.
-    pub fn survey(&mut self, session: &mut Session, start_small: bool) -> Result<()> {
+    /// Reads the heads, to narrow each stream's range and to guess a width.
+    pub fn survey(&mut self, session: &mut Session) -> Result<()> {
         let outcome = session.heads(&self.table, self.streams.iter().map(|stream| stream.id).collect())?;
         self.counts += outcome.counts;
         let mut records_per_window = 0.0;
@@ -99,17 +101,22 @@ impl Pager {
             *left = hull_within(spans.iter().map(|span| span.windows()), left);
         }
         let guess = PAGE_CHUNKS / self.columns.len() as f64 / records_per_window;
-        self.width = Some(if start_small { 1 } else { (guess as i64).max(1) });
+        self.width = Some(if self.starts_small { 1 } else { (guess as i64).max(1) });
         Ok(())
     }
 
     /// Reads no more of a stream.
-    pub fn skip(&mut self, stream: usize) {
-        self.left[stream].end = self.left[stream].start;
+    pub fn skip(&mut self, stream: StreamId) {
+        if let Ok(at) = self.streams.binary_search_by_key(&stream, |stream| stream.id) {
+            self.left[at].end = self.left[at].start;
+        }
     }
 
     /// The next page, which may be empty; `None` after the last.
     pub fn next(&mut self, session: &mut Session) -> Result<Option<Page>> {
+        if self.starts_small && self.width.is_none() {
+            self.survey(session)?;
+        }
         loop {
             let all = hull_within(self.left.iter().cloned(), &Window::ALL);
             if all.is_empty() {
@@ -135,7 +142,7 @@ impl Pager {
                     ))
                     .with_hint("Select fewer streams or fields."));
                 }
-                None if self.width.is_none() => self.survey(session, false)?,
+                None if self.width.is_none() => self.survey(session)?,
                 None => self.width = Some((width / 8).max(1)),
             }
         }

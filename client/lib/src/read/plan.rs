@@ -4,7 +4,9 @@
 //! edge, and a bucket finer than a window, comes from points.
 
 use crate::data::buckets::Buckets;
+use crate::data::cut::Cut;
 use crate::data::time::{Timestamp, WindowLength, intersect};
+use crate::error::{Error, ErrorKind, Result};
 use std::ops::Range;
 use timecrypt_core::ids::Window;
 use timecrypt_core::request::{Plan, Source};
@@ -73,6 +75,46 @@ impl Planner<'_> {
         }
         plan.extend_to(all.end, Source::Points);
         plan
+    }
+}
+
+/// For a reader without points, whose range is whole buckets of a cut.
+impl Planner<'_> {
+    /// A plan that the store can cut by itself.
+    pub fn regular(&self, cut: &Cut) -> Option<Plan> {
+        let source = match self.buckets.map(Buckets::regular) {
+            None => Source::Total,
+            Some(Some((width, origin))) if width % self.window.micros() == 0 && cut.buckets.regular().is_some() => {
+                Source::Buckets { width: width / self.window.micros(), origin: self.window.window(Timestamp(origin)) }
+            }
+            Some(_) => return None,
+        };
+        Some(Plan::uniform(cut.windows(&self.range), source))
+    }
+
+    pub fn has_many_buckets(&self) -> bool {
+        self.count(&self.range) > FEW_BUCKETS
+    }
+
+    /// A plan that lists each bucket.
+    pub fn listed(&self, cut: &Cut) -> Result<Plan> {
+        if self.count(&self.range) > MOST_BUCKETS {
+            return Err(Error::limit(format!("the range has more than {MOST_BUCKETS} buckets of a calendar")));
+        }
+        let borders = self.buckets.and_then(|buckets| cut.borders_of(buckets, &self.range)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotGranted,
+                format!("the query's buckets would split the view's, which are {}", cut.name),
+            )
+            .with_hint("Use the view's time zone and origin.")
+        })?;
+        let all = cut.windows(&self.range);
+        let mut plan = Plan::starting_at(all.start);
+        for border in borders {
+            plan.extend_to(cut.window(border), Source::Total);
+        }
+        plan.extend_to(all.end, Source::Total);
+        Ok(plan)
     }
 }
 

@@ -1,19 +1,18 @@
 //! Statistics by bucket and tag.
 
-use super::gather::{Columns, Gathering};
-use super::plan::{Planner, with_points};
+use super::columns::Columns;
+use super::gather::Gathering;
+use super::note::Note;
+use super::reach::Reach;
 use super::selection::Selection;
 use super::tally::Statistic;
 use super::verify::ReadCounts;
 use crate::data::buckets::Buckets;
-use crate::data::time::{Timestamp, hull};
+use crate::data::time::Timestamp;
 use crate::data::value::Value;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::session::{Session, Snapshot};
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
-use std::sync::Arc;
-use timecrypt_core::request::Request;
+use crate::table::Table;
 
 /// Statistics to compute, like `SELECT … GROUP BY time_bucket(…), tags`.
 #[derive(Clone, Default)]
@@ -58,51 +57,30 @@ impl<'a> Query<'a> {
         Self { label: Some(label), ..self }
     }
 
-    fn run(&self, table: &Table, session: &mut Session) -> Result<Answer> {
+    pub(crate) fn run(&self, table: &Table, session: &mut Session) -> Result<Answer> {
         let mut read = ReadCounts::default();
-        let rows = self.selection.resolve(table, session, |session, state, streams| {
-            self.attempt(table, session, state, &streams, &mut read)
+        let (rows, notes) = self.selection.resolve(table, session, |session, state, streams| {
+            let columns = Columns::new(self, &state.definition)?;
+            let needs = columns.needs(self.buckets.as_ref());
+            let (mut legs, mut notes) =
+                Reach::of(&state.directory).legs(table, &streams, &self.selection.range, &needs)?;
+            // The first reply can show that some sums are not close enough. Those buckets are then
+            // read from points, with all others again so that the answer is of one moment.
+            for attempt in 0..3 {
+                let mut gathering = Gathering::new(self, &columns, state);
+                gathering.read(table, session, &mut legs, &mut read)?;
+                gathering.add_pending()?;
+                match gathering.finish()? {
+                    Ok((rows, more)) => {
+                        notes.extend(more);
+                        return Ok((rows, notes));
+                    }
+                    Err(inexact) => legs.iter_mut().for_each(|leg| leg.read_points((attempt == 0).then_some(&inexact))),
+                }
+            }
+            Err(crate::Error::unverified("The store sent sums where points were asked for."))
         })?;
-        Ok(Answer { rows, read })
-    }
-
-    fn attempt(
-        &self,
-        table: &Table,
-        session: &mut Session,
-        state: &State,
-        streams: &[Arc<Stream>],
-        read: &mut ReadCounts,
-    ) -> Result<Vec<AnswerRow>> {
-        let columns = Columns::new(self, &state.definition)?;
-        let window = state.definition.window;
-        let ids: Vec<_> = streams.iter().map(|stream| stream.id).collect();
-        let planner = Planner { window, range: self.selection.range.clone(), buckets: self.buckets.as_ref() };
-        let mut plan = if !columns.have_digests() {
-            planner.points_only()
-        } else if planner.needs_extent() {
-            let outcome = session.heads(table, ids.clone())?;
-            *read += outcome.counts;
-            let extent = outcome.heads.iter().flatten().filter_map(|verified| verified.head.windows()).reduce(hull);
-            extent.map_or_else(|| planner.points_only(), |extent| planner.plan(&window.times(&extent)))
-        } else {
-            planner.plan(&Timestamp::STORABLE)
-        };
-
-        // The first reply can show that some sums are not close enough. Those buckets are then read
-        // from points, with all others again so that the answer is of one moment.
-        for attempt in 0..3 {
-            let wanted = columns.wanted(Request { plan, ..Request::heads(ids.clone()) });
-            let mut gathering = Gathering::new(self, &columns, window, streams);
-            *read += session.read(table, &wanted, |stream, event| gathering.add(stream, event))?.counts;
-            gathering.add_pending()?;
-            plan = match gathering.finish() {
-                Ok(rows) => return Ok(rows),
-                Err(inexact) if attempt == 0 => with_points(&wanted.request.plan, inexact),
-                Err(_) => planner.points_only(),
-            };
-        }
-        Err(Error::unverified("The store sent sums where points were asked for."))
+        Ok(Answer { rows, notes, read })
     }
 }
 
@@ -125,6 +103,8 @@ pub struct Answer {
     /// The groups that have rows, by time and then by tags. As in SQL, a query that groups by
     /// nothing has exactly one.
     pub rows: Vec<AnswerRow>,
+    /// What its reader should know about it.
+    pub notes: Vec<Note>,
     /// What it took.
     pub read: ReadCounts,
 }

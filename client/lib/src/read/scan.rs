@@ -1,7 +1,9 @@
 //! Scans of verified points.
 
+use super::note::Note;
 use super::opener::Record;
 use super::pager::{Page, Pager};
+use super::reach::{Needs, Reach, by_time};
 use super::selection::Selection;
 use super::verify::ReadCounts;
 use crate::data::points::Points;
@@ -87,6 +89,7 @@ pub(crate) struct Cursor {
     /// For each field that was asked for, its index among the pagers' columns.
     fields: Vec<usize>,
     pagers: VecDeque<Pager>,
+    notes: Vec<Note>,
     page: VecDeque<(usize, Record)>,
     /// The blocks of the current window or record.
     blocks: Vec<Block>,
@@ -146,21 +149,33 @@ impl Cursor {
         columns.dedup();
         let fields = asked.iter().map(|slot| columns.partition_point(|other| other.id < slot.id)).collect();
 
-        let pager = |streams: &[Arc<Stream>]| {
-            Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(&range))
+        let needs = Needs { columns: &columns, trees: None, buckets: None };
+        let (legs, notes) = Reach::of(&state.directory).legs(table, &streams, &range, &needs)?;
+        let backward = matches!(order, Order::Descending | Order::Latest);
+        let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
+            let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
+            (pager.backward, pager.is_narrow, pager.starts_small) = (backward, order.is_edge(), order != Order::Any);
+            pager
         };
-        let size = if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX };
-        let (mut first, rest) = (pager(&streams[..size.min(streams.len())]), streams.chunks(size).skip(1));
-        (first.backward, first.is_narrow) = (matches!(order, Order::Descending | Order::Latest), order.is_edge());
-        let page = if order == Order::Any { first.next(session)? } else { None };
+        let (size, mut stretches) = (if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX }, by_time(legs));
+        if backward {
+            stretches.reverse();
+        }
+        let pagers = stretches.iter().flat_map(|(times, streams)| streams.chunks(size).map(|some| pager(some, times)));
+        let mut pagers: VecDeque<_> = pagers.collect();
+        if pagers.is_empty() {
+            pagers.push_back(pager(&[], &range));
+        }
+        let page = if order == Order::Any { pagers[0].next(session)? } else { None };
         if page.is_none() {
-            first.survey(session, true)?;
+            pagers[0].survey(session)?;
         }
         Ok(Self {
             order,
             window: definition.window,
             fields,
-            pagers: std::iter::once(first).chain(rest.map(pager)).collect(),
+            pagers,
+            notes,
             range,
             page: page.unwrap_or_default().into(),
             blocks: Vec::new(),
@@ -217,7 +232,8 @@ impl Cursor {
             _ => None,
         };
         if let Some(edge) = edge {
-            pager.skip(stream);
+            let stream = pager.streams[stream].id;
+            self.pagers.iter_mut().for_each(|pager| pager.skip(stream));
             for block in &mut self.blocks {
                 block.rows = block.points.rows_in(&(Timestamp(edge)..Timestamp(edge + 1)));
             }
@@ -310,6 +326,11 @@ impl Scan {
         cursor
             .next(&mut |pager| pager.next(&mut snapshot.session()))
             .inspect_err(|error| *failure = Some(error.clone()))
+    }
+
+    /// What its reader should know about it.
+    pub fn notes(&self) -> &[Note] {
+        &self.cursor.notes
     }
 
     /// What has been read so far.

@@ -1,5 +1,6 @@
 //! Which rows a query or scan is about.
 
+use super::reach::Reach;
 use crate::data::time::{Timestamp, intersect};
 use crate::data::value::Value;
 use crate::error::{Error, ErrorKind, Result};
@@ -77,13 +78,15 @@ impl<'a> Selection<'a> {
     }
 
     /// In the order of their ids.
-    fn select(&self, state: &State) -> Result<Vec<Arc<Stream>>> {
+    fn select(&self, table: &Table, state: &State) -> Result<Vec<Arc<Stream>>> {
         for (name, values) in &self.tags {
             let kind = state.definition.slot_as(name, true)?.column.kind;
             values.iter().try_for_each(|value| kind.accept(value).map(drop))?;
         }
-        let mut streams: Vec<_> =
-            state.directory.streams.iter().filter(|stream| self.matches(stream)).cloned().collect();
+        let reach = Reach::of(&state.directory);
+        reach.check(table)?;
+        let is_selected = |stream: &&Arc<Stream>| reach.holds(stream.id) && self.matches(stream);
+        let mut streams: Vec<_> = state.directory.streams.iter().filter(is_selected).cloned().collect();
         streams.sort_unstable_by_key(|stream| stream.id);
         Ok(streams)
     }
@@ -102,9 +105,9 @@ impl<'a> Selection<'a> {
             if !self.drafts.is_empty() {
                 state.definition = Arc::new(known.with(self.drafts, true)?);
             }
-            match self.select(&state).and_then(|streams| read(session, &state, streams)) {
-                // The column may be newer than what is known here.
-                Err(error) if error.kind() == ErrorKind::NotFound && attempt == 0 => {
+            match self.select(table, &state).and_then(|streams| read(session, &state, streams)) {
+                // The column or the grant may be newer than what is known here.
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotGranted) && attempt == 0 => {
                     drop(session.heads(table, Vec::new())?)
                 }
                 Err(error) => return Err(error),
@@ -112,7 +115,8 @@ impl<'a> Selection<'a> {
                     let now = table.state();
                     let mut added = now.directory.streams.iter().skip(state.directory.streams.len());
                     let missed = added.any(|stream| stream.listed < session.directory_length && self.matches(stream));
-                    if !missed && now.definition == known {
+                    let may_be_regranted = !table.is_own() && now.directory.len() > state.directory.len();
+                    if !missed && !may_be_regranted && now.definition == known {
                         return Ok(result);
                     }
                 }

@@ -9,9 +9,9 @@ use crate::error::{Error, Result, verify};
 use crate::home::seen::{Memory, Sighting, went_back};
 use crate::seal::cipher::Scratch;
 use crate::session::Session;
-use crate::table::Table;
 use crate::table::directory::Directory;
 use crate::table::log::{HeadVerifier, VerifiedHead};
+use crate::table::{ATTEMPTS, Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use timecrypt_core::codec::Reader;
@@ -76,6 +76,8 @@ struct Reply<'a, F> {
     open: BTreeMap<usize, Opener<'a>>,
     has_records: bool,
     has_ended: bool,
+    /// Set if the directory names tokens that must be fetched first. The rest is then passed over.
+    lacks_tokens: bool,
     scratch: Scratch,
     outcome: Outcome,
     sink: F,
@@ -97,7 +99,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         let out_of_place = || Error::unverified("An item of the reply is out of place.");
         match (self.length, item) {
             _ if self.outcome.is_over_budget || self.has_ended => Err(out_of_place()),
-            (None, Item::Entry(entry)) => Arc::make_mut(&mut self.directory).apply(entry, self.table.keys()),
+            _ if self.lacks_tokens => Ok(()),
+            (None, Item::Entry(entry)) => Arc::make_mut(&mut self.directory).apply(entry),
             (None, Item::Directory(length)) => self.end_directory(length),
             (Some(length), Item::Head { stream, head }) => self.head(stream, head, length),
             (Some(_), Item::OverBudget) if self.wanted.request.budget < u64::MAX => {
@@ -133,7 +136,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             self.sightings.push((None, Sighting::of_directory(length, hash)));
         }
         self.length = Some(length);
-        self.table.advance(directory)
+        self.lacks_tokens = directory.lacks_tokens();
+        if self.lacks_tokens { Ok(()) } else { self.table.advance(directory) }
     }
 
     fn head(&mut self, index: usize, bytes: &[u8], length: u64) -> Result<()> {
@@ -145,14 +149,13 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             "A head was not asked for, or comes twice.",
         )?;
         let stream = self.wanted.request.streams[index];
-        verify(
-            self.directory.stream(stream).is_some_and(|listed| listed.listed < length),
-            "A stream is not in the directory.",
-        )?;
-
         let seen = self.memory.get(&self.directory.table, Some(stream));
-        let verified =
-            Arc::new(self.verifier.verify(bytes, stream, &self.directory, seen.as_ref().map(|seen| seen.hash))?);
+        let verified = Arc::new(self.verifier.verify(
+            bytes,
+            stream,
+            (&self.directory, length),
+            seen.as_ref().map(|seen| seen.hash),
+        )?);
         match seen {
             Some(seen) if seen.hash == verified.hash => {}
             Some(seen) if !seen.can_precede(&verified.head) => return Err(went_back("a head")),
@@ -162,7 +165,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         }
         self.outcome.counts.heads += 1;
         if !self.wanted.request.plan.windows().is_empty() {
-            self.open.insert(index, Opener::new(self.wanted, self.table.keys(), &verified.head));
+            self.open.insert(index, Opener::new(self.wanted, self.directory.clone(), &verified.head));
         }
         self.outcome.heads[index] = Some(verified);
         Ok(())
@@ -180,7 +183,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         if !self.outcome.is_over_budget {
             self.close_group()?;
             for (stream, head) in self.wanted.request.streams.iter().zip(&self.outcome.heads) {
-                let is_listed = self.directory.stream(*stream).is_some_and(|listed| listed.listed < length);
+                let is_listed = self.directory.ledger.renewed_at(*stream, length).is_some();
                 verify(head.is_some() || !is_listed, "The head of a stream is missing.")?;
             }
         }
@@ -197,11 +200,26 @@ impl Session {
         &mut self,
         table: &Table,
         wanted: &Wanted,
-        sink: impl FnMut(usize, Event<'_>) -> Result<()>,
+        mut sink: impl FnMut(usize, Event<'_>) -> Result<()>,
     ) -> Result<Outcome> {
         if !table.is_stored() {
             return Ok(Outcome { counts: ReadCounts::default(), is_over_budget: false, heads: Vec::new() });
         }
+        for _ in 0..ATTEMPTS {
+            if let Some(outcome) = self.try_read(table, wanted, &mut sink)? {
+                return Ok(outcome);
+            }
+        }
+        Err(Error::new(crate::ErrorKind::Unavailable, "the table's keys keep changing"))
+    }
+
+    /// `None`, and no events, if there were new keys to fetch.
+    fn try_read(
+        &mut self,
+        table: &Table,
+        wanted: &Wanted,
+        sink: impl FnMut(usize, Event<'_>) -> Result<()>,
+    ) -> Result<Option<Outcome>> {
         let (memory, directory, streams) = (self.memory()?, table.state().directory, &wanted.request.streams);
         let call = table.call("read($1, $2)").bytes(wanted.request.encode(directory.len()));
         let counts = ReadCounts { requests: 1, ..ReadCounts::default() };
@@ -216,11 +234,16 @@ impl Session {
             open: BTreeMap::new(),
             has_records: false,
             has_ended: false,
+            lacks_tokens: false,
             scratch: Scratch::new()?,
             outcome: Outcome { counts, is_over_budget: false, heads: vec![None; streams.len()] },
             sink,
         };
         self.query(call, |row| reply.frame(row.get(0)?))?;
+        if reply.lacks_tokens {
+            Arc::make_mut(&mut reply.directory).fetch_tokens(table, self)?;
+            return table.advance(&reply.directory).map(|()| None);
+        }
         self.directory_length = reply.finish()?;
 
         if self.in_transaction() && !reply.outcome.is_over_budget {
@@ -230,7 +253,7 @@ impl Session {
                 verify(hash(first) == hash(head), "A head changed within one transaction.")?;
             }
         }
-        Ok(reply.outcome)
+        Ok(Some(reply.outcome))
     }
 
     /// The heads of `streams`, which are in order. Brings the directory up to date as well.

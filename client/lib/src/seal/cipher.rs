@@ -1,7 +1,7 @@
 //! Seals and opens the chunks, digests and extremes of one stream in one generation.
 
 use super::{chunk, extremes, lanes};
-use crate::crypto::aead::Aead;
+use crate::crypto::aead::{Aead, padded_length};
 use crate::crypto::homac::{Lanes, PartCipher};
 use crate::crypto::keys::{Purpose, StreamKeys};
 use crate::crypto::prf::{Key, Label};
@@ -12,8 +12,9 @@ use crate::data::points::Series;
 use crate::data::value::Kind;
 use crate::error::{Result, verify};
 use smallvec::SmallVec;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
+use std::sync::Arc;
 use timecrypt_core::digest::{self, Group, GroupKey, Wrap};
 use timecrypt_core::field::Element;
 use timecrypt_core::ids::ColumnId;
@@ -33,41 +34,50 @@ impl Scratch {
 
 /// A stream's keys, with the trees that have been used so far.
 pub struct StreamCipher {
-    pub keys: StreamKeys,
+    pub keys: Arc<StreamKeys>,
     trees: BTreeMap<(ColumnId, Purpose), KeyTree>,
     parts: BTreeMap<(ColumnId, Purpose), PartCipher>,
 }
 
 impl StreamCipher {
-    pub fn new(keys: StreamKeys) -> Self {
+    pub fn new(keys: Arc<StreamKeys>) -> Self {
         Self { keys, trees: BTreeMap::new(), parts: BTreeMap::new() }
     }
 
     /// The key of one chunk, or of one column's extremes. The node's nonce makes it fresh.
-    fn cell_key(&mut self, column: ColumnId, purpose: Purpose, link: &Link) -> Key {
-        let tree = self.trees.entry((column, purpose)).or_insert_with(|| self.keys.tree(column, purpose));
-        tree.leaf(link.node.window).derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()])
+    fn cell_key(&mut self, column: ColumnId, purpose: Purpose, link: &Link) -> Result<Key> {
+        let tree = match self.trees.entry((column, purpose)) {
+            Entry::Occupied(tree) => tree.into_mut(),
+            Entry::Vacant(place) => place.insert(self.keys.tree(column, purpose)?),
+        };
+        Ok(tree.leaf(link.node.window)?.derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()]))
     }
 
-    fn part(&mut self, column: ColumnId, part: Purpose, lanes: u8) -> &mut PartCipher {
-        let new = || PartCipher::new(self.keys.tree(column, part), self.keys.integrity(column, part), lanes.into());
-        self.parts.entry((column, part)).or_insert_with(new)
+    fn part(&mut self, column: ColumnId, part: Purpose, lanes: u8) -> Result<&mut PartCipher> {
+        Ok(match self.parts.entry((column, part)) {
+            Entry::Occupied(cipher) => cipher.into_mut(),
+            Entry::Vacant(place) => {
+                let (tree, integrity) = self.keys.part(column, part)?;
+                place.insert(PartCipher::new(tree, integrity, lanes.into()))
+            }
+        })
     }
 
-    fn seal_cell(&mut self, column: ColumnId, purpose: Purpose, link: &Link, scratch: &mut Scratch) -> Result<Vec<u8>> {
-        scratch.aead.seal_padded(&self.cell_key(column, purpose, link), &link.encode(), &mut scratch.plain)
-    }
-
+    /// With a `fixed` size, the chunk is padded to a multiple of that.
     pub fn seal_chunk(
         &mut self,
         column: ColumnId,
         link: &Link,
-        series: &Series,
-        rows: Range<usize>,
+        (series, rows): (&Series, Range<usize>),
+        fixed: Option<u32>,
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
         chunk::encode(series, rows, &mut scratch.plain)?;
-        self.seal_cell(column, Purpose::Chunks, link, scratch)
+        let length = scratch.plain.len();
+        scratch
+            .plain
+            .resize(fixed.map_or_else(|| padded_length(length), |size| length.next_multiple_of(size as usize)), 0);
+        scratch.aead.seal(&self.cell_key(column, Purpose::Chunks, link)?, &link.encode(), &scratch.plain)
     }
 
     /// The plaintext, for [`chunk::decode`].
@@ -78,7 +88,7 @@ impl StreamCipher {
         sealed: &[u8],
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
-        scratch.aead.open(&self.cell_key(column, Purpose::Chunks, link), &link.encode(), sealed)
+        scratch.aead.open(&self.cell_key(column, Purpose::Chunks, link)?, &link.encode(), sealed)
     }
 
     pub fn seal_extremes(
@@ -90,7 +100,7 @@ impl StreamCipher {
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
         extremes::encode(of, kind, &mut scratch.plain);
-        self.seal_cell(column, Purpose::Extremes, link, scratch)
+        scratch.aead.seal_padded(&self.cell_key(column, Purpose::Extremes, link)?, &link.encode(), &mut scratch.plain)
     }
 
     pub fn open_extremes(
@@ -101,7 +111,7 @@ impl StreamCipher {
         sealed: &[u8],
         scratch: &mut Scratch,
     ) -> Result<Option<Extremes>> {
-        let plain = scratch.aead.open(&self.cell_key(column, Purpose::Extremes, link), &link.encode(), sealed)?;
+        let plain = scratch.aead.open(&self.cell_key(column, Purpose::Extremes, link)?, &link.encode(), sealed)?;
         Ok(extremes::decode(kind, &plain)?)
     }
 
@@ -110,7 +120,7 @@ impl StreamCipher {
         let (mut elements, mut wraps) = (SmallVec::<[Element; 12]>::new(), SmallVec::<[Wrap; 2]>::new());
         for (part, &count) in lanes::PARTS.into_iter().zip(shape) {
             let mut lanes = lanes::encode(moments, kind, part);
-            let (tag, wrap) = self.part(key.column, part, count).seal(link, &mut lanes)?;
+            let (tag, wrap) = self.part(key.column, part, count)?.seal(link, &mut lanes)?;
             elements.extend(lanes.into_iter().chain([tag]));
             wraps.push(wrap);
         }
@@ -138,7 +148,7 @@ impl StreamCipher {
         let mut opened = [Lanes::new(), Lanes::new()];
         for (index, &count) in shape.iter().enumerate().take(if with_squares { 2 } else { 1 }) {
             let runs = group.runs().map(|(run, wraps)| (run, wraps[index]));
-            opened[index] = self.part(column, lanes::PARTS[index], count).open(group.part(index).collect(), runs)?;
+            opened[index] = self.part(column, lanes::PARTS[index], count)?.open(group.part(index).collect(), runs)?;
         }
         lanes::decode(kind, records, &opened[0], &opened[1])
     }

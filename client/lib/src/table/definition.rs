@@ -9,6 +9,8 @@ use std::time::Duration;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
 use timecrypt_core::ids::{ColumnId, Window};
 
+const FIXED_CHUNK_BYTES: std::ops::RangeInclusive<u32> = 16..=65_536;
+
 /// What a column is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -92,6 +94,9 @@ pub struct TableSpec {
     pub window: Duration,
     /// If set, grants on both sides of a multiple of this do not open the sum between them.
     pub epoch: Option<Duration>,
+    /// If set, every chunk is padded to a multiple of this many bytes. While chunks fit, their size
+    /// then shows nothing of their points.
+    pub chunk_bytes: Option<u32>,
     /// Makes the tags and fields *drafts*: a draft's kind and role can change until a value is
     /// written to it.
     pub drafts: bool,
@@ -105,6 +110,7 @@ impl TableSpec {
             columns: columns.into(),
             window: Duration::from_secs(3600),
             epoch: None,
+            chunk_bytes: None,
             drafts: false,
         }
     }
@@ -119,6 +125,12 @@ impl TableSpec {
     #[must_use]
     pub fn epoch(self, epoch: Duration) -> Self {
         Self { epoch: Some(epoch), ..self }
+    }
+
+    /// Sets a fixed size for chunks, from 16 bytes to 64 KiB.
+    #[must_use]
+    pub fn chunk_bytes(self, bytes: u32) -> Self {
+        Self { chunk_bytes: Some(bytes), ..self }
     }
 }
 
@@ -149,6 +161,7 @@ pub(crate) struct Definition {
     pub window: WindowLength,
     /// In windows.
     pub epoch: Option<i64>,
+    pub chunk_bytes: Option<u32>,
     /// Counts the changes that gave columns their ids. A chain has one schema version.
     pub schema: u32,
     /// In the order in which they were declared.
@@ -170,7 +183,11 @@ impl Definition {
         if names.len() < spec.columns.len() {
             return Err(Error::usage("two columns have the same name"));
         }
-        let empty = Self { window, epoch: spec.epoch.map(windows).transpose()?, schema: 0, slots: Vec::new() };
+        if spec.chunk_bytes.is_some_and(|bytes| !FIXED_CHUNK_BYTES.contains(&bytes)) {
+            return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
+        }
+        let epoch = spec.epoch.map(windows).transpose()?;
+        let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots: Vec::new() };
         empty.with(&spec.columns, spec.drafts)
     }
 
@@ -249,6 +266,7 @@ impl Definition {
     pub fn write(&self, out: &mut Vec<u8>) {
         out.put_unsigned(self.window.seconds().into());
         out.put_unsigned(self.epoch.map_or(0, i64::unsigned_abs));
+        out.put_unsigned(self.chunk_bytes.unwrap_or(0).into());
         out.put_unsigned(self.schema.into());
         out.put_list(&self.slots, |out, Slot { column, id, since }| {
             out.put_bytes(column.name.as_bytes());
@@ -262,7 +280,9 @@ impl Definition {
     pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
         let invalid = FormatError::Invalid("definition");
         let window = WindowLength::new(Duration::from_secs(reader.unsigned()?)).map_err(|_| invalid)?;
-        let (epoch, schema) = (Some(reader.number()?).filter(|&epoch| epoch > 0), reader.number()?);
+        let epoch = Some(reader.number()?).filter(|&epoch| epoch > 0);
+        let (chunk_bytes, schema) = (Some(reader.number()?).filter(|&bytes| bytes > 0), reader.number()?);
+        require(chunk_bytes.is_none_or(|bytes| FIXED_CHUNK_BYTES.contains(&bytes)), "definition")?;
         let slots: Vec<Slot> = reader.list(|reader| {
             let name = reader.text()?.to_owned();
             let kind = Kind::ALL.get(usize::from(reader.byte()?)).ok_or(invalid)?.0;
@@ -278,7 +298,7 @@ impl Definition {
             require(slot.column.check().is_ok() && has_its_id, "definition").map(|()| slot)
         })?;
         require(slots.iter().any(|slot| slot.id == ColumnId::TIME), "definition")?;
-        Ok(Self { window, epoch, schema, slots })
+        Ok(Self { window, epoch, chunk_bytes, schema, slots })
     }
 }
 

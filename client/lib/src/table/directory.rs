@@ -1,35 +1,32 @@
-//! The directory: a table's signed, append-only, hash-linked list of definitions and streams.
+//! The directory: a table's signed, append-only, hash-linked list of facts, as one identity sees it.
 //!
 //! Since every stream is listed here, the store cannot hide one. It can only show an earlier state
 //! of the whole, and only to a client that has seen neither a later one nor a head that names one.
 
 use super::definition::Definition;
-use super::stream::{Stream, TagColumns};
+use super::keyring::Keyring;
+use super::ledger::{Holder, Ledger, OWNER};
+use super::stream::{Stream, TagColumns, Tags};
 use crate::crypto::aead::Aead;
-use crate::crypto::identity::{Identity, PublicKey, SIGNATURE_BYTES};
-use crate::crypto::keys::TableKeys;
+use crate::crypto::identity::{Identity, PublicKey};
+use crate::crypto::keys::StreamKeys;
 use crate::crypto::prf::{Label, hash};
-use crate::error::{Error, Result, verify};
+use crate::data::time::Timestamp;
+use crate::error::{Error, ErrorKind, Result, verify};
 use crate::seal::chunk::finish_padded;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use timecrypt_core::codec::{self, FormatError, Reader, Writer};
+use timecrypt_core::codec::Reader;
+use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::ids::{Hash, StreamId};
 
-const DEFINITION: u8 = 0;
-const STREAMS: u8 = 1;
-/// With the longest tags, an entry of this many streams has 16 MiB.
-pub const STREAMS_PER_ENTRY: usize = 1024;
-
-/// The owner's number among a table's writers.
-pub const OWNER: u32 = 0;
-
-/// What an entry says.
-pub enum Entry<'a> {
-    /// The whole definition from here on.
-    Definition(&'a Definition),
-    /// New streams. Their ids are in the clear and their tags are sealed.
-    Streams(&'a [Arc<Stream>]),
+/// The tags of streams that were listed together.
+struct SealedTags {
+    ids: Vec<StreamId>,
+    generation: u32,
+    salt: [u8; 16],
+    previous: Hash,
+    sealed: Vec<u8>,
 }
 
 /// The verified entries so far.
@@ -40,14 +37,22 @@ pub struct Directory {
     /// The hash of each entry.
     hashes: Vec<Hash>,
     definition: Option<Arc<Definition>>,
-    /// In the order in which they were listed.
+    pub ledger: Ledger,
+    pub keys: Keyring,
+    /// Those whose tags this identity knows, in the order in which it learnt them.
     pub streams: Vec<Arc<Stream>>,
     by_id: HashMap<StreamId, usize>,
+    /// What it could open if it became a table-wide writer.
+    sealed_tags: Vec<Arc<SealedTags>>,
+    /// How many of each holder's tokens it has opened.
+    pub(super) opened: BTreeMap<u32, usize>,
 }
 
 impl Directory {
-    pub fn new(table: Hash, owner: PublicKey) -> Self {
-        Self { table, owner, hashes: Vec::new(), definition: None, streams: Vec::new(), by_id: HashMap::new() }
+    pub fn new(table: Hash, owner: PublicKey, identity: Arc<Identity>) -> Result<Self> {
+        let (hashes, definition, ledger, streams, by_id, sealed_tags, opened) = Default::default();
+        let keys = Keyring::new(table, owner, identity)?;
+        Ok(Self { table, owner, hashes, definition, ledger, keys, streams, by_id, sealed_tags, opened })
     }
 
     pub fn len(&self) -> u64 {
@@ -74,69 +79,101 @@ impl Directory {
         self.by_id.get(&id).map(|&index| &self.streams[index])
     }
 
-    /// The key of the writer with this number.
-    pub fn writer(&self, number: u32) -> Result<PublicKey> {
-        verify(number == OWNER, "Something is signed by a writer that the owner has not named.").map(|()| self.owner)
+    pub fn stream_keys(&self, stream: StreamId, generation: u32) -> Result<Arc<StreamKeys>> {
+        self.keys.stream(&self.ledger, stream, generation)
     }
 
-    /// Signs the next entry. The first links to the table's id, and each other to the one before.
-    pub fn sign(&self, entry: &Entry<'_>, identity: &Identity, keys: &TableKeys) -> Result<Vec<u8>> {
-        let mut out = codec::versioned();
-        out.extend(self.tip());
-        out.put_unsigned(OWNER.into());
-        match entry {
-            Entry::Definition(definition) => {
-                out.push(DEFINITION);
-                definition.write(&mut out);
-            }
-            Entry::Streams(streams) => {
-                let (salt, definition, mut tags) = (crate::crypto::random()?, self.definition()?, Vec::new());
-                for stream in *streams {
-                    tags.extend(stream.encode_tags(definition)?);
-                }
-                out.push(STREAMS);
-                out.put_list(*streams, |out, stream| out.extend(stream.id.0));
-                out.extend(salt);
-                out.put_bytes(&Aead::new()?.seal_padded(&keys.entry_key(&salt), &self.tip(), &mut tags)?);
-            }
+    /// The key of a writer whose certificate holds at `time`, as of `length` entries.
+    pub fn writer(&self, number: u32, length: u64, time: Timestamp) -> Result<PublicKey> {
+        if number == OWNER { Ok(self.owner) } else { self.ledger.certificate(number, length, time).map(|(_, key)| key) }
+    }
+
+    /// The views and the certificate that this identity has now.
+    pub fn own_holders(&self) -> Vec<&Arc<Holder>> {
+        let (me, sent) = (self.keys.identity.public_key(), self.keys.holders.keys());
+        let sent = sent.filter_map(|&number| self.ledger.holder(number).ok());
+        sent.filter(|holder| self.ledger.recipients(holder).contains(&me)).collect()
+    }
+
+    /// This identity's number as a writer.
+    pub fn signer(&self) -> Result<u32> {
+        if self.keys.is_owner() {
+            return Ok(OWNER);
         }
-        out.extend(identity.sign(Label::ENTRY, &out)?);
-        Ok(out)
+        let refusal = |message: String| Error::new(ErrorKind::NotGranted, message);
+        match self.own_holders().into_iter().find(|holder| holder.writer().is_some()) {
+            Some(holder) if Timestamp::now() <= holder.expiry(self.len()) => Ok(holder.number),
+            Some(holder) => Err(refusal(format!("this writer's certificate expired at {}", holder.expiry(self.len())))
+                .with_hint("The table's owner renews it with `timecrypt maintain`.")),
+            None => Err(refusal("this identity is not, or no longer, a writer of the table".into())
+                .with_hint("Its owner can authorise it with `timecrypt writer add`.")),
+        }
     }
 
     /// Verifies the next entry and takes it in. After an error this directory is of no use.
-    pub fn apply(&mut self, entry: &[u8], keys: &TableKeys) -> Result<()> {
-        let (signed, signature) = entry.split_last_chunk::<SIGNATURE_BYTES>().ok_or(FormatError::Truncated)?;
-        let mut reader = Reader::versioned(signed)?;
-        verify(reader.array()? == self.tip(), "A directory entry does not follow the one before.")?;
-        let signer = self.writer(reader.number()?)?;
-        verify(signer.verifies(Label::ENTRY, signed, signature), "A directory entry has a wrong signature.")?;
-        match reader.byte()? {
-            DEFINITION => self.definition = Some(Arc::new(Definition::read(&mut reader)?)),
-            STREAMS => self.list_streams(&mut reader, keys)?,
-            _ => {
-                return Err(
-                    Error::unverified("A directory entry is of an unknown kind.").with_hint("Upgrade timecrypt.")
-                );
-            }
+    pub fn apply(&mut self, entry: &[u8]) -> Result<()> {
+        let entry = Entry::decode(entry)?;
+        verify(entry.previous == self.tip(), "A directory entry does not follow the one before.")?;
+        let signer = self.writer(entry.signer, self.len(), Timestamp(entry.time))?;
+        let may_sign = entry.signer == OWNER || self.ledger.holder(entry.signer)?.is_table_wide();
+        let is_signed = may_sign && signer.verifies(Label::ENTRY, entry.signed, entry.signature);
+        verify(is_signed, "A directory entry has a wrong signature.")?;
+        for fact in entry.facts() {
+            let newer = |cause| Error::from(cause).with_hint("If a newer release wrote it, upgrade timecrypt.");
+            self.take(&fact.map_err(newer)?, entry.signer)?;
         }
-        reader.finish()?;
-        self.hashes.push(hash(Label::ENTRY, &[signed]));
+        self.end_entry(entry.signed);
         Ok(())
     }
 
-    fn list_streams(&mut self, reader: &mut Reader<'_>, keys: &TableKeys) -> Result<()> {
-        let ids: Vec<StreamId> = reader.list(|reader| reader.array().map(StreamId))?;
-        let plain = Aead::new()?.open(&keys.entry_key(&reader.array()?), &self.tip(), reader.bytes()?)?;
-        let (mut tags, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
-        for id in ids {
-            verify(self.by_id.insert(id, self.streams.len()).is_none(), "The directory lists a stream twice.")?;
-            self.streams.push(Arc::new(Stream {
-                id,
-                tags: Stream::read_tags(&mut tags, &columns)?,
-                listed: self.len(),
-            }));
+    pub(super) fn end_entry(&mut self, signed: &[u8]) {
+        self.hashes.push(hash(Label::ENTRY, &[signed]));
+    }
+
+    /// Takes in a fact of the next entry.
+    pub(super) fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
+        if let Fact::Definition(bytes) = fact {
+            let mut reader = Reader::new(bytes);
+            self.definition = Some(Arc::new(Definition::read(&mut reader)?));
+            reader.finish()?;
         }
-        Ok(finish_padded(&tags)?)
+        let definition = self.definition()?;
+        self.ledger.apply(fact, signer, self.len(), definition.window, definition.width())?;
+        match fact {
+            Fact::Streams { ids, salt, tags } => {
+                let (ids, generation, sealed) = (ids.clone(), self.ledger.generation(), tags.clone());
+                self.open_tags(Arc::new(SealedTags { ids, generation, salt: *salt, previous: self.tip(), sealed }))
+            }
+            Fact::Rotation { salt, .. } => {
+                self.keys.begin_generation(salt);
+                Ok(())
+            }
+            Fact::Keys { holder, recipient, sealed } if *recipient == self.keys.identity.public_key().0 => {
+                self.keys.receive(&self.ledger, self.ledger.holder(*holder)?, sealed)?;
+                std::mem::take(&mut self.sealed_tags).into_iter().try_for_each(|tags| self.open_tags(tags))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn open_tags(&mut self, tags: Arc<SealedTags>) -> Result<()> {
+        let Ok(key) = self.keys.tags_key(tags.generation, &tags.salt) else {
+            self.sealed_tags.push(tags);
+            return Ok(());
+        };
+        let plain = Aead::new()?.open(&key, &tags.previous, &tags.sealed)?;
+        let (mut reader, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
+        for &id in &tags.ids {
+            self.name(id, Stream::read_tags(&mut reader, &columns)?);
+        }
+        Ok(finish_padded(&reader)?)
+    }
+
+    /// Notes the tags of a listed stream.
+    pub(super) fn name(&mut self, id: StreamId, tags: Tags) {
+        self.by_id.entry(id).or_insert_with(|| {
+            self.streams.push(Arc::new(Stream { id, tags, listed: self.ledger.listed[&id].generations[0].1 }));
+            self.streams.len() - 1
+        });
     }
 }

@@ -4,20 +4,23 @@
 //! signed head before it, and so links its batch to the stream's previous one.
 
 use super::directory::Directory;
-use crate::crypto::identity::{Identity, SIGNATURE_BYTES};
+use crate::crypto::identity::Identity;
 use crate::crypto::merkle;
 use crate::crypto::prf::{Label, hash};
 use crate::data::time::Timestamp;
 use crate::error::{Result, verify};
 use std::collections::HashMap;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer};
+use timecrypt_core::fact::SIGNATURE_BYTES;
 use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
 
-/// What a batch's signature covers, besides the table and the state of its directory.
+/// What a batch's signature covers, besides the hash of its table's directory.
 #[derive(Debug, Clone, Copy)]
 pub struct SignedBatch {
+    /// The length of the directory.
+    pub entries: u64,
     pub writer: u32,
     pub nonce: Nonce,
     /// By the writer's clock.
@@ -29,7 +32,7 @@ impl SignedBatch {
     pub fn sign(&self, directory: &Directory, identity: &Identity) -> Result<Vec<u8>> {
         let mut out = codec::versioned();
         // The directory's hash chain starts at the table's id.
-        out.put_unsigned(directory.len());
+        out.put_unsigned(self.entries);
         out.extend(directory.tip());
         out.put_unsigned(self.writer.into());
         out.extend(self.nonce.0);
@@ -42,22 +45,26 @@ impl SignedBatch {
     /// Reads a batch, and verifies it unless the caller has verified these bytes before.
     fn read(bytes: &[u8], directory: &Directory, is_known: bool) -> Result<Self> {
         let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_BYTES>().ok_or(FormatError::Truncated)?;
-        let (length, tip, batch) = Reader::whole(signed, |r| {
-            let (length, tip) = (r.unsigned()?, r.array()?);
-            Ok((
-                length,
-                tip,
-                Self { writer: r.number()?, nonce: Nonce(r.array()?), time: Timestamp(r.signed()?), root: r.array()? },
-            ))
+        let (tip, batch) = Reader::whole(signed, |r| {
+            let (entries, tip, writer, nonce) = (r.unsigned()?, r.array()?, r.number()?, Nonce(r.array()?));
+            Ok((tip, Self { entries, writer, nonce, time: Timestamp(r.signed()?), root: r.array()? }))
         })?;
-        verify(directory.hash_at(length) == Some(tip), "A batch was written under a later or another directory.")?;
-        let signer = directory.writer(batch.writer)?;
+        verify(
+            directory.hash_at(batch.entries) == Some(tip),
+            "A batch was written under a later or another directory.",
+        )?;
+        let signer = directory.writer(batch.writer, batch.entries, batch.time)?;
         verify(is_known || signer.verifies(Label::BATCH, signed, signature), "A batch has a wrong signature.")?;
         Ok(batch)
     }
 
     pub fn verify(bytes: &[u8], directory: &Directory) -> Result<Self> {
         Self::read(bytes, directory, false)
+    }
+
+    pub fn check_stream(&self, stream: StreamId, directory: &Directory) -> Result<()> {
+        let may_write = directory.ledger.may_write(self.writer, stream, self.entries);
+        verify(may_write, "A batch is signed by a writer that was not authorised for its stream.")
     }
 }
 
@@ -83,12 +90,13 @@ pub fn signed_head_hash(signed: &[u8]) -> Hash {
 pub struct HeadVerifier(HashMap<Vec<u8>, SignedBatch>);
 
 impl HeadVerifier {
-    /// `known` is the hash of a head of this stream that has been verified before.
+    /// `length` is that of the store's directory, and `known` is the hash of a head of this stream
+    /// that has been verified before.
     pub fn verify(
         &mut self,
         bytes: &[u8],
         stream: StreamId,
-        directory: &Directory,
+        (directory, length): (&Directory, u64),
         known: Option<Hash>,
     ) -> Result<VerifiedHead> {
         let (signed, hash) = (SignedHead::decode(bytes)?, signed_head_hash(bytes));
@@ -106,6 +114,10 @@ impl HeadVerifier {
             )?;
             batch
         };
+        batch.check_stream(stream, directory)?;
+        // A revocation signs new heads, so a revoked writer cannot go on under the directory that it knew.
+        let is_current = directory.ledger.renewed_at(stream, length).is_some_and(|at| at < batch.entries);
+        verify(is_current, "A head is of a stream that is not listed, or is older than the stream's keys.")?;
         let head = Head::decode(signed.head)?;
         verify(head.stream == stream, "A head belongs to another stream.")?;
         Ok(VerifiedHead { head, hash, signed_at: batch.time })

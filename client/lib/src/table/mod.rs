@@ -1,19 +1,24 @@
 //! An encrypted table: its signed state, and changes to its definition.
 
+pub mod amendment;
 pub mod definition;
 pub mod directory;
+pub mod filter;
+pub mod keyring;
+pub mod ledger;
 pub mod log;
 pub mod stream;
+pub mod token;
 
 use crate::client::Client;
 use crate::crypto::identity::PublicKey;
-use crate::crypto::keys::TableKeys;
 use crate::error::{Error, ErrorKind, Result};
 use crate::home::lock;
 use crate::session::Session;
 use crate::store::connection::Statement;
+use amendment::Amendment;
 use definition::{Column, Definition, Role};
-use directory::{Directory, Entry};
+use directory::Directory;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use stream::Stream;
@@ -41,7 +46,6 @@ pub struct Table(Arc<Inner>);
 struct Inner {
     client: Client,
     name: String,
-    keys: TableKeys,
     is_stored: bool,
     /// The longest directory that has been verified, and its definition.
     state: Mutex<State>,
@@ -63,10 +67,9 @@ impl Table {
         owner: PublicKey,
         definition: Definition,
     ) -> Result<Self> {
-        let directory = Directory::new(id.unwrap_or_default(), owner);
-        let keys = TableKeys::new(directory.table, client.home().identity().owner_secret()?);
+        let directory = Directory::new(id.unwrap_or_default(), owner, client.home().identity().clone())?;
         let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
-        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), keys, is_stored: id.is_some(), state })))
+        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), is_stored: id.is_some(), state })))
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -75,10 +78,6 @@ impl Table {
 
     pub(crate) fn is_stored(&self) -> bool {
         self.0.is_stored
-    }
-
-    pub(crate) fn keys(&self) -> &TableKeys {
-        &self.0.keys
     }
 
     pub(crate) fn state(&self) -> State {
@@ -114,6 +113,21 @@ impl Table {
         lock(&self.0.state).directory.owner
     }
 
+    /// Whether this identity is its owner.
+    pub fn is_own(&self) -> bool {
+        self.owner() == self.client().home().public_key()
+    }
+
+    pub(crate) fn check_own(&self, action: &str) -> Result<()> {
+        let refusal = || Error::new(ErrorKind::NotGranted, format!("only the owner of {:?} can {action}", self.name()));
+        self.is_own().then_some(()).ok_or_else(refusal)
+    }
+
+    /// The fixed size of its chunks.
+    pub fn chunk_bytes(&self) -> Option<u32> {
+        self.state().definition.chunk_bytes
+    }
+
     /// The length of its windows.
     pub fn window(&self) -> Duration {
         Duration::from_secs(self.state().definition.window.seconds().into())
@@ -135,9 +149,12 @@ impl Table {
         self.state().definition.settled().into_iter().map(|slot| slot.column.clone()).collect()
     }
 
-    /// Its streams as of the last exchange with the store. Some may have no rows left.
+    /// The streams that this identity can read, as of the last exchange with the store. Some may
+    /// have no rows.
     pub fn streams(&self) -> Vec<Arc<Stream>> {
-        self.state().directory.streams.clone()
+        let directory = self.state().directory;
+        let reach = crate::read::reach::Reach::of(&directory);
+        directory.streams.iter().filter(|stream| reach.holds(stream.id)).cloned().collect()
     }
 
     /// Fetches new columns and streams. Queries, scans and writes do that themselves.
@@ -167,6 +184,7 @@ impl Table {
             if definition == *before {
                 return Ok(());
             }
+            self.check_own("add columns to it")?;
             let mut session = Session::writing(self.client());
             if definition.width() > before.width() {
                 session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), &definition, before.width()))?;
@@ -185,22 +203,17 @@ impl Table {
     pub(crate) fn commit_definition(
         &self,
         mut session: Session,
-        directory: &Directory,
+        directory: &Arc<Directory>,
         definition: &Definition,
     ) -> Result<()> {
-        let entry = directory.sign(&Entry::Definition(definition), self.client().home().identity(), self.keys())?;
-        session.queue(self.append_entries(directory.len(), vec![entry.clone()]))?;
+        let mut amendment = Amendment::new(directory.clone())?;
+        amendment.define(definition)?;
+        amendment.queue(self, &mut session)?;
         session.drain()?;
         session.commit()?;
         self.refresh()?;
-        let mut expected = directory.clone();
-        expected.apply(&entry, self.keys())?;
-        let is_there = self.state().directory.hash_at(expected.len()) == Some(expected.tip());
+        let is_there = self.state().directory.hash_at(amendment.directory.len()) == Some(amendment.directory.tip());
         crate::error::verify(is_there, "The store took a definition and does not show it.")
-    }
-
-    pub(crate) fn append_entries(&self, position: u64, entries: Vec<Vec<u8>>) -> Statement {
-        self.call("append_entries($1, $2, $3)").bind(Type::INT8, position as i64).bind(Type::BYTEA_ARRAY, entries)
     }
 
     /// Issues the store's ordinary GRANTs that give `role` this access, and no more.

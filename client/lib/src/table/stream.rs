@@ -7,12 +7,14 @@ use std::sync::Arc;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer};
 use timecrypt_core::ids::{ColumnId, StreamId};
 
+pub(crate) type Tags = Vec<(Arc<str>, Value<'static>)>;
+
 /// The rows of a table with one combination of tags.
 #[derive(Debug, Clone)]
 pub struct Stream {
     pub(crate) id: StreamId,
     /// Those that are not NULL.
-    pub(crate) tags: Vec<(Arc<str>, Value<'static>)>,
+    pub(crate) tags: Tags,
     /// The position of the directory entry that lists it.
     pub(crate) listed: u64,
 }
@@ -46,10 +48,7 @@ impl Stream {
         Ok(out)
     }
 
-    pub(crate) fn read_tags(
-        reader: &mut Reader<'_>,
-        columns: &TagColumns,
-    ) -> codec::Result<Vec<(Arc<str>, Value<'static>)>> {
+    pub(crate) fn read_tags(reader: &mut Reader<'_>, columns: &TagColumns) -> codec::Result<Tags> {
         reader.list(|reader| {
             let id = ColumnId(reader.number()?);
             let (_, name, kind) = columns.0.iter().find(|column| column.0 == id).ok_or(FormatError::Invalid("tag"))?;

@@ -12,14 +12,16 @@ use crate::data::extremes::Extremes;
 use crate::data::moments::{Moments, Precision};
 use crate::data::points::Points;
 use crate::data::time::Timestamp;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::home::seen::Sighting;
 use crate::limits;
+use crate::read::tally::Tally;
 use crate::seal::chunk::{MAX_ROWS, TARGET_BYTES};
 use crate::seal::cipher::{Scratch, StreamCipher};
 use crate::session::Session;
+use crate::table::amendment::Amendment;
 use crate::table::definition::Slot;
-use crate::table::directory::{Directory, Entry, OWNER, STREAMS_PER_ENTRY};
+use crate::table::directory::Directory;
 use crate::table::log::{self, SignedBatch};
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
@@ -29,7 +31,7 @@ use std::sync::Arc;
 use timecrypt_core::codec;
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::head::SignedHead;
-use timecrypt_core::ids::{ColumnId, Hash, Nonce, Scheme, StreamId};
+use timecrypt_core::ids::{ColumnId, Hash, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::Link;
 use timecrypt_core::record::{Cells, Row};
 use tokio_postgres::types::Type;
@@ -54,6 +56,44 @@ pub struct Locked {
     pub streams: BTreeMap<StreamId, Chains>,
 }
 
+pub fn not_authorised(stream: &Stream) -> Error {
+    Error::new(ErrorKind::NotGranted, format!("this writer is not authorised for the stream {:?}", stream.to_string()))
+        .with_hint(
+            "A writer for some streams cannot create others. The table's owner adds them with `timecrypt writer add`.",
+        )
+}
+
+impl Locked {
+    fn chains(&mut self, stream: StreamId) -> &mut Chains {
+        self.streams.get_mut(&stream).unwrap_or_else(|| unreachable!("a batch changes only what it has locked"))
+    }
+
+    /// A stream's lock is also that of its envelopes.
+    fn new(table: &Table, session: &mut Session, streams: &[Arc<Stream>]) -> Result<Self> {
+        let sources: BTreeMap<_, _> = streams.iter().map(|stream| (stream.id, stream)).collect();
+        let texts: Vec<String> = sources.keys().map(StreamId::to_string).collect();
+        session.queue(table.call("lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))?;
+        let with_envelopes = || {
+            let (directory, mut all) = (table.state().directory, sources.clone());
+            for stream in streams {
+                let listed = directory.ledger.listed.get(&stream.id);
+                all.extend(listed.iter().flat_map(|listed| &listed.envelopes).map(|id| (*id, stream)));
+            }
+            all
+        };
+        let mut all = with_envelopes();
+        let mut heads = session.heads(table, all.keys().copied().collect())?.heads;
+        if with_envelopes().len() > all.len() {
+            all = with_envelopes();
+            heads = session.heads(table, all.keys().copied().collect())?.heads;
+        }
+        let tips = table.client().home().journal.take(&all.keys().copied().collect::<Vec<_>>());
+        let chains = all.into_iter().zip(heads).zip(tips);
+        let chains = chains.map(|(((id, stream), head), tips)| (id, Chains::new(id, stream.clone(), head, tips)));
+        Ok(Self { table: table.clone(), streams: chains.collect() })
+    }
+}
+
 impl Drop for Locked {
     fn drop(&mut self) {
         let tips = self.streams.iter_mut().map(|(id, chains)| (*id, std::mem::take(&mut chains.tips)));
@@ -67,7 +107,10 @@ pub struct Batch {
     pub locked: Locked,
     pub session: Session,
     pub table: Table,
+    /// As it is in the store.
     pub state: State,
+    /// What the batch adds to the directory.
+    pub amendment: Amendment,
     /// The columns of every record, time first.
     pub columns: Vec<Slot>,
     nonce: Nonce,
@@ -99,40 +142,66 @@ impl Batch {
         table: &Table,
         streams: impl IntoIterator<Item = Arc<Stream>>,
     ) -> Result<Self> {
-        let streams: BTreeMap<_, _> = streams.into_iter().map(|stream| (stream.id, stream)).collect();
-        let ids: Vec<StreamId> = streams.keys().copied().collect();
-        let texts: Vec<String> = ids.iter().map(StreamId::to_string).collect();
-        session.queue(table.call("lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))?;
-        let heads = session.heads(table, ids.clone())?.heads;
-        let (state, nonce, scratch) = (table.state(), Nonce(crate::crypto::random()?), Scratch::new()?);
-        if state.directory.streams.len() + heads.iter().filter(|head| head.is_none()).count() > limits::STREAMS {
-            return Err(too_many_streams());
+        let streams: Vec<_> = streams.into_iter().collect();
+        let locked = Locked::new(table, &mut session, &streams)?;
+        let batch = Self::new(session, table, locked)?;
+        let (ledger, signer) = (&batch.state.directory.ledger, batch.amendment.signer);
+        if let Some(stream) = streams.iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX)) {
+            return Err(not_authorised(stream));
         }
+        let new = streams.iter().filter(|stream| !ledger.listed.contains_key(&stream.id));
+        if ledger.listed.len() + new.count() > limits::STREAMS { Err(too_many_streams()) } else { Ok(batch) }
+    }
 
-        let tips = table.client().home().journal.take(&ids);
-        let chains = streams
-            .into_iter()
-            .zip(heads)
-            .zip(tips)
-            .map(|(((id, stream), head), tips)| (id, Chains::new(stream, head, tips)));
-        let locked = Locked { table: table.clone(), streams: chains.collect() };
-        let (table, columns) = (table.clone(), state.definition.stored());
+    /// Begins with the directory locked, and no stream.
+    pub fn begin_amending(table: &Table) -> Result<Self> {
+        let mut session = Session::writing(table.client());
+        session.queue(table.call("lock_streams($1, '{}', with_directory => true)"))?;
+        session.heads(table, Vec::new())?;
+        Self::new(session, table, Locked { table: table.clone(), streams: BTreeMap::new() })
+    }
+
+    fn new(session: Session, table: &Table, locked: Locked) -> Result<Self> {
+        let state = table.state();
         Ok(Self {
             locked,
             session,
-            table,
+            table: table.clone(),
+            amendment: Amendment::new(state.directory.clone())?,
+            columns: state.definition.stored(),
             state,
-            columns,
-            nonce,
+            nonce: Nonce(crate::crypto::random()?),
             piece: Piece::default(),
             pieces: Vec::new(),
             cipher: None,
-            scratch,
+            scratch: Scratch::new()?,
         })
     }
 
+    /// Gives a new head to every stream that the amendment lists or moves to a new generation, and
+    /// gives those streams.
+    pub fn follow_amendment(&mut self) -> Result<Vec<StreamId>> {
+        let (directory, base) = (self.amendment.directory.clone(), self.state.directory.len());
+        let ledger = &directory.ledger;
+        let is_renewed = |id: &&StreamId| ledger.renewed_at(**id, u64::MAX) >= Some(base);
+        let renewed: Vec<StreamId> =
+            ledger.listed.keys().chain(ledger.derived.keys()).filter(is_renewed).copied().collect();
+        let source = |id: StreamId| directory.stream(ledger.source(id)).cloned();
+        let is_stored = |stream: &Arc<Stream>| self.state.directory.ledger.listed.contains_key(&stream.id);
+        let unlocked = renewed.iter().filter_map(|&id| source(id)).filter(is_stored);
+        let unlocked: Vec<_> = unlocked.filter(|stream| !self.locked.streams.contains_key(&stream.id)).collect();
+        if !unlocked.is_empty() {
+            self.locked.streams.append(&mut Locked::new(&self.table, &mut self.session, &unlocked)?.streams);
+        }
+        for (id, source) in renewed.iter().filter_map(|&id| Some((id, source(id)?))) {
+            self.locked.streams.entry(id).or_insert_with(|| Chains::new(id, source, None, Vec::new())).is_changed =
+                true;
+        }
+        Ok(renewed)
+    }
+
     pub fn chains(&mut self, stream: StreamId) -> &mut Chains {
-        self.locked.streams.get_mut(&stream).unwrap_or_else(|| unreachable!("a batch changes only what it has locked"))
+        self.locked.chains(stream)
     }
 
     /// Seals all that `next` gives: points with [`Self::columns`], in time order throughout.
@@ -163,11 +232,7 @@ impl Batch {
             }
             self.seal(stream, points, start..end, tail)?;
             start = end;
-            if self.piece.chunks.len() + self.piece.digests.len() >= PIECE_BYTES {
-                self.session.drain()?;
-                self.queue_piece()?;
-                self.session.send()?;
-            }
+            self.send_full_piece()?;
         }
         if start > 0 {
             *points = points.slice(start..points.len());
@@ -175,44 +240,67 @@ impl Batch {
         Ok(())
     }
 
-    fn seal(&mut self, stream: StreamId, points: &Points, rows: Range<usize>, tail: bool) -> Result<()> {
-        let Self { state: State { definition, .. }, scratch, piece, .. } = self;
-        let scheme = Scheme { generation: 0, schema: definition.schema };
+    fn send_full_piece(&mut self) -> Result<()> {
+        if self.piece.chunks.len() + self.piece.digests.len() < PIECE_BYTES {
+            return Ok(());
+        }
+        self.session.drain()?;
+        self.queue_piece()?;
+        self.session.send()
+    }
+
+    /// Puts a new record on one of a stream's chains, and sets [`Self::cipher`] for it.
+    fn next_record(&mut self, stream: StreamId, window: Window, tail: bool) -> Result<(Link, Scheme)> {
+        let (directory, definition) = (&self.amendment.directory, &self.state.definition);
+        let scheme = Scheme { generation: directory.ledger.generation_of(stream), schema: definition.schema };
         let cipher = match &mut self.cipher {
             Some((id, cipher)) if *id == stream => cipher,
             other => {
-                &mut other.insert((stream, StreamCipher::new(self.table.keys().stream(stream, scheme.generation)))).1
+                &mut other.insert((stream, StreamCipher::new(directory.stream_keys(stream, scheme.generation)?))).1
             }
         };
-        let window = definition.window.window(Timestamp(points.times()[rows.start]));
-        let chains = self
-            .locked
-            .streams
-            .get_mut(&stream)
-            .unwrap_or_else(|| unreachable!("a batch changes only what it has locked"));
-        let link = chains.next_link(window, (scheme, tail), self.nonce, definition, &cipher.keys)?;
+        let link =
+            self.locked.chains(stream).next_link(window, (scheme, tail), self.nonce, definition, &cipher.keys)?;
+        Ok((link, scheme))
+    }
 
-        let [mut chunks, mut digests, mut extremes] = [(); 3].map(|()| vec![Vec::new(); definition.width().into()]);
-        for (slot, series) in self.columns.iter().zip(&points.columns) {
+    /// Seals a record that has digests and extremes, and no chunks.
+    pub fn append_summary(&mut self, stream: StreamId, window: Window, tallies: &[Tally]) -> Result<()> {
+        let (link, scheme) = self.next_record(stream, window, false)?;
+        self.seal_summary(stream, link, scheme, tallies)?;
+        self.send_full_piece()
+    }
+
+    /// `tallies` are those of the columns that have digests.
+    fn seal_summary(&mut self, stream: StreamId, link: Link, scheme: Scheme, tallies: &[Tally]) -> Result<()> {
+        let Some((_, cipher)) = &mut self.cipher else { unreachable!("a record has a cipher") };
+        let [mut digests, mut extremes] = [(); 2].map(|()| vec![Vec::new(); self.state.definition.width().into()]);
+        for (slot, tally) in self.columns.iter().filter(|slot| slot.has_digests()).zip(tallies) {
             let (id, at, kind) = (slot.id, usize::from(slot.id.0), slot.column.kind);
-            chunks[at] = cipher.seal_chunk(id, &link, series, rows.clone(), scratch)?;
+            digests[at] = cipher.seal_digest(&GroupKey { stream, column: id, scheme }, kind, &link, &tally.moments)?;
+            extremes[at] = cipher.seal_extremes(id, kind, &link, tally.extremes.as_ref(), &mut self.scratch)?;
+        }
+        self.piece.leaves.push(put_row(&mut self.piece.digests, Label::DIGESTS, stream, link, &digests, &extremes));
+        Ok(())
+    }
+
+    fn seal(&mut self, stream: StreamId, points: &Points, rows: Range<usize>, tail: bool) -> Result<()> {
+        let window = self.state.definition.window.window(Timestamp(points.times()[rows.start]));
+        let (link, scheme) = self.next_record(stream, window, tail)?;
+        let Self { state: State { definition, .. }, scratch, piece, cipher: Some((_, cipher)), .. } = self else {
+            unreachable!("a record has a cipher")
+        };
+        let (mut chunks, mut tallies) = (vec![Vec::new(); definition.width().into()], Vec::new());
+        for (slot, series) in self.columns.iter().zip(&points.columns) {
+            chunks[usize::from(slot.id.0)] =
+                cipher.seal_chunk(slot.id, &link, (series, rows.clone()), definition.chunk_bytes, scratch)?;
             if !tail && slot.has_digests() {
                 let moments = Moments::of(series, rows.clone(), Precision::Fixed);
-                digests[at] = cipher.seal_digest(&GroupKey { stream, column: id, scheme }, kind, &link, &moments)?;
-                extremes[at] = cipher.seal_extremes(
-                    id,
-                    kind,
-                    &link,
-                    Extremes::of(points.times(), series, rows.clone()).as_ref(),
-                    scratch,
-                )?;
+                tallies.push(Tally { moments, extremes: Extremes::of(points.times(), series, rows.clone()) });
             }
         }
         piece.leaves.push(put_row(&mut piece.chunks, Label::CHUNKS, stream, link, &chunks, &[]));
-        if !tail {
-            piece.leaves.push(put_row(&mut piece.digests, Label::DIGESTS, stream, link, &digests, &extremes));
-        }
-        Ok(())
+        if tail { Ok(()) } else { self.seal_summary(stream, link, scheme, &tallies) }
     }
 
     fn queue_piece(&mut self) -> Result<()> {
@@ -226,25 +314,20 @@ impl Batch {
         self.session.queue(call.bytes(log::encode_leaves(&leaves)).bytes(chunks).bytes(digests))
     }
 
-    /// Lists the streams that get their first head, and gives the directory with them.
-    fn queue_entries(&mut self) -> Result<(Arc<Directory>, u64)> {
-        let is_new = |chains: &&Chains| chains.is_changed && chains.base.is_none();
+    /// Lists the streams that get their first head, and gives their number.
+    fn list_new_streams(&mut self) -> Result<u64> {
+        let ledger = &self.amendment.directory.ledger;
+        let is_new = |chains: &&Chains| chains.is_changed && !ledger.listed.contains_key(&chains.stream.id);
         let new: Vec<_> = self.locked.streams.values().filter(is_new).map(|chains| chains.stream.clone()).collect();
-        let (mut directory, mut entries) = (self.state.directory.clone(), Vec::new());
-        for streams in new.chunks(STREAMS_PER_ENTRY) {
-            let entry =
-                directory.sign(&Entry::Streams(streams), self.table.client().home().identity(), self.table.keys())?;
-            Arc::make_mut(&mut directory).apply(&entry, self.table.keys())?;
-            entries.push(entry);
+        if !new.is_empty() {
+            self.amendment.list(&new)?;
+            self.follow_amendment()?;
         }
-        if !entries.is_empty() {
-            self.session.queue(self.table.append_entries(self.state.directory.len(), entries))?;
-        }
-        Ok((directory, new.len() as u64))
+        Ok(new.len() as u64)
     }
 
     pub fn is_changed(&self) -> bool {
-        self.locked.streams.values().any(|chains| chains.is_changed)
+        !self.amendment.is_empty() || self.locked.streams.values().any(|chains| chains.is_changed)
     }
 
     /// Signs the batch, unless it changes nothing. From here on it may take effect.
@@ -255,14 +338,22 @@ impl Batch {
         if !self.piece.leaves.is_empty() {
             self.queue_piece()?;
         }
-        let (directory, new_streams) = self.queue_entries()?;
+        let new_streams = self.list_new_streams()?;
+        self.amendment.queue(&self.table, &mut self.session)?;
+        let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();
-        changed.iter_mut().for_each(|chains| chains.advance_head(OWNER));
+        changed.iter_mut().for_each(|chains| chains.advance_head(writer));
         let heads: Vec<_> = changed.iter().map(|chains| chains.head.encode()).collect();
         let leaves: Vec<Hash> =
             self.pieces.iter().copied().chain(heads.iter().map(|head| log::head_leaf(head))).collect();
         let tree = merkle::Tree::new(&leaves);
-        let batch = SignedBatch { writer: OWNER, nonce: self.nonce, time: Timestamp::now(), root: tree.root() };
+        let batch = SignedBatch {
+            entries: directory.len(),
+            writer,
+            nonce: self.nonce,
+            time: Timestamp::now(),
+            root: tree.root(),
+        };
         let batch = batch.sign(&directory, self.table.client().home().identity())?;
 
         let mut sightings = vec![(None, Sighting::of_directory(directory.len(), directory.tip()))];
@@ -275,7 +366,7 @@ impl Batch {
                 stream,
                 hash,
                 version: head.version(),
-                counter: (OWNER, head.counter(OWNER)),
+                counter: (writer, head.counter(writer)),
                 record,
             });
             sightings.push((Some(stream), Sighting { hash, counters: head.counters.clone() }));
@@ -284,8 +375,17 @@ impl Batch {
         let call = self.table.call("append_batch($1, $2, $3, $4, $5)").bytes(self.nonce.0).bytes(batch);
         let Self { locked, mut session, table, .. } = self;
         drop(locked);
-        session.queue(call.bytes(log::encode_leaves(&leaves)).bind(Type::BYTEA_ARRAY, signed_heads))?;
+        if !signed_heads.is_empty() {
+            session.queue(call.bytes(log::encode_leaves(&leaves)).bind(Type::BYTEA_ARRAY, signed_heads))?;
+        }
         Ok(Some(Signed { session, table, directory, sightings, changes, new_streams }))
+    }
+}
+
+impl Batch {
+    /// Signs and commits. Only for a batch that can safely be made again after any failure.
+    pub fn commit(self) -> Result<()> {
+        self.sign()?.map_or(Ok(()), Signed::commit)
     }
 }
 

@@ -8,10 +8,11 @@ use crate::table::stream::Stream;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, Span};
-use timecrypt_core::ids::{ChainId, Nonce, Scheme, Window};
+use timecrypt_core::ids::{ChainId, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::{Link, Node};
 
 pub struct Chains {
+    /// For envelopes, the stream that they are of.
     pub stream: Arc<Stream>,
     /// The head that was locked.
     pub base: Option<Arc<VerifiedHead>>,
@@ -23,8 +24,8 @@ pub struct Chains {
 
 impl Chains {
     /// Of the journal's `tips`, only one at which the head's chain ends can be extended.
-    pub fn new(stream: Arc<Stream>, base: Option<Arc<VerifiedHead>>, mut tips: Vec<Node>) -> Self {
-        let head = base.as_ref().map_or_else(|| Head::empty(stream.id), |base| base.head.clone());
+    pub fn new(id: StreamId, stream: Arc<Stream>, base: Option<Arc<VerifiedHead>>, mut tips: Vec<Node>) -> Self {
+        let head = base.as_ref().map_or_else(|| Head::empty(id), |base| base.head.clone());
         tips.retain(|tip| {
             head.spans.iter().rfind(|span| span.last.chain == tip.chain).is_some_and(|span| span.last == *tip)
         });

@@ -1,8 +1,9 @@
 //! Writing. Rows gather in a [`spool::Spool`], and one batch seals and sends them.
 
-mod batch;
+pub mod batch;
 mod chains;
 mod doubt;
+pub mod envelopes;
 pub mod existing;
 pub mod live;
 mod rewrite;

@@ -15,16 +15,20 @@ use crate::read::opener::{Event, Wanted};
 use crate::read::pager::{Page, Pager};
 use crate::table::definition::{Column, Role};
 use crate::table::log::{SignedBatch, decode_leaves};
-use std::collections::{BTreeSet, HashSet};
+use crate::table::stream::Stream;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
-use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
+use std::sync::Arc;
+use timecrypt_core::ids::{ChainId, StreamId, Window};
 use timecrypt_core::request::{Plan, Request, Source};
 use tokio_postgres::types::Type;
 
 impl Batch {
-    /// Fails unless a signed batch holds each record of `page`.
-    fn check_against_log(&mut self, page: &Page) -> Result<()> {
-        let mut unproven: HashSet<Option<Hash>> = page.iter().map(|(_, record)| record.leaf).collect();
+    /// Fails unless each record of `page` is in a batch that a writer of its stream has signed.
+    fn check_against_log(&mut self, page: &Page, streams: &[Arc<Stream>]) -> Result<()> {
+        let mut unproven: HashMap<_, _> =
+            page.iter().map(|(stream, record)| (record.leaf, streams[*stream].id)).collect();
+        let (directory, mut signed) = (self.table.state().directory, None);
         let mut nonces: BTreeSet<Vec<u8>> = page.iter().map(|(_, record)| record.link.node.nonce.0.to_vec()).collect();
         let call =
             self.table.call("read_log($1, $2)").bind(Type::BYTEA_ARRAY, nonces.iter().cloned().collect::<Vec<_>>());
@@ -34,16 +38,16 @@ impl Batch {
             let leaves = decode_leaves(row.get(3)?)?;
             let root = merkle::Tree::new(leaves).root();
             if let Some(batch) = row.get(2)? {
-                let batch = SignedBatch::verify(batch, &self.table.state().directory)?;
+                let batch = SignedBatch::verify(batch, &directory)?;
                 verify(
                     batch.root == root && nonces.remove(&batch.nonce.0[..]),
                     "The log of a batch is not the signed one.",
                 )?;
-                unclaimed = leaves.iter().copied().collect();
+                (unclaimed, signed) = (leaves.iter().copied().collect(), Some(batch));
             } else {
                 verify(unclaimed.remove(&root), "A piece of the log is not in its batch.")?;
-                for leaf in leaves {
-                    unproven.remove(&Some(*leaf));
+                for stream in leaves.iter().filter_map(|leaf| unproven.remove(&Some(*leaf))) {
+                    signed.iter().try_for_each(|batch: &SignedBatch| batch.check_stream(stream, &directory))?;
                 }
             }
             Ok(())
@@ -56,7 +60,7 @@ impl Batch {
         pager.with_leaves = true;
         while let Some(page) = pager.next(&mut self.session)? {
             if !page.is_empty() {
-                self.check_against_log(&page)?;
+                self.check_against_log(&page, &pager.streams)?;
             }
             for (stream, record) in page {
                 visit(stream, record.points(&self.columns, self.state.definition.window)?)?;

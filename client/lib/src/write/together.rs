@@ -64,10 +64,11 @@ impl Client {
             (session, batches) = lock_all(self, &jobs)?;
         }
 
-        let (mut written, mut signed) = (Written::default(), Vec::new());
+        let (mut written, mut signed, mut closing) = (Written::default(), Vec::new(), Vec::new());
         for (job, mut batch) in jobs.iter().zip(batches) {
             batch.session = session;
             written += fill(&mut batch, &job.spool, &job.streams, options)?;
+            closing.push(batch.closing_streams());
             session = batch.session.take();
             if batch.is_changed() {
                 batch.session = session;
@@ -78,6 +79,8 @@ impl Client {
         }
         session.drain()?;
         session.commit().map_err(|error| in_doubt(format!("The cause: {}.", error.message())))?;
-        signed.into_iter().try_for_each(|batch| batch.acknowledged()).map(|()| written)
+        signed.into_iter().try_for_each(|batch| batch.acknowledged())?;
+        jobs.iter().zip(closing).for_each(|(job, streams)| job.table.seal_after_write(streams));
+        Ok(written)
     }
 }

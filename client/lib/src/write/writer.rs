@@ -1,6 +1,6 @@
 //! The bulk writer: all rows of a spool, as one batch.
 
-use super::batch::Batch;
+use super::batch::{Batch, not_authorised};
 use super::doubt::{Attempt, Doubt, in_doubt};
 use super::existing::{Comparison, Existing};
 use super::sorted::SpoolReader;
@@ -8,8 +8,10 @@ use super::spool::{Mark, Spool};
 use super::upkeep::Due;
 use crate::data::time::{Timestamp, hull};
 use crate::error::{ErrorKind, Result};
-use crate::table::Table;
+use crate::table::definition::Column;
 use crate::table::stream::Stream;
+use crate::table::{State, Table};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -111,17 +113,27 @@ impl Table {
     /// Settles the drafts that get their first value, and gives the spool's streams their ids.
     pub(super) fn prepare(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
         let used = spool.used_columns();
-        if used.iter().any(|column| self.state().definition.slot(&column.name).is_err()) {
+        let is_unknown = |column: &Column| self.state().definition.slot(&column.name).is_err();
+        if used.iter().any(is_unknown) || self.state().directory.signer().is_err() {
             self.refresh()?;
+            self.state().directory.signer()?;
         }
         used.iter().try_for_each(|column| self.state().definition.slot(&column.name).map(drop))?;
         self.add_columns(&used)?;
-        let definition = self.state().definition;
+        self.name_streams(spool).or_else(|_| self.refresh().and_then(|()| self.name_streams(spool)))
+    }
+
+    fn name_streams(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
+        let State { directory, definition } = self.state();
+        // Without the key of stream ids, there are only those that tokens list.
+        let mut listed = HashMap::new();
+        for stream in if directory.keys.stream_id(&[]).is_none() { &directory.streams[..] } else { &[] } {
+            listed.insert(stream.encode_tags(&definition)?, stream.id);
+        }
         let named = |(stream, _): (&Arc<Stream>, u64)| {
-            Ok(Arc::new(Stream {
-                id: self.keys().stream_id(&stream.encode_tags(&definition)?),
-                ..Stream::clone(stream)
-            }))
+            let tags = stream.encode_tags(&definition)?;
+            let id = directory.keys.stream_id(&tags).or_else(|| listed.get(&tags).copied());
+            Ok(Arc::new(Stream { id: id.ok_or_else(|| not_authorised(stream))?, ..Stream::clone(stream) }))
         };
         spool.filled().map(named).collect()
     }
@@ -144,11 +156,14 @@ impl Table {
         }
 
         let mut written = fill(&mut batch, spool, streams, options)?;
+        let closing = batch.closing_streams();
         let Some(mut signed) = batch.sign()? else { return Ok(written) };
         written.new_streams = signed.new_streams;
         let attempt = Attempt { changes: std::mem::take(&mut signed.changes), rows: spool.rows(), written };
         spool.doubt.get_or_insert_default().add(attempt);
-        signed.commit().map(|()| written)
+        signed.commit()?;
+        self.seal_after_write(closing);
+        Ok(written)
     }
 }
 
@@ -189,10 +204,13 @@ pub(super) fn fill(
         let (mut before, mut after) = (None, None);
         if options.existing == Existing::Replace {
             let Some(range) = times.next().map_or(Ok(None), |(_, times)| exact_range(times))? else { continue };
+            batch.note_change(stream.id, [range.clone()]);
             let (deleted, [earlier, later]) = batch.delete(stream.id, &range)?;
             (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
         }
         let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace;
+        // A record in the tail would show that its stream has few rows.
+        let tail = tail && batch.state.definition.chunk_bytes.is_none();
         batch.append_all(stream.id, tail, |batch| {
             if before.is_some() {
                 return Ok(before.take());
@@ -203,6 +221,7 @@ pub(super) fn fill(
                 points = comparison.unstored(batch, &points)?;
                 written.skipped += (offered - points.len()) as u64;
             }
+            batch.note_change(stream.id, points.times().iter().map(|&time| Timestamp(time)..Timestamp(time + 1)));
             written.rows += points.len() as u64;
             options.progress.inspect(|progress| progress(written.rows + written.skipped));
             Ok(Some(points))

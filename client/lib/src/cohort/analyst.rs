@@ -1,0 +1,168 @@
+//! Adds up the members' contributions.
+
+use super::{Cohort, KIND, contribution_key};
+use crate::client::Client;
+use crate::crypto::aead::Aead;
+use crate::data::buckets::Buckets;
+use crate::data::moments::Moments;
+use crate::data::time::{Timestamp, intersect};
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::limits;
+use crate::read::note::Note;
+use crate::read::query::{Answer, AnswerRow};
+use crate::read::tally::{Statistic, Tally};
+use crate::read::verify::ReadCounts;
+use crate::seal::lanes;
+use crate::session::Session;
+use crate::store::connection::Statement;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use timecrypt_core::codec::Reader;
+use timecrypt_core::field::Element;
+use tokio_postgres::types::Type;
+
+/// What to ask of a cohort.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct CohortQuery {
+    /// Fields with their statistics.
+    pub measures: Vec<(String, Statistic)>,
+    /// The first time; by default the cohort's. The range selects the buckets that start in it.
+    pub from: Option<Timestamp>,
+    /// The end. Without one, the answer ends before the first bucket that is not complete.
+    pub to: Option<Timestamp>,
+    /// Buckets that are made of whole ones of the cohort. By default its own.
+    pub every: Option<Buckets>,
+}
+
+/// One bucket's sum so far, and who is in it.
+struct Total {
+    lanes: Vec<Element>,
+    has: Vec<bool>,
+}
+
+fn missing(cohort: &Cohort, bucket: Timestamp, total: Option<&Total>) -> Error {
+    let absent = cohort.members.iter().enumerate().filter(|(at, _)| total.is_none_or(|total| !total.has[*at]));
+    let absent: Vec<_> = absent.map(|(_, member)| member.to_string()).collect();
+    Error::new(
+        ErrorKind::Incomplete,
+        format!("{} of {} members have not published the bucket at {bucket}", absent.len(), cohort.members.len()),
+    )
+    .with_detail(format!(
+        "Without all, there is no total. Missing{}: {}.",
+        if absent.len() > 3 { ", among others" } else { "" },
+        absent[..absent.len().min(3)].join(", ")
+    ))
+    .with_hint("A member publishes with `timecrypt maintain` or `timecrypt cohort publish`.")
+}
+
+impl Client {
+    fn contributions(&self, cohort: &Cohort, range: &Range<Timestamp>) -> Result<BTreeMap<Timestamp, Total>> {
+        let pair = |member: &crate::PublicKey| self.home().identity().pair_key(*member, &cohort.id);
+        let pairs = cohort.members.iter().map(pair).collect::<Result<Vec<_>>>()?;
+        let (mut totals, mut aead, mut forged) = (BTreeMap::new(), Aead::new()?, Vec::new());
+        let sql = "SELECT (extract(epoch FROM bucket) * 1000000)::bigint, member, envelope FROM timecrypt.contributions \
+                   WHERE cohort = $1 AND bucket >= to_timestamp($2) AND bucket < to_timestamp($3)";
+        let [from, to] = [range.start, range.end].map(|time| time.0 as f64 / 1e6);
+        Session::new(self).query(
+            Statement::new(sql).bytes(cohort.id).bind(Type::FLOAT8, from).bind(Type::FLOAT8, to),
+            |row| {
+                let (bucket, member) = (Timestamp(row.get(0)?), row.get::<i32>(1)? as usize);
+                let mut open = |envelope: &[u8]| {
+                    let (mut reader, pair) = (Reader::versioned(envelope).ok()?, pairs.get(member)?);
+                    let plain = aead
+                        .open(&contribution_key(pair, member, bucket, &reader.array().ok()?), &[], reader.rest())
+                        .ok()?;
+                    (plain.len() == 16 * cohort.lanes() && range.contains(&bucket)).then_some(plain)
+                };
+                // Any role of the store can add rows, so one that does not open matters only if no other does.
+                let Some(plain) = open(row.get(2)?) else {
+                    forged.push((bucket, member));
+                    return verify(forged.len() <= limits::ANSWER_ROWS, "The contributions do not end.");
+                };
+                let new = || Total { lanes: vec![Element::default(); cohort.lanes()], has: vec![false; pairs.len()] };
+                let total = totals.entry(bucket).or_insert_with(new);
+                if !std::mem::replace(&mut total.has[member], true) {
+                    total
+                        .lanes
+                        .iter_mut()
+                        .zip(plain.as_chunks().0)
+                        .for_each(|(lane, bytes)| *lane += Element::from_bytes(*bytes));
+                }
+                Ok(())
+            },
+        )?;
+        let is_made_good = |(bucket, member): &(Timestamp, usize)| {
+            totals.get(bucket).is_some_and(|total| total.has.get(*member) != Some(&false))
+        };
+        verify(forged.iter().all(is_made_good), "A contribution is not the one that its member sealed.")
+            .map(|()| totals)
+    }
+
+    /// For the analyst: statistics of all members' rows together, by bucket.
+    pub fn query_cohort(&self, cohort: &Cohort, query: &CohortQuery) -> Result<Answer> {
+        let refuse = |what: String| Error::new(ErrorKind::NotGranted, format!("the cohort {:?} {what}", cohort.name));
+        if self.home().public_key() != cohort.analyst {
+            return Err(refuse("has another analyst".into()));
+        }
+        let measure =
+            |(name, statistic): &(String, Statistic)| match cohort.fields.iter().position(|field| field == name) {
+                Some(_) if !statistic.needs_moments() || (statistic.needs_squares() && !cohort.has_squares) => {
+                    Err(refuse(format!("does not allow {statistic}")))
+                }
+                field => field
+                    .map(|field| (field, *statistic))
+                    .ok_or_else(|| refuse(format!("has only {}", cohort.fields.join(", ")))),
+            };
+        let (measures, cut) = (query.measures.iter().map(measure).collect::<Result<Vec<_>>>()?, cohort.cut());
+        let asked = cut.starting_in(&(query.from.unwrap_or(cohort.from)..query.to.unwrap_or(Timestamp::STORABLE.end)));
+        let (range, every) =
+            (intersect(&asked, &(cohort.from..Timestamp::STORABLE.end)), query.every.as_ref().unwrap_or(&cut.buckets));
+        if !cut.divides(every, &range) {
+            return Err(refuse(format!("has totals only per {}", cut.name)));
+        }
+
+        let (totals, mut bucket) = (self.contributions(cohort, &range)?, range.start);
+        let (mut groups, mut notes) = (BTreeMap::<Timestamp, Vec<Tally>>::new(), Vec::new());
+        notes.extend((asked.start < cohort.from).then(|| Note::Clipped(vec![asked.start..cohort.from])));
+        while bucket < range.end {
+            let Some(total) = totals.get(&bucket).filter(|total| !total.has.contains(&false)) else {
+                let is_end = query.to.is_none()
+                    && bucket > range.start
+                    && totals.range(bucket..).all(|(_, total)| total.has.contains(&false));
+                if !is_end {
+                    return Err(missing(cohort, bucket, totals.get(&bucket)));
+                }
+                notes.push(Note::Unsealed(bucket));
+                break;
+            };
+            let tallies =
+                groups.entry(every.start(bucket)).or_insert_with(|| vec![Tally::default(); cohort.fields.len()]);
+            for (tally, lanes) in tallies.iter_mut().zip(total.lanes.chunks(cohort.shape().iter().sum())) {
+                let (sums, squares) = lanes.split_at(cohort.shape()[0]);
+                tally.moments.merge(lanes::decode(KIND, cohort.members.len() as u64, sums, squares)?, KIND);
+            }
+            bucket = cut.ceil(Timestamp(bucket.0 + 1));
+        }
+
+        let mut rows = Vec::new();
+        for (time, tallies) in
+            groups.into_iter().filter(|(_, tallies)| tallies.iter().any(|tally| tally.moments.count > 0))
+        {
+            for &(field, statistic) in
+                measures.iter().filter(|(field, statistic)| !statistic.follows_from(&tallies[*field].moments))
+            {
+                let Moments { incomplete: false, .. } = tallies[field].moments else {
+                    return Err(refuse(format!(
+                        "has no {statistic} at {time}, where a value is NaN, infinite or out of scale"
+                    )));
+                };
+                notes.extend((!notes.contains(&Note::Rounded)).then_some(Note::Rounded));
+            }
+            let values =
+                measures.iter().map(|&(field, statistic)| tallies[field].value(statistic, KIND, None)).collect();
+            rows.push(AnswerRow { time: Some(time), tags: Vec::new(), values });
+        }
+        Ok(Answer { rows, notes, read: ReadCounts { requests: 1, sums: totals.len() as u64, ..ReadCounts::default() } })
+    }
+}

@@ -1,0 +1,304 @@
+//! Joining a cohort and publishing to it.
+//!
+//! Masks take no nonce, so two versions of a bucket would give the analyst their difference. A
+//! member therefore notes what it is about to publish in a file that counts as lost if it was ever
+//! restored or copied. Without that file it publishes only buckets that have not ended yet.
+
+use super::{Cohort, KIND, contribution_key};
+use crate::client::Client;
+use crate::crypto::aead::Aead;
+use crate::crypto::homac::elements;
+use crate::crypto::prf::{Key, Label};
+use crate::data::moments::Moments;
+use crate::data::time::Timestamp;
+use crate::data::value::Value;
+use crate::error::{Error, ErrorKind, Result};
+use crate::home::lock;
+use crate::read::leg::{Grain, Leg};
+use crate::read::selection::Selection;
+use crate::read::totals::summed;
+use crate::seal::lanes;
+use crate::session::Session;
+use crate::share::Leaks;
+use crate::store::connection::Statement;
+use crate::table::Table;
+use crate::table::filter::Filter;
+use crate::write::envelopes::Closing;
+use std::ops::Range;
+use timecrypt_core::codec::{self, Reader, Writer};
+use timecrypt_core::field::Element;
+use tokio_postgres::types::Type;
+
+const BUCKETS_AT_ONCE: usize = 512;
+
+/// A cohort that an identity has joined.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Membership {
+    /// The cohort.
+    pub cohort: Cohort,
+    /// The table whose fields go into it.
+    pub table: String,
+    /// The streams of that table that do.
+    pub filter: Filter,
+}
+
+/// The buckets before `until` have been sealed, and `unsent` may not have reached the store.
+#[derive(Default)]
+struct Progress {
+    until: i64,
+    unsent: Vec<(i64, Vec<u8>)>,
+}
+
+impl Progress {
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        out.put_signed(self.until);
+        out.put_list(&self.unsent, |out, (bucket, sealed)| {
+            out.put_signed(*bucket);
+            out.put_bytes(sealed);
+        });
+        out
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        Some(Self {
+            until: reader.signed().ok()?,
+            unsent: reader.list(|r| Ok((r.signed()?, r.bytes()?.to_vec()))).ok()?,
+        })
+    }
+}
+
+impl Membership {
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        [&self.cohort.text, &self.table].iter().for_each(|text| out.put_bytes(text.as_bytes()));
+        out.put_list(self.filter.tags().collect::<Vec<_>>(), |out, (tag, values)| {
+            out.put_bytes(tag.as_bytes());
+            out.put_list(values, |out, value| {
+                out.push(value.is_null().into());
+                out.put_bytes(value.to_string().as_bytes());
+            });
+        });
+        out
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let value = |r: &mut Reader<'_>| {
+            Ok((r.flag()?, r.text()?.to_owned())).map(|(is_null, text)| if is_null { Value::Null } else { text.into() })
+        };
+        let mut reader = Reader::new(bytes);
+        let (cohort, table) = (reader.text().ok()?.parse().ok()?, reader.text().ok()?.to_owned());
+        let tags: Vec<(&str, Vec<Value<'_>>)> = reader.list(|r| Ok((r.text()?, r.list(value)?))).ok()?;
+        Some(Self {
+            cohort,
+            table,
+            filter: tags.into_iter().fold(Filter::all(), |filter, (tag, values)| filter.tag(tag, values)),
+        })
+    }
+
+    /// The lanes of each bucket that starts at one of `starts` and ends at the next, or at `end`.
+    fn lanes(&self, table: &Table, starts: &[Timestamp], end: Timestamp) -> Result<Vec<Vec<Element>>> {
+        let (cohort, state) = (&self.cohort, table.state());
+        let (filter, slots) = (self.filter.checked(&state.definition)?, summed(&state));
+        let streams: Vec<_> = state.directory.streams.iter().filter(|stream| filter.matches(stream)).cloned().collect();
+        let leg = Leg::new(&state.directory.ledger, &streams, starts[0]..end, Grain::Points);
+        let totals = Session::new(table.client()).totals(table, &state, leg, &cohort.cut().buckets)?;
+        let of_bucket = |start: &Timestamp| {
+            let tallies = totals.binary_search_by_key(start, |(start, _)| *start).ok().map(|at| &totals[at].1);
+            let of_field = |name: &String| {
+                let tally =
+                    tallies.and_then(|tallies| slots.iter().zip(tallies).find(|(slot, _)| slot.column.name == *name));
+                let moments =
+                    tally.map_or_else(Moments::default, |(slot, tally)| tally.moments.as_float(slot.column.kind));
+                lanes::PARTS
+                    .into_iter()
+                    .zip(cohort.shape())
+                    .flat_map(move |(part, count)| lanes::encode(&moments, KIND, part).into_iter().take(count))
+            };
+            cohort.fields.iter().flat_map(of_field).collect()
+        };
+        Ok(starts.iter().map(of_bucket).collect())
+    }
+}
+
+/// A member's keys in a cohort.
+struct Masker {
+    index: usize,
+    /// With each member; that with itself is not used.
+    pairs: Vec<Key>,
+    analyst: Key,
+}
+
+impl Masker {
+    fn new(client: &Client, cohort: &Cohort) -> Result<Self> {
+        let identity = client.home().identity();
+        let index = cohort.members.binary_search(&identity.public_key());
+        Ok(Self {
+            index: index
+                .map_err(|_| Error::usage(format!("this identity is not a member of the cohort {:?}", cohort.name)))?,
+            pairs: cohort.members.iter().map(|member| identity.pair_key(*member, &cohort.id)).collect::<Result<_>>()?,
+            analyst: identity.pair_key(cohort.analyst, &cohort.id)?,
+        })
+    }
+
+    fn seal(&self, bucket: Timestamp, mut lanes: Vec<Element>) -> Result<(i64, Vec<u8>)> {
+        for (other, pair) in self.pairs.iter().enumerate().filter(|(other, _)| *other != self.index) {
+            let masks = elements(pair, Label::COHORT_MASK, &[&bucket.0.to_le_bytes()], lanes.len());
+            lanes
+                .iter_mut()
+                .zip(masks)
+                .for_each(|(lane, mask)| *lane = if self.index < other { *lane + mask } else { *lane - mask });
+        }
+        let (salt, plain): (_, Vec<u8>) =
+            (crate::crypto::random()?, lanes.iter().flat_map(|lane| lane.to_bytes()).collect());
+        let sealed = Aead::new()?.seal(&contribution_key(&self.analyst, self.index, bucket, &salt), &[], &plain)?;
+        Ok((bucket.0, [&codec::versioned()[..], &salt, &sealed].concat()))
+    }
+}
+
+impl Client {
+    /// The cohorts that this identity has joined from this home.
+    pub fn memberships(&self) -> Result<Vec<Membership>> {
+        let mut all: Vec<_> =
+            lock(&self.home().memberships).read()?.values().filter_map(|bytes| Membership::decode(bytes)).collect();
+        all.sort_by(|a, b| a.cohort.name.cmp(&b.cohort.name));
+        Ok(all)
+    }
+
+    fn progress(&self, cohort: &Cohort) -> Result<Option<Progress>> {
+        Ok(lock(&self.home().published).read()?.get(&cohort.id[..]).and_then(|bytes| Progress::decode(bytes)))
+    }
+
+    /// Replaces the progress that ends at `until`, unless another process has moved it on.
+    fn advance(&self, cohort: &Cohort, until: Option<i64>, progress: &Progress) -> Result<bool> {
+        let mut is_current = false;
+        lock(&self.home().published).update(|map| {
+            is_current =
+                map.get(&cohort.id[..]).and_then(|bytes| Progress::decode(bytes)).map(|known| known.until) == until;
+            is_current.then(|| (cohort.id.to_vec(), progress.encode())).into_iter().collect()
+        })?;
+        Ok(is_current)
+    }
+
+    /// Opts in with the streams of `table` that `filter` matches. Gives what the member should be told.
+    ///
+    /// Buckets that have ended are published only `with_past`. With that, the caller vouches that
+    /// this identity has never joined the cohort, from any machine.
+    pub fn join_cohort(
+        &self,
+        cohort: &Cohort,
+        table: &Table,
+        filter: &Filter,
+        with_past: bool,
+        leaks: Leaks,
+    ) -> Result<Vec<String>> {
+        table.check_own("put it into a cohort")?;
+        let (masker, definition) = (Masker::new(self, cohort)?, table.state().definition);
+        for name in &cohort.fields {
+            if !definition.slot_as(name, false)?.column.kind.is_number() {
+                return Err(Error::usage(format!("a cohort adds up numbers, and {name:?} is not one")));
+            }
+        }
+        let membership =
+            Membership { cohort: cohort.clone(), table: table.name().to_owned(), filter: filter.checked(&definition)? };
+        let (same, others): (Vec<_>, Vec<_>) =
+            self.memberships()?.into_iter().partition(|other| other.cohort.id == cohort.id);
+        let overlaps = |other: &&Membership| {
+            other.table == membership.table && other.cohort.fields.iter().any(|f| cohort.fields.contains(f))
+        };
+        let mut notes: Vec<_> = others
+            .iter()
+            .filter(overlaps)
+            .map(|other| {
+                format!(
+                    "totals of {:?} and {:?} can be subtracted, which opens whatever only one of them holds",
+                    cohort.name, other.cohort.name
+                )
+            })
+            .collect();
+        if leaks == Leaks::Refuse && !notes.is_empty() {
+            return Err(Error::new(ErrorKind::Unconfirmed, "this table's fields are in another cohort already")
+                .with_detail(format!("The {}.", notes.join("; "))));
+        }
+
+        if self.progress(cohort)?.is_none() {
+            let sql = "SELECT FROM timecrypt.contributions WHERE cohort = $1 AND member = $2 LIMIT 1";
+            let mut has_joined = !same.is_empty();
+            Session::new(self).query(
+                Statement::new(sql).bytes(cohort.id).bind(Type::INT4, masker.index as i32),
+                |_| {
+                    has_joined = true;
+                    Ok(())
+                },
+            )?;
+            if with_past && has_joined {
+                return Err(Error::usage(
+                    "this identity has joined the cohort before, and has lost track of what it published",
+                )
+                .with_hint(
+                    "Join without the past. For the buckets that are then missing, start a cohort with another name.",
+                ));
+            }
+            let until = if with_past { cohort.from } else { cohort.from.max(cohort.cut().floor(Timestamp::now())) };
+            notes.extend((until > cohort.from).then(|| format!("buckets before {until} will not be published")));
+            self.advance(cohort, None, &Progress { until: until.0, unsent: Vec::new() })?;
+        }
+        lock(&self.home().memberships).update(|_| vec![(cohort.id.to_vec(), membership.encode())]).map(|()| notes)
+    }
+
+    /// Stops publishing, after which the cohort has no more totals.
+    pub fn leave_cohort(&self, cohort: &Cohort) -> Result<()> {
+        lock(&self.home().memberships).update(|_| vec![(cohort.id.to_vec(), Vec::new())])
+    }
+
+    /// Publishes the buckets that have closed, and gives their range. Rows that come later are not counted.
+    pub fn publish(&self, membership: &Membership, closing: Closing) -> Result<Range<Timestamp>> {
+        let (cohort, table, now) = (&membership.cohort, self.table(&membership.table)?, Timestamp::now());
+        let (masker, filter) = (Masker::new(self, cohort)?, membership.filter.checked(&table.state().definition)?);
+        let latest = if closing == Closing::Idle { now } else { latest_row(&table, &filter)?.unwrap_or(cohort.from) };
+        let until = closing.until(&cohort.resolution, latest);
+
+        let after_loss = Progress { until: cohort.from.max(cohort.cut().floor(now)).0, unsent: Vec::new() };
+        self.advance(cohort, None, &after_loss)?;
+        let mut progress = self.progress(cohort)?.unwrap_or(after_loss);
+        let first = Timestamp(progress.until);
+        loop {
+            if !progress.unsent.is_empty() {
+                self.send(cohort, masker.index, std::mem::take(&mut progress.unsent))?;
+                self.advance(cohort, Some(progress.until), &progress)?;
+            }
+            let next = |start: &Timestamp| Some(cohort.cut().ceil(Timestamp(start.0 + 1)));
+            let borders =
+                std::iter::successors(Some(Timestamp(progress.until)), next).take_while(|border| *border <= until);
+            let borders: Vec<_> = borders.take(BUCKETS_AT_ONCE + 1).collect();
+            let Some((&end, starts)) = borders.split_last().filter(|(_, starts)| !starts.is_empty()) else { break };
+            let sealed = starts
+                .iter()
+                .zip(membership.lanes(&table, starts, end)?)
+                .map(|(start, lanes)| masker.seal(*start, lanes));
+            let next = Progress { until: end.0, unsent: sealed.collect::<Result<_>>()? };
+            if !self.advance(cohort, Some(progress.until), &next)? {
+                break;
+            }
+            progress = next;
+        }
+        Ok(first..Timestamp(progress.until))
+    }
+
+    fn send(&self, cohort: &Cohort, member: usize, contributions: Vec<(i64, Vec<u8>)>) -> Result<()> {
+        let sql = "INSERT INTO timecrypt.contributions (cohort, member, bucket, envelope) \
+                   SELECT $1, $2, to_timestamp(seconds), envelope FROM unnest($3, $4) AS new(seconds, envelope) ON CONFLICT DO NOTHING";
+        let (seconds, envelopes): (Vec<_>, Vec<_>) =
+            contributions.into_iter().map(|(bucket, sealed)| (bucket as f64 / 1e6, sealed)).unzip();
+        let insert = Statement::new(sql).bytes(cohort.id).bind(Type::INT4, member as i32);
+        Session::new(self).execute(insert.bind(Type::FLOAT8_ARRAY, seconds).bind(Type::BYTEA_ARRAY, envelopes))
+    }
+}
+
+fn latest_row(table: &Table, filter: &Filter) -> Result<Option<Timestamp>> {
+    let matches = |stream: &crate::Stream| filter.matches(stream);
+    let mut scan = table.scan(&Selection::all().streams(&matches), &[], crate::Order::Descending)?;
+    Ok(scan.next_row()?.map(|row| row.time()))
+}

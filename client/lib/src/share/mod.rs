@@ -1,0 +1,76 @@
+//! What an owner does to share a table: views, writers and groups.
+//!
+//! Each call states facts in one batch, and [`Amendment::settle`] works out the keys.
+
+pub mod groups;
+mod leaks;
+pub mod policy;
+pub mod views;
+pub mod writers;
+
+use crate::error::{ErrorKind, Result};
+use crate::table::Table;
+use crate::table::amendment::Amendment;
+use crate::write::batch::Batch;
+use crate::write::envelopes::Closing;
+
+/// After a deadlock or a lost connection, a change starts again this often in all.
+const TRIES: usize = 3;
+
+/// What to do where a call would reveal more than it says.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Leaks {
+    /// Fail with [`ErrorKind::Unconfirmed`], and explain.
+    Refuse,
+    /// Go ahead.
+    Accept,
+}
+
+impl Table {
+    /// Commits the facts that `decide` states with the directory locked. It may be called again,
+    /// also when its facts have taken effect.
+    fn amend<T>(&self, action: &str, mut decide: impl FnMut(&mut Amendment) -> Result<T>) -> Result<T> {
+        self.check_own(action)?;
+        let mut attempt = || {
+            let mut batch = Batch::begin_amending(self)?;
+            let decided = decide(&mut batch.amendment)?;
+            batch.amendment.settle()?;
+            // The owner seals the past before any writer can know of the envelopes.
+            let (stored, renewed) = (batch.state.directory.clone(), batch.follow_amendment()?);
+            for id in renewed {
+                if batch.amendment.directory.ledger.derived.contains_key(&id)
+                    && !stored.ledger.derived.contains_key(&id)
+                {
+                    batch.close_buckets(id, Closing::Passed)?;
+                }
+            }
+            batch.commit().map(|()| decided)
+        };
+        let mut tries = 1;
+        loop {
+            match attempt() {
+                Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
+                result => return result,
+            }
+        }
+    }
+
+    /// Renews certificates that are half spent, applies groups as they are now, and gives holders
+    /// the streams that they match and lack.
+    pub(crate) fn maintain_sharing(&self) -> Result<()> {
+        self.refresh()?;
+        let directory = self.state().directory;
+        if directory.ledger.holders().all(|holder| !holder.is_live()) {
+            return Ok(());
+        }
+        let groups = if directory.ledger.groups.is_empty() { Vec::new() } else { self.client().groups()? };
+        let mut decide = |amendment: &mut Amendment| {
+            writers::renew(amendment, false)?;
+            groups.iter().try_for_each(|group| groups::follow(amendment, group))
+        };
+        // The directory is locked only if there is something to do.
+        let mut trial = Amendment::new(directory)?;
+        decide(&mut trial).and_then(|()| trial.settle())?;
+        if trial.is_empty() { Ok(()) } else { self.amend("maintain it", &mut decide) }
+    }
+}

@@ -1,0 +1,405 @@
+//! Creating, granting and revoking views.
+
+use super::policy::Policy;
+use super::{Leaks, groups, leaks};
+use crate::client::Client;
+use crate::crypto::identity::PublicKey;
+use crate::data::cut::{Cut, describe_seconds};
+use crate::data::time::{Timestamp, intersect};
+use crate::error::{Error, ErrorKind, Result};
+use crate::read::reach::statistics;
+use crate::read::tally::Statistic;
+use crate::table::Table;
+use crate::table::amendment::Amendment;
+use crate::table::definition::{Definition, Role, check_name};
+use crate::table::directory::Directory;
+use crate::table::filter::Filter;
+use crate::table::ledger::Holder;
+use crate::table::token::times;
+use timecrypt_core::fact::{self, Fact, Opens, Terms, ViewTerms};
+use timecrypt_core::ids::ColumnId;
+
+pub const DEFAULT_GRACE_SECONDS: u32 = 300;
+
+/// Whom to grant a view to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Grantee {
+    /// One identity.
+    Key(PublicKey),
+    /// Whoever is a member of one of the owner's groups.
+    Group(String),
+}
+
+impl From<PublicKey> for Grantee {
+    fn from(key: PublicKey) -> Self {
+        Self::Key(key)
+    }
+}
+
+impl Grantee {
+    fn to_fact(&self) -> fact::Grantee {
+        match self {
+            Self::Key(key) => fact::Grantee::Key(key.0),
+            Self::Group(name) => fact::Grantee::Group(name.clone()),
+        }
+    }
+}
+
+/// A reader who has or had a view.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// The reader.
+    pub reader: PublicKey,
+    /// The group through which it has the view.
+    pub group: Option<String>,
+    /// If so, it gets no new keys, and may have kept those of what was written before.
+    pub is_revoked: bool,
+}
+
+/// A view as it was signed.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct View {
+    /// Its name.
+    pub name: String,
+    /// Its table.
+    pub table: String,
+    /// Which streams it is for.
+    pub filter: Filter,
+    /// How many it holds now.
+    pub streams: u64,
+    /// Its fields; `None` for all.
+    pub fields: Option<Vec<String>>,
+    /// Its first time.
+    pub from: Option<Timestamp>,
+    /// Its end.
+    pub to: Option<Timestamp>,
+    /// Its finest buckets, such as `1h` or `1d in Europe/Berlin`; `None` if it has the points.
+    pub resolution: Option<String>,
+    /// All statistics that its keys open, with `points` first if it has those.
+    pub stats: Vec<&'static str>,
+    /// Whether it opens the number of rows, beside the count of each field.
+    pub counts_rows: bool,
+    /// The groups that it is granted to.
+    pub groups: Vec<String>,
+    /// Its readers.
+    pub grants: Vec<Grant>,
+    /// What it allows, in words.
+    pub summary: String,
+}
+
+fn opens(policy: &Policy) -> Result<Opens> {
+    let Some(stats) = &policy.stats else {
+        return Ok(if policy.resolution.is_some() { Opens::STATISTICS } else { Opens::ALL });
+    };
+    let opens = stats.iter().try_fold(Opens::default(), |opens, name| {
+        Ok::<_, Error>(opens.with(match (name != "points").then(|| name.parse()).transpose()? {
+            None if policy.resolution.is_some() => {
+                return Err(Error::usage("a view with a resolution cannot have points"));
+            }
+            None => Opens::ALL,
+            Some(Statistic::Count) => Opens::TOTALS.with(Opens::ROWS),
+            Some(statistic) if statistic.needs_squares() => Opens::TOTALS.with(Opens::SQUARES),
+            Some(statistic) if statistic.needs_moments() => Opens::TOTALS,
+            Some(_) => Opens::EXTREMES,
+        }))
+    })?;
+    if stats.is_empty() { Err(Error::usage("the view would be empty: it has no statistics")) } else { Ok(opens) }
+}
+
+fn fields(policy: &Policy, opens: Opens, definition: &Definition) -> Result<Option<Vec<ColumnId>>> {
+    let Some(names) = &policy.fields else { return Ok(None) };
+    let mut ids = Vec::new();
+    for name in names {
+        let slot = definition.slot_as(name, false)?;
+        if !slot.has_digests() && !opens.has(Opens::POINTS) {
+            return Err(Error::usage(format!(
+                "{name:?} is of type {}, and can be shared only with its points",
+                slot.column.kind
+            )));
+        }
+        ids.extend((slot.column.role == Role::Field).then_some(slot.id));
+    }
+    ids.sort_unstable();
+    ids.dedup();
+    if ids.is_empty() { Err(Error::usage("the view would be empty: it has no fields")) } else { Ok(Some(ids)) }
+}
+
+/// The number of the policy's resolution, which is defined if it is new.
+fn resolution(amendment: &mut Amendment, policy: &Policy, notes: &mut Vec<String>) -> Result<Option<u32>> {
+    let Some(every) = policy.resolution.clone() else { return Ok(None) };
+    let zone = policy.timezone.clone().filter(|zone| zone != "UTC").unwrap_or_default();
+    let cut = Cut::new(&every, &zone, amendment.directory.definition()?.window)?;
+    let grace = policy.grace.map(|grace| u32::try_from(grace.as_secs())).transpose();
+    let grace = grace.map_err(|_| Error::usage("the grace period is too long"))?;
+    let known = &amendment.directory.ledger.resolutions;
+    let number = known.iter().position(|known| known.cut.buckets == cut.buckets).unwrap_or(known.len());
+    match known.get(number) {
+        Some(known) if grace.is_some_and(|grace| grace != known.grace) => {
+            notes.push(format!(
+                "the table's buckets of {} keep their grace period of {}",
+                cut.name,
+                describe_seconds(known.grace.into())
+            ));
+        }
+        Some(_) => {}
+        None => amendment.add(Fact::Resolution { every, zone, grace: grace.unwrap_or(DEFAULT_GRACE_SECONDS) })?,
+    }
+    Ok(Some(number as u32))
+}
+
+fn implied(policy: &Policy, opens: Opens) -> Option<String> {
+    let asked = policy.stats.as_ref().filter(|_| !opens.has(Opens::POINTS))?;
+    let mut more = statistics(opens);
+    more.retain(|name| !asked.iter().any(|asked| asked.eq_ignore_ascii_case(name)));
+    (!more.is_empty()).then(|| format!("the keys for {} also open {}", asked.join(", "), more.join(", ")))
+}
+
+fn create(amendment: &mut Amendment, policy: &Policy) -> Result<Vec<String>> {
+    let (definition, opens, mut notes) = (amendment.directory.definition()?.clone(), opens(policy)?, Vec::new());
+    let (filter, resolution) = (policy.streams.checked(&definition)?, resolution(amendment, policy, &mut notes)?);
+    let mut view = ViewTerms {
+        name: policy.name.clone(),
+        fields: fields(policy, opens, &definition)?,
+        times: 0..0,
+        resolution,
+        opens,
+    };
+
+    let (cut, all) = (amendment.directory.cut(&view)?, Timestamp::STORABLE);
+    let asked = intersect(&(policy.from.unwrap_or(all.start)..policy.to.unwrap_or(all.end)), &all);
+    let (whole, unit) = (cut.within(&asked), if resolution.is_some() { "bucket" } else { "window" });
+    if whole.is_empty() {
+        return Err(Error::usage(format!("the view would be empty: its range holds no whole {unit} of {}", cut.name)));
+    }
+    view.times = whole.start.0..whole.end.0;
+    for (key, asked, whole) in [("from", asked.start, whole.start), ("to", asked.end, whole.end)] {
+        notes.extend(
+            (asked != whole)
+                .then(|| format!("{key:?} is rounded inward to {whole}, the border of a {unit} of {}", cut.name)),
+        );
+    }
+    notes.extend(implied(policy, opens));
+    if resolution.is_none() && !opens.has(Opens::POINTS) {
+        notes.push(
+            "without a resolution it opens the statistics of each write to each window, which may be of one row".into(),
+        );
+    }
+    if !amendment.directory.streams.iter().any(|stream| filter.matches(stream)) {
+        notes.push("no stream matches it yet".into());
+    }
+
+    match amendment.directory.view(&policy.name) {
+        Some((holder, known)) if *known == view && amendment.directory.filter(holder)? == filter => {}
+        Some(_) => return Err(exists(&policy.name)),
+        None => drop(amendment.add_holder(Terms::View(view), &filter)?),
+    }
+    Ok(notes)
+}
+
+fn exists(name: &str) -> Error {
+    Error::new(ErrorKind::AlreadyExists, format!("there is a view {name:?} already"))
+        .with_hint("A view cannot be changed. Drop it, or use another name.")
+}
+
+fn missing(name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no view {name:?}"))
+        .with_hint("`timecrypt view list` lists the views.")
+}
+
+impl Directory {
+    fn view(&self, name: &str) -> Option<(&Holder, &ViewTerms)> {
+        let live = self.ledger.holders().filter(|holder| holder.is_live());
+        live.filter_map(|holder| Some((&**holder, holder.view()?))).find(|(_, view)| view.name == name)
+    }
+
+    fn grants(&self, holder: &Holder) -> Vec<Grant> {
+        let grant = |reader: PublicKey, group: Option<&String>, is_revoked: bool| Grant {
+            reader,
+            group: group.cloned(),
+            is_revoked,
+        };
+        let mut grants = Vec::new();
+        for grantee in &holder.grantees {
+            match grantee {
+                fact::Grantee::Key(key) => grants.push(grant(PublicKey(*key), None, false)),
+                fact::Grantee::Group(name) => {
+                    let members = self.ledger.groups.get(name).into_iter().flat_map(|(_, members)| members);
+                    grants.extend(members.map(|member| grant(*member, Some(name), false)));
+                }
+            }
+        }
+        let present = self.ledger.recipients(holder);
+        grants.extend(holder.delivered.keys().filter(|key| !present.contains(key)).map(|key| grant(*key, None, true)));
+        grants
+    }
+}
+
+impl Table {
+    /// Creates a view, with its tokens and, for a resolution, the envelopes of the past. Gives what
+    /// the owner should be told, such as how its bounds were rounded. Creating the same view again
+    /// changes nothing.
+    pub fn create_view(&self, policy: &Policy) -> Result<Vec<String>> {
+        self.check_own("create a view of it")?;
+        check_name("view", &policy.name)?;
+        if policy.table != self.name() {
+            return Err(Error::usage(format!("the policy is for the table {:?}", policy.table)));
+        }
+        self.refresh()?;
+        let is_named = |name: &str| {
+            policy.fields.iter().flatten().any(|f| f == name) || policy.streams.tags().any(|(tag, _)| tag == name)
+        };
+        self.add_columns(&self.columns().into_iter().filter(|column| is_named(&column.name)).collect::<Vec<_>>())?;
+        self.amend("create a view of it", |amendment| create(amendment, policy))
+    }
+
+    /// The views that the owner has made or, for another identity, those that it holds.
+    pub fn views(&self) -> Result<Vec<View>> {
+        self.refresh()?;
+        let directory = self.state().directory;
+        let holders = if self.is_own() { directory.ledger.holders().collect() } else { directory.own_holders() };
+        let describe = |(holder, view): (&Holder, &ViewTerms)| {
+            let group = |grantee: &fact::Grantee| {
+                if let fact::Grantee::Group(name) = grantee { Some(name.clone()) } else { None }
+            };
+            Ok(View {
+                name: view.name.clone(),
+                table: self.name().to_owned(),
+                filter: directory.filter(holder)?,
+                streams: holder.held.len() as u64,
+                fields: directory.field_names(view)?,
+                from: Some(times(view).start).filter(|from| *from > Timestamp::STORABLE.start),
+                to: Some(times(view).end).filter(|to| *to < Timestamp::STORABLE.end),
+                resolution: Some(directory.cut(view)?.name).filter(|_| !view.opens.has(Opens::POINTS)),
+                stats: statistics(view.opens),
+                counts_rows: view.opens.has(Opens::ROWS),
+                groups: holder.grantees.iter().filter_map(group).collect(),
+                grants: directory.grants(holder),
+                summary: directory.describe(view)?,
+            })
+        };
+        let live = holders.into_iter().filter(|holder| holder.is_live());
+        live.filter_map(|holder| Some((&**holder, holder.view()?))).map(describe).collect()
+    }
+
+    /// Whether this identity can read any points, as of the last exchange with the store.
+    pub fn reads_points(&self) -> bool {
+        let directory = self.state().directory;
+        self.is_own()
+            || directory
+                .own_holders()
+                .iter()
+                .any(|holder| holder.view().is_none_or(|view| view.opens.has(Opens::POINTS)))
+    }
+
+    /// Those of [`Self::columns`] of which this identity can read anything.
+    pub fn readable_columns(&self) -> Vec<crate::Column> {
+        let state = self.state();
+        let holders = state.directory.own_holders();
+        let is_readable = |slot: &&crate::table::definition::Slot| {
+            let has = |view: &ViewTerms| {
+                view.fields.as_ref().is_none_or(|ids| ids.contains(&slot.id))
+                    && (slot.has_digests() || view.opens.has(Opens::POINTS))
+            };
+            self.is_own()
+                || slot.column.role != Role::Field
+                || holders.iter().any(|holder| holder.view().is_none_or(has))
+        };
+        state.definition.slots.iter().filter(is_readable).map(|slot| slot.column.clone()).collect()
+    }
+
+    /// Gives a view's keys to a reader or a group. Gives what the owner should be told: all that the
+    /// view opens, and any leak that was accepted.
+    pub fn grant(&self, view: &str, grantee: &Grantee, leaks: Leaks) -> Result<Vec<String>> {
+        self.check_own("grant its views")?;
+        let group = match grantee {
+            Grantee::Group(name) => Some(self.client().group(name)?),
+            Grantee::Key(key) if *key == self.owner() => return Err(Error::usage("that is the owner's own key")),
+            Grantee::Key(_) => None,
+        };
+        self.amend("grant its views", |amendment| {
+            let before = amendment.directory.clone();
+            let (holder, terms) = before.view(view).ok_or_else(|| missing(view))?;
+            if !holder.grantees.contains(&grantee.to_fact()) {
+                amendment.add(Fact::Grant { holder: holder.number, grantee: grantee.to_fact(), is_granted: true })?;
+            }
+            group.iter().try_for_each(|group| groups::follow(amendment, group))?;
+            let opened = format!("view {view:?} opens {}", before.describe(terms)?);
+            Ok([opened].into_iter().chain(leaks::check(&amendment.directory, leaks)?).collect())
+        })
+    }
+
+    /// Takes a view from a reader or a group, and moves its streams to a new generation. The reader
+    /// may still hold the keys of what was written before, until [`Self::rekey`], and any copy of it.
+    /// Gives what the owner should be told.
+    pub fn revoke(&self, view: &str, grantee: &Grantee) -> Result<Vec<String>> {
+        let mut has_tried = false;
+        self.amend("revoke its views", |amendment| {
+            let before = amendment.directory.clone();
+            let (holder, _) = before.view(view).ok_or_else(|| missing(view))?;
+            let groups = before.grants(holder).into_iter().filter(|grant| *grantee == Grantee::Key(grant.reader));
+            let groups: Vec<_> = groups.filter_map(|grant| grant.group).collect();
+            let through = (!groups.is_empty())
+                .then(|| format!("the reader has the view through the group {}", groups.join(" and ")));
+            if holder.grantees.contains(&grantee.to_fact()) {
+                amendment.add(Fact::Grant { holder: holder.number, grantee: grantee.to_fact(), is_granted: false })?;
+            } else if !has_tried {
+                let error =
+                    Error::new(ErrorKind::NotFound, format!("view {view:?} is not granted to that reader or group"));
+                return Err(through.iter().fold(error, |error, how| error.with_hint(format!("But {how}."))));
+            }
+            has_tried = true;
+            Ok(through.into_iter().collect())
+        })
+    }
+
+    /// Revokes a view from all its readers, and frees its name.
+    pub fn drop_view(&self, view: &str) -> Result<()> {
+        let mut has_tried = false;
+        self.amend("drop its views", |amendment| {
+            match (
+                amendment.directory.view(view).map(|(holder, _)| holder.number),
+                std::mem::replace(&mut has_tried, true),
+            ) {
+                (Some(holder), _) => amendment.add(Fact::End { holder }),
+                (None, true) => Ok(()),
+                (None, false) => Err(missing(view)),
+            }
+        })
+    }
+}
+
+impl Client {
+    /// Like [`Table::create_view`], and keeps names unique among all tables of this identity.
+    pub fn create_view(&self, policy: &Policy) -> Result<Vec<String>> {
+        let has_it =
+            |table: &Table| table.name() != policy.table && table.state().directory.view(&policy.name).is_some();
+        if self.own_tables()?.iter().any(has_it) {
+            return Err(exists(&policy.name));
+        }
+        self.table(&policy.table)?.create_view(policy)
+    }
+
+    /// This identity's table that has the view `name`.
+    pub fn table_of_view(&self, name: &str) -> Result<Table> {
+        let mut tables = self.own_tables()?;
+        tables.retain(|table| table.state().directory.view(name).is_some());
+        if tables.len() > 1 {
+            return Err(Error::usage(format!("several tables have a view {name:?}")));
+        }
+        tables.pop().ok_or_else(|| missing(name))
+    }
+
+    /// [`Table::views`] of every table that this identity can read.
+    pub fn views(&self) -> Result<Vec<View>> {
+        let mut views = Vec::new();
+        for listing in self.tables()? {
+            match self.open(&listing).and_then(|table| table.views()) {
+                Err(error) if error.kind() == ErrorKind::NotGranted => {}
+                found => views.extend(found?),
+            }
+        }
+        Ok(views)
+    }
+}

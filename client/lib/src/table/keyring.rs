@@ -1,0 +1,134 @@
+//! The keys that one identity has for one table.
+//!
+//! ```text
+//! owner's secret ─┬─ stream id key
+//!                 └─ root, for each generation ─┬─ directory key
+//!                                               ├─ a key for each holder, which opens its tokens
+//!                                               └─ a key for each stream
+//! ```
+//!
+//! The owner derives everything. A table-wide writer is sent the id key and the roots. Anyone else
+//! is sent a holder's keys, and finds the rest in its tokens.
+
+use super::ledger::{Holder, Ledger};
+use crate::crypto::identity::{Identity, PublicKey};
+use crate::crypto::keys::StreamKeys;
+use crate::crypto::prf::{Key, Label};
+use crate::crypto::tree::no_key;
+use crate::error::{Result, verify};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use timecrypt_core::ids::{Hash, StreamId};
+use zeroize::Zeroizing;
+
+#[derive(Clone)]
+pub struct Keyring {
+    table: Hash,
+    pub identity: Arc<Identity>,
+    owner_secret: Option<Key>,
+    /// Whoever has this can test guesses of a stream's tags.
+    ids: Option<Key>,
+    roots: Vec<Key>,
+    /// The holders whose keys this identity was sent. A table-wide writer's has none here.
+    pub holders: BTreeMap<u32, Vec<Key>>,
+    /// What tokens gave, by stream and generation.
+    granted: HashMap<(StreamId, u32), Arc<StreamKeys>>,
+}
+
+impl Keyring {
+    pub fn new(table: Hash, owner: PublicKey, identity: Arc<Identity>) -> Result<Self> {
+        let owner_secret = (identity.public_key() == owner).then(|| identity.owner_secret()).transpose()?;
+        let ids = owner_secret.as_ref().map(|secret| secret.derive(Label::STREAM_IDS, &[&table]));
+        let (roots, holders, granted) = Default::default();
+        let mut keyring = Self { table, identity, owner_secret, ids, roots, holders, granted };
+        keyring.begin_generation(&[0; 16]);
+        Ok(keyring)
+    }
+
+    pub fn is_owner(&self) -> bool {
+        self.owner_secret.is_some()
+    }
+
+    /// The salt matters: the store keeps the tokens of a rotation that it failed, and their holder
+    /// may be the one that the next attempt revokes.
+    pub fn begin_generation(&mut self, salt: &[u8; 16]) {
+        let generation = (self.roots.len() as u32).to_le_bytes();
+        self.roots
+            .extend(self.owner_secret.iter().map(|key| key.derive(Label::ROOT, &[&self.table, &generation, salt])));
+    }
+
+    fn root(&self, generation: u32) -> Result<&Key> {
+        self.roots.get(generation as usize).ok_or_else(no_key)
+    }
+
+    pub fn stream_id(&self, encoded_tags: &[u8]) -> Option<StreamId> {
+        let hash = self.ids.as_ref()?.keyed_hash(Label::STREAM_ID, &[encoded_tags]);
+        Some(StreamId(std::array::from_fn(|index| hash[index])))
+    }
+
+    /// The key for the tags of new streams that were listed with this random salt.
+    pub fn tags_key(&self, generation: u32, salt: &[u8; 16]) -> Result<Key> {
+        Ok(self.root(generation)?.derive(Label::DIRECTORY, &[]).derive(Label::ENTRY_KEY, &[salt]))
+    }
+
+    /// The key that the holder with this salt gets in `generation`.
+    pub fn derive_holder_key(&self, generation: u32, salt: &[u8; 16]) -> Result<Key> {
+        Ok(self.root(generation)?.derive(Label::HOLDER, &[salt]))
+    }
+
+    /// A holder's key, by its index among those that the holder has had.
+    pub fn holder_key(&self, holder: &Holder, index: usize) -> Result<Key> {
+        let sent = self.holders.get(&holder.number).and_then(|keys| keys.get(index));
+        sent.cloned().map_or_else(|| self.derive_holder_key(holder.keyed[index], &holder.salt), Ok)
+    }
+
+    pub fn stream(&self, ledger: &Ledger, stream: StreamId, generation: u32) -> Result<Arc<StreamKeys>> {
+        if let Some(derived) = ledger.derived.get(&stream)
+            && let Ok(source) = self.stream(ledger, derived.source, generation)
+            && let Some(keys) = source.envelopes(&ledger.resolution(derived.resolution).cut.name)
+        {
+            return Ok(Arc::new(keys));
+        }
+        match self.roots.get(generation as usize) {
+            Some(root) => Ok(Arc::new(StreamKeys::whole(root.derive(Label::STREAM, &[&stream.0])))),
+            None => self.granted.get(&(stream, generation)).cloned().ok_or_else(no_key),
+        }
+    }
+
+    pub fn add(&mut self, stream: StreamId, generation: u32, keys: StreamKeys) {
+        match self.granted.get_mut(&(stream, generation)) {
+            Some(known) => Arc::make_mut(known).join(keys),
+            None => drop(self.granted.insert((stream, generation), Arc::new(keys))),
+        }
+    }
+
+    /// What a sealed key is bound to: the table, the holder and the table's generation.
+    fn context(&self, holder: &Holder, ledger: &Ledger) -> Vec<u8> {
+        [&self.table[..], &holder.salt, &ledger.generation().to_le_bytes()].concat()
+    }
+
+    /// All keys that `holder` has had, sealed to `recipient`.
+    pub fn send(&self, ledger: &Ledger, holder: &Holder, recipient: PublicKey) -> Result<Vec<u8>> {
+        let keys: Vec<Key> = if holder.is_table_wide() {
+            self.ids.iter().chain(&self.roots).cloned().collect()
+        } else {
+            (0..holder.keyed.len()).map(|index| self.holder_key(holder, index)).collect::<Result<_>>()?
+        };
+        let mut plain = Zeroizing::new(Vec::with_capacity(32 * keys.len()));
+        plain.extend(keys.iter().flat_map(Key::expose));
+        recipient.seal(&self.context(holder, ledger), &plain)
+    }
+
+    /// Takes in what [`Self::send`] gave.
+    pub fn receive(&mut self, ledger: &Ledger, holder: &Holder, sealed: &[u8]) -> Result<()> {
+        let plain = self.identity.open(&self.context(holder, ledger), sealed)?;
+        let count = if holder.is_table_wide() { ledger.generation() as usize + 2 } else { holder.keyed.len() };
+        verify(plain.len() == 32 * count, "A grant has the wrong number of keys.")?;
+        let mut keys = plain.as_chunks().0.iter().map(|key| Key::new(*key));
+        if holder.is_table_wide() {
+            (self.ids, self.roots) = (keys.next(), keys.by_ref().collect());
+        }
+        self.holders.insert(holder.number, keys.collect());
+        Ok(())
+    }
+}

@@ -1,0 +1,302 @@
+//! The entries of a table's directory. Each is a signed list of *facts*, which take effect together.
+//!
+//! A *holder* is a view or a writer's certificate: something that is given the keys of streams.
+//! Holders are numbered from 1 in the order of their facts, and resolutions from 0.
+
+use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::ids::{ColumnId, Hash, StreamId};
+use std::ops::Range;
+
+/// The size of a signature.
+pub const SIGNATURE_BYTES: usize = 64;
+
+/// An identity's Ed25519 and X25519 keys.
+pub type RawKey = [u8; 64];
+
+/// Whom a view is granted to.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grantee {
+    /// One identity.
+    Key(RawKey),
+    /// Whoever is a member of this group.
+    Group(String),
+}
+
+/// A set of the things that a view opens.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Opens(u8);
+
+impl Opens {
+    /// The points.
+    pub const POINTS: Self = Self(1);
+    /// Minimum, maximum, first and last.
+    pub const EXTREMES: Self = Self(2);
+    /// Each field's count and sum.
+    pub const TOTALS: Self = Self(4);
+    /// Each field's sum of squares.
+    pub const SQUARES: Self = Self(8);
+    /// The number of rows.
+    pub const ROWS: Self = Self(16);
+    /// All but the points.
+    pub const STATISTICS: Self = Self(30);
+    /// Everything.
+    pub const ALL: Self = Self(31);
+
+    /// Whether it has all of `other`.
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// Both sets together.
+    #[must_use]
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// What a view allows of each of its streams.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ViewTerms {
+    /// Its name.
+    pub name: String,
+    /// Its fields; `None` for all, future ones included.
+    pub fields: Option<Vec<ColumnId>>,
+    /// In microseconds since 1970.
+    pub times: Range<i64>,
+    /// The resolution whose envelopes it opens, if it does not open the streams themselves.
+    pub resolution: Option<u32>,
+    /// What it opens.
+    pub opens: Opens,
+}
+
+/// A writer's certificate.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WriterTerms {
+    /// The writer.
+    pub key: RawKey,
+    /// Whether it may write and create any stream.
+    pub is_table_wide: bool,
+    /// For how many seconds each renewal lasts.
+    pub lifetime: u32,
+}
+
+/// What a holder is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Terms {
+    View(ViewTerms),
+    Writer(WriterTerms),
+}
+
+/// One statement about a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Fact {
+    /// The whole definition from here on.
+    Definition(Vec<u8>),
+    /// New streams, with their sealed tags.
+    Streams { ids: Vec<StreamId>, salt: [u8; 16], tags: Vec<u8> },
+    /// A way to cut time into the buckets of envelopes, and the seconds that a bucket stays open.
+    Resolution { every: String, zone: String, grace: u32 },
+    /// A new holder, with its sealed filter on tags.
+    Holder { salt: [u8; 16], terms: Terms, filter: Vec<u8> },
+    /// A view gains a reader or a group, or loses it.
+    Grant { holder: u32, grantee: Grantee, is_granted: bool },
+    /// The members of a group from here on.
+    Members { group: String, version: u64, keys: Vec<RawKey> },
+    /// A writer's certificate lasts until this time.
+    Expiry { holder: u32, time: i64 },
+    /// A view is dropped, or a certificate revoked.
+    End { holder: u32 },
+    /// A new generation for some holders' keys and some streams; `None` for all streams.
+    Rotation { salt: [u8; 16], holders: Vec<u32>, streams: Option<Vec<StreamId>> },
+    /// The token with this hash gives a holder the keys of these streams as they are now.
+    Token { holder: u32, streams: Vec<StreamId>, hash: Hash },
+    /// A holder's own keys, sealed to one identity.
+    Keys { holder: u32, recipient: RawKey, sealed: Vec<u8> },
+}
+
+fn put_option<T>(out: &mut Vec<u8>, option: Option<T>, put: impl FnOnce(&mut Vec<u8>, T)) {
+    out.push(option.is_some().into());
+    option.into_iter().zip([put]).for_each(|(value, put)| put(out, value));
+}
+
+fn option<'a, T>(reader: &mut Reader<'a>, read: impl FnOnce(&mut Reader<'a>) -> Result<T>) -> Result<Option<T>> {
+    reader.flag()?.then(|| read(reader)).transpose()
+}
+
+fn put_streams(out: &mut Vec<u8>, streams: &[StreamId]) {
+    out.put_list(streams, |out, stream| out.extend(stream.0));
+}
+
+fn streams(reader: &mut Reader<'_>) -> Result<Vec<StreamId>> {
+    reader.list(|reader| reader.array().map(StreamId))
+}
+
+impl Terms {
+    fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::View(view) => {
+                out.push(0);
+                out.put_bytes(view.name.as_bytes());
+                put_option(out, view.fields.as_ref(), |out, ids| {
+                    out.put_list(ids, |o, id| o.put_unsigned(id.0.into()))
+                });
+                out.put_signed(view.times.start);
+                out.put_signed(view.times.end);
+                put_option(out, view.resolution, |out, number| out.put_unsigned(number.into()));
+                out.push(view.opens.0);
+            }
+            Self::Writer(writer) => {
+                out.push(1);
+                out.extend(writer.key);
+                out.push(writer.is_table_wide.into());
+                out.put_unsigned(writer.lifetime.into());
+            }
+        }
+    }
+
+    fn read(r: &mut Reader<'_>) -> Result<Self> {
+        if r.flag()? {
+            return Ok(Self::Writer(WriterTerms { key: r.array()?, is_table_wide: r.flag()?, lifetime: r.number()? }));
+        }
+        let view = ViewTerms {
+            name: r.text()?.to_owned(),
+            fields: option(r, |r| r.list(|r| r.number().map(ColumnId)))?,
+            times: r.signed()?..r.signed()?,
+            resolution: option(r, Reader::number)?,
+            opens: Opens(r.byte()?),
+        };
+        require(Opens::ALL.has(view.opens) && !view.times.is_empty(), "view").map(|()| Self::View(view))
+    }
+}
+
+impl Fact {
+    fn write(&self, out: &mut Vec<u8>) {
+        let mut start = |kind: u8, holder: Option<&u32>| {
+            out.push(kind);
+            holder.into_iter().for_each(|&holder| out.put_unsigned(holder.into()));
+        };
+        match self {
+            Self::Definition(definition) => {
+                start(0, None);
+                out.put_bytes(definition);
+            }
+            Self::Streams { ids, salt, tags } => {
+                start(1, None);
+                put_streams(out, ids);
+                out.extend(salt);
+                out.put_bytes(tags);
+            }
+            Self::Resolution { every, zone, grace } => {
+                start(2, None);
+                out.put_bytes(every.as_bytes());
+                out.put_bytes(zone.as_bytes());
+                out.put_unsigned((*grace).into());
+            }
+            Self::Holder { salt, terms, filter } => {
+                start(3, None);
+                out.extend(salt);
+                terms.write(out);
+                out.put_bytes(filter);
+            }
+            Self::Grant { holder, grantee, is_granted } => {
+                start(4, Some(holder));
+                out.extend([u8::from(*is_granted), matches!(grantee, Grantee::Group(_)).into()]);
+                match grantee {
+                    Grantee::Key(key) => out.extend(key),
+                    Grantee::Group(name) => out.put_bytes(name.as_bytes()),
+                }
+            }
+            Self::Members { group, version, keys } => {
+                start(5, None);
+                out.put_bytes(group.as_bytes());
+                out.put_unsigned(*version);
+                out.put_list(keys, |out, key| out.extend(key));
+            }
+            Self::Expiry { holder, time } => {
+                start(6, Some(holder));
+                out.put_signed(*time);
+            }
+            Self::End { holder } => start(7, Some(holder)),
+            Self::Rotation { salt, holders, streams } => {
+                start(8, None);
+                out.extend(salt);
+                out.put_list(holders, |out, &holder| out.put_unsigned(holder.into()));
+                put_option(out, streams.as_deref(), put_streams);
+            }
+            Self::Token { holder, streams, hash } => {
+                start(9, Some(holder));
+                put_streams(out, streams);
+                out.extend(hash);
+            }
+            Self::Keys { holder, recipient, sealed } => {
+                start(10, Some(holder));
+                out.extend(recipient);
+                out.put_bytes(sealed);
+            }
+        }
+    }
+
+    fn read(r: &mut Reader<'_>) -> Result<Self> {
+        Ok(match r.byte()? {
+            0 => Self::Definition(r.bytes()?.to_vec()),
+            1 => Self::Streams { ids: streams(r)?, salt: r.array()?, tags: r.bytes()?.to_vec() },
+            2 => Self::Resolution { every: r.text()?.to_owned(), zone: r.text()?.to_owned(), grace: r.number()? },
+            3 => Self::Holder { salt: r.array()?, terms: Terms::read(r)?, filter: r.bytes()?.to_vec() },
+            4 => Self::Grant {
+                holder: r.number()?,
+                is_granted: r.flag()?,
+                grantee: if r.flag()? { Grantee::Group(r.text()?.to_owned()) } else { Grantee::Key(r.array()?) },
+            },
+            5 => Self::Members { group: r.text()?.to_owned(), version: r.unsigned()?, keys: r.list(Reader::array)? },
+            6 => Self::Expiry { holder: r.number()?, time: r.signed()? },
+            7 => Self::End { holder: r.number()? },
+            8 => Self::Rotation { salt: r.array()?, holders: r.list(Reader::number)?, streams: option(r, streams)? },
+            9 => Self::Token { holder: r.number()?, streams: streams(r)?, hash: r.array()? },
+            10 => Self::Keys { holder: r.number()?, recipient: r.array()?, sealed: r.bytes()?.to_vec() },
+            _ => return Err(FormatError::Invalid("kind of fact")),
+        })
+    }
+}
+
+/// An entry, with its facts still encoded so that its signature can be checked first.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry<'a> {
+    /// The hash of the entry before, or the table's id.
+    pub previous: Hash,
+    /// The writer's number; 0 for the owner.
+    pub signer: u32,
+    /// By the signer's clock, in microseconds since 1970.
+    pub time: i64,
+    /// All bytes before the signature.
+    pub signed: &'a [u8],
+    /// The signature.
+    pub signature: &'a [u8; SIGNATURE_BYTES],
+    facts: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    /// The bytes to sign. The entry is these and then the signature.
+    pub fn unsigned(previous: Hash, signer: u32, time: i64, facts: &[Fact]) -> Vec<u8> {
+        let mut out = codec::versioned();
+        out.extend(previous);
+        out.put_unsigned(signer.into());
+        out.put_signed(time);
+        facts.iter().for_each(|fact| fact.write(&mut out));
+        out
+    }
+
+    /// Splits a stored entry.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self> {
+        let (signed, signature) = bytes.split_last_chunk().ok_or(FormatError::Truncated)?;
+        let mut r = Reader::versioned(signed)?;
+        Ok(Self { previous: r.array()?, signer: r.number()?, time: r.signed()?, signed, signature, facts: r.rest() })
+    }
+
+    /// Its facts. Stop at the first error.
+    pub fn facts(&self) -> impl Iterator<Item = Result<Fact>> + use<'a> {
+        let mut reader = Reader::new(self.facts);
+        std::iter::from_fn(move || (!reader.rest().is_empty()).then(|| Fact::read(&mut reader)))
+    }
+}
