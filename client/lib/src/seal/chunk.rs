@@ -29,10 +29,14 @@ const RAW_FLOATS: u8 = 0xfe;
 const PCO_FLOATS: u8 = 0xff;
 const POWERS_OF_TEN: [f64; 10] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9];
 
-fn put_pco<T: pco::data_types::Number>(out: &mut Vec<u8>, values: &[T], delta: DeltaSpec) -> crate::Result<()> {
-    // Higher levels and automatic choices take ten times as long on a record's few values.
-    let config =
-        ChunkConfig::default().with_compression_level(2).with_mode_spec(ModeSpec::Classic).with_delta_spec(delta);
+fn put_pco<T: pco::data_types::Number>(out: &mut Vec<u8>, values: &[T]) -> crate::Result<()> {
+    // On a record's few hundred values, the default level and an automatic delta each take up to four
+    // times as long and seldom save a tenth. The automatic mode costs less and can save two thirds:
+    // it finds times in whole milliseconds, float4s, and decimals with rounding noise.
+    let config = ChunkConfig::default()
+        .with_compression_level(2)
+        .with_mode_spec(ModeSpec::Auto)
+        .with_delta_spec(DeltaSpec::TryConsecutive(1));
     let compressed = pco::standalone::simple_compress(values, &config);
     out.put_bytes(&compressed.map_err(|cause| Error::new(ErrorKind::Local, format!("cannot compress: {cause}")))?);
     Ok(())
@@ -57,7 +61,7 @@ fn put_integers(out: &mut Vec<u8>, values: &[i64]) -> crate::Result<()> {
         std::iter::once(first).chain(steps()).for_each(|step| out.put_signed(step));
     } else {
         out.push(PCO);
-        put_pco(out, values, DeltaSpec::TryConsecutive(1))?;
+        put_pco(out, values)?;
     }
     Ok(())
 }
@@ -116,7 +120,7 @@ fn put_floats(out: &mut Vec<u8>, bits: &[i64]) -> crate::Result<()> {
     } else {
         out.push(PCO_FLOATS);
         let floats: Vec<f64> = bits.iter().map(|&word| f64::from_bits(word as u64)).collect();
-        put_pco(out, &floats, DeltaSpec::TryConsecutive(1))
+        put_pco(out, &floats)
     }
 }
 
@@ -247,6 +251,19 @@ mod tests {
             expected.extend(&series, rows.clone());
             assert_eq!((&decoded.words, &decoded.text), (&expected.words, &expected.text));
             assert!((0..rows.len()).all(|row| decoded.is_null(row) == expected.is_null(row)));
+        }
+    }
+
+    #[test]
+    fn floats_with_few_real_digits_are_small_and_exact() {
+        let (mut rng, mut plain) = (StdRng::seed_from_u64(6), Vec::new());
+        let styles: [fn(f64) -> f64; 2] = [|x| f64::from(x as f32), |x| (x * 1e3).round() * 1e-3];
+        for style in styles {
+            let mut series = Series::new(Kind::Float8);
+            (0..500).for_each(|_| series.push(&Value::Float(style(rng.random_range(80.0..81.0)))));
+            encode(&series, 0..500, &mut plain).unwrap();
+            assert!(plain.len() < 500 * 3, "{} bytes", plain.len());
+            assert_eq!(decode(Kind::Float8, &plain).unwrap().words, series.words);
         }
     }
 
