@@ -1,11 +1,12 @@
 //! `timecrypt export`
 
-use timecrypt::{Order, Role};
+use timecrypt::{Column, Kind, Order, Role};
 
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer};
 use crate::selection::{Filter, pick};
+use crate::terminal::{note, shell_word};
 
 #[derive(clap::Args)]
 pub struct Export {
@@ -44,6 +45,19 @@ impl Export {
             fields.iter().enumerate().for_each(|(index, field)| line.push_value(&row.field(index), field.kind));
             printer.row(&mut line)?;
         }
-        printer.finish()
+        printer.finish()?;
+        let flags = import_flags(&tags, &fields);
+        if self.format == Format::Csv && !flags.is_empty() {
+            note(format!("to copy this into a new table with the same columns, import it with {}", flags.join(" ")));
+        }
+        Ok(())
     }
+}
+
+/// What CSV does not record: the tags, and the kinds that import does not choose by default.
+fn import_flags(tags: &[Column], fields: &[Column]) -> Vec<String> {
+    let usual = |column: &Column| column.kind == if column.role == Role::Tag { Kind::Text } else { Kind::Float8 };
+    let kind = |column: &Column| format!("--type={}", shell_word(&format!("{}={}", column.name, column.kind)));
+    let kinds = tags.iter().chain(fields).filter(|column| !usual(column)).map(kind);
+    tags.iter().map(|tag| format!("--tag={}", shell_word(&tag.name))).chain(kinds).collect()
 }

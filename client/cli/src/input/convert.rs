@@ -1,7 +1,6 @@
 //! The second pass: turns a row into a time and values, or says what is wrong with it.
 
 use std::borrow::Cow;
-use std::hash::{BuildHasher, Hash, Hasher};
 
 use indicatif::ProgressBar;
 use timecrypt::{Kind, Value};
@@ -11,7 +10,7 @@ use super::format::layout::Layout;
 use super::format::rows::{Cell, Form, Row, Step};
 use super::format::source::Source;
 use super::infer::Tally;
-use super::infer::extent::Extent;
+use super::infer::extent::{Extent, stream_of};
 use super::infer::folds::Folds;
 use super::infer::plan::{Column, Plan, doubtful_mark};
 use super::infer::time::TimeColumns;
@@ -141,12 +140,9 @@ impl<'a> Converter<'a> {
         Ok(time)
     }
 
-    /// A hash of the row's tags, which is close enough to a stream's identity for estimates and order.
     #[inline]
     fn stream(&self, row: &Row) -> u64 {
-        let mut hasher = foldhash::quality::FixedState::default().build_hasher();
-        self.plan.tags.iter().for_each(|tag| row.cell(tag.source).text.hash(&mut hasher));
-        hasher.finish()
+        stream_of(row, self.plan.tags.iter().map(|tag| tag.source))
     }
 
     #[inline]

@@ -1,12 +1,15 @@
 //! The first pass over a file.
 
+use foldhash::HashSet;
 use indicatif::ProgressBar;
+use timecrypt::limits;
 
 use super::format::encoding;
 use super::format::layout::{Layout, SAMPLE_ROWS};
 use super::format::rows::{Form, Row, Step, Syntax};
 use super::format::source::Source;
 use super::infer::column::ColumnSurvey;
+use super::infer::extent::stream_of;
 use super::infer::plan::{self, Plan, Planner, Stored};
 use super::infer::time::{self, Candidate, TimeColumns, TimeSurvey};
 use super::options::ReadOptions;
@@ -21,6 +24,8 @@ pub struct Survey {
     pub time: TimeColumns,
     pub times: TimeSurvey,
     columns: Vec<ColumnSurvey>,
+    /// The tags among the columns of the first rows.
+    tags: Vec<usize>,
     /// Every cell is in quotes, so `""` is the file's only way to write NULL.
     pub all_quoted: bool,
     pub notes: Vec<String>,
@@ -92,14 +97,20 @@ impl Survey {
         if !repeated.is_empty() {
             notes.push(format!("the header repeats names; the later columns are called {repeated}"));
         }
+        let is_tag = |column: &usize| {
+            let wish = &wishes[*column];
+            !wish.skip && !time.0.contains(column) && (wish.tag || stored.tags.iter().any(|(tag, _)| *tag == wish.name))
+        };
+        let tags = (0..wishes.len()).filter(is_tag).collect();
         let (names, times) = (data.names().to_vec(), TimeSurvey::default());
-        Ok(Some(Self { layout, names, time, times, columns: Vec::new(), all_quoted: true, notes }))
+        Ok(Some(Self { layout, names, time, times, columns: Vec::new(), tags, all_quoted: true, notes }))
     }
 
     /// Surveys every row. Returns false if the file was taken for UTF-8 and proves not to be.
     fn read(&mut self, source: &Source, options: &ReadOptions, progress: &ProgressBar) -> Result<bool> {
         let mut data = self.layout.read(source.read(progress)?);
         let (mut joined, told) = (String::new(), options.time_format.is_some());
+        let mut streams = HashSet::default();
         while data.advance()? == Step::Row {
             if data.damaged() && self.layout.encoding.is_none() {
                 return Ok(false);
@@ -108,6 +119,10 @@ impl Survey {
             let row = data.row();
             if row.fault().is_none() && (told || self.times.add(row.line, self.time.text(&row, &mut joined))) {
                 self.add(&row, data.names(), options);
+                // The spool would refuse too, but only after a second pass and with a buffer for each stream.
+                if streams.insert(stream_of(&row, self.tags.iter().copied())) && streams.len() > limits::STREAMS {
+                    return Err(self.too_many_streams().at(format_args!("line {}", row.line)));
+                }
             }
         }
         self.learn_names(data.names());
@@ -115,6 +130,12 @@ impl Survey {
             self.notes.push(format!("left out {} of the header", counted(data.repeated_headers, "repetition")));
         }
         Ok(true)
+    }
+
+    fn too_many_streams(&self) -> Error {
+        let tags = listed(self.tags.iter().map(|&column| &self.names[column]));
+        Error::failed(format!("the tags {tags} pass the limit of {}", counted(limits::STREAMS as u64, "stream")))
+            .hint("A column that differs in most rows is better as a field, without --tag.")
     }
 
     /// Takes in the cells of a row, other than its time.

@@ -150,7 +150,10 @@ fn missing_and_short_headers() {
     gives(rows, "--columns time,città,temp", &ROWS);
     gives(format!("città,temp\n{rows}"), "", &ROWS);
     gives("time,v\n1,2024-01-01,5\n", "--skip column1", &["v:float8", "2024-01-01T00:00:00Z 5"]);
-    stops(format!("time,città\n{rows}"), "", &["2 names", "3 cells", "--columns"]);
+    stops(format!("time,città\n{rows}"), "", &["2 names", "3 cells", "--columns time,città,column3"]);
+    stops(format!("day,città\n{rows}"), "", &["--columns day,città,column3"]);
+    gives("time,v\na,2024-01-01,5\n", "", &["column1:text v:float8", "2024-01-01T00:00:00Z \"a\" 5"]);
+    gives("host,time\na,2024-01-01,5\n", "", &["host:text column3:float8", "2024-01-01T00:00:00Z \"a\" 5"]);
     stops("time,v\n2024-01-01,12,5\n", "", &["12,5 is one number"]);
     stops("", "", &["empty"]);
     gives("time,v\n", "", &[]);
@@ -307,6 +310,8 @@ fn limits_are_refused_by_name() {
     stops(wide(401), "", &["401 fields", "limit is 400"]);
     stops(wide(MAX_COLUMNS), "", &["line 1", "limit of 16384"]);
     stops(column(',', &[&"x".repeat(MAX_ROW)]), "", &["line 2", "16 MiB"]);
+    let ids: String = (0..=timecrypt::limits::STREAMS).map(|id| format!("2024-01-01,{id}\n")).collect();
+    stops(format!("time,id\n{ids}"), "--tag id", &["line 1000002", "\"id\"", "1,000,000 streams"]);
 }
 
 #[test]

@@ -29,6 +29,21 @@ fn every_value_comes_back_and_imports_again() {
 }
 
 #[test]
+fn it_names_the_flags_that_make_an_equal_table() {
+    let user = User::new();
+    user.pipe(
+        "time,id,h,n,code,v\n2024-01-01,7,x,1,10,2\n",
+        "import t - --tag id --tag h --type id=integer --type n=smallint --type code=text",
+    )
+    .ok();
+    let export = user.run("export t");
+    let (_, flags) = export.err.split_once("import it with ").unwrap();
+    user.pipe(export.ok(), &format!("import copy - {flags}")).ok();
+    assert_eq!(user.run("tables show copy --format csv").ok(), user.run("tables show t --format csv").ok());
+    assert_eq!(user.run("export copy").ok(), export.out);
+}
+
+#[test]
 fn fields_ranges_and_tags_narrow_it() {
     let user = User::new();
     user.pipe(

@@ -162,15 +162,21 @@ impl Grid {
         }
     }
 
-    /// Whether a header that is one name short lacks the first name, as R and pandas write it.
-    pub fn lacks_first_name(&self, header: &Sampled) -> bool {
-        match self.anchor {
-            Some((0, Class::Time)) => !(0..header.cells.len()).any(|column| header.names_a_time(column)),
-            Some((column, Class::Time)) => {
-                let numbered = self.rows[self.first_data..].iter().all(|row| row.class(0) == Class::Number);
-                numbered && header.names_a_time(column - 1)
-            }
-            _ => false,
+    /// The column that a header with one name too few leaves out, if the position of the times shows it.
+    /// It is mostly the first, as R and pandas write it.
+    pub fn unnamed_column(&self, header: &Sampled) -> Option<usize> {
+        const PERIODS: [&str; 10] =
+            ["when", "stamp", "start", "period", "day", "week", "month", "tag", "monat", "jour"];
+        let (time, _) = self.anchor.filter(|(_, class)| *class == Class::Time)?;
+        let names = header.cells.len();
+        if header.names_a_time(time) {
+            (time + 1 == names).then_some(names)
+        } else if time == 0 {
+            let named = (0..names).any(|column| header.names_a_time(column));
+            (!named && !PERIODS.contains(&&*folded(&header.cells[0]))).then_some(0)
+        } else {
+            let numbered = || self.rows[self.first_data..].iter().all(|row| row.class(0) == Class::Number);
+            (header.names_a_time(time - 1) && (time == 1 || numbered())).then_some(0)
         }
     }
 

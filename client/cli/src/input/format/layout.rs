@@ -11,7 +11,7 @@ use super::source::Source;
 use crate::error::{Error, Result};
 use crate::formula;
 use crate::input::options::ReadOptions;
-use crate::terminal::{counted, quoted};
+use crate::terminal::{counted, quoted, shell_word};
 
 /// How much of a file is looked at to find its layout and its time column.
 pub const SAMPLE_ROWS: usize = 1000;
@@ -118,9 +118,12 @@ impl Layout {
         {
             *first = name.into();
         }
-        if self.names.len() + 1 == grid.width && grid.lacks_first_name(header) {
-            self.notes.push("the header is one name short; the first column is taken to be the unnamed one".into());
-            self.names.insert(0, String::new());
+        if self.names.len() + 1 == grid.width
+            && let Some(column) = grid.unnamed_column(header)
+        {
+            self.notes
+                .push(format!("the header is one name short; column {} is taken to be the unnamed one", column + 1));
+            self.names.insert(column, String::new());
         } else if self.names.len() < grid.width {
             let names = counted(self.names.len() as u64, "name");
             let error = Error::failed(format!(
@@ -130,7 +133,9 @@ impl Layout {
             let split = self.syntax == Syntax::Delimited(b',') && grid.may_split_decimals();
             let error =
                 if split { error.detail("If 12,5 is one number, the file needs quotes or semicolons.") } else { error };
-            return Err(error.hint("Name every column with --columns."));
+            let unnamed = (self.names.len()..grid.width).map(|column| format!("column{}", column + 1));
+            let flag = shell_word(&self.names.iter().cloned().chain(unnamed).collect::<Vec<_>>().join(","));
+            return Err(error.hint(format!("Name every column. If the last are the unnamed ones: --columns {flag}")));
         }
         Ok(())
     }

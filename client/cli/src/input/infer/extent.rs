@@ -1,11 +1,22 @@
 //! How many rows and streams a file has and how dense they are, and the window that suits them.
 
+use std::hash::{BuildHasher, Hash, Hasher};
+
 use foldhash::HashMap;
 
+use crate::input::format::rows::Row;
 use crate::input::value::stamp::SECOND;
 
 /// How many steps between a stream's rows are kept to find the usual one.
 const STEPS: usize = 100_000;
+
+/// A hash of a row's tags, which is close enough to a stream's identity for estimates and order.
+#[inline]
+pub fn stream_of(row: &Row, tags: impl Iterator<Item = usize>) -> u64 {
+    let mut hasher = foldhash::quality::FixedState::default().build_hasher();
+    tags.for_each(|column| row.cell(column).text.hash(&mut hasher));
+    hasher.finish()
+}
 
 #[derive(Debug, Default)]
 pub struct Extent {
