@@ -8,5 +8,6 @@ cd "$ROOT"
 
 shellcheck --external-sources scripts/*.sh .ci/run
 cargo fmt --all --check
-cargo clippy "${WORKSPACE[@]}" --all-targets -- -D warnings
-RUSTDOCFLAGS='-D warnings' cargo doc --locked --quiet --no-deps --package timecrypt --package timecrypt-core
+# With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
+cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings
+RUSTDOCFLAGS='-D warnings' cargo doc --release --quiet "${WORKSPACE[@]}" --lib --no-deps
