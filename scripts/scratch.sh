@@ -5,8 +5,6 @@
 . "$ROOT/scripts/cluster.sh"
 
 SCRATCH=$DEV/scratch-$$
-# shellcheck disable=SC2034
-GATEWAY_SETTING="shared_preload_libraries = 'timescaledb, timecrypt_fdw'"
 # Journals go on tmpfs, and these should not outlive the run.
 XDG_RUNTIME_DIR=$(mktemp -d -p /dev/shm 2>/dev/null || mktemp -d)
 export XDG_RUNTIME_DIR
@@ -31,4 +29,21 @@ scratch_cluster() {
   shift 2
   cluster_create "$folder" "timescaledb.license = '$licence'" "$@"
   cluster_start "$folder"
+}
+
+# Starts a store and a gateway with the edition $1, and tells testkit where they are. Further
+# arguments are lines for the postgresql.conf of both.
+start_servers() {
+  scratch_cluster store "$@"
+  # Tests and benchmarks compact when they mean to. The test of the worker turns it on while the others wait.
+  scratch_cluster gateway "$@" "shared_preload_libraries = 'timescaledb, timecrypt_fdw'" \
+    "timecrypt.maintenance_interval = 0"
+  TIMECRYPT_TEST_STORE=$(cluster_url "$SCRATCH/store")
+  TIMECRYPT_TEST_GATEWAY=$(cluster_url "$SCRATCH/gateway")
+  export TIMECRYPT_TEST_STORE TIMECRYPT_TEST_GATEWAY TIMECRYPT_TEST_BIN=$BIN TIMECRYPT_TEST_STORE_FOLDER=$SCRATCH/store
+}
+
+remove_servers() {
+  cluster_remove "$SCRATCH/gateway"
+  cluster_remove "$SCRATCH/store"
 }

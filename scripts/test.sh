@@ -37,28 +37,21 @@ make_certificate() {
 }
 
 make_certificate
+export TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
 # Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.
 settings=("fsync = off" "max_connections = 300" "timescaledb.max_background_workers = 0" "ssl = on"
   "ssl_cert_file = '$SCRATCH/tls/certificate'" "ssl_key_file = '$SCRATCH/tls/key'")
 
 for edition in ${EDITIONS:-$(editions)}; do
   say "Testing with TimescaleDB's $edition edition"
-  store=$SCRATCH/store-$edition
-  scratch_cluster "store-$edition" "$edition" "${settings[@]}"
-  # Tests compact when they mean to. The test of the worker turns it on while the others wait.
-  scratch_cluster "gateway-$edition" "$edition" "${settings[@]}" "$GATEWAY_SETTING" "timecrypt.maintenance_interval = 0"
-  TIMECRYPT_TEST_STORE=$(cluster_url "$store")
-  TIMECRYPT_TEST_GATEWAY=$(cluster_url "$SCRATCH/gateway-$edition")
-  export TIMECRYPT_TEST_STORE TIMECRYPT_TEST_GATEWAY TIMECRYPT_TEST_BIN=$BIN TIMECRYPT_TEST_STORE_FOLDER=$store \
-    TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
+  start_servers "$edition" "${settings[@]}"
   if [ $# -gt 0 ]; then
     "$@"
   else
-    regress "$store" "$edition"
+    regress "$SCRATCH/store" "$edition"
     cargo test --release "${WORKSPACE[@]}" --no-fail-fast
   fi
-  cluster_remove "$SCRATCH/gateway-$edition"
-  cluster_remove "$store"
+  remove_servers
 done
 has_community_edition ||
   say "SKIPPED: the tests of the Community edition (sql/community_*), because only the Apache edition is installed"

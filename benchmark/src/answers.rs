@@ -1,0 +1,79 @@
+//! Answers from SQL and from the library in one form, so that they can be compared.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use postgres::types::Type;
+use timecrypt::{Query, Table, Value};
+
+use crate::Result;
+
+#[derive(Debug, Clone, PartialEq)]
+enum Cell {
+    Null,
+    /// Microseconds for a time.
+    Whole(i64),
+    Float(f64),
+    Text(String),
+}
+
+#[derive(Debug)]
+pub struct Answer(Vec<Vec<Cell>>);
+
+impl Answer {
+    /// Planning is part of the cost, as it is for a dashboard.
+    pub fn of_sql(connection: &mut postgres::Client, sql: &str) -> Result<Self> {
+        let cell = |row: &postgres::Row, index: usize| -> Result<Cell> {
+            let cell = match *row.columns()[index].type_() {
+                Type::INT8 => row.try_get::<_, Option<_>>(index)?.map(Cell::Whole),
+                Type::FLOAT8 => row.try_get::<_, Option<_>>(index)?.map(Cell::Float),
+                Type::TIMESTAMPTZ => {
+                    let since = row.try_get::<_, SystemTime>(index)?.duration_since(UNIX_EPOCH)?;
+                    Some(Cell::Whole(since.as_micros().try_into()?))
+                }
+                _ => row.try_get::<_, Option<_>>(index)?.map(Cell::Text),
+            };
+            Ok(cell.unwrap_or(Cell::Null))
+        };
+        let cells = |row: &postgres::Row| (0..row.len()).map(|index| cell(row, index)).collect();
+        connection.query_typed(sql, &[])?.iter().map(cells).collect::<Result<_>>().map(Self)
+    }
+
+    /// The columns are the bucket if there is one, the tags, and the statistics.
+    pub fn of_query(table: &Table, query: &Query<'_>) -> Result<Self> {
+        let cell = |value: &Value<'_>| match value {
+            Value::Int(whole) => Cell::Whole(*whole),
+            Value::Text(text) => Cell::Text(text.to_string()),
+            other => other.as_f64().map_or(Cell::Null, Cell::Float),
+        };
+        let cells = |row: &timecrypt::AnswerRow| {
+            let time = row.time.map(|time| Cell::Whole(time.micros()));
+            time.into_iter().chain(row.tags.iter().chain(&row.values).map(cell)).collect()
+        };
+        Ok(Self(table.query(query)?.rows.iter().map(cells).collect()))
+    }
+
+    /// Floats to nine digits, and everything else exactly.
+    #[track_caller]
+    pub fn assert_agrees(&self, expected: &Self) {
+        assert!(!expected.0.is_empty(), "the peer's answer is empty, so there is nothing to compare");
+        assert_eq!(self.0.len(), expected.0.len(), "the answers differ in their number of rows");
+        let agrees = |pair: (&Cell, &Cell)| match pair {
+            (Cell::Float(a), Cell::Float(b)) => (a - b).abs() <= 1e-9 * b.abs(),
+            (a, b) => a == b,
+        };
+        for (row, expected) in self.0.iter().zip(&expected.0) {
+            assert!(row.len() == expected.len() && row.iter().zip(expected).all(agrees), "{row:?} is not {expected:?}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "is not")]
+    fn a_difference_in_the_eighth_digit_is_noticed() {
+        Answer(vec![vec![Cell::Float(1.000_000_1)]]).assert_agrees(&Answer(vec![vec![Cell::Float(1.0)]]));
+    }
+}

@@ -1,0 +1,93 @@
+//! What a suite is given: how much to do, ways to time it, and a place for its rows.
+
+use std::fmt;
+
+use crate::Result;
+use crate::answers::Answer;
+use crate::report::Row;
+use crate::samples::{Samples, Unit, timed};
+
+/// A quick query is repeated this often for each run of its peer, since one hiccup outweighs it.
+const REPEATS: u32 = 5;
+const QUICK_SECONDS: f64 = 0.1;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Effort {
+    /// The share of the full workloads to use. The targets are meant for 1.
+    #[arg(long, default_value_t = 1.0)]
+    pub scale: f64,
+    /// How often each load is timed
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    pub loads: u32,
+    /// How often each query is timed, at least
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    pub queries: u32,
+}
+
+impl fmt::Display for Effort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`--scale {} --loads {} --queries {}`", self.scale, self.loads, self.queries)
+    }
+}
+
+pub struct Bench {
+    effort: Effort,
+    /// The measures that missed their targets.
+    pub missed: Vec<String>,
+}
+
+impl Bench {
+    pub fn new(effort: Effort) -> Self {
+        Self { effort, missed: Vec::new() }
+    }
+
+    pub fn scaled(&self, full: usize) -> usize {
+        ((full as f64 * self.effort.scale) as usize).max(1)
+    }
+
+    /// Repeats a round of loads, and gathers each of its figures. Peers take turns within a round,
+    /// so that a busy spell of the machine slows both.
+    pub fn loads<const N: usize>(
+        &self,
+        units: [Unit; N],
+        mut round: impl FnMut() -> Result<[f64; N]>,
+    ) -> Result<[Samples; N]> {
+        let mut all = units.map(Samples::new);
+        for _ in 0..self.effort.loads {
+            all.iter_mut().zip(round()?).for_each(|(samples, figure)| samples.add(figure));
+        }
+        Ok(all)
+    }
+
+    /// Times a query and its peer in turn, once both have warmed the caches. Every answer is checked.
+    pub fn queries(
+        &self,
+        mut encrypted: impl FnMut() -> Result<Answer>,
+        mut peer: impl FnMut() -> Result<Answer>,
+    ) -> Result<[Samples; 2]> {
+        let expected = peer()?;
+        encrypted()?.assert_agrees(&expected);
+        let mut both = [Unit::Seconds; 2].map(Samples::new);
+        let sides: &mut [&mut dyn FnMut() -> Result<Answer>] = &mut [&mut encrypted, &mut peer];
+        for _ in 0..self.effort.queries {
+            for (query, samples) in sides.iter_mut().zip(&mut both) {
+                for _ in 0..REPEATS {
+                    let (seconds, answer) = timed(&mut **query)?;
+                    answer.assert_agrees(&expected);
+                    samples.add(seconds);
+                    if seconds > QUICK_SECONDS {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(both)
+    }
+
+    pub fn report(&mut self, row: Row) {
+        println!("{row}");
+        if row.is_met() == Some(false) {
+            self.missed.push(row.measure);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The health workload: one patient's sensor at 50 Hz, with two decimals, in windows of 10 seconds.
+
+use std::time::Duration;
+
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use timecrypt::{Column, Kind, TableSpec, Timestamp};
+
+pub const TABLE: &str = "heart";
+pub const COLUMNS: &str = "time timestamptz NOT NULL, patient text, bpm float8";
+pub const PATIENT: &str = "p1";
+pub const POINTS: usize = 10_000_000;
+pub const WINDOW: Duration = Duration::from_secs(10);
+pub const HOURLY: &str = "SELECT time_bucket('1 hour', time), avg(bpm) FROM heart GROUP BY 1 ORDER BY 1";
+
+/// 2025-01-01, and PostgreSQL's epoch of 2000-01-01.
+const START: Timestamp = Timestamp::from_seconds(1_735_689_600);
+const POSTGRES_EPOCH: Timestamp = Timestamp::from_seconds(946_684_800);
+const STEP_MICROS: i64 = 20_000;
+
+pub fn spec() -> TableSpec {
+    let columns = [Column::time("time"), Column::tag("patient", Kind::Text), Column::field("bpm", Kind::Float8)];
+    TableSpec::new(TABLE, columns).window(WINDOW)
+}
+
+/// A wave of an hour and a half, one of a few seconds, and noise. They are the same in every run.
+pub fn points(count: usize) -> Vec<(Timestamp, f64)> {
+    let mut random = StdRng::seed_from_u64(50);
+    let point = |index: i64| {
+        let seconds = (index * STEP_MICROS) as f64 / 1e6;
+        let bpm = 80.0 + 20.0 * (seconds / 860.0).sin() + 3.0 * seconds.sin() + random.random_range(-1.0..1.0);
+        (Timestamp::from_micros(START.micros() + index * STEP_MICROS), (bpm * 100.0).round() / 100.0)
+    };
+    (0..count as i64).map(point).collect()
+}
+
+/// The points in the format of binary COPY.
+pub fn binary(points: &[(Timestamp, f64)]) -> Vec<u8> {
+    let mut out = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0".to_vec();
+    for (time, bpm) in points {
+        out.extend(3_i16.to_be_bytes());
+        for cell in [&(time.micros() - POSTGRES_EPOCH.micros()).to_be_bytes(), PATIENT.as_bytes(), &bpm.to_be_bytes()] {
+            out.extend((cell.len() as i32).to_be_bytes());
+            out.extend(cell);
+        }
+    }
+    out.extend((-1_i16).to_be_bytes());
+    out
+}

@@ -1,0 +1,34 @@
+//! A suite loads a workload beside its peer and reports rows. To add one, write a file and list it here.
+
+mod gateway;
+mod import;
+mod library;
+
+use crate::Result;
+use crate::bench::Bench;
+
+pub struct Suite {
+    pub name: &'static str,
+    pub run: fn(&mut Bench) -> Result,
+}
+
+pub const ALL: &[Suite] = &[
+    Suite { name: "library", run: library::run },
+    Suite { name: "gateway", run: gateway::run },
+    Suite { name: "import", run: import::run },
+];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::Effort;
+
+    /// Each suite asserts that its answers equal its peer's. Targets mean nothing at this size.
+    #[test]
+    fn every_suite_agrees_with_its_peer_on_a_small_workload() {
+        for suite in ALL {
+            let outcome = (suite.run)(&mut Bench::new(Effort { scale: 0.002, loads: 2, queries: 1 }));
+            assert!(outcome.is_ok(), "{}: {outcome:?}", suite.name);
+        }
+    }
+}
