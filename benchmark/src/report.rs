@@ -10,7 +10,7 @@ enum Comparison {
     /// The peer's median over ours, and the least that it should be.
     Gain { peer: Samples, word: &'static str, least: Option<f64> },
     /// Our median over the peer's, and the most that it should be.
-    Cost { peer: Samples, most: f64 },
+    Cost { peer: Samples, most: Option<f64> },
     /// What no sample should reach.
     Bytes(f64),
 }
@@ -31,9 +31,9 @@ impl Row {
         Self::new(measure, encrypted, Comparison::Gain { peer, word: "as fast", least: least.into() })
     }
 
-    /// Should take at most `most` times as long as the peer.
-    pub fn within(measure: &str, [encrypted, peer]: [Samples; 2], most: f64) -> Self {
-        Self::new(measure, encrypted, Comparison::Cost { peer, most })
+    /// Should take at most `most` times as long as the peer, if there is a target.
+    pub fn within(measure: &str, [encrypted, peer]: [Samples; 2], most: impl Into<Option<f64>>) -> Self {
+        Self::new(measure, encrypted, Comparison::Cost { peer, most: most.into() })
     }
 
     pub fn smaller(measure: &str, bytes: [f64; 2]) -> Self {
@@ -49,7 +49,7 @@ impl Row {
     pub fn is_met(&self) -> Option<bool> {
         match &self.comparison {
             Comparison::Gain { peer, least, .. } => least.map(|least| peer.median() >= least * self.encrypted.median()),
-            Comparison::Cost { peer, most } => Some(self.encrypted.median() <= most * peer.median()),
+            Comparison::Cost { peer, most } => most.map(|most| self.encrypted.median() <= most * peer.median()),
             Comparison::Bytes(limit) => Some(self.encrypted.highest() < *limit),
         }
     }
@@ -65,7 +65,8 @@ impl fmt::Display for Row {
                 write!(f, "{peer} | {}× {word} | {target}", rounded(peer.median() / encrypted.median()))
             }
             Comparison::Cost { peer, most } => {
-                write!(f, "{peer} | {}× the time | ≤ {most}×", rounded(encrypted.median() / peer.median()))
+                let target = most.map_or("none".into(), |most| format!("≤ {most}×"));
+                write!(f, "{peer} | {}× the time | {target}", rounded(encrypted.median() / peer.median()))
             }
             Comparison::Bytes(limit) => write!(f, "| | under {}", Samples::one(Unit::Bytes, *limit)),
         }?;

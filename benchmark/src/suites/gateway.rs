@@ -43,10 +43,7 @@ pub fn run(bench: &mut Bench) -> Result {
     ] {
         let scan = format!("SELECT count(*), avg(bpm), min(time), max(time) FROM {TABLE} WHERE {filter}");
         let times = bench.queries(|| Answer::of_sql(&mut sql, &scan), || plain.answer(&scan))?;
-        bench.report(match most {
-            Some(most) => Row::within(measure, times, most),
-            None => Row::faster(measure, times, None),
-        });
+        bench.report(Row::within(measure, times, most));
     }
     Ok(())
 }
