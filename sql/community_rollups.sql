@@ -18,6 +18,13 @@ SELECT read('c', request(1, 0, 768, 1)) OFFSET 2;
 CALL run_job(:coarser);
 SELECT read('c', request(1, 0, 768, 1)) OFFSET 2;
 
+-- A refresh by hand fills a level in one transaction, however many buckets it has.
+SELECT append('c', 2, 1, 1, 400);
+CALL timecrypt.refresh_rollups(id('c'));
+SELECT format('%I.%I', materialization_hypertable_schema, materialization_hypertable_name) AS filled
+FROM timescaledb_information.continuous_aggregates WHERE view_name = 'rollup_1' \gset
+SELECT count(*) > 10, count(DISTINCT xmin::text) FROM :filled WHERE stream = stream(2);
+
 -- Rebuilding leaves one policy for each level, and dropping none.
 SELECT timecrypt.add_columns(id('c'), '{more}', '{t}');
 SELECT count(*) FROM policies;

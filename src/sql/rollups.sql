@@ -155,13 +155,22 @@ END
 $$;
 
 -- A refresh commits, so it cannot be called through EXECUTE, and TimescaleDB's schema has to be
--- written into a procedure's body.
+-- written into a procedure's body. Newer versions commit every ten buckets unless told otherwise,
+-- which on a fine level is hundreds of transactions, most of them empty.
 DO $do$
 BEGIN
     EXECUTE pg_catalog.format(
         'CREATE PROCEDURE timecrypt._refresh_continuous(relation regclass) LANGUAGE plpgsql AS %L',
-        pg_catalog.format('BEGIN CALL %s.refresh_continuous_aggregate(relation, NULL, NULL); END',
-                          timecrypt._timescaledb()));
+        pg_catalog.format($body$
+            BEGIN
+                IF EXISTS (SELECT FROM pg_catalog.pg_proc
+                           WHERE proname = 'refresh_continuous_aggregate' AND 'options' = ANY (proargnames)
+                             AND pronamespace = %1$L::pg_catalog.regnamespace) THEN
+                    CALL %1$s.refresh_continuous_aggregate(relation, NULL, NULL, options => '{"buckets_per_batch": 0}');
+                ELSE
+                    CALL %1$s.refresh_continuous_aggregate(relation, NULL, NULL);
+                END IF;
+            END$body$, timecrypt._timescaledb()));
 END
 $do$;
 
