@@ -1,13 +1,17 @@
 //! Errors, and their SQLSTATEs. `docs/gateway.md` lists them.
 
-use crate::pg::c_text;
-use pgrx::pg_sys;
+use pgrx::PgLogLevel;
+use pgrx::pg_sys::panic::ErrorReport;
+use pgrx::pg_sys::{self, ErrorContextCallback};
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use timecrypt::{Error, ErrorKind};
 
 pub type SqlState = &'static [u8; 5];
 
 /// The store's answer did not verify. The class is this extension's own.
 pub const UNVERIFIED: SqlState = b"TC001";
+pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
 pub const TIME_OUT_OF_RANGE: SqlState = b"22008";
 pub const INVALID_PARAMETER: SqlState = b"22023";
@@ -20,36 +24,52 @@ pub const INVALID_TABLE_DEFINITION: SqlState = b"42P16";
 pub const NOT_IN_PREREQUISITE_STATE: SqlState = b"55000";
 pub const INVALID_OPTION: SqlState = b"HV00D";
 
-/// An error that has not been raised yet. pgrx's own reports cannot carry a new SQLSTATE.
+/// An error that has not been raised yet.
 #[must_use]
-pub struct Report(pg_sys::ErrorData);
+pub struct Report(c_int, ErrorReport);
 
 pub fn report(state: SqlState, message: impl AsRef<str>) -> Report {
-    Report(pg_sys::ErrorData {
-        elevel: pg_sys::PGERROR as i32,
-        sqlerrcode: state.iter().rev().fold(0, |code, character| code << 6 | i32::from(character - b'0')),
-        message: c_text(message.as_ref()),
-        filename: c"timecrypt_fdw".as_ptr(),
-        funcname: c"timecrypt_fdw".as_ptr(),
-        ..Default::default()
-    })
+    let code = state.iter().rev().fold(0, |code, character| code << 6 | c_int::from(character - b'0'));
+    Report(code, ErrorReport::new(code.into(), message.as_ref().to_owned(), "timecrypt_fdw"))
+}
+
+unsafe extern "C-unwind" {
+    fn errcode(code: c_int) -> c_int;
+}
+
+/// PostgreSQL calls this while it finishes an error.
+unsafe extern "C-unwind" fn set_code(code: *mut c_void) {
+    errcode(code.addr() as c_int);
+}
+
+thread_local! {
+    static CALLBACK: Cell<ErrorContextCallback> = Cell::default();
 }
 
 impl Report {
-    pub fn detail(mut self, detail: impl AsRef<str>) -> Self {
-        self.0.detail = c_text(detail.as_ref());
-        self
+    pub fn detail(self, detail: impl AsRef<str>) -> Self {
+        Self(self.0, self.1.set_detail(detail.as_ref().to_owned()))
     }
 
-    pub fn hint(mut self, hint: impl AsRef<str>) -> Self {
-        self.0.hint = c_text(hint.as_ref());
-        self
+    pub fn hint(self, hint: impl AsRef<str>) -> Self {
+        Self(self.0, self.1.set_hint(hint.as_ref().to_owned()))
     }
 
-    pub fn raise(mut self) -> ! {
-        // SAFETY: the strings are palloc'd or static. pgrx turns the error into a panic, which
-        // unwinds to the callback's guard, where the error is thrown on unchanged.
-        unsafe { pg_sys::ThrowErrorData(&mut self.0) };
+    pub fn warn(self) {
+        self.1.report(PgLogLevel::WARNING);
+    }
+
+    /// Unwinds to the guard of the current callback, which throws the error. pgrx knows only
+    /// PostgreSQL's own SQLSTATEs, so a context callback puts this one in.
+    pub fn raise(self) -> ! {
+        let arg = std::ptr::without_provenance_mut(self.0 as usize);
+        // SAFETY: the callback outlives the error. Nothing in this crate catches a panic, and
+        // whatever catches the error takes the callback off the stack again.
+        unsafe {
+            CALLBACK.set(ErrorContextCallback { previous: pg_sys::error_context_stack, callback: Some(set_code), arg });
+            pg_sys::error_context_stack = CALLBACK.with(Cell::as_ptr);
+        }
+        self.1.report(PgLogLevel::ERROR);
         unreachable!("an ERROR does not return")
     }
 }

@@ -113,7 +113,11 @@ pub unsafe extern "C-unwind" fn begin_modify(
     }
 }
 
-#[pg_guard]
+unsafe extern "C-unwind" {
+    fn ExecConstraints(target: *mut ResultRelInfo, slot: *mut TupleTableSlot, estate: *mut EState);
+}
+
+/// It has no guard, so that a violation keeps the names of its table and constraint.
 pub unsafe extern "C-unwind" fn insert(
     estate: *mut EState,
     target: *mut ResultRelInfo,
@@ -122,8 +126,14 @@ pub unsafe extern "C-unwind" fn insert(
 ) -> *mut TupleTableSlot {
     // PostgreSQL leaves a foreign table's constraints to the other side, which here cannot see the row.
     if !(*(*(*target).ri_RelationDesc).rd_att).constr.is_null() {
-        pg_sys::ExecConstraints(target, slot, estate);
+        ExecConstraints(target, slot, estate);
     }
+    spool(estate, target, slot);
+    slot
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn spool(estate: *mut EState, target: *mut ResultRelInfo, slot: *mut TupleTableSlot) {
     let width = (*(*slot).tts_tupleDescriptor).natts;
     if i32::from((*slot).tts_nvalid) < width {
         pg_sys::slot_getsomeattrs_int(slot, width);
@@ -133,5 +143,4 @@ pub unsafe extern "C-unwind" fn insert(
     let outer = pg_sys::MemoryContextSwitchTo((*per_row).ecxt_per_tuple_memory);
     (*(*target).ri_FdwState.cast::<Inserter>()).insert(&*slot);
     pg_sys::MemoryContextSwitchTo(outer);
-    slot
 }

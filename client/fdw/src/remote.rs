@@ -25,12 +25,16 @@ pub struct Remote {
     tables: RefCell<HashMap<(Oid, String), Table>>,
 }
 
-fn is_interrupted() -> bool {
+/// Whether to stop waiting for the store.
+pub fn is_interrupted() -> bool {
+    let flags = [
+        &raw const pg_sys::QueryCancelPending,
+        &raw const pg_sys::ProcDiePending,
+        &raw const pg_sys::ShutdownRequestPending,
+    ];
     // SAFETY: plain flags that signal handlers set.
-    let is_signalled = unsafe {
-        (&raw const pg_sys::QueryCancelPending).read_volatile() | (&raw const pg_sys::ProcDiePending).read_volatile()
-    };
-    is_signalled != 0 || DEADLINE.get().is_some_and(|deadline| Instant::now() > deadline)
+    flags.into_iter().any(|flag| unsafe { flag.read_volatile() } != 0)
+        || DEADLINE.get().is_some_and(|deadline| Instant::now() > deadline)
 }
 
 /// Raises an error if `user` has no mapping.

@@ -53,8 +53,10 @@ impl Declared {
         let is_open = named.iter().any(|(_, settled, _)| settled.is_none());
         let listed: Option<Vec<&str>> =
             pg::option(&options, "tags").map(|tags| tags.split(',').map(str::trim).collect());
+        let is_listed =
+            |attribute: &pg_sys::FormData_pg_attribute| listed.iter().flatten().any(|&tag| tag == attribute.name());
         let is_marked = |attribute: &pg_sys::FormData_pg_attribute| {
-            listed.iter().flatten().any(|&tag| tag == attribute.name())
+            is_listed(attribute)
                 || pg::text(pg_sys::GetComment(relation, pg_sys::RelationRelationId, attribute.attnum.into()))
                     .split(' ')
                     .next()
@@ -87,8 +89,9 @@ impl Declared {
                 .raise()
             });
             let column = settled.unwrap_or_else(|| {
-                let is_tag =
-                    marked.contains(&number) || (marked.is_empty() && listed.is_none() && types::is_text_type(oid));
+                // Telegraf's `tags_as_jsonb` marks a column that can only be a field.
+                let is_tag = (marked.contains(&number) && (kind != Kind::Json || is_listed(attribute)))
+                    || (marked.is_empty() && listed.is_none() && types::is_text_type(oid));
                 let role = if is_tag { Role::Tag } else { Role::Field };
                 let mut column = Column::new(name, kind, if kind == Kind::Time { Role::Time } else { role });
                 column.sql_type = Some(sql_type());

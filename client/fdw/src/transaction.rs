@@ -12,7 +12,7 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
-use timecrypt::{Column, Mark, Snapshot, Spool, WriteOptions};
+use timecrypt::{Column, ErrorKind, Mark, Snapshot, Spool, WriteOptions};
 
 /// A change to the tables of a store.
 pub enum Change {
@@ -56,6 +56,13 @@ struct Transaction {
     kept_snapshots: Vec<Rc<Snapshot>>,
 }
 
+impl Transaction {
+    /// Unless a statement is still filling it, an empty spool goes, and the columns that it had.
+    fn drop_empty_spools(&mut self) {
+        self.pending.retain(|(.., pending)| Rc::strong_count(pending) > 1 || !pending.borrow().commands.is_empty());
+    }
+}
+
 thread_local! {
     static TRANSACTION: RefCell<Transaction> = RefCell::default();
 }
@@ -82,7 +89,8 @@ pub fn drops(remote: &Rc<Remote>, name: &str) -> bool {
 
 /// The rows that this transaction has for a table.
 pub fn pending(relation: Oid, remote: &Rc<Remote>) -> Option<Rc<RefCell<Pending>>> {
-    TRANSACTION.with_borrow(|transaction| {
+    TRANSACTION.with_borrow_mut(|transaction| {
+        transaction.drop_empty_spools();
         transaction
             .pending
             .iter()
@@ -138,7 +146,10 @@ unsafe fn exists(relation: Oid) -> bool {
 
 unsafe fn apply(user: Oid, change: Change) {
     match change {
-        Change::Drop(remote, name) => remote.client.drop_table(&name).or_raise(),
+        Change::Drop(remote, name) => match remote.client.drop_table(&name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            dropped => dropped.or_raise(),
+        },
         Change::Create(relation) if exists(relation) => {
             let remote = Remote::of((*pg_sys::GetForeignTable(relation)).serverid, user);
             let spooled =
@@ -157,6 +168,7 @@ unsafe fn apply(user: Oid, change: Change) {
 unsafe fn commit() {
     release_snapshots();
     let (changes, pending) = TRANSACTION.with_borrow_mut(|transaction| {
+        transaction.drop_empty_spools();
         (
             std::mem::take(&mut transaction.changes),
             transaction.pending.iter().map(|(.., pending)| pending.clone()).collect::<Vec<_>>(),
@@ -199,6 +211,7 @@ unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *m
     match event {
         XactEvent::XACT_EVENT_PRE_COMMIT => commit(),
         XactEvent::XACT_EVENT_PRE_PREPARE => {
+            TRANSACTION.with_borrow_mut(Transaction::drop_empty_spools);
             if TRANSACTION.with_borrow(|transaction| !transaction.changes.is_empty() || !transaction.pending.is_empty())
             {
                 report(error::NOT_SUPPORTED, "cannot PREPARE a transaction that has changed encrypted tables").raise();
@@ -239,10 +252,6 @@ unsafe extern "C-unwind" fn on_subtransaction(
             }
             pending.commands.truncate(kept);
         }
-        // Unless a statement is still filling it, an empty spool goes, and the columns that it had.
-        transaction
-            .pending
-            .retain(|(.., pending)| Rc::strong_count(pending) > 1 || !pending.borrow().commands.is_empty());
     });
 }
 

@@ -11,7 +11,7 @@ use pgrx::pg_sys::{Datum, Oid};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use timecrypt::{Due, ErrorKind};
 
 static INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(30);
@@ -57,24 +57,33 @@ unsafe fn databases() -> Vec<Oid> {
 pub unsafe extern "C-unwind" fn timecrypt_launcher(_argument: Datum) {
     BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGHUP | SignalWakeFlags::SIGTERM);
     BackgroundWorker::connect_worker_to_spi(None, None);
-    while BackgroundWorker::wait_latch(Some(Duration::from_secs(if INTERVAL.get() > 0 {
-        INTERVAL.get() as u64
-    } else {
-        3600
-    }))) {
+    let mut last_round = Instant::now();
+    // Waiting for a worker resets the latch, so the signals are looked at before each wait.
+    while !remote::is_interrupted() {
+        check_for_interrupts!();
         if BackgroundWorker::sighup_received() {
             pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
         }
-        for database in if INTERVAL.get() > 0 { BackgroundWorker::transaction(|| databases()) } else { Vec::new() } {
-            let worker = builder("timecrypt maintenance", "timecrypt_worker")
-                .set_argument(database.into_datum())
-                .set_notify_pid(pg_sys::MyProcPid);
-            match worker.load_dynamic() {
-                Ok(worker) => drop(worker.wait_for_shutdown()),
-                Err(_) => {
-                    warning!("no background worker is free for timecrypt's maintenance; raise max_worker_processes")
-                }
-            }
+        let interval = (INTERVAL.get() > 0).then(|| Duration::from_secs(INTERVAL.get() as u64));
+        let rest = interval.map(|interval| interval.saturating_sub(last_round.elapsed()));
+        if rest == Some(Duration::ZERO) {
+            round();
+            last_round = Instant::now();
+        } else if !BackgroundWorker::wait_latch(rest.map(|rest| rest + Duration::from_millis(1))) {
+            break;
+        }
+    }
+}
+
+unsafe fn round() {
+    for database in BackgroundWorker::transaction(|| databases()).into_iter().take_while(|_| !remote::is_interrupted())
+    {
+        let worker = builder("timecrypt maintenance", "timecrypt_worker")
+            .set_argument(database.into_datum())
+            .set_notify_pid(pg_sys::MyProcPid);
+        match worker.load_dynamic() {
+            Ok(worker) => drop(worker.wait_for_shutdown()),
+            Err(_) => warning!("no background worker is free for timecrypt's maintenance; raise max_worker_processes"),
         }
     }
 }
@@ -103,8 +112,8 @@ unsafe fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
 #[pg_guard]
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn timecrypt_worker(database: Datum) {
-    // The default handler for SIGTERM ends the process at once, wherever it waits.
-    pg_sys::BackgroundWorkerUnblockSignals();
+    // The default handler for SIGTERM would run the exit code inside the handler, perhaps within malloc.
+    BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGTERM);
     pg_sys::BackgroundWorkerInitializeConnectionByOid(Oid::from(database.value() as u32), Oid::INVALID, 0);
     for (settings, names) in BackgroundWorker::transaction(|| tables()) {
         let remote = Remote::open(&settings);
@@ -112,6 +121,9 @@ pub unsafe extern "C-unwind" fn timecrypt_worker(database: Datum) {
             let maintained =
                 remote.as_ref().map_err(Clone::clone).and_then(|remote| remote.client.table(&name)?.maintain());
             check_for_interrupts!();
+            if remote::is_interrupted() {
+                return;
+            }
             // A mapping may be of an identity that only reads the table, or has nothing to do with it.
             if let Some(error) =
                 maintained.err().filter(|error| !matches!(error.kind(), ErrorKind::NotGranted | ErrorKind::NotFound))

@@ -20,10 +20,10 @@ unsafe fn changed(relation: Oid) {
     transaction::record(Change::Alter(relation));
 }
 
-pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) {
-    let relation = encrypted_table(statement.relation);
+pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> bool {
+    let Some(relation) = encrypted_table(statement.relation) else { return false };
     let mut adds_columns = false;
-    for command in pg::items::<pg_sys::AlterTableCmd>(statement.cmds).into_iter().filter(|_| relation.is_some()) {
+    for command in pg::items::<pg_sys::AlterTableCmd>(statement.cmds) {
         match (*command).subtype {
             AlterTableType::AT_AddColumn => {
                 // The rows that exist would have to get the value, and would show NULL.
@@ -42,16 +42,18 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) {
             AlterTableType::AT_AlterColumnType => {
                 refuse("change the type of a column", "Add a new column, or cast it in a view.")
             }
-            AlterTableType::AT_SetRelOptions => refuse("set storage parameters", super::timescale::HINT),
             _ => {}
         }
     }
     run(std::ptr::from_mut(statement).cast());
-    relation.filter(|_| adds_columns).into_iter().for_each(|relation| changed(relation));
+    if adds_columns {
+        changed(relation);
+    }
+    true
 }
 
 /// A comment can make a column a tag, until its first write.
-pub unsafe fn comment(statement: &mut pg_sys::CommentStmt, run: Run<'_>) {
+pub unsafe fn comment(statement: &mut pg_sys::CommentStmt, run: Run<'_>) -> bool {
     let name = pg::node::<pg_sys::List>(statement.object).map(|name| pg::items::<Node>(name)).unwrap_or_default();
     let table = |name: &[*mut Node]| encrypted_table(pg_sys::makeRangeVarFromNameList(pg::list(name.iter().copied())));
     match (statement.objtype, &name[..]) {
@@ -66,10 +68,17 @@ pub unsafe fn comment(statement: &mut pg_sys::CommentStmt, run: Run<'_>) {
                 // Plans depend on roles. The store learns of a draft's role at the latest with its
                 // first value, so a comment does not need the store, and a dump restores without it.
                 pg_sys::CacheInvalidateRelcacheByRelid(relation);
+            } else if pg::text(statement.comment) == "tag" {
+                // Telegraf's schema is "public" unless it is told otherwise.
+                let table = pg::text(pg_sys::NameListToString(pg::list(name.iter().copied())));
+                report(error::WARNING, format!("{table} is not an encrypted table, and keeps its rows in plaintext"))
+                    .hint("In Telegraf, set schema = \"encrypted\".")
+                    .warn();
             }
         }
-        _ => run(std::ptr::from_mut(statement).cast()),
+        _ => return false,
     }
+    true
 }
 
 pub unsafe fn refuse_renamed_column(statement: *mut Node) {

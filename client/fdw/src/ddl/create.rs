@@ -6,7 +6,9 @@ use crate::remote::Remote;
 use crate::shape::{Declared, Shape};
 use crate::transaction::{self, Change};
 use crate::{options, pg};
-use pgrx::pg_sys::{self, ConstrType, CreateStmt, Node, RangeVar};
+use pgrx::Spi;
+use pgrx::pg_sys::{self, ConstrType, CreateStmt, Node, Oid, RangeVar};
+use timecrypt::Table;
 
 unsafe fn server_for(name: *const RangeVar) -> Option<String> {
     let is_temporary = (*name).relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP;
@@ -71,8 +73,16 @@ unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
     )
 }
 
-pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) {
-    let Some(server) = server_for(statement.relation) else { return run(std::ptr::from_mut(statement).cast()) };
+/// Another table of the same owner, in an encrypted schema, with the same name in the store. Dropping
+/// either would take the rows of both.
+fn namesake(relation: Oid, declared: &Declared) -> Option<String> {
+    let arguments = [relation.into(), declared.spec.name.as_str().into()];
+    Spi::get_one_with_args("SELECT timecrypt._namesake($1, $2)", &arguments)
+        .unwrap_or_else(|cause| pgrx::error!("cannot list the encrypted tables: {cause}"))
+}
+
+pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
+    let Some(server) = server_for(statement.relation) else { return false };
     check_form(statement);
     let foreign = pg::new_node::<pg_sys::CreateForeignTableStmt>();
     foreign.base = CreateStmt { type_: foreign.base.type_, options: std::ptr::null_mut(), ..*pg::copy(statement) };
@@ -83,7 +93,7 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) {
     let existed = encrypted_table(name).is_some();
     run(std::ptr::from_mut(foreign).cast());
     pg_sys::CommandCounterIncrement();
-    let Some(relation) = encrypted_table(name).filter(|_| !existed) else { return };
+    let Some(relation) = encrypted_table(name).filter(|_| !existed) else { return true };
 
     let declared = Declared::load(relation, |_| None);
     let options = pg::options((*pg_sys::GetForeignTable(relation)).options);
@@ -93,6 +103,12 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) {
     {
         report(b"42703", format!("timecrypt.tags names \"{tag}\", which is not a column")).raise();
     }
+    if let Some(other) = namesake(relation, &declared) {
+        report(error::DUPLICATE_TABLE, format!("encrypted table \"{}\" already exists", declared.spec.name))
+            .detail(format!("It is shown as {other}."))
+            .hint("Give the new table another name in the store, with WITH (timecrypt.table_name = '...').")
+            .raise();
+    }
     let remote = Remote::of(declared.server, pg::current_user());
     remote.client.unstored_table(&declared.spec).or_raise();
     let stored = if transaction::drops(&remote, &declared.spec.name) {
@@ -100,10 +116,13 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) {
     } else {
         remote.client.table_if_exists(&declared.spec.name).or_raise()
     };
+    // An empty one may be left from a transaction that failed between the store's commit and its own.
+    let is_left_over = |table: &Table| {
+        table.streams().is_empty() && (table.window(), table.epoch()) == (declared.spec.window, declared.spec.epoch)
+    };
     match stored {
         None => transaction::record(Change::Create(relation)),
-        // An empty one may be left from a transaction that failed between the store's commit and its own.
-        Some(table) if statement.if_not_exists || table.streams().is_empty() => {
+        Some(table) if statement.if_not_exists || is_left_over(&table) => {
             pgrx::notice!("encrypted table \"{}\" is already in the store, attaching it", declared.spec.name);
             Shape::load(relation, pg::current_user());
             transaction::record(Change::Alter(relation));
@@ -115,6 +134,7 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) {
         .hint("Attach it with IMPORT FOREIGN SCHEMA or CREATE TABLE IF NOT EXISTS.")
         .raise(),
     }
+    true
 }
 
 /// Stops CREATE TABLE AS before it writes anything, also under EXPLAIN ANALYZE, which fires no event trigger.

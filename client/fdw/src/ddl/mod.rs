@@ -10,6 +10,7 @@ pub use import::import_schema;
 use crate::remote::{Remote, is_encrypted};
 use crate::transaction::{self, Change};
 use crate::{pg, shape};
+use pgrx::pg_sys::panic::pgrx_extern_c_guard;
 use pgrx::pg_sys::{Node, ObjectType, Oid, PlannedStmt, RangeVar};
 use pgrx::prelude::*;
 use std::ffi::c_char;
@@ -17,7 +18,8 @@ use std::sync::OnceLock;
 
 static PREVIOUS: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 
-/// Runs a statement in place of the user's.
+/// Runs a statement in place of the user's. A function that takes one says whether it has dealt
+/// with the statement.
 type Run<'a> = &'a mut dyn FnMut(*mut Node);
 
 /// The server of an encrypted schema.
@@ -36,7 +38,7 @@ unsafe fn encrypted_table(name: *const RangeVar) -> Option<Oid> {
 }
 
 /// DROP TABLE in an encrypted schema drops the data too. DROP FOREIGN TABLE never does.
-unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) {
+unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) -> bool {
     let (mut encrypted, mut others, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for name in pg::items::<pg_sys::List>(statement.objects) {
         let table = encrypted_table(pg_sys::makeRangeVarFromNameList(name));
@@ -50,6 +52,9 @@ unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) {
         }
         encrypted.push(name);
     }
+    if encrypted.is_empty() {
+        return false;
+    }
     for (names, kind) in [(encrypted, ObjectType::OBJECT_FOREIGN_TABLE), (others, ObjectType::OBJECT_TABLE)] {
         if !names.is_empty() {
             let part = pg::copy(statement);
@@ -58,6 +63,7 @@ unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) {
         }
     }
     changes.into_iter().for_each(transaction::record);
+    true
 }
 
 /// PostgreSQL copies from a foreign table only through a query.
@@ -75,27 +81,61 @@ unsafe fn copy_out(statement: &pg_sys::CopyStmt, relation: Oid) -> *mut Node {
     copy.cast()
 }
 
-unsafe fn translate(statement: *mut Node, run: Run<'_>) {
-    if let Some(create) = pg::node(statement) {
-        create::table(create, run);
+/// Gives the statement that is still to be run.
+unsafe fn translate(statement: *mut Node, run: Run<'_>) -> Option<*mut Node> {
+    let is_done = if let Some(create) = pg::node(statement) {
+        create::table(create, run)
     } else if let Some(drop) =
         pg::node::<pg_sys::DropStmt>(statement).filter(|drop| drop.removeType == ObjectType::OBJECT_TABLE)
     {
-        drop_tables(drop, run);
+        drop_tables(drop, run)
     } else if let Some(alter) = pg::node(statement) {
-        alter::table(alter, run);
+        alter::table(alter, run)
     } else if let Some(comment) = pg::node(statement) {
-        alter::comment(comment, run);
+        alter::comment(comment, run)
     } else if let Some(copy) = pg::node::<pg_sys::CopyStmt>(statement).filter(|copy| !copy.is_from) {
-        run(encrypted_table(copy.relation).map_or(statement, |relation| copy_out(copy, relation)));
+        return Some(encrypted_table(copy.relation).map_or(statement, |relation| copy_out(copy, relation)));
     } else {
         alter::refuse_renamed_column(statement);
         create::refuse_table_as(statement);
-        run(statement);
+        false
+    };
+    (!is_done).then_some(statement)
+}
+
+unsafe fn matters(statement: *mut Node) -> bool {
+    use pg_sys::NodeTag::*;
+    // Any other statement may come in a failed transaction, where the catalogs cannot be read.
+    let kinds = [
+        T_CreateStmt,
+        T_CreateTableAsStmt,
+        T_ExplainStmt,
+        T_DropStmt,
+        T_AlterTableStmt,
+        T_RenameStmt,
+        T_CommentStmt,
+        T_CopyStmt,
+    ];
+    kinds.contains(&(*statement).type_) && !pg_sys::IsBinaryUpgrade && {
+        let extension = pg_sys::get_extension_oid(c"timecrypt_fdw".as_ptr(), true);
+        extension != Oid::INVALID && !(pg_sys::creating_extension && pg_sys::CurrentExtensionObject == extension)
     }
 }
 
-#[pg_guard]
+unsafe extern "C-unwind" {
+    fn standard_ProcessUtility(
+        planned: *mut PlannedStmt,
+        source: *const c_char,
+        is_read_only: bool,
+        context: pg_sys::ProcessUtilityContext::Type,
+        parameters: pg_sys::ParamListInfo,
+        environment: *mut pg_sys::QueryEnvironment,
+        destination: *mut pg_sys::DestReceiver,
+        completion: *mut pg_sys::QueryCompletion,
+    );
+}
+
+/// Only the translation is guarded, so the errors of all other statements pass through unchanged.
 #[allow(clippy::too_many_arguments)]
 unsafe extern "C-unwind" fn process_utility(
     planned: *mut PlannedStmt,
@@ -107,44 +147,19 @@ unsafe extern "C-unwind" fn process_utility(
     destination: *mut pg_sys::DestReceiver,
     completion: *mut pg_sys::QueryCompletion,
 ) {
-    let mut run = |statement: *mut Node| {
+    let (original, next) =
+        ((*planned).utilityStmt, PREVIOUS.get().copied().flatten().unwrap_or(standard_ProcessUtility));
+    let run = |statement: *mut Node| {
         let mut replaced = PlannedStmt { utilityStmt: statement, ..*planned };
-        let planned = if statement == (*planned).utilityStmt { planned } else { &raw mut replaced };
-        match PREVIOUS.get().copied().flatten() {
-            Some(hook) => pg_sys::ffi::pg_guard_ffi_boundary(|| {
-                hook(planned, source, is_read_only, context, parameters, environment, destination, completion)
-            }),
-            None => pg_sys::standard_ProcessUtility(
-                planned,
-                source,
-                is_read_only,
-                context,
-                parameters,
-                environment,
-                destination,
-                completion,
-            ),
-        }
+        let planned = if statement == original { planned } else { &raw mut replaced };
+        next(planned, source, is_read_only, context, parameters, environment, destination, completion);
     };
-    use pg_sys::NodeTag::*;
-    let statement = (*planned).utilityStmt;
-    // Any other statement may come in a failed transaction, where the catalogs cannot be read.
-    let matters = matches!(
-        (*statement).type_,
-        T_CreateStmt
-            | T_CreateTableAsStmt
-            | T_ExplainStmt
-            | T_DropStmt
-            | T_AlterTableStmt
-            | T_RenameStmt
-            | T_CommentStmt
-            | T_CopyStmt
-    );
-    let extension = || pg_sys::get_extension_oid(c"timecrypt_fdw".as_ptr(), true);
-    let is_installed = || {
-        extension() != Oid::INVALID && !(pg_sys::creating_extension && pg_sys::CurrentExtensionObject == extension())
-    };
-    if matters && !pg_sys::IsBinaryUpgrade && is_installed() { translate(statement, &mut run) } else { run(statement) }
+    let mut guarded = |statement: *mut Node| pg_sys::ffi::pg_guard_ffi_boundary(|| run(statement));
+    let left =
+        pgrx_extern_c_guard(|| if matters(original) { translate(original, &mut guarded) } else { Some(original) });
+    if let Some(statement) = left {
+        run(statement);
+    }
 }
 
 pub unsafe fn install_hooks() {

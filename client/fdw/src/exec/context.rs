@@ -108,9 +108,11 @@ impl Context {
         let mut function = pg_sys::FmgrInfo::default();
         pg_sys::fmgr_info(bound.function, &mut function);
         let mut compare = |time: i64| {
-            (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, time_datum(Timestamp::from_micros(time)), value)
-                .value() as i32)
-                .cmp(&0)
+            let time = Timestamp::from_micros(time);
+            let left = bound.bucket.map_or(Some(time_datum(time)), |bucket| self.evaluate_at(bucket, time));
+            left.map_or(Ordering::Greater, |left| {
+                (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, left, value).value() as i32).cmp(&0)
+            })
         };
         let mut first = |least: Ordering| {
             let (mut low, mut high) = (all.start, all.end);
@@ -135,7 +137,7 @@ impl Context {
         };
         if start.1 && end.1 {
             return start.0..end.0;
-        } else if must_be_exact {
+        } else if must_be_exact && bound.bucket.is_none() {
             report(error::NOT_SUPPORTED, "a bound on a timestamp column lies in the hour after the clocks go forward")
                 .detail("There the session's time zone does not keep timestamps in order.")
                 .hint("Cast the bound to timestamp, or set the time zone to UTC.")

@@ -25,8 +25,10 @@ pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState
     };
     let name =
         |column: AttrNumber| pg::text(pg_sys::quote_identifier(pg_sys::get_attname(recipe.relation, column, false)));
-    let comparison =
-        |c: &Comparison| format!("({} {} {})", name(c.column), c.operator.symbol(), show(expressions[c.expression]));
+    let comparison = |c: &Comparison| {
+        let left = if c.bucket.is_some() { format!("bucket of {}", name(c.column)) } else { name(c.column) };
+        format!("({left} {} {})", c.operator.symbol(), show(expressions[c.expression]))
+    };
     let say = |label: &str, parts: Vec<String>, between: &str| {
         if !parts.is_empty() {
             pg_sys::ExplainPropertyText(c_text(label), c_text(&parts.join(between)), state);

@@ -71,7 +71,7 @@ impl Groups {
         let (mut by, mut measures, mut filter_tags, mut sources, mut bucket) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), None);
         for (index, (output, attribute)) in outputs.iter().zip(descriptor.iter()).enumerate() {
-            if let Output::Tag(tag) | Output::FilterTag(tag) = output {
+            if let Output::Tag(tag) | Output::Spare(tag) = output {
                 filter_tags.extend(context.recipe.filter_tags.contains(tag).then_some((index, *tag)));
             }
             sources.push(match output {
@@ -89,7 +89,7 @@ impl Groups {
                     let kind = types::kind_of(attribute.atttypid).filter(|_| !is_time).unwrap_or(Kind::Time);
                     Source::Statistic(measures.len() - 1, Codec::new(attribute.atttypid, kind))
                 }
-                Output::FilterTag(_) => Source::Nothing,
+                Output::Spare(_) => Source::Nothing,
             });
         }
         measures.extend(

@@ -16,9 +16,12 @@ pub struct RowScan {
     fields: Vec<(usize, Codec)>,
     /// Each by its index in `fields`. A bound of NULL lets nothing through.
     prefilters: Vec<(usize, Operator, Value<'static>)>,
-    /// The stream whose tags are in the slot, and the tags of all so far.
+    /// The stream of the last row, and where in `datums` its tags start.
     current: *const Stream,
-    known: HashMap<*const Stream, (Arc<Stream>, Vec<Option<Datum>>)>,
+    start: usize,
+    /// The same for all streams so far. Holding them keeps their addresses unique.
+    known: HashMap<*const Stream, (Arc<Stream>, usize)>,
+    datums: Vec<Option<Datum>>,
     /// Holds those datums. The caller resets it when this is dropped.
     memory: pg_sys::MemoryContext,
 }
@@ -74,7 +77,9 @@ impl RowScan {
             fields,
             prefilters,
             current: std::ptr::null(),
+            start: 0,
             known: HashMap::new(),
+            datums: Vec::new(),
             memory,
         }
     }
@@ -83,10 +88,6 @@ impl RowScan {
     #[inline]
     pub unsafe fn next(&mut self, context: &Context) {
         let slot = &context.slot;
-        // A slot that was materialised points into a tuple that clearing it frees.
-        if u32::from((*slot.0).tts_flags) & pg_sys::TTS_FLAG_SHOULDFREE != 0 {
-            self.current = std::ptr::null();
-        }
         slot.clear();
         let row = loop {
             let row = match self.scan.next_row() {
@@ -106,13 +107,17 @@ impl RowScan {
 
         if !self.tags.is_empty() && self.current != Arc::as_ptr(row.stream()) {
             self.current = Arc::as_ptr(row.stream());
-            let (_, datums) = self.known.entry(self.current).or_insert_with(|| {
-                let outer = pg_sys::MemoryContextSwitchTo(self.memory);
-                let datums = self.tags.iter().map(|(_, name, codec)| codec.datum(row.stream().tag(name))).collect();
+            let (_, start) = self.known.entry(self.current).or_insert_with(|| {
+                let (start, outer) = (self.datums.len(), pg_sys::MemoryContextSwitchTo(self.memory));
+                self.datums.extend(self.tags.iter().map(|(_, name, codec)| codec.datum(row.stream().tag(name))));
                 pg_sys::MemoryContextSwitchTo(outer);
-                (row.stream().clone(), datums)
+                (row.stream().clone(), start)
             });
-            self.tags.iter().zip(datums).for_each(|((index, ..), datum)| slot.set(*index, *datum));
+            self.start = *start;
+        }
+        // Set for each row, since a node above may have turned the slot into a tuple and freed that.
+        for ((index, ..), datum) in self.tags.iter().zip(&self.datums[self.start..]) {
+            slot.set(*index, *datum);
         }
         if let Some(index) = self.time {
             slot.set(index, Some(types::time_datum(row.time())));

@@ -119,7 +119,13 @@ impl Pushdown {
             targets.push(key);
         }
 
-        let needed = pg::list([(*grouped.reltarget).exprs.cast::<Node>(), query.havingQual]);
+        // A condition on the bucket that is grouped by keeps or drops whole groups.
+        if filters.on_buckets.iter().any(|&condition| aggregates(condition, &keys).is_none()) {
+            return Err("a condition is on a bucket that it does not group by".into());
+        }
+        let having = pg::list(filters.on_buckets.iter().copied().chain(pg::items(query.havingQual.cast())));
+
+        let needed = pg::list([query.targetList.cast::<Node>(), query.havingQual]);
         let required = filters.not_null.first().copied();
         for call in aggregates(needed.cast(), &keys).ok_or("it uses a column outside its groups and aggregates")? {
             let (of, statistic) = match (statistic(call, shape)?, required) {
@@ -142,18 +148,21 @@ impl Pushdown {
         }
 
         // The filters on tags are evaluated on the scan tuple, so it needs room for what they use.
-        for &filter in &filters.tag_filters {
-            pg::walk(expressions.0[filter], &mut |node| {
-                if let Some(tag) = column(node).filter(|_| is_new(&targets, node)) {
-                    outputs.push(Output::FilterTag(tag));
+        // Below a window function, PostgreSQL also asks for a bucket's column, which it never reads.
+        let tag_filters = filters.tag_filters.iter().map(|&filter| expressions.0[filter]);
+        for expression in tag_filters.chain(pg::items((*grouped.reltarget).exprs)) {
+            pg::walk(expression, &mut |node| {
+                let is_missing = is_new(&targets, node);
+                if let Some(column) = column(node).filter(|_| is_missing) {
+                    outputs.push(Output::Spare(column));
                     targets.push(node);
                 }
-                true
+                is_missing
             });
         }
         // Groups by tag or bucket exist only where there are rows. Those by a constant need telling.
         let is_keyed = keys.iter().any(|&key| !is_constant(key));
         let required = required.or((!is_keyed).then_some(time)).filter(|_| !keys.is_empty());
-        Ok(Self { work: Work::Aggregate { outputs, required }, targets, expressions, having: query.havingQual.cast() })
+        Ok(Self { work: Work::Aggregate { outputs, required }, targets, expressions, having })
     }
 }

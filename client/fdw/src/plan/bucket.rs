@@ -82,6 +82,50 @@ unsafe fn is_too_fine(width: *mut Node) -> bool {
     })
 }
 
+/// Puts a `CaseTestExpr` in the place of each column that is an argument of a function.
+unsafe fn replace_time(call: *mut Node) {
+    pg::walk(call, &mut |node| {
+        let Some(arguments) = pg::node::<pg_sys::FuncExpr>(node).and_then(|call| call.args.as_ref()) else {
+            return true;
+        };
+        for index in 0..arguments.length as usize {
+            let cell = arguments.elements.add(index);
+            if let Some(var) = pg::node::<pg_sys::Var>((*cell).ptr_value) {
+                let stand_in = pg::new_node::<pg_sys::CaseTestExpr>();
+                (stand_in.typeId, stand_in.typeMod) = (var.vartype, var.vartypmod);
+                (*cell).ptr_value = std::ptr::from_mut(stand_in).cast();
+            }
+        }
+        true
+    });
+}
+
+/// Whether a time zone has a say in `expression`, if that rounds the time down, once or repeatedly.
+unsafe fn rounding(expression: *mut Node, time: AttrNumber) -> Option<bool> {
+    if column(expression) == Some(time) {
+        return Some(false);
+    }
+    let Call { function, arguments } = Call::of(expression)?;
+    let name = pg::known_function(function)?;
+    let (source, others) = match (name.as_str(), &arguments[..]) {
+        ("date", &[source]) => (source, Vec::new()),
+        ("time_bucket" | "date_bin" | "date_trunc", &[width, source, ref rest @ ..]) => {
+            (source, [&[width], rest].concat())
+        }
+        _ => return None,
+    };
+    let is_zoned = name == "date" || others.iter().any(|&argument| pg_sys::exprType(argument) == pg_sys::TEXTOID);
+    others.into_iter().all(|argument| is_constant(argument)).then_some(rounding(source, time)? || is_zoned)
+}
+
+/// A bucket that grows with the time, as a view of an aggregate has it in a condition: its
+/// expression with a stand-in for the time, and whether it can step back where clocks change.
+pub unsafe fn rising(expression: *mut Node, time: AttrNumber) -> Option<(*mut Node, bool)> {
+    let (is_zoned, copy) = (rounding(expression, time)?, pg::copy(expression));
+    replace_time(copy);
+    Some((copy, is_zoned))
+}
+
 /// The bucket of a GROUP BY expression, which may compute anything from one bucket function.
 pub unsafe fn of(
     expression: *mut Node,
@@ -109,18 +153,6 @@ pub unsafe fn of(
     if bucket.width.is_some_and(|width| is_too_fine(expressions.0[width])) {
         return Err("its buckets are shorter than a second");
     }
-    pg::walk(call, &mut |node| {
-        let Some(arguments) = pg::node::<pg_sys::FuncExpr>(node).and_then(|call| call.args.as_ref()) else {
-            return true;
-        };
-        for cell in std::slice::from_raw_parts_mut(arguments.elements, arguments.length as usize) {
-            if let Some(var) = pg::node::<pg_sys::Var>(cell.ptr_value) {
-                let stand_in = pg::new_node::<pg_sys::CaseTestExpr>();
-                (stand_in.typeId, stand_in.typeMod) = (var.vartype, var.vartypmod);
-                cell.ptr_value = std::ptr::from_mut(stand_in).cast();
-            }
-        }
-        true
-    });
+    replace_time(call);
     Ok(Bucket { label: expressions.add(label), ..bucket })
 }

@@ -58,6 +58,7 @@ pub unsafe fn of(root: &PlannerInfo, shape: &Shape, filters: &Filters) -> Option
         || pg_sys::bms_num_members(root.all_baserels) != 1
         || filters.needs_rows
         || !filters.not_null.is_empty()
+        || !filters.on_buckets.is_empty()
     {
         None
     } else if query.hasAggs || !query.groupClause.is_null() {

@@ -1,5 +1,6 @@
 //! Sorts a table's conditions into those that choose times, those that choose streams, and the rest.
 
+use super::bucket;
 use super::recipe::{Comparison, Operator};
 use crate::pg;
 use crate::shape::Shape;
@@ -59,7 +60,9 @@ pub struct Filters {
     pub not_null: Vec<AttrNumber>,
     /// The conditions that a scan leaves to PostgreSQL.
     pub local: Vec<*mut RestrictInfo>,
-    /// Whether one of those is more than a bound or a test for NULL.
+    /// Those of them that are bounds on a bucket of the time.
+    pub on_buckets: Vec<*mut Node>,
+    /// Whether one of them is more than a bound or a test for NULL.
     pub needs_rows: bool,
 }
 
@@ -91,7 +94,8 @@ impl Filters {
             None => match self.comparison(clause, shape) {
                 Some(bound) if shape.role(bound.column) == Some(Role::Time) => {
                     self.bounds.push(bound);
-                    return !bound.is_zoned;
+                    self.on_buckets.extend(bound.bucket.map(|_| clause));
+                    return !bound.is_zoned && bound.bucket.is_none();
                 }
                 prefilter => {
                     self.prefilters.extend(prefilter);
@@ -102,16 +106,20 @@ impl Filters {
         false
     }
 
-    /// The time or a number, compared with something that does not change during the scan.
+    /// The time, a bucket of it or a number, compared with something that does not change during the scan.
     unsafe fn comparison(&mut self, clause: *mut Node, shape: &Shape) -> Option<Comparison> {
         let call = pg::node::<pg_sys::OpExpr>(clause)?;
         let [left, right] = pg::items::<Node>(call.args)[..] else { return None };
-        let (operator, left, right) = if column(left).is_some() {
+        let (operator, left, right) = if is_constant(right) {
             (call.opno, left, right)
         } else {
             (pg_sys::get_commutator(call.opno), right, left)
         };
-        let attribute = shape.attribute(column(left)?).filter(|_| is_constant(right))?;
+        let (attribute, bucket) = match column(left) {
+            _ if !is_constant(right) => return None,
+            Some(column) => (shape.attribute(column)?, None),
+            None => (shape.time(), Some(bucket::rising(left, shape.time().number)?)),
+        };
         let family = match attribute.column.role {
             Role::Time => DATETIME_OPS,
             Role::Field if attribute.column.kind.is_float() => FLOAT_OPS,
@@ -120,16 +128,18 @@ impl Filters {
         };
         let strategy = usize::try_from(pg_sys::get_op_opfamily_strategy(operator, family)).ok()?;
         let (operator, types) =
-            (*Operator::ALL.get(strategy.checked_sub(1)?)?, (attribute.codec.oid, pg_sys::exprType(right)));
+            (*Operator::ALL.get(strategy.checked_sub(1)?)?, (pg_sys::exprType(left), pg_sys::exprType(right)));
         let function = Some(pg_sys::get_opfamily_proc(family, types.0, types.1, 1))
             .filter(|&function| function != Oid::INVALID)?;
-        let is_zoned = types == (pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID);
+        let is_zoned =
+            types == (pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID) || bucket.is_some_and(|(_, is_zoned)| is_zoned);
         Some(Comparison {
             column: attribute.number,
             operator,
             expression: self.expressions.add(right),
             function,
             is_zoned,
+            bucket: bucket.map(|(bucket, _)| self.expressions.add(bucket)),
         })
     }
 }

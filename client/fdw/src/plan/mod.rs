@@ -19,6 +19,9 @@ use std::ptr::null_mut;
 /// The store does not know how many rows a table has. This is large enough for PostgreSQL to
 /// prefer hashing and a LIMIT to matter, and small enough not to call for JIT compilation.
 const ASSUMED_ROWS: f64 = 1e6;
+/// However selective its conditions look. Less would call for nested loops that ask the store for
+/// each row, and for reading a range whole where its ends would do.
+const FEWEST_ROWS: f64 = 2e4;
 const ASSUMED_STREAMS: f64 = 100.0;
 const ROUND_TRIP_COST: f64 = 50.0;
 const ROW_COST: f64 = 0.01;
@@ -47,6 +50,7 @@ pub unsafe extern "C-unwind" fn get_rel_size(root: *mut PlannerInfo, rel: *mut R
     let edge = edges::of(&*root, &shape, &filters).filter(|_| rel.reloptkind == pg_sys::RelOptKind::RELOPT_BASEREL);
     rel.tuples = if edge.is_some() { ASSUMED_STREAMS } else { ASSUMED_ROWS };
     pg_sys::set_baserel_size_estimates(root, rel);
+    rel.rows = rel.rows.max(rel.tuples.min(FEWEST_ROWS));
     let planning = Planning { shape, filters, edge, pushdown: None };
     rel.fdw_private = PgMemoryContexts::CurrentMemoryContext.leak_and_drop_on_delete(planning).cast();
 }
@@ -109,11 +113,14 @@ pub unsafe extern "C-unwind" fn get_upper_paths(
     }
     let (query, Planning { shape, filters, pushdown, .. }) = (&*(*root).parse, planning(input));
     // PostgreSQL answers min(time) and max(time) by itself, from the first row of a sorted scan.
-    if !(*root).minmax_aggs.is_null()
-        && pg::items::<pg_sys::MinMaxAggInfo>((*root).minmax_aggs)
-            .into_iter()
-            .all(|call| filters::column((*call).target.cast()) == Some(shape.time().number))
-    {
+    let is_of_time = |path: &*mut pg_sys::Path| {
+        pg::node::<pg_sys::MinMaxAggPath>(*path).is_some_and(|path| {
+            let calls = pg::items::<pg_sys::MinMaxAggInfo>(path.mmaggregates);
+            calls.into_iter().all(|call| filters::column((*call).target.cast()) == Some(shape.time().number))
+        })
+    };
+    if let Some(path) = pg::items((*grouped).pathlist).into_iter().find(is_of_time) {
+        (*grouped).pathlist = pg::list([path]);
         return;
     }
     if pushdown.insert(Pushdown::of(query, &*grouped, shape, filters)).is_ok() {

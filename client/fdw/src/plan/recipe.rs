@@ -43,8 +43,11 @@ pub struct Comparison {
     pub expression: usize,
     /// The function that orders a value of the column against one of the expression.
     pub function: Oid,
-    /// A `timestamp` column against a `timestamptz`: its order depends on the session's time zone.
+    /// Its order depends on a time zone, as that of a `timestamp` against a `timestamptz` does.
     pub is_zoned: bool,
+    /// If it is a bucket of the time that is compared: its expression, with a `CaseTestExpr` for
+    /// the time. PostgreSQL checks such a condition again.
+    pub bucket: Option<usize>,
 }
 
 /// Which rows a scan returns.
@@ -78,8 +81,8 @@ pub enum Output {
     Tag(AttrNumber),
     /// A statistic by the library's name for it.
     Statistic(AttrNumber, String),
-    /// A tag that only a filter uses.
-    FilterTag(AttrNumber),
+    /// A column that is NULL in the result, such as a tag that only a filter uses.
+    Spare(AttrNumber),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
