@@ -1,5 +1,12 @@
 //! The gateway against a real store. Answers are compared with those of a plaintext hypertable.
 
+mod ddl;
 mod generated;
+mod grafana;
+mod identities;
+mod migration;
+mod outages;
 mod shapes;
+mod telegraf;
 mod twin;
+mod writing;

@@ -6,7 +6,7 @@ use crate::twin::Twin;
 /// What Grafana's `$__timeFilter` becomes.
 const RANGE: &str = "time BETWEEN '2024-03-26T10:07:13.123Z' AND '2024-04-01T16:41:00.456Z'";
 
-/// `$` stands for `RANGE`. Every one of these has rows.
+/// A `$` after a space stands for `RANGE`. Every one of these has rows.
 const SHAPES: &[(Reads, &str)] = &[
     // Grafana's macros, without and with its TimescaleDB switch
     (
@@ -144,6 +144,32 @@ const SHAPES: &[(Reads, &str)] = &[
     (Rows, "SELECT host, count(*) FROM cpu WHERE usage > 99.5 AND 50 >= procs AND ratio < 0.7 GROUP BY host"),
     (Rows, "SELECT avg(procs) FROM cpu WHERE price IS NOT NULL"),
     (Rows, "SELECT count(*) FROM cpu WHERE time < '2024-03-21Z' OR time > '2024-10-28Z'"),
+    // Conditions on buckets, as a view in the place of a continuous aggregate gets them
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('1 hour', time) AS time, host, avg(procs) FROM cpu GROUP BY 1, 2) v WHERE $",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('20 min', time, 'Europe/Berlin') AS b, count(*) FROM cpu GROUP BY 1) v WHERE b > '2024-10-27 00:30Z' AND b <= '2024-10-27 01:20Z'",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT date_trunc('day', time) AS b, sum(procs) FROM cpu GROUP BY 1) v WHERE date '2024-03-31' = b",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('1 day', time) AS time, max(peak) FROM (SELECT time_bucket('1 hour', time) AS time, max(procs) AS peak FROM cpu GROUP BY 1) h GROUP BY 1) d WHERE $",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('25 min', time) AS time, sum(sent) FROM net GROUP BY 1) v WHERE time > '2024-03-31 01:10Z'::timestamptz",
+    ),
+    (Rows, "SELECT count(*), sum(procs) FROM cpu WHERE time::date = '2024-10-27'"),
+    (
+        Rows,
+        "SELECT DISTINCT ON (host) host, time FROM cpu WHERE time_bucket('1 day', time) < '2024-04-03 12:00Z' ORDER BY host, time DESC LIMIT 9",
+    ),
     // Around the aggregates
     (
         Statistics,
@@ -166,7 +192,7 @@ const SHAPES: &[(Reads, &str)] = &[
     (Rows, "SELECT rack, sum(procs) FROM cpu JOIN hosts ON name = host WHERE $ GROUP BY rack"),
     (Sorted, "SELECT time, procs - lag(procs) OVER (ORDER BY time) FROM cpu WHERE host = 'host_1' AND $ ORDER BY time"),
     // Rows, and the latest of them
-    (Rows, "SELECT cpu, tableoid > 0 FROM cpu WHERE $ AND host = 'host_3' OR note = 'note 1'"),
+    (Rows, "SELECT cpu::text, tableoid > 0 FROM cpu WHERE $ AND host = 'host_3' OR note = 'note 1'"),
     (Sorted, "SELECT * FROM cpu WHERE $ ORDER BY time"),
     (Sorted, "SELECT * FROM cpu ORDER BY time DESC LIMIT 7"),
     (Sorted, "SELECT time, usage FROM cpu WHERE host = 'host_2' AND usage < 1 ORDER BY time DESC LIMIT 3"),
@@ -196,7 +222,7 @@ fn shapes_agree_and_are_pushed_down_as_listed() {
     for zone in ["UTC", "Europe/Berlin", "Asia/Kathmandu"] {
         twin.run(&format!("SET timezone = '{zone}'"));
         for (reads, shape) in SHAPES {
-            let sql = shape.replace("$ ", &format!("{RANGE} "));
+            let sql = shape.replace(" $", &format!(" {RANGE}"));
             assert!(twin.agree(&sql) > 0, "{sql}");
             assert_eq!(twin.reads(&sql), Some(*reads), "{}", twin.explain("VERBOSE", &sql));
         }
@@ -213,7 +239,7 @@ fn shapes_agree_and_are_pushed_down_as_listed() {
 fn gapfill_works_above_a_pushed_down_aggregate() {
     let mut twin = Twin::with_metrics();
     if !twin.gateway.store.is_community {
-        return println!("SKIPPED: time_bucket_gapfill needs TimescaleDB's Community edition");
+        return crate::twin::skipped("time_bucket_gapfill needs TimescaleDB's Community edition");
     }
     for sql in [
         format!("SELECT time_bucket_gapfill('6 hours', time), locf(avg(usage)), interpolate(sum(tiny)) FROM cpu WHERE {RANGE} AND host IN ('host_3', 'host_0') GROUP BY 1 ORDER BY 1"),
@@ -294,16 +320,22 @@ fn explain_says_what_was_read_and_why() {
         assert_eq!((twin.count(&days, "Chunks Read"), twin.count(&days, "Round Trips")), (0, 1));
     }
 
+    twin.run("CREATE VIEW hourly AS SELECT time_bucket('1 hour', time) AS bucket, avg(procs) FROM cpu GROUP BY 1");
+    let hours = "SELECT * FROM hourly WHERE bucket BETWEEN '2024-04-03 10:07Z' AND '2024-04-03 12:07Z'";
+    assert_eq!((twin.count(hours, "Digests Read"), twin.count(hours, "Chunks Read")), (2 * 5, 0));
+
     assert!(twin.count("SELECT time, usage FROM cpu", "Chunks Read") > 5000);
     assert!(twin.count("SELECT time FROM cpu WHERE host = 'host_1' AND time < '2024-03-21Z'", "Chunks Read") <= 24);
     for latest in [
         "SELECT time, usage FROM cpu ORDER BY time DESC LIMIT 3",
         "SELECT DISTINCT ON (host) time, usage FROM cpu ORDER BY host, time DESC",
         "SELECT min(time), max(time) FROM cpu",
+        "SELECT min(time), max(time) FROM cpu WHERE host = 'host_1' AND time BETWEEN '2024-01-01Z' AND '2025-01-01Z'",
+        "SELECT time FROM cpu WHERE host = 'host_1' AND time BETWEEN '2024-01-01Z' AND '2025-01-01Z' ORDER BY time DESC LIMIT 30",
         "SELECT host, min(time) FROM cpu GROUP BY host",
         "SELECT DISTINCT host FROM cpu",
     ] {
         assert!(twin.count(latest, "Chunks Read") <= 60, "{latest}");
-        assert_eq!(twin.count(latest, "Extremes Read"), 0);
+        assert_eq!(twin.count(latest, "Extremes Read"), 0, "{latest}");
     }
 }

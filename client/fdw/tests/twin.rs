@@ -1,8 +1,10 @@
 //! Tables that exist twice: in the schema `encrypted`, and as hypertables in the schema `plain`.
 
 use postgres::types::Type;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use timecrypt_testkit::gateway::Gateway;
-use timecrypt_testkit::{TextRows, text_rows, try_text_rows};
+use timecrypt_testkit::proxy::Proxy;
+use timecrypt_testkit::{TextRows, text, text_rows, try_text_rows};
 
 /// How a query reads its encrypted table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +18,25 @@ pub enum Reads {
 pub struct Twin {
     pub sql: postgres::Client,
     pub gateway: Gateway,
+    _shares_cluster: Option<RwLockReadGuard<'static, ()>>,
+}
+
+/// A test that changes a setting of the whole gateway cluster holds this for writing.
+pub static CLUSTER: RwLock<()> = RwLock::new(());
+
+/// Asserts that `result` is an error with this SQLSTATE, whose message, detail or hint has `mention`.
+#[track_caller]
+pub fn assert_fails<T>(result: Result<T, postgres::Error>, state: &str, mention: &str) {
+    let error = result.err().unwrap_or_else(|| panic!("no error {state} with {mention:?}"));
+    let error = error.as_db_error().unwrap_or_else(|| panic!("{error:?}"));
+    assert!(error.code().code() == state && error.to_string().contains(mention), "{:?}: {error}", error.code());
+}
+
+/// Asks until the answer is yes.
+#[track_caller]
+pub fn wait_until(mut holds: impl FnMut() -> bool) {
+    let pause = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(50));
+    assert!((0..2400).inspect(pause).any(|_| holds()), "it did not happen");
 }
 
 /// Three weeks around a 23-hour day and a few days around a 25-hour day, with gaps, NULLs, a NaN,
@@ -38,10 +59,58 @@ const CPU: &str = "
 
 impl Twin {
     pub fn empty() -> Self {
+        let guard = CLUSTER.read().unwrap_or_else(PoisonError::into_inner);
+        Self { _shares_cluster: Some(guard), ..Self::unguarded() }
+    }
+
+    /// For a caller that holds [`CLUSTER`].
+    pub fn unguarded() -> Self {
         let gateway = Gateway::new();
         let mut sql = gateway.sql();
         sql.batch_execute("CREATE SCHEMA plain").unwrap();
-        Self { sql, gateway }
+        Self { sql, gateway, _shares_cluster: None }
+    }
+
+    /// With the empty table `t`.
+    pub fn with_table() -> Self {
+        let mut twin = Self::empty();
+        twin.create("t", "time timestamptz, host text, n int", "");
+        twin
+    }
+
+    /// Sends the gateway's traffic to the store through a proxy.
+    pub fn proxy(&self) -> Proxy {
+        let proxy = Proxy::to(&self.gateway.store.owner.url);
+        let (_, port) = proxy.address().settings().into_iter().find(|(key, _)| key == "port").unwrap();
+        self.gateway
+            .database
+            .admin()
+            .batch_execute(&format!("ALTER SERVER store OPTIONS (SET port '{port}')"))
+            .unwrap();
+        proxy
+    }
+
+    /// The store's tables and their columns, as another client sees them: `t(time, #tag, field)`.
+    pub fn stored(&self) -> String {
+        let user = self.gateway.store.owner.on_new_machine();
+        let client = user.client();
+        let describe = |listing: timecrypt::Listing| {
+            let mark = |role| if role == timecrypt::Role::Tag { "#" } else { "" };
+            let columns = client.table(&listing.name).unwrap().columns();
+            let names: Vec<_> = columns.iter().map(|column| format!("{}{}", mark(column.role), column.name)).collect();
+            format!("{}({})", listing.name, names.join(", "))
+        };
+        client.tables().unwrap().into_iter().map(describe).collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn text(&mut self, sql: &str) -> String {
+        text(&mut self.sql, sql)
+    }
+
+    #[track_caller]
+    pub fn refuses(&mut self, sql: &str, state: &str, mention: &str) {
+        println!("{sql}");
+        assert_fails(self.sql.batch_execute(sql), state, mention);
     }
 
     pub fn create(&mut self, name: &str, columns: &str, options: &str) {
@@ -72,8 +141,11 @@ impl Twin {
         twin
     }
 
+    #[track_caller]
     pub fn run(&mut self, sql: &str) {
-        self.sql.batch_execute(sql).unwrap_or_else(|error| panic!("{sql}: {error:?}"));
+        if let Err(error) = self.sql.batch_execute(sql) {
+            panic!("{sql}: {error:?}");
+        }
     }
 
     pub fn use_schema(&mut self, schema: &str) {
@@ -118,6 +190,8 @@ impl Twin {
 
     fn answer(&mut self, schema: &str, sql: &str) -> (Vec<Type>, TextRows) {
         self.use_schema(schema);
+        // TimescaleDB turns a bound on a bucket into one on the time, and so loses rows where clocks change.
+        self.run(&format!("SET timescaledb.enable_optimizations = {}", schema != "plain"));
         let rows = try_text_rows(&mut self.sql, sql).unwrap_or_else(|error| panic!("in {schema}: {sql}: {error:?}"));
         (self.sql.prepare(sql).unwrap().columns().iter().map(|column| column.type_().clone()).collect(), rows)
     }
@@ -162,4 +236,9 @@ impl Twin {
         }
         actual.len()
     }
+}
+
+/// Says so past the harness, which hides what a passing test prints.
+pub fn skipped(why: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }

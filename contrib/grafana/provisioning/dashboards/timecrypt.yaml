@@ -1,0 +1,7 @@
+apiVersion: 1
+
+providers:
+  - name: Timecrypt
+    type: file
+    options:
+      path: $TIMECRYPT_DASHBOARDS
