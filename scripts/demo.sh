@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Imports FILE with the flags in ARGS, or else made-up readings, into the table "demo" of the private
-# store. Then shows verified statistics, a plot, and what the store holds.
+# store. Then shows verified statistics, a plot, what the store holds, and the gateway's answer.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -18,6 +18,7 @@ show() {
 }
 
 store() { psql -X -v ON_ERROR_STOP=1 -P pager=off -P footer=off "$TIMECRYPT_STORE" "$@"; }
+gateway() { psql -X -v ON_ERROR_STOP=1 -P pager=off -P footer=off "$TIMECRYPT_GATEWAY" "$@"; }
 
 # Two weeks of three rooms, one reading a minute.
 readings() {
@@ -79,5 +80,15 @@ printf '==> The store adds ciphertext in plain SQL, and only the key opens the s
 echo "\$ psql --csv -c '$sum' | timecrypt decrypt"
 store --csv -c "$sum" | timecrypt decrypt --stat count,sum,avg --format jsonl | cut -c 1-400
 
+printf '\n==> The same answer in psql, through the gateway\n'
+gateway -q -c 'SET client_min_messages = warning' -c "DROP FOREIGN TABLE IF EXISTS encrypted.$table CASCADE" \
+  -c "IMPORT FOREIGN SCHEMA timecrypt LIMIT TO ($table) FROM SERVER store INTO encrypted"
+select=$(gateway -At -v field="$field" -v table="$table" <<'SQL'
+SELECT format('SELECT count(%1$I), sum(%1$I), avg(%1$I), stddev(%1$I), min(%1$I), max(%1$I) FROM %2$I', :'field'::name, :'table')
+SQL
+)
+echo "\$ psql \"\$TIMECRYPT_GATEWAY\" -c '$select'"
+gateway -c "$select"
+
 # shellcheck disable=SC2016
-printf '\nThe store is still up. Run `eval "$(make -s env)"` to use it, and `make down` to stop it.\n'
+printf 'The store and the gateway are still up. Run `eval "$(make -s env)"` to use them, and `make down` to stop them.\n'

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A private store on loopback, and an identity for it: up, down, env or clean.
+# A private store and gateway on loopback, and an identity for them: up, down, env or clean.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -7,9 +7,13 @@
 . "$ROOT/scripts/cluster.sh"
 find_postgres
 STORE=$DEV/store
+GATEWAY=$DEV/gateway
 export TIMECRYPT_HOME=$DEV/home
 
-store_url() { echo "postgresql://timecrypt:$(cat "$STORE/user-password")@127.0.0.1:$(cat "$STORE/port")/timecrypt"; }
+store_url() { echo "postgresql://dev:$(cat "$STORE/user-password")@127.0.0.1:$(cat "$STORE/port")/timecrypt"; }
+
+# The gateway's server reads the identity, so it runs as the user that owns it.
+gateway() { as_server "$BIN/timecrypt" gateway --folder "$GATEWAY" "$@"; }
 
 up_store() {
   if [ ! -e "$STORE/user-password" ]; then
@@ -21,29 +25,50 @@ up_store() {
     admin=$(cluster_url "$STORE" timecrypt)
     password=$(new_password)
     TIMECRYPT_STORE=$admin "$BIN/timecrypt" store init >&2
-    TIMECRYPT_STORE=$admin "$BIN/timecrypt" store add-user timecrypt --password-stdin <<<"$password" >/dev/null
+    TIMECRYPT_STORE=$admin "$BIN/timecrypt" store add-user dev --password-stdin <<<"$password" >/dev/null
     echo "$password" >"$STORE/user-password"
   fi
   cluster_start "$STORE"
 }
 
+up_identity() {
+  [ -e "$TIMECRYPT_HOME/identity" ] && return
+  server_folder "$TIMECRYPT_HOME"
+  # Root shares this home with the server's user, who could not open a file that root had made.
+  (umask 077 && as_server touch "$TIMECRYPT_HOME"/{pins,seen}{,.lock})
+  as_server "$BIN/timecrypt" keygen >/dev/null
+}
+
+up_gateway() {
+  server_folder "$GATEWAY"
+  TIMECRYPT_STORE=$(store_url) gateway --detach --port 0 >/dev/null
+}
+
+down() {
+  if cluster_running "$GATEWAY"; then gateway --stop; fi
+  cluster_stop "$STORE"
+}
+
 case ${1:-} in
   up)
     up_store
-    [ -e "$TIMECRYPT_HOME/identity" ] || "$BIN/timecrypt" keygen >/dev/null
-    say "The store is up. To use it: eval \"\$(make -s env)\""
+    up_identity
+    up_gateway
+    say "The store and the gateway are up. To use them: eval \"\$(make -s env)\""
     ;;
   down)
-    cluster_stop "$STORE"
+    down
     ;;
   env)
-    [ -e "$STORE/user-password" ] || die "run 'make up' first"
+    [ -e "$GATEWAY/version" ] || die "run 'make up' first"
     # shellcheck disable=SC2016
     printf 'export PATH=%q:"$PATH"\n' "$BIN"
-    printf 'export %s=%q\n' TIMECRYPT_HOME "$TIMECRYPT_HOME" TIMECRYPT_STORE "$(store_url)"
+    printf 'export %s=%q\n' TIMECRYPT_HOME "$TIMECRYPT_HOME" TIMECRYPT_STORE "$(store_url)" \
+      TIMECRYPT_GATEWAY "$(gateway --url)" TIMECRYPT_GATEWAY_READER "$(gateway --url reader)" \
+      TIMECRYPT_GATEWAY_ADMIN "$(gateway --url postgres)"
     ;;
   clean)
-    cluster_stop "$STORE"
+    down
     rm -rf "$DEV"
     ;;
   *) die "usage: $0 up|down|env|clean" ;;

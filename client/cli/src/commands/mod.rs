@@ -2,6 +2,7 @@
 
 mod decrypt;
 mod export;
+mod gateway;
 mod import;
 mod keygen;
 mod maintain;
@@ -37,6 +38,8 @@ pub enum Command {
     Decrypt(decrypt::Decrypt),
     /// Compact small writes and refresh rollups
     Maintain(maintain::Maintain),
+    /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
+    Gateway(gateway::Gateway),
 }
 
 impl Command {
@@ -52,6 +55,7 @@ impl Command {
             Self::Export(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
+            Self::Gateway(command) => command.run(context),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod export;
 mod follow;
+mod gateway;
 mod import;
 mod query;
 mod real_files;

@@ -1,0 +1,103 @@
+//! The gateway's roles, server, mappings and schema. Each step can be run again.
+
+use std::path::Path;
+
+use timecrypt::StoreAddress;
+
+use super::cluster::{self, Cluster, DATABASE, Login};
+use crate::error::Result;
+
+/// The version of this set-up. The file is written last.
+const MARKER: (&str, &str) = ("version", "1");
+
+pub fn is_done(cluster: &Cluster) -> bool {
+    [MARKER.0, "data/PG_VERSION"].iter().all(|name| cluster.folder().join(name).exists())
+}
+
+fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
+}
+
+fn options(settings: &[(String, String)]) -> String {
+    settings.iter().map(|(key, value)| format!("{key} {}", literal(value))).collect::<Vec<_>>().join(", ")
+}
+
+/// The options of the server and of the user mappings. The store's password goes in a file, since
+/// a role can read its own mapping.
+fn store_options(cluster: &Cluster, home: &Path, store: &StoreAddress) -> Result<[String; 2]> {
+    let (mut server, mut mapping) = (Vec::new(), vec![("identity".to_owned(), home.display().to_string())]);
+    for (key, value) in store.settings() {
+        let file = || cluster::absolute(Path::new(&value)).map(|path| path.display().to_string());
+        match key.as_str() {
+            "application_name" => {}
+            "password" => {
+                let line = format!("*:*:*:*:{}", value.replace('\\', r"\\").replace(':', r"\:"));
+                mapping.push(("passfile".into(), cluster.write("store.pgpass", &line)?.display().to_string()));
+            }
+            "user" => mapping.push((key, value)),
+            "sslcert" | "sslkey" => mapping.push((key, file()?)),
+            "sslrootcert" | "sslcrl" if value != "system" => server.push((key, file()?)),
+            _ => server.push((key, value)),
+        }
+    }
+    Ok([options(&server), options(&mapping)])
+}
+
+/// Points the gateway at `store`, with the identity in `home`.
+pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress) -> Result<()> {
+    let unless =
+        |exists: &str, sql: &str| format!("SELECT {} WHERE NOT EXISTS (SELECT FROM {exists}) \\gexec\n", literal(sql));
+    let mut script = String::new();
+    for login in [Login::Gateway, Login::Reader] {
+        let (role, password) = (login.name(), literal(&cluster.password(login)?));
+        script += &unless(
+            &format!("pg_roles WHERE rolname = '{role}'"),
+            &format!("CREATE ROLE {role} LOGIN PASSWORD {password}"),
+        );
+    }
+    script += &unless(
+        &format!("pg_database WHERE datname = '{DATABASE}'"),
+        &format!("CREATE DATABASE {DATABASE} OWNER gateway"),
+    );
+    cluster.run(Login::Postgres, "postgres", &script)?;
+
+    let first = format!(
+        "CREATE EXTENSION IF NOT EXISTS timescaledb SCHEMA public;
+         CREATE EXTENSION IF NOT EXISTS timecrypt_fdw SCHEMA public;
+         CREATE SERVER IF NOT EXISTS store FOREIGN DATA WRAPPER timecrypt_fdw;
+         CREATE SCHEMA IF NOT EXISTS encrypted AUTHORIZATION gateway;
+         SELECT timecrypt.encrypt_schema('encrypted', 'store');
+         GRANT USAGE ON FOREIGN SERVER store TO gateway;
+         GRANT USAGE ON SCHEMA encrypted TO reader;
+         ALTER DEFAULT PRIVILEGES FOR ROLE gateway IN SCHEMA encrypted GRANT SELECT ON TABLES TO reader;
+         ALTER DATABASE {DATABASE} SET search_path = encrypted, public;"
+    );
+    let [server, mapping] = store_options(cluster, home, store)?;
+    let mut script = format!(
+        "BEGIN; {}
+         SELECT format('ALTER SERVER store OPTIONS (DROP %I)', option_name)
+         FROM pg_foreign_server, pg_options_to_table(srvoptions) WHERE srvname = 'store' \\gexec
+         ALTER SERVER store OPTIONS ({server});",
+        if is_done(cluster) { "" } else { &first }
+    );
+    for role in [Login::Gateway, Login::Reader, Login::Postgres].map(Login::name) {
+        script += &format!(
+            "DROP USER MAPPING IF EXISTS FOR {role} SERVER store;
+             CREATE USER MAPPING FOR {role} SERVER store OPTIONS ({mapping});"
+        );
+    }
+    cluster.run(Login::Postgres, DATABASE, &(script + "COMMIT;"))?;
+    cluster.write(MARKER.0, MARKER.1).map(drop)
+}
+
+/// Shows the store's tables in the schema `encrypted`, but for those that are there under any name.
+pub fn import(cluster: &Cluster) -> Result<()> {
+    let script = "
+        SELECT concat('IMPORT FOREIGN SCHEMA timecrypt ', 'EXCEPT (' || string_agg(quote_ident(name), ', ') || ')',
+                      ' FROM SERVER store INTO encrypted')
+        FROM pg_class c LEFT JOIN pg_foreign_table t ON t.ftrelid = c.oid, LATERAL (
+            SELECT relname::text UNION SELECT option_value FROM pg_options_to_table(ftoptions) WHERE option_name = 'table_name'
+        ) AS names(name)
+        WHERE c.relnamespace = 'encrypted'::regnamespace \\gexec\n";
+    cluster.run(Login::Gateway, DATABASE, script)
+}

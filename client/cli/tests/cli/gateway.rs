@@ -1,0 +1,102 @@
+//! `timecrypt gateway`, run from the private PostgreSQL's folder as the user that may run servers.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+use timecrypt_testkit::gateway::home_for_server;
+use timecrypt_testkit::{connect, program, text};
+
+use crate::user::{Run, User};
+
+/// Stops the gateway when it is dropped.
+struct Machine {
+    user: User,
+    home: TempDir,
+}
+
+impl Machine {
+    fn command(&self, flags: &str) -> Command {
+        let mut command = Command::new(program("timecrypt"));
+        command
+            .arg("gateway")
+            .args(flags.split_whitespace())
+            .current_dir("/")
+            .uid(self.home.path().metadata().unwrap().uid());
+        command.env("TIMECRYPT_HOME", self.home.path()).env("TIMECRYPT_STORE", &self.user.store.owner.url);
+        // Meant for the store, and must not lead the gateway's own programs astray.
+        command.env("PGDATABASE", "nowhere");
+        command
+    }
+
+    fn run(&self, flags: &str) -> Run {
+        Run::new(&mut self.command(flags), "")
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.run("--stop");
+    }
+}
+
+#[test]
+fn it_sets_up_serves_and_stops() {
+    let user = User::new();
+    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let import = |table: &str| {
+        machine.user.pipe("time,host,n\n2025-01-01,a,1\n2025-01-02,b,2\n", &format!("import {table} - --tag host")).ok()
+    };
+    import("first");
+    machine.run("--url").says(1, &["there is no gateway"]);
+    machine.run("--bindir /").says(2, &["no initdb"]);
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    machine.run(&format!("--port {}", taken.local_addr().unwrap().port())).says(1, &["cannot listen", "--port"]);
+
+    let url = machine.run("--detach --port 0").ok();
+    let mut sql = connect(url.trim());
+    assert_eq!(text(&mut sql, "SELECT sum(n) FROM first"), "3");
+    sql.batch_execute("CREATE TABLE made (time timestamptz, n int); INSERT INTO made VALUES (now(), 5); ALTER TABLE first RENAME TO renamed").unwrap();
+    assert_eq!(machine.user.run("query made --stat sum --format csv").ok(), "n_sum\n5\n");
+    assert!(
+        !text(&mut sql, "SELECT umoptions FROM pg_user_mappings WHERE usename = current_user").contains("password")
+    );
+    let mut guess = Command::new(program("psql"));
+    Run::new(guess.arg(url.trim().replace('@', "0@")), "").says(2, &["password authentication failed"]);
+
+    machine.run("").says(1, &["running already"]);
+    import("second");
+    assert_eq!(machine.run("--detach").ok(), url);
+    let mut reader = connect(machine.run("--url reader").ok().trim());
+    let tables = "SELECT string_agg(table_name, ' ' ORDER BY table_name) FROM information_schema.tables WHERE table_schema = 'encrypted'";
+    assert_eq!(
+        (text(&mut reader, tables), text(&mut reader, "SELECT max(n) FROM second")),
+        ("made renamed second".into(), "2".into())
+    );
+    assert_eq!(reader.batch_execute("INSERT INTO made VALUES (now())").unwrap_err().code().unwrap().code(), "42501");
+    machine.run("--stop").ok();
+    assert!(sql.batch_execute("SELECT").is_err());
+
+    // In the foreground, and with the store that it remembers.
+    let mut foreground = machine.command("--port 0");
+    let mut child =
+        foreground.env_remove("TIMECRYPT_STORE").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let url = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    assert_eq!(text(&mut connect(&url), "SELECT sum(n) FROM made"), "5");
+    Run::new(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]), "").ok();
+    Run::of(child).ok();
+    machine.run("--stop").says(0, &["not running"]);
+}
+
+#[test]
+fn it_refuses_root() {
+    let user = User::new();
+    if user.path("").metadata().unwrap().uid() != 0 {
+        return std::io::stderr().write_all(b"SKIPPED: the gateway's refusal of root, which needs root\n").unwrap();
+    }
+    user.run("gateway --detach").says(1, &["cannot run as root", "ordinary user"]);
+    assert!(!user.store.owner.home().join("gateway").exists());
+}
