@@ -138,6 +138,19 @@ const SHAPES: &[(Reads, &str)] = &[
     (Statistics, "SELECT count(*) FROM cpu WHERE now() < '2000-01-01'"),
     (
         Statistics,
+        "SELECT count(*) FROM cpu WHERE host = (SELECT host FROM cpu WHERE region = 'us' ORDER BY time DESC LIMIT 1)",
+    ),
+    (
+        Statistics,
+        "SELECT count(*) FROM cpu WHERE EXISTS (SELECT FROM net WHERE sent > 50) AND time > (SELECT min(time) FROM net)",
+    ),
+    (Statistics, "SELECT time_bucket('1 day', time), count(*) FROM cpu WHERE host = busiest() GROUP BY 1"),
+    (
+        Statistics,
+        "SELECT time_bucket('1 day', time) + (SELECT count(*) FROM net) * interval '1 s', count(*) FROM cpu GROUP BY 1",
+    ),
+    (
+        Statistics,
         "SELECT rack, (SELECT avg(procs) FROM cpu WHERE host = name AND time > '2024-04-01Z'::timestamptz + rack * interval '1 day') FROM hosts",
     ),
     (Rows, "SELECT count(*) FROM cpu WHERE usage >= 'NaN' OR 3 > procs"),
@@ -151,19 +164,11 @@ const SHAPES: &[(Reads, &str)] = &[
     ),
     (
         Statistics,
-        "SELECT * FROM (SELECT time_bucket('20 min', time, 'Europe/Berlin') AS b, count(*) FROM cpu GROUP BY 1) v WHERE b > '2024-10-27 00:30Z' AND b <= '2024-10-27 01:20Z'",
-    ),
-    (
-        Statistics,
         "SELECT * FROM (SELECT date_trunc('day', time) AS b, sum(procs) FROM cpu GROUP BY 1) v WHERE date '2024-03-31' = b",
     ),
     (
         Statistics,
         "SELECT * FROM (SELECT time_bucket('1 day', time) AS time, max(peak) FROM (SELECT time_bucket('1 hour', time) AS time, max(procs) AS peak FROM cpu GROUP BY 1) h GROUP BY 1) d WHERE $",
-    ),
-    (
-        Statistics,
-        "SELECT * FROM (SELECT time_bucket('25 min', time) AS time, sum(sent) FROM net GROUP BY 1) v WHERE time > '2024-03-31 01:10Z'::timestamptz",
     ),
     (Rows, "SELECT count(*), sum(procs) FROM cpu WHERE time::date = '2024-10-27'"),
     (
@@ -219,6 +224,7 @@ const SHAPES: &[(Reads, &str)] = &[
 #[test]
 fn shapes_agree_and_are_pushed_down_as_listed() {
     let mut twin = Twin::with_metrics();
+    twin.run("CREATE FUNCTION public.busiest() RETURNS text STABLE LANGUAGE sql AS 'SELECT host FROM cpu GROUP BY 1 ORDER BY sum(procs) DESC, 1 LIMIT 1'");
     for zone in ["UTC", "Europe/Berlin", "Asia/Kathmandu"] {
         twin.run(&format!("SET timezone = '{zone}'"));
         for (reads, shape) in SHAPES {
@@ -232,6 +238,35 @@ fn shapes_agree_and_are_pushed_down_as_listed() {
         "SELECT 'all', count(*) FROM cpu WHERE host = '' GROUP BY 1",
     ] {
         assert_eq!((twin.agree(sql), twin.reads(sql)), (0, Some(Statistics)));
+    }
+}
+
+#[test]
+fn bounds_on_buckets_hold_where_clocks_change() {
+    let mut twin = Twin::empty();
+    // A hypertable takes a bound on a bucket for one on the time, and so loses rows here.
+    twin.on_both("CREATE TABLE zoned (time timestamptz, n int); CREATE TABLE naive (time timestamp, n int)");
+    twin.on_both(
+        "INSERT INTO zoned SELECT day + n * interval '7 min', n FROM unnest('{2024-03-31Z, 2024-10-27Z}'::timestamptz[]) day, generate_series(-60, 60) n;
+         INSERT INTO naive SELECT time AT TIME ZONE 'UTC', n FROM zoned",
+    );
+    twin.run("SET timezone = 'Europe/Berlin'");
+    for (table, bucket) in [
+        ("zoned", "time_bucket('25 min', time, 'Europe/Berlin')"),
+        ("zoned", "date_trunc('hour', time)"),
+        ("naive", "time_bucket('25 min', time)"),
+    ] {
+        for (day, minutes) in
+            ["03-31", "10-27"].into_iter().flat_map(|day| (-20..160).step_by(20).map(move |minutes| (day, minutes)))
+        {
+            for operator in ["<", "<=", ">", ">="] {
+                let bound = format!("timestamptz '2024-{day}Z' + interval '{minutes} min'");
+                let sql = format!(
+                    "SELECT * FROM (SELECT {bucket} AS b, sum(n) FROM {table} GROUP BY 1) v WHERE b {operator} {bound}"
+                );
+                assert!(twin.agree(&sql) > 0 && twin.reads(&sql) == Some(Statistics), "{sql}");
+            }
+        }
     }
 }
 

@@ -190,8 +190,6 @@ impl Twin {
 
     fn answer(&mut self, schema: &str, sql: &str) -> (Vec<Type>, TextRows) {
         self.use_schema(schema);
-        // TimescaleDB turns a bound on a bucket into one on the time, and so loses rows where clocks change.
-        self.run(&format!("SET timescaledb.enable_optimizations = {}", schema != "plain"));
         let rows = try_text_rows(&mut self.sql, sql).unwrap_or_else(|error| panic!("in {schema}: {sql}: {error:?}"));
         (self.sql.prepare(sql).unwrap().columns().iter().map(|column| column.type_().clone()).collect(), rows)
     }

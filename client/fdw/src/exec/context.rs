@@ -51,6 +51,8 @@ pub struct Context {
     pub slot: Slot,
     node: *mut ForeignScanState,
     expressions: Vec<*mut ExprState>,
+    /// Those of their parameters that may be the result of a subquery.
+    subqueries: Vec<*mut ExprState>,
     /// For the plan's own expressions. It is reset after each use.
     scratch: *mut pg_sys::ExprContext,
     snapshot: Rc<Snapshot>,
@@ -63,6 +65,13 @@ impl Context {
         let (slot, scratch) = (Slot((*node).ss.ss_ScanTupleSlot), pg_sys::CreateExprContext((*state).state));
         (*scratch).ecxt_scantuple = slot.0;
         let expressions = pg::items(pg_sys::ExecInitExprList((*plan).fdw_exprs, state));
+        let mut subqueries = Vec::new();
+        pg::walk((*plan).fdw_exprs.cast(), &mut |node| {
+            if pg::node::<pg_sys::Param>(node).is_some_and(|param| param.paramkind == pg_sys::ParamKind::PARAM_EXEC) {
+                subqueries.push(pg_sys::ExecInitExpr(node.cast(), state));
+            }
+            true
+        });
         Self {
             snapshot: transaction::snapshot(&shape.remote, (*state).state),
             recipe,
@@ -70,6 +79,7 @@ impl Context {
             slot,
             node,
             expressions,
+            subqueries,
             scratch,
         }
     }
@@ -154,6 +164,10 @@ impl Context {
         must_be_exact: bool,
         read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
     ) -> T {
+        // A subquery runs at its first use. Within a filter, it would wait for the snapshot that this read holds.
+        for &subquery in &self.subqueries {
+            self.briefly(|| pg_sys::ExecEvalExpr(subquery, self.scratch, &mut false));
+        }
         let tags: Vec<(usize, &str, Codec)> = tags
             .iter()
             .map(|&(index, number)| {
