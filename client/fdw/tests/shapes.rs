@@ -6,7 +6,7 @@ use crate::twin::Twin;
 /// What Grafana's `$__timeFilter` becomes.
 const RANGE: &str = "time BETWEEN '2024-03-26T10:07:13.123Z' AND '2024-04-01T16:41:00.456Z'";
 
-/// `$` stands for `RANGE`. Every one of these has rows.
+/// A `$` after a space stands for `RANGE`. Every one of these has rows.
 const SHAPES: &[(Reads, &str)] = &[
     // Grafana's macros, without and with its TimescaleDB switch
     (
@@ -138,12 +138,43 @@ const SHAPES: &[(Reads, &str)] = &[
     (Statistics, "SELECT count(*) FROM cpu WHERE now() < '2000-01-01'"),
     (
         Statistics,
+        "SELECT count(*) FROM cpu WHERE host = (SELECT host FROM cpu WHERE region = 'us' ORDER BY time DESC LIMIT 1)",
+    ),
+    (
+        Statistics,
+        "SELECT count(*) FROM cpu WHERE EXISTS (SELECT FROM net WHERE sent > 50) AND time > (SELECT min(time) FROM net)",
+    ),
+    (Statistics, "SELECT time_bucket('1 day', time), count(*) FROM cpu WHERE host = busiest() GROUP BY 1"),
+    (
+        Statistics,
+        "SELECT time_bucket('1 day', time) + (SELECT count(*) FROM net) * interval '1 s', count(*) FROM cpu GROUP BY 1",
+    ),
+    (
+        Statistics,
         "SELECT rack, (SELECT avg(procs) FROM cpu WHERE host = name AND time > '2024-04-01Z'::timestamptz + rack * interval '1 day') FROM hosts",
     ),
     (Rows, "SELECT count(*) FROM cpu WHERE usage >= 'NaN' OR 3 > procs"),
     (Rows, "SELECT host, count(*) FROM cpu WHERE usage > 99.5 AND 50 >= procs AND ratio < 0.7 GROUP BY host"),
     (Rows, "SELECT avg(procs) FROM cpu WHERE price IS NOT NULL"),
     (Rows, "SELECT count(*) FROM cpu WHERE time < '2024-03-21Z' OR time > '2024-10-28Z'"),
+    // Conditions on buckets, as a view in the place of a continuous aggregate gets them
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('1 hour', time) AS time, host, avg(procs) FROM cpu GROUP BY 1, 2) v WHERE $",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT date_trunc('day', time) AS b, sum(procs) FROM cpu GROUP BY 1) v WHERE date '2024-03-31' = b",
+    ),
+    (
+        Statistics,
+        "SELECT * FROM (SELECT time_bucket('1 day', time) AS time, max(peak) FROM (SELECT time_bucket('1 hour', time) AS time, max(procs) AS peak FROM cpu GROUP BY 1) h GROUP BY 1) d WHERE $",
+    ),
+    (Rows, "SELECT count(*), sum(procs) FROM cpu WHERE time::date = '2024-10-27'"),
+    (
+        Rows,
+        "SELECT DISTINCT ON (host) host, time FROM cpu WHERE time_bucket('1 day', time) < '2024-04-03 12:00Z' ORDER BY host, time DESC LIMIT 9",
+    ),
     // Around the aggregates
     (
         Statistics,
@@ -166,7 +197,7 @@ const SHAPES: &[(Reads, &str)] = &[
     (Rows, "SELECT rack, sum(procs) FROM cpu JOIN hosts ON name = host WHERE $ GROUP BY rack"),
     (Sorted, "SELECT time, procs - lag(procs) OVER (ORDER BY time) FROM cpu WHERE host = 'host_1' AND $ ORDER BY time"),
     // Rows, and the latest of them
-    (Rows, "SELECT cpu, tableoid > 0 FROM cpu WHERE $ AND host = 'host_3' OR note = 'note 1'"),
+    (Rows, "SELECT cpu::text, tableoid > 0 FROM cpu WHERE $ AND host = 'host_3' OR note = 'note 1'"),
     (Sorted, "SELECT * FROM cpu WHERE $ ORDER BY time"),
     (Sorted, "SELECT * FROM cpu ORDER BY time DESC LIMIT 7"),
     (Sorted, "SELECT time, usage FROM cpu WHERE host = 'host_2' AND usage < 1 ORDER BY time DESC LIMIT 3"),
@@ -193,10 +224,11 @@ const SHAPES: &[(Reads, &str)] = &[
 #[test]
 fn shapes_agree_and_are_pushed_down_as_listed() {
     let mut twin = Twin::with_metrics();
+    twin.run("CREATE FUNCTION public.busiest() RETURNS text STABLE LANGUAGE sql AS 'SELECT host FROM cpu GROUP BY 1 ORDER BY sum(procs) DESC, 1 LIMIT 1'");
     for zone in ["UTC", "Europe/Berlin", "Asia/Kathmandu"] {
         twin.run(&format!("SET timezone = '{zone}'"));
         for (reads, shape) in SHAPES {
-            let sql = shape.replace("$ ", &format!("{RANGE} "));
+            let sql = shape.replace(" $", &format!(" {RANGE}"));
             assert!(twin.agree(&sql) > 0, "{sql}");
             assert_eq!(twin.reads(&sql), Some(*reads), "{}", twin.explain("VERBOSE", &sql));
         }
@@ -210,10 +242,39 @@ fn shapes_agree_and_are_pushed_down_as_listed() {
 }
 
 #[test]
+fn bounds_on_buckets_hold_where_clocks_change() {
+    let mut twin = Twin::empty();
+    // A hypertable takes a bound on a bucket for one on the time, and so loses rows here.
+    twin.on_both("CREATE TABLE zoned (time timestamptz, n int); CREATE TABLE naive (time timestamp, n int)");
+    twin.on_both(
+        "INSERT INTO zoned SELECT day + n * interval '7 min', n FROM unnest('{2024-03-31Z, 2024-10-27Z}'::timestamptz[]) day, generate_series(-60, 60) n;
+         INSERT INTO naive SELECT time AT TIME ZONE 'UTC', n FROM zoned",
+    );
+    twin.run("SET timezone = 'Europe/Berlin'");
+    for (table, bucket) in [
+        ("zoned", "time_bucket('25 min', time, 'Europe/Berlin')"),
+        ("zoned", "date_trunc('hour', time)"),
+        ("naive", "time_bucket('25 min', time)"),
+    ] {
+        for (day, minutes) in
+            ["03-31", "10-27"].into_iter().flat_map(|day| (-20..160).step_by(20).map(move |minutes| (day, minutes)))
+        {
+            for operator in ["<", "<=", ">", ">="] {
+                let bound = format!("timestamptz '2024-{day}Z' + interval '{minutes} min'");
+                let sql = format!(
+                    "SELECT * FROM (SELECT {bucket} AS b, sum(n) FROM {table} GROUP BY 1) v WHERE b {operator} {bound}"
+                );
+                assert!(twin.agree(&sql) > 0 && twin.reads(&sql) == Some(Statistics), "{sql}");
+            }
+        }
+    }
+}
+
+#[test]
 fn gapfill_works_above_a_pushed_down_aggregate() {
     let mut twin = Twin::with_metrics();
     if !twin.gateway.store.is_community {
-        return println!("SKIPPED: time_bucket_gapfill needs TimescaleDB's Community edition");
+        return crate::twin::skipped("time_bucket_gapfill needs TimescaleDB's Community edition");
     }
     for sql in [
         format!("SELECT time_bucket_gapfill('6 hours', time), locf(avg(usage)), interpolate(sum(tiny)) FROM cpu WHERE {RANGE} AND host IN ('host_3', 'host_0') GROUP BY 1 ORDER BY 1"),
@@ -294,16 +355,22 @@ fn explain_says_what_was_read_and_why() {
         assert_eq!((twin.count(&days, "Chunks Read"), twin.count(&days, "Round Trips")), (0, 1));
     }
 
+    twin.run("CREATE VIEW hourly AS SELECT time_bucket('1 hour', time) AS bucket, avg(procs) FROM cpu GROUP BY 1");
+    let hours = "SELECT * FROM hourly WHERE bucket BETWEEN '2024-04-03 10:07Z' AND '2024-04-03 12:07Z'";
+    assert_eq!((twin.count(hours, "Digests Read"), twin.count(hours, "Chunks Read")), (2 * 5, 0));
+
     assert!(twin.count("SELECT time, usage FROM cpu", "Chunks Read") > 5000);
     assert!(twin.count("SELECT time FROM cpu WHERE host = 'host_1' AND time < '2024-03-21Z'", "Chunks Read") <= 24);
     for latest in [
         "SELECT time, usage FROM cpu ORDER BY time DESC LIMIT 3",
         "SELECT DISTINCT ON (host) time, usage FROM cpu ORDER BY host, time DESC",
         "SELECT min(time), max(time) FROM cpu",
+        "SELECT min(time), max(time) FROM cpu WHERE host = 'host_1' AND time BETWEEN '2024-01-01Z' AND '2025-01-01Z'",
+        "SELECT time FROM cpu WHERE host = 'host_1' AND time BETWEEN '2024-01-01Z' AND '2025-01-01Z' ORDER BY time DESC LIMIT 30",
         "SELECT host, min(time) FROM cpu GROUP BY host",
         "SELECT DISTINCT host FROM cpu",
     ] {
         assert!(twin.count(latest, "Chunks Read") <= 60, "{latest}");
-        assert_eq!(twin.count(latest, "Extremes Read"), 0);
+        assert_eq!(twin.count(latest, "Extremes Read"), 0, "{latest}");
     }
 }

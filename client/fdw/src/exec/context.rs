@@ -51,6 +51,8 @@ pub struct Context {
     pub slot: Slot,
     node: *mut ForeignScanState,
     expressions: Vec<*mut ExprState>,
+    /// Those of their parameters that may be the result of a subquery.
+    subqueries: Vec<*mut ExprState>,
     /// For the plan's own expressions. It is reset after each use.
     scratch: *mut pg_sys::ExprContext,
     snapshot: Rc<Snapshot>,
@@ -63,6 +65,13 @@ impl Context {
         let (slot, scratch) = (Slot((*node).ss.ss_ScanTupleSlot), pg_sys::CreateExprContext((*state).state));
         (*scratch).ecxt_scantuple = slot.0;
         let expressions = pg::items(pg_sys::ExecInitExprList((*plan).fdw_exprs, state));
+        let mut subqueries = Vec::new();
+        pg::walk((*plan).fdw_exprs.cast(), &mut |node| {
+            if pg::node::<pg_sys::Param>(node).is_some_and(|param| param.paramkind == pg_sys::ParamKind::PARAM_EXEC) {
+                subqueries.push(pg_sys::ExecInitExpr(node.cast(), state));
+            }
+            true
+        });
         Self {
             snapshot: transaction::snapshot(&shape.remote, (*state).state),
             recipe,
@@ -70,6 +79,7 @@ impl Context {
             slot,
             node,
             expressions,
+            subqueries,
             scratch,
         }
     }
@@ -108,9 +118,11 @@ impl Context {
         let mut function = pg_sys::FmgrInfo::default();
         pg_sys::fmgr_info(bound.function, &mut function);
         let mut compare = |time: i64| {
-            (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, time_datum(Timestamp::from_micros(time)), value)
-                .value() as i32)
-                .cmp(&0)
+            let time = Timestamp::from_micros(time);
+            let left = bound.bucket.map_or(Some(time_datum(time)), |bucket| self.evaluate_at(bucket, time));
+            left.map_or(Ordering::Greater, |left| {
+                (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, left, value).value() as i32).cmp(&0)
+            })
         };
         let mut first = |least: Ordering| {
             let (mut low, mut high) = (all.start, all.end);
@@ -135,7 +147,7 @@ impl Context {
         };
         if start.1 && end.1 {
             return start.0..end.0;
-        } else if must_be_exact {
+        } else if must_be_exact && bound.bucket.is_none() {
             report(error::NOT_SUPPORTED, "a bound on a timestamp column lies in the hour after the clocks go forward")
                 .detail("There the session's time zone does not keep timestamps in order.")
                 .hint("Cast the bound to timestamp, or set the time zone to UTC.")
@@ -152,6 +164,10 @@ impl Context {
         must_be_exact: bool,
         read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
     ) -> T {
+        // A subquery runs at its first use. Within a filter, it would wait for the snapshot that this read holds.
+        for &subquery in &self.subqueries {
+            self.briefly(|| pg_sys::ExecEvalExpr(subquery, self.scratch, &mut false));
+        }
         let tags: Vec<(usize, &str, Codec)> = tags
             .iter()
             .map(|&(index, number)| {
