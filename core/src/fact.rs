@@ -37,10 +37,16 @@ impl Opens {
     pub const SQUARES: Self = Self(8);
     /// The number of rows.
     pub const ROWS: Self = Self(16);
+    /// The histograms that are declared for its fields.
+    pub const HISTOGRAMS: Self = Self(32);
+    /// Their trends.
+    pub const TRENDS: Self = Self(64);
+    /// Its other statistics again, for each declared filter.
+    pub const FILTERS: Self = Self(128);
     /// All but the points.
-    pub const STATISTICS: Self = Self(30);
+    pub const STATISTICS: Self = Self(254);
     /// Everything.
-    pub const ALL: Self = Self(31);
+    pub const ALL: Self = Self(255);
 
     /// Whether it has all of `other`.
     pub fn has(self, other: Self) -> bool {
@@ -167,7 +173,7 @@ impl Terms {
             resolution: option(r, Reader::number)?,
             opens: Opens(r.byte()?),
         };
-        require(Opens::ALL.has(view.opens) && !view.times.is_empty(), "view").map(|()| Self::View(view))
+        require(!view.times.is_empty(), "view").map(|()| Self::View(view))
     }
 }
 

@@ -18,6 +18,8 @@ pub struct Span {
     pub scheme: Scheme,
     /// Whether the chain belongs to the tail, whose records have chunks and nothing else.
     pub tail: bool,
+    /// If not 0, its records have no chunks, and each holds the totals of this many windows.
+    pub fold: u32,
 }
 
 impl Span {
@@ -54,13 +56,10 @@ impl Span {
     }
 
     fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        let span = Self {
-            first_seq: read_seq(reader)?,
-            first_window: Window::read(reader)?,
-            last: Node::read(reader)?,
-            scheme: Scheme { generation: reader.number()?, schema: reader.number()? },
-            tail: reader.flag()?,
-        };
+        let (first_seq, first_window, last) = (read_seq(reader)?, Window::read(reader)?, Node::read(reader)?);
+        let (scheme, form) =
+            (Scheme { generation: reader.number()?, schema: reader.number()? }, reader.number::<u32>()?);
+        let span = Self { first_seq, first_window, last, scheme, tail: form == 1, fold: form.saturating_sub(1) };
         require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span").map(|()| span)
     }
 }
@@ -181,7 +180,7 @@ impl Head {
             span.last.write(out);
             out.put_unsigned(span.scheme.generation.into());
             out.put_unsigned(span.scheme.schema.into());
-            out.push(span.tail.into());
+            out.put_unsigned(if span.fold > 0 { u64::from(span.fold) + 1 } else { span.tail.into() });
         });
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
@@ -254,7 +253,7 @@ pub(crate) mod tests {
 
     pub fn span(first: u64, last: u64) -> Span {
         let scheme = Scheme { generation: 0, schema: 1 };
-        Span { first_seq: first, first_window: node(first).window, last: node(last), scheme, tail: false }
+        Span { first_seq: first, first_window: node(first).window, last: node(last), scheme, tail: false, fold: 0 }
     }
 
     fn head(spans: &[(u64, u64)]) -> Head {

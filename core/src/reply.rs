@@ -5,7 +5,7 @@
 
 use crate::codec::{FormatError, Reader, Result, Writer};
 use crate::link::Link;
-use crate::record::{Cells, read_cells, write_cells};
+use crate::record::{Cells, Summary, read_cells, write_cells};
 
 /// One item of a reply. A `stream` is an index into the request's streams, and cells are in the
 /// order of the request's columns.
@@ -24,6 +24,8 @@ pub enum Item<'a> {
     Sums { stream: usize, cells: Cells<'a> },
     /// The sealed extremes of one record.
     Extremes { stream: usize, link: Link, cells: Cells<'a> },
+    /// The sealed extremes of a run.
+    Summary { stream: usize, summary: Summary<'a> },
     /// The chunks of one record.
     Chunks { stream: usize, link: Link, cells: Cells<'a> },
     /// The request's budget ran out, and the reply ends here.
@@ -40,6 +42,7 @@ impl<'a> Item<'a> {
             | Self::Successor { stream, .. }
             | Self::Sums { stream, .. }
             | Self::Extremes { stream, .. }
+            | Self::Summary { stream, .. }
             | Self::Chunks { stream, .. } => Some(stream),
             _ => None,
         }
@@ -74,6 +77,10 @@ impl<'a> Item<'a> {
                 link.write(out);
                 write_cells(out, cells);
             }
+            Self::Summary { stream, summary } => {
+                start(9, *stream as u64);
+                summary.write(out);
+            }
             Self::OverBudget => out.push(7),
             Self::End { rollups, digests } => {
                 start(8, *rollups);
@@ -94,6 +101,7 @@ impl<'a> Item<'a> {
             6 => Self::Chunks { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? },
             7 => Self::OverBudget,
             8 => Self::End { rollups: r.unsigned()?, digests: r.unsigned()? },
+            9 => Self::Summary { stream: r.number()?, summary: Summary::read(r)? },
             _ => return Err(FormatError::Invalid("kind of item")),
         })
     }

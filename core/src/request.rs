@@ -152,6 +152,10 @@ pub struct Request {
     pub budget: u64,
     /// For a reader without points: leaves out the tail, and the spans of schema versions before this.
     pub digests_since: Option<u32>,
+    /// Spans of earlier schema versions come as chunks, if they have any: they lack a statistic.
+    pub points_before: u32,
+    /// Whether a summary may stand in for the extremes of its records.
+    pub takes_summaries: bool,
 }
 
 impl Request {
@@ -167,6 +171,8 @@ impl Request {
             chunks: none(),
             budget: u64::MAX,
             digests_since: None,
+            points_before: 0,
+            takes_summaries: false,
         }
     }
 
@@ -174,6 +180,16 @@ impl Request {
     pub fn reads(&self, span: &Span) -> bool {
         (self.chains.is_empty() || self.chains.binary_search(&span.last.chain).is_ok())
             && self.digests_since.is_none_or(|schema| !span.tail && span.scheme.schema >= schema)
+    }
+
+    /// Whether all records of `span` come as chunks, whatever the plan says.
+    pub fn as_points(&self, span: &Span) -> bool {
+        span.tail || (span.fold == 0 && span.scheme.schema < self.points_before)
+    }
+
+    /// The first schema version whose digests are read.
+    pub fn oldest_summed(&self) -> u32 {
+        self.digests_since.unwrap_or(1).max(self.points_before)
     }
 
     /// The argument of `timecrypt.read`, for a reader that has `directory` entries and wants the rest.
@@ -187,7 +203,9 @@ impl Request {
             out.put_list(columns, |out, column| out.put_unsigned(column.0.into()));
         }
         out.put_unsigned(self.budget);
-        self.digests_since.into_iter().for_each(|schema| out.put_unsigned(schema.into()));
+        let options = [self.digests_since.unwrap_or(0), self.points_before, self.takes_summaries.into()];
+        let length = options.iter().rposition(|&option| option > 0).map_or(0, |last| last + 1);
+        options[..length].iter().for_each(|&option| out.put_unsigned(option.into()));
         out
     }
 
@@ -197,6 +215,7 @@ impl Request {
             let columns: Vec<ColumnId> = reader.list(|reader| reader.number().map(ColumnId))?;
             require(columns.is_sorted_by(|a, b| a < b), "order of columns").map(|()| columns)
         };
+        let option = |reader: &mut Reader<'_>| if reader.rest().is_empty() { Ok(0) } else { reader.number::<u32>() };
         let (directory, request) = Reader::whole(bytes, |reader| {
             Ok((
                 reader.unsigned()?,
@@ -208,7 +227,9 @@ impl Request {
                     extremes: columns(reader)?,
                     chunks: columns(reader)?,
                     budget: reader.unsigned()?,
-                    digests_since: if reader.rest().is_empty() { None } else { Some(reader.number()?) },
+                    digests_since: Some(option(reader)?).filter(|&schema| schema > 0),
+                    points_before: option(reader)?,
+                    takes_summaries: option(reader)? > 0,
                 },
             ))
         })?;

@@ -87,12 +87,26 @@ impl Layout {
         relation: &str,
         select: &str,
         wanted: Vec<Wanted>,
+        visit: impl FnMut(&Row<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        self.fetch_where(relation, "true", select, wanted, visit)
+    }
+
+    pub fn fetch_where(
+        &self,
+        relation: &str,
+        condition: &str,
+        select: &str,
+        wanted: Vec<Wanted>,
         mut visit: impl FnMut(&Row<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
         let mut wanted = join_overlaps(wanted);
         wanted.sort_by_key(|(stream, windows)| (windows.start, *stream));
         let partition = (ladder::partition(self.clock.seconds()) / u64::from(self.clock.seconds())) as i64;
-        let query = format!("SELECT stream{select} FROM {} WHERE time >= $1 AND time < $2", self.relation(relation));
+        let query = format!(
+            "SELECT stream{select} FROM {} WHERE {condition} AND time >= $1 AND time < $2",
+            self.relation(relation)
+        );
         let mut rest = &wanted[..];
         while let Some((_, first)) = rest.first() {
             let cluster;

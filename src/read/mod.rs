@@ -3,6 +3,7 @@
 //! A row that is malformed, dead or out of place is passed over. The reader then finds records
 //! missing, and reports that the store's answer does not verify.
 
+mod extremes;
 mod frames;
 mod layout;
 mod records;

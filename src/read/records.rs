@@ -1,4 +1,4 @@
-//! Sends what comes record by record: chunks, extremes and successor links.
+//! Sends what comes record by record: chunks and successor links.
 
 use super::layout::{Wanted, want};
 use super::{Reading, find};
@@ -15,11 +15,11 @@ use timecrypt_core::request::Source;
 const SEARCH_GROWTH: i64 = 64;
 
 /// The link of a row of digests, which its digest of rows carries.
-fn link_in_digest(digest: &[u8]) -> Option<Link> {
+pub fn link_in_digest(digest: &[u8]) -> Option<Link> {
     Some(digest::groups(digest).ok()?.first()?.runs().next()?.0.first)
 }
 
-fn cells<'a>(row: &Row<'a>) -> Cells<'a> {
+pub fn cells<'a>(row: &Row<'a>) -> Cells<'a> {
     (2..row.width()).map(|column| row.bytes(column)).collect()
 }
 
@@ -39,13 +39,14 @@ impl Reading<'_> {
 
     /// Breaks if the chunks outgrow `budget`.
     pub(super) fn send_chunks(&mut self, budget: &mut u64) -> ControlFlow<()> {
-        let wanted = self.wanted(|span, source| span.tail || source == Source::Points);
+        let wanted = self.wanted(|span, source| self.request.as_points(span) || source == Source::Points);
         let select = format!(", link{}", self.layout.select(&self.request.chunks));
         self.layout.fetch("chunks", &select, wanted, |row| {
             if let Some(stream) = find(&mut self.streams, row.stream(0))
                 && let Ok(link) = Link::decode(row.bytes(1))
                 && let Some(span) = stream.head.span_of(&link.into())
-                && (stream.head.spans[span].tail || self.request.plan.cell(link.node.window).is_none())
+                && (self.request.as_points(&stream.head.spans[span])
+                    || self.request.plan.cell(link.node.window).is_none())
                 && stream.coverage[span].add(link.into())
             {
                 let cells = cells(row);
@@ -56,24 +57,6 @@ impl Reading<'_> {
             }
             ControlFlow::Continue(())
         })
-    }
-
-    pub(super) fn send_extremes(&mut self) {
-        if self.request.extremes.is_empty() {
-            return;
-        }
-        let wanted = self.wanted(|span, source| !span.tail && source != Source::Points);
-        let columns = self.request.extremes.iter().map(|id| format!(", extremes[{}]", u32::from(id.0) + 1));
-        let select = format!(", rows::bytea{}", columns.collect::<String>());
-        let _ = self.layout.fetch("digests", &select, wanted, |row| {
-            if let Some(stream) = find(&mut self.streams, row.stream(0))
-                && let Some(link) = link_in_digest(row.bytes(1))
-                && stream.head.span_of(&link.into()).is_some()
-            {
-                self.frames.send(&Item::Extremes { stream: stream.index, link, cells: cells(row) });
-            }
-            ControlFlow::Continue(())
-        });
     }
 
     /// An open-ended search would plan for every later partition, so this one widens step by step.

@@ -82,10 +82,10 @@ impl Stream {
 }
 
 impl Reading<'_> {
-    fn missing_buckets(&self, width: i64) -> Vec<Wanted> {
+    pub(super) fn missing_buckets(&self, width: i64) -> Vec<Wanted> {
         let mut wanted = Vec::new();
         for stream in &self.streams {
-            for coverage in stream.coverage.iter().filter(|coverage| !coverage.span().tail) {
+            for coverage in stream.coverage.iter().filter(|coverage| !self.request.as_points(coverage.span())) {
                 for missing in coverage.missing() {
                     let found = |windows| want(&mut wanted, stream.head.stream, windows);
                     whole_buckets(&self.request.plan, missing, width, coverage.span().records(), found);

@@ -94,6 +94,8 @@ BEGIN
         from_digests := coalesce(from_digests, timecrypt._marking_dirty(t, format(deletion, t.schema_name, 'digests')));
         EXECUTE from_chunks USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
         EXECUTE from_digests USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
+        EXECUTE format('DELETE FROM %I.summaries WHERE stream = $1 AND chain = $2 AND last_seq >= $3 AND seq <= $4',
+                       t.schema_name) USING d.stream, d.chain, d.first_seq, d.last_seq;
     END LOOP;
 END
 $$;
@@ -125,6 +127,22 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION timecrypt.append_batch IS 'swaps in a batch''s heads, and deletes the records that they drop';
+
+CREATE FUNCTION timecrypt.put_summaries(table_id bytea, stream uuid, widths bigint[], windows bigint[], chains bigint[],
+                                        first_seqs bigint[], last_seqs bigint[], summaries bytea[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+BEGIN
+    EXECUTE format('INSERT INTO %I.summaries
+                    SELECT $1, width, to_timestamp(start * $2), chain, seq, last_seq, summary
+                    FROM unnest($3, $4, $5, $6, $7, $8) AS new(width, start, chain, seq, last_seq, summary)
+                    ON CONFLICT (stream, width, time, chain, seq)
+                    DO UPDATE SET last_seq = excluded.last_seq, summary = excluded.summary', t.schema_name)
+    USING stream, t.window_seconds, widths, windows, chains, first_seqs, last_seqs, summaries;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.put_summaries IS 'caches the sealed extremes of buckets of one stream';
 
 CREATE FUNCTION timecrypt.read(table_id bytea, request bytea) RETURNS SETOF bytea
     AS 'MODULE_PATHNAME', 'read_wrapper' LANGUAGE c STABLE STRICT

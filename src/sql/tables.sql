@@ -38,6 +38,9 @@ BEGIN
         CREATE TABLE %1$I.digests (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
                                    seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL)
             WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.summaries (stream uuid, width bigint, time timestamptz, chain bigint, seq bigint,
+                                     last_seq bigint NOT NULL, summary bytea NOT NULL,
+                                     PRIMARY KEY (stream, width, time, chain, seq)) WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.dirty (stream uuid NOT NULL, time timestamptz NOT NULL);
         CREATE TABLE %1$I.refreshed (started timestamptz NOT NULL);
         ALTER TABLE %1$I.directory ALTER entry SET STORAGE EXTERNAL;
@@ -121,7 +124,7 @@ DECLARE
 BEGIN
     -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
-                    %1$I.refreshed, %1$I.tokens', t.schema_name);
+                    %1$I.refreshed, %1$I.tokens, %1$I.summaries', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -161,6 +164,7 @@ BEGIN
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
+                        GRANT INSERT, UPDATE, DELETE ON %1$I.summaries TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
     END IF;

@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Unconfirmed,
     /// A member of a cohort has not published a bucket.
     Incomplete,
+    /// It needs points, or finer buckets than are kept, of a range that has been rolled up.
+    Decayed,
     /// A documented limit was passed.
     Limit,
     /// The store cannot be reached or is busy. Trying again may help.

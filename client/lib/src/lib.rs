@@ -28,6 +28,8 @@
 //! | write rows as they come | [`Table::live_writer`] |
 //! | compute statistics | [`Query`], [`Table::query`] |
 //! | read points | [`Table::scan`] |
+//! | keep histograms, trends and filters in digests | [`Declaration`], [`Table::add_statistics`] |
+//! | drop old points and keep their statistics | [`Retention`], [`Table::roll_up`] |
 //! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
 //! | let a device write | [`Table::add_writer`] |
 //! | add up several owners' data | [`Cohort`] |
@@ -43,8 +45,10 @@ mod client;
 mod cohort;
 mod crypto;
 mod data;
+mod derived;
 mod error;
 mod home;
+mod life;
 pub mod limits;
 mod read;
 mod seal;
@@ -61,9 +65,14 @@ pub use crypto::identity::PublicKey;
 pub use data::buckets::{Buckets, parse_duration};
 pub use data::time::Timestamp;
 pub use data::value::{Kind, Value};
+pub use derived::Declaration;
+pub use derived::condition::Condition;
+pub use derived::histogram::{Bin, Bins, Histogram, Quantile};
 pub use error::{Error, ErrorKind, Result};
 pub use home::{Home, read_passphrase};
 pub use jiff;
+pub use life::retention::Retention;
+pub use life::tiers::Decayed;
 pub use read::inspect::{DigestOpener, OpenedDigest};
 pub use read::note::Note;
 pub use read::query::{Answer, AnswerRow, Query};

@@ -2,6 +2,10 @@
 
 /// Fields in a table. A row of the store must fit a page even when each is a pointer.
 pub const FIELDS: usize = 400;
+/// Declared statistics of a table.
+pub const STATISTICS: usize = 100;
+/// Bins between the edges of a histogram.
+pub const BINS: usize = 512;
 /// Tags in a table.
 pub const TAGS: usize = 100;
 /// Bytes in the name of a table or column.

@@ -5,6 +5,7 @@ use crate::error::{ErrorKind, Result};
 use crate::home::lock;
 use crate::home::seen::Memory;
 use crate::store::connection::{Connection, Row, Statement};
+use crate::table::definition::Definition;
 use crate::table::log::VerifiedHead;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -31,6 +32,8 @@ pub(crate) struct Session {
     pub heads: HashMap<StreamId, Option<Arc<VerifiedHead>>>,
     /// The length of the directory in the last reply.
     pub directory_length: u64,
+    /// While a read is being planned and made: the definition whose tiers it relies on.
+    pub planned: Option<Arc<Definition>>,
 }
 
 impl Session {
@@ -44,6 +47,7 @@ impl Session {
             memory: None,
             heads,
             directory_length: 0,
+            planned: None,
         }
     }
 

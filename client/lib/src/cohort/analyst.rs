@@ -161,7 +161,7 @@ impl Client {
             }
             let values =
                 measures.iter().map(|&(field, statistic)| tallies[field].value(statistic, KIND, None)).collect();
-            rows.push(AnswerRow { time: Some(time), tags: Vec::new(), values });
+            rows.push(AnswerRow { time: Some(time), tags: Vec::new(), values, histograms: Vec::new() });
         }
         Ok(Answer { rows, notes, read: ReadCounts { requests: 1, sums: totals.len() as u64, ..ReadCounts::default() } })
     }

@@ -41,6 +41,8 @@ impl Label {
     pub const WEIGHTS: Self = Self("1 weights");
     pub const LINK: Self = Self("1 link");
     pub const CELL: Self = Self("1 cell");
+    pub const RANGE: Self = Self("1 range");
+    pub const SUMMARY: Self = Self("1 summary");
     // Hashes and signatures
     pub const STREAM_ID: Self = Self("1 stream id");
     pub const ENVELOPE_ID: Self = Self("1 envelope id");

@@ -52,32 +52,68 @@ pub struct KeyTree {
     branches: Arc<[Branch]>,
     /// By height.
     path: Box<[Key; DEPTH + 1]>,
-    /// The last leaf, and the height of its branch.
-    last: Option<(u64, usize)>,
+    /// The last node's first leaf, and the heights between which the path leads to it.
+    last: Option<(u64, usize, usize)>,
+    /// Windows in each record, and the key of the last such range.
+    fold: u32,
+    folded: Key,
+}
+
+fn index(window: Window) -> u64 {
+    window.0.abs_diff(Window::ALL.start.0)
 }
 
 impl KeyTree {
     pub fn new(branches: Arc<[Branch]>) -> Self {
-        Self { branches, path: Box::new(std::array::from_fn(|_| Key::default())), last: None }
+        let path = Box::new(std::array::from_fn(|_| Key::default()));
+        Self { branches, path, last: None, fold: 0, folded: Key::default() }
     }
 
-    pub fn leaf(&mut self, window: Window) -> Result<&Key> {
-        let index = window.0.abs_diff(Window::ALL.start.0);
-        let known = self.last.map(|(last, top)| ((u64::BITS - (last ^ index).leading_zeros()) as usize, top));
-        let (stale, top) = match known.filter(|(stale, top)| stale <= top) {
+    /// Has [`Self::leaf`] give the key of the `fold` windows that start there.
+    #[must_use]
+    pub fn folded(self, fold: u32) -> Self {
+        Self { fold, ..self }
+    }
+
+    fn node(&mut self, index: u64, height: usize) -> Result<&Key> {
+        let known =
+            self.last.map(|(last, low, top)| (low.max((u64::BITS - (last ^ index).leading_zeros()) as usize), top));
+        let (stale, top) = match known.filter(|&(stale, top)| stale.max(height) <= top) {
             Some(known) => known,
             None => {
-                let branch = self.branches.iter().find(|branch| branch.holds(index)).ok_or_else(no_key)?;
+                let opens = |branch: &&Branch| branch.holds(index) && usize::from(branch.height) >= height;
+                let branch = self.branches.iter().find(opens).ok_or_else(no_key)?;
                 let top = usize::from(branch.height);
                 self.path[top] = branch.key.clone();
                 (top, top)
             }
         };
-        self.last = Some((index, top));
-        for height in (0..stale).rev() {
+        self.last = Some((index, stale.min(height), top));
+        for height in (height..stale).rev() {
             self.path[height] = self.path[height + 1].derive(Label::CHILD, &[&[(index >> height) as u8 & 1]]);
         }
-        Ok(&self.path[0])
+        Ok(&self.path[height])
+    }
+
+    pub fn leaf(&mut self, window: Window) -> Result<&Key> {
+        if self.fold <= 1 {
+            return self.node(index(window), 0);
+        }
+        self.folded = self.range(&(window..window.plus(self.fold.into())))?;
+        Ok(&self.folded)
+    }
+
+    /// A key that takes every node of the cover of `windows`, and so a grant of all of them.
+    pub fn range(&mut self, windows: &Range<Window>) -> Result<Key> {
+        let [mut next, end] =
+            [windows.start, windows.end].map(|window| index(window.clamp(Window::ALL.start, Window::ALL.end)));
+        let mut key = Key::default();
+        while next < end {
+            let height = next.trailing_zeros().min((end - next).ilog2());
+            key = self.node(next, height as usize)?.derive(Label::RANGE, &[key.expose()]);
+            next += 1 << height;
+        }
+        Ok(key)
     }
 }
 
@@ -110,6 +146,9 @@ mod tests {
             for window in -12..26 {
                 let expected = (from..to).contains(&window).then(|| *whole.leaf(Window(window)).unwrap().expose());
                 assert_eq!(part.leaf(Window(window)).ok().map(|leaf| *leaf.expose()), expected);
+                let five = Window(window)..Window(window + 5);
+                let expected = (from <= window && window + 5 <= to).then(|| *whole.range(&five).unwrap().expose());
+                assert_eq!(part.range(&five).ok().map(|key| *key.expose()), expected);
             }
         }
     }

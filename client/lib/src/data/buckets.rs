@@ -6,7 +6,7 @@ use jiff::tz::{Offset, TimeZone};
 use std::ops::Range;
 
 /// `time_bucket` counts fixed widths from Monday 2000-01-03, and months from January 2000.
-const DEFAULT_ORIGIN: Timestamp = Timestamp(10_959 * DAY);
+pub const DEFAULT_ORIGIN: Timestamp = Timestamp(10_959 * DAY);
 const MAX_MICROS: i64 = 3_660_000 * DAY;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

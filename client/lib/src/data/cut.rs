@@ -1,6 +1,6 @@
 //! Buckets as the units of a grant: where their borders are, and which windows stand for them.
 
-use super::buckets::Buckets;
+use super::buckets::{Buckets, DEFAULT_ORIGIN};
 use super::time::{Timestamp, WindowLength, intersect};
 use crate::error::{Error, Result};
 use jiff::tz::TimeZone;
@@ -38,8 +38,15 @@ pub fn describe_seconds(seconds: u64) -> String {
 
 impl Cut {
     pub fn windows_of(window: WindowLength) -> Self {
-        let buckets = Buckets::micros(window.micros()).unwrap_or_else(|_| unreachable!("a window is a bucket's width"));
-        Self { buckets: buckets.with_origin(Timestamp(0)), name: describe_seconds(window.seconds().into()), window }
+        Self::folded(window, 1)
+    }
+
+    /// Buckets of `width` windows, which start where `time_bucket`'s do if windows can.
+    pub fn folded(window: WindowLength, width: u32) -> Self {
+        let buckets = Buckets::micros(window.micros() * i64::from(width));
+        let buckets = buckets.unwrap_or_else(|_| unreachable!("a fold is at most ten years"));
+        let name = describe_seconds(u64::from(window.seconds()) * u64::from(width));
+        Self { buckets: buckets.with_origin(window.start(window.window(DEFAULT_ORIGIN))), name, window }
     }
 
     /// An empty `zone` is UTC.

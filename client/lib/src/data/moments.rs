@@ -72,6 +72,28 @@ pub enum Precision {
     Exact,
 }
 
+/// The value in a row that is not NULL, in the fixed point of its kind, if that can hold it.
+#[inline]
+pub fn fixed_value(series: &Series, row: usize) -> Option<i128> {
+    match series.kind {
+        Kind::Numeric => {
+            let fixed = decimal::to_fixed(series.text_of(row..row + 1), DECIMAL_PLACES);
+            fixed.map(|(value, _)| value).filter(|value| value.unsigned_abs() >> FIXED_BITS == 0)
+        }
+        kind if kind.is_float() => float_to_fixed(f64::from_bits(series.words[row] as u64)).map(|(value, _)| value),
+        _ => Some(series.words[row].into()),
+    }
+}
+
+/// What a derived column adds up besides.
+#[derive(Debug, Clone)]
+pub enum Extra {
+    /// The count in each bin of a histogram.
+    Bins(Vec<u64>),
+    /// For a trend, with t in microseconds: Σt, Σt², and Σt·x in the unit of the sum.
+    Times([BigInt; 3]),
+}
+
 /// The moments of the values of one column that are not NULL.
 #[derive(Debug, Clone, Default)]
 pub struct Moments {
@@ -89,6 +111,7 @@ pub struct Moments {
     pub incomplete: bool,
     /// The sum of the values that are NaN or infinite; 0 if there are none.
     pub non_finite: f64,
+    pub extra: Option<Box<Extra>>,
 }
 
 /// The number of places of `kind` in a digest.
@@ -154,6 +177,9 @@ impl Moments {
 
     fn widen(&mut self, places: u32, kind: Kind) {
         let more = places - std::mem::replace(&mut self.places, places);
+        if let Some(Extra::Times([.., products])) = self.extra.as_deref_mut().filter(|_| more > 0) {
+            *products *= if kind.is_float() { BigInt::from(1) << more } else { decimal::power_of_ten(more) };
+        }
         if more > 0 && kind.is_float() {
             self.sum <<= more;
             self.squares <<= 2 * more;
@@ -174,6 +200,16 @@ impl Moments {
         self.rounded |= other.rounded;
         self.incomplete |= other.incomplete;
         self.non_finite += other.non_finite;
+        match (self.extra.as_deref_mut(), other.extra.as_deref()) {
+            (Some(Extra::Bins(sums)), Some(Extra::Bins(more))) => {
+                sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more)
+            }
+            (Some(Extra::Times(sums)), Some(Extra::Times(more))) => {
+                sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more)
+            }
+            (None, _) => self.extra = other.extra,
+            _ => {}
+        }
     }
 
     /// Moments in the fixed point of `kind`, in that of floats. Only the sums are rounded, once.
@@ -204,7 +240,7 @@ impl Moments {
     }
 
     /// n·Σx² − (Σx)².
-    fn spread(&self) -> BigInt {
+    pub fn spread(&self) -> BigInt {
         (&self.squares * self.count - &self.sum * &self.sum).max(BigInt::zero())
     }
 

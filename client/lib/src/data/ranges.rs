@@ -2,6 +2,7 @@
 
 use super::time::{Timestamp, intersect};
 use std::ops::Range;
+use timecrypt_core::codec::{self, Reader, Writer, require};
 
 pub type Ranges = Vec<Range<Timestamp>>;
 
@@ -40,4 +41,16 @@ pub fn describe(ranges: &[Range<Timestamp>]) -> String {
         };
     let more = (ranges.len() > SHOWN).then(|| format!("in {} more ranges", ranges.len() - SHOWN));
     ranges.iter().take(SHOWN).map(one).chain(more).collect::<Vec<_>>().join(" and ")
+}
+
+pub fn write(ranges: &[Range<Timestamp>], out: &mut Vec<u8>) {
+    out.put_list(ranges, |out, range| [range.start, range.end].iter().for_each(|time| out.put_signed(time.0)));
+}
+
+/// Reads ranges of storable times that are in order. They may touch.
+pub fn read(reader: &mut Reader<'_>) -> codec::Result<Ranges> {
+    let ranges: Ranges = reader.list(|r| Ok(Timestamp(r.signed()?)..Timestamp(r.signed()?)))?;
+    let borders = ranges.iter().flat_map(|range| [range.start, range.end]);
+    let is_sound = [Timestamp::STORABLE.start].into_iter().chain(borders).chain([Timestamp::STORABLE.end]).is_sorted();
+    require(is_sound, "ranges").map(|()| ranges)
 }

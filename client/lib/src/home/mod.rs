@@ -60,6 +60,8 @@ pub struct Home {
     pins: Mutex<KeyedLog>,
     pub(crate) seen: seen::Seen,
     pub(crate) journal: Journal,
+    /// The state in which each stream was last summarised.
+    pub(crate) summarised: Mutex<KeyedLog>,
     /// The envelopes that may have reached the store.
     pub(crate) promises: Mutex<KeyedLog>,
     /// The cohorts that it has joined, and how far it has published in each.
@@ -141,6 +143,7 @@ impl Home {
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
             seen: seen::Seen::new(KeyedLog::cached(folder.join("seen"))),
             journal: Journal::open(folder),
+            summarised: Mutex::new(KeyedLog::cached(folder.join("summarised"))),
             promises: Mutex::new(KeyedLog::durable(folder.join("promises"))),
             memberships: Mutex::new(KeyedLog::durable(folder.join("cohorts"))),
             published: Mutex::new(KeyedLog::unique(folder.join("published"))),

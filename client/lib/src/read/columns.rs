@@ -1,66 +1,105 @@
 //! Which columns a query reads, and which of their keys that takes.
 
 use super::opener::Wanted;
-use super::query::Query;
+use super::query::{Measure, Query};
 use super::reach::Needs;
 use super::tally::Statistic;
 use crate::crypto::keys::Purpose;
 use crate::data::buckets::Buckets;
-use crate::error::{Error, Result};
-use crate::table::definition::{Definition, Slot};
-use timecrypt_core::ids::ColumnId;
+use crate::derived::Declaration;
+use crate::error::{Error, ErrorKind, Result};
+use crate::table::definition::{Definition, Role, Slot};
 use timecrypt_core::request::Request;
 
 /// The lists of indices point into `slots`.
 pub struct Columns {
-    /// In the order of their ids, so time is first.
+    /// What is tallied, in the order of the ids, so time is first.
     pub slots: Vec<Slot>,
+    /// The columns whose points all that follows from, likewise.
+    pub chunks: Vec<Slot>,
     pub moments: Vec<usize>,
     pub extremes: Vec<usize>,
     pub measures: Vec<(usize, Statistic)>,
+    pub histograms: Vec<usize>,
     with_squares: bool,
+}
+
+impl Definition {
+    /// The column whose tally gives a measure.
+    pub fn measured(&self, Measure { column, statistic, condition }: &Measure) -> Result<Slot> {
+        let slot = self.slot_as(column, false)?;
+        if !statistic.applies_to(slot.column.kind) {
+            return Err(Error::usage(format!("{column:?} is of type {}, which has no {statistic}", slot.column.kind)));
+        }
+        let Some(condition) = condition else {
+            return if statistic.is_of_trend() {
+                self.derive(&Declaration::Trend(column.clone()))
+            } else {
+                Ok(slot.clone())
+            };
+        };
+        if statistic.is_of_trend() || matches!(statistic, Statistic::FirstRow | Statistic::LastRow) {
+            return Err(Error::usage(format!("{statistic} cannot have a condition")));
+        }
+        // Where the condition holds, its own fields have a value in every row.
+        let counts_rows = slot.column.role == Role::Time && *statistic == Statistic::Count;
+        let filter = |field: &str| self.derive(&Declaration::Filter(field.to_owned(), condition.clone()));
+        let declared =
+            condition.fields().filter(|_| counts_rows).filter_map(|field| filter(field).ok()).find(Slot::has_digests);
+        declared.map_or_else(|| filter(column), Ok)
+    }
 }
 
 impl Columns {
     pub fn new(query: &Query<'_>, definition: &Definition) -> Result<Self> {
         query.by.iter().try_for_each(|tag| definition.slot_as(tag, true).map(drop))?;
+        let measured = query.measures.iter().map(|measure| definition.measured(measure)).collect::<Result<Vec<_>>>()?;
+        let histogram = |(field, bins): &(String, Option<crate::Bins>)| {
+            let is_of_field = |known: &Declaration| matches!(known, Declaration::Histogram(of, _) if of == field);
+            let declared = || definition.declarations().into_iter().rfind(is_of_field);
+            let declaration = bins.clone().map(|bins| Declaration::Histogram(field.clone(), bins)).or_else(declared);
+            definition.derive(&declaration.ok_or_else(|| {
+                Error::new(ErrorKind::NotFound, format!("no histogram is declared for {field:?}"))
+                    .with_hint("Declare one, or give its bins.")
+            })?)
+        };
+        let counted = query.histograms.iter().map(histogram).collect::<Result<Vec<_>>>()?;
+
         let mut slots = vec![definition.time()];
-        for (name, statistic) in &query.measures {
-            let slot = definition.slot_as(name, false)?;
-            if !statistic.applies_to(slot.column.kind) {
-                let kind = slot.column.kind;
-                return Err(Error::usage(format!("{name:?} is of type {kind}, which has no {statistic}")));
-            }
-            slots.push(slot.clone());
+        for slot in measured.iter().chain(&counted) {
+            slots.extend((!slots.contains(slot)).then(|| slot.clone()));
         }
         slots.sort_by_key(|slot| slot.id);
-        slots.dedup();
-        let index = |name: &str| slots.iter().position(|slot| slot.column.name == name).unwrap_or(0);
-        let measures: Vec<_> = query.measures.iter().map(|(name, statistic)| (index(name), *statistic)).collect();
+        let index = |slot: &Slot| slots.iter().position(|other| other == slot).unwrap_or(0);
+        let measures: Vec<_> =
+            measured.iter().zip(&query.measures).map(|(slot, m)| (index(slot), m.statistic)).collect();
+        let histograms: Vec<_> = counted.iter().map(index).collect();
 
-        let list = |of_moments: bool, with_time: bool| {
-            let listed = measures.iter().filter(|(_, s)| s.needs_moments() == of_moments).map(|&(at, _)| at);
-            let mut list: Vec<_> = listed.chain(with_time.then_some(0)).collect();
+        let list = |of_moments: bool, more: &[usize]| {
+            let listed = measures.iter().filter(|(_, s)| (s.needs_moments() || s.is_of_trend()) == of_moments);
+            let mut list: Vec<_> = listed.map(|&(at, _)| at).chain(more.iter().copied()).collect();
             list.sort_unstable();
             list.dedup();
             list
         };
         let needs_rows = measures.iter().any(|(_, s)| matches!(s, Statistic::FirstRow | Statistic::LastRow));
-        let with_squares = measures.iter().any(|(_, statistic)| statistic.needs_squares());
         Ok(Self {
-            moments: list(true, measures.is_empty()),
-            extremes: list(false, needs_rows),
+            moments: list(true, if measures.is_empty() && histograms.is_empty() { &[0] } else { &histograms }),
+            extremes: list(false, if needs_rows { &[0] } else { &[] }),
+            with_squares: measures.iter().any(|(_, statistic)| statistic.needs_squares()),
+            chunks: chunks(&slots, definition),
             slots,
             measures,
-            with_squares,
+            histograms,
         })
     }
 
     /// All that digests and extremes hold.
     pub fn summed(definition: &Definition) -> Self {
-        let slots: Vec<_> = definition.stored().into_iter().filter(Slot::has_digests).collect();
-        let all: Vec<_> = (0..slots.len()).collect();
-        Self { moments: all.clone(), extremes: all, slots, measures: Vec::new(), with_squares: true }
+        let (slots, (measures, histograms)) = (definition.summed(), Default::default());
+        let (moments, extremes) =
+            ((0..slots.len()).collect(), (0..slots.len()).filter(|&at| slots[at].is_like_field()).collect());
+        Self { chunks: chunks(&slots, definition), moments, extremes, slots, measures, histograms, with_squares: true }
     }
 
     pub fn have_digests(&self) -> bool {
@@ -68,10 +107,11 @@ impl Columns {
     }
 
     pub fn needs<'a>(&'a self, buckets: Option<&'a Buckets>) -> Needs<'a> {
-        let of = |list: &'a [usize], purpose: Purpose| list.iter().map(move |&at| (self.slots[at].id, purpose));
-        let squares = of(&self.moments, Purpose::Squares).filter(|(id, _)| self.with_squares && *id != ColumnId::TIME);
+        let of = |list: &'a [usize], purpose: Purpose| list.iter().map(move |&at| (&self.slots[at], purpose));
+        let squares = of(&self.moments, Purpose::Squares)
+            .filter(|(slot, squares)| self.with_squares && slot.purposes().any(|p| p == *squares));
         let trees = of(&self.moments, Purpose::Totals).chain(squares).chain(of(&self.extremes, Purpose::Extremes));
-        Needs { columns: &self.slots, trees: self.have_digests().then(|| trees.collect()), buckets }
+        Needs { columns: &self.chunks, trees: self.have_digests().then(|| trees.collect()), buckets }
     }
 
     /// Completes a request. Also gives the columns whose digests and whose extremes it asks for.
@@ -79,17 +119,32 @@ impl Columns {
         let since = |list: &Vec<usize>| list.iter().map(|&at| self.slots[at].since).min();
         let mut lists =
             [&self.moments, &self.extremes].map(|list| if self.have_digests() { list.clone() } else { Vec::new() });
-        let oldest = if has_points { 1 } else { lists.iter().filter_map(since).min().unwrap_or(1) };
+        if has_points {
+            let derived = lists.iter().flatten().map(|&at| &self.slots[at]).filter(|slot| slot.derivation.is_some());
+            request.points_before = derived.map(|slot| slot.since).max().unwrap_or(0);
+        } else {
+            request.digests_since = Some(lists.iter().filter_map(since).min().unwrap_or(1));
+        }
+        request.takes_summaries &= !lists[1].is_empty();
         // Time accounts for the records that are older than every other column of a list. A view
         // may lack its count, and digests can do without: a record that lacks them counts nothing.
-        for list in lists.iter_mut().skip(usize::from(!has_points)).filter(|list| since(list) > Some(oldest)) {
+        let oldest = Some(request.oldest_summed());
+        for list in lists.iter_mut().skip(usize::from(!has_points)).filter(|list| since(list) > oldest) {
             list.insert(0, 0);
         }
-        request.digests_since = (!has_points).then_some(oldest);
         let [moments, extremes] =
             lists.each_ref().map(|list| list.iter().map(|&at| self.slots[at].clone()).collect::<Vec<_>>());
-        let mut wanted = Wanted::new(request, &moments, &extremes, if has_points { &self.slots } else { &[] });
+        let mut wanted = Wanted::new(request, &moments, &extremes, if has_points { &self.chunks } else { &[] });
         wanted.with_squares = self.with_squares;
         (wanted, lists)
     }
+}
+
+fn chunks(slots: &[Slot], definition: &Definition) -> Vec<Slot> {
+    let inputs = slots.iter().flat_map(|slot| &slot.derivation).flat_map(|derivation| derivation.inputs());
+    let plain = slots.iter().filter(|slot| slot.derivation.is_none());
+    let mut chunks: Vec<_> = plain.chain(inputs.map(|id| definition.slot_by_id(id))).cloned().collect();
+    chunks.sort_by_key(|slot| slot.id);
+    chunks.dedup();
+    chunks
 }

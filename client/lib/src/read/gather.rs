@@ -8,13 +8,16 @@ use super::query::{AnswerRow, Query};
 use super::tally::{Statistic, Tally};
 use super::verify::ReadCounts;
 use crate::data::extremes::Extremes;
-use crate::data::moments::{Moments, Precision};
+use crate::data::moments::{Extra, Precision};
 use crate::data::points::Points;
 use crate::data::time::{Timestamp, WindowLength, hull, intersect};
 use crate::data::value::Value;
+use crate::derived::Form;
+use crate::derived::histogram::Histogram;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::session::Session;
+use crate::table::definition::Slot;
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
 use std::collections::BTreeMap;
@@ -46,6 +49,8 @@ pub struct Gathering<'a> {
     /// The last stretch that was looked up.
     stretch: Range<Timestamp>,
     notes: Vec<Note>,
+    /// A declared statistic that some records lack.
+    unfilled: Option<&'a Slot>,
 }
 
 impl<'a> Gathering<'a> {
@@ -54,7 +59,7 @@ impl<'a> Gathering<'a> {
             if query.buckets.is_some() { Timestamp(0)..Timestamp(0) } else { Timestamp(i64::MIN)..Timestamp(i64::MAX) };
         let (groups, cells, notes) = Default::default();
         let (window, precision) = (state.definition.window, Precision::Exact);
-        Self { query, columns, state, window, precision, groups, cells, stretch, notes }
+        Self { query, columns, state, window, precision, groups, cells, stretch, notes, unfilled: None }
     }
 
     /// Makes a round trip for each leg, all in one state of the store.
@@ -74,10 +79,11 @@ impl<'a> Gathering<'a> {
         let columns = self.columns;
         for leg in legs {
             let request = leg.request(table, session, self.state, self.query.buckets.as_ref(), columns, read)?;
-            let (wanted, lists) = columns.wanted(request, matches!(leg.grain, Grain::Points));
+            let (wanted, lists) = columns.wanted(request, leg.grain.has_chunk_keys());
             let groups: Vec<_> = leg.streams.iter().map(|(_, stream)| self.group(stream)).collect();
             let outcome = session.read(table, &wanted, |stream, event| self.add(leg, &lists, groups[stream], event))?;
             *read += outcome.counts;
+            self.unfilled = self.unfilled.or(leg.unfilled(&outcome.heads, columns, self.state));
             self.notes.extend(leg.notes(&outcome.heads, self.window));
         }
         Ok(())
@@ -105,17 +111,21 @@ impl<'a> Gathering<'a> {
     fn add(&mut self, leg: &Leg, lists: &[Vec<usize>; 2], group: usize, event: Event<'_>) -> Result<()> {
         let (columns, length) = (self.columns, self.window);
         // A cell's first window may have no record, but lies in the same bucket.
-        let time = |window: Window| leg.grain.cut().map_or_else(|| length.start(window), |cut| cut.start(window));
+        let time = |window: Window| match &leg.grain {
+            Grain::Envelopes(_, cut) => cut.start(window),
+            _ => length.start(window).max(Timestamp::STORABLE.start),
+        };
         match event {
             Event::Moments { window, column, moments } => {
                 let (at, cell) = (lists[0][column], self.cell(group, time(window))?);
                 cell.lacks_points |= !matches!(leg.grain, Grain::Points);
                 cell.tallies[at].moments.merge(moments, columns.slots[at].column.kind);
             }
-            Event::Extremes { window, column, extremes } => {
+            Event::Extremes { run, column, extremes, .. } => {
+                let window = run.last.window;
                 Extremes::merge(&mut self.cell(group, time(window))?.tallies[lists[1][column]].extremes, extremes);
             }
-            Event::Record(record) => self.add_points(group, &record.points(&columns.slots, length)?, &leg.range)?,
+            Event::Record(record) => self.add_points(group, &record.points(&columns.chunks, length)?, &leg.range)?,
             Event::Tiled(_) => {}
         }
         Ok(())
@@ -127,12 +137,14 @@ impl<'a> Gathering<'a> {
         while !left.is_empty() {
             let cell = self.cell(group, Timestamp(times[left.start]))?;
             let rows = left.start..left.start + times[left.clone()].partition_point(|&time| time < cell.times.end.0);
-            for &at in &columns.moments {
-                let series = &points.columns[at];
-                cell.tallies[at].moments.merge(Moments::of(series, rows.clone(), precision), series.kind);
-            }
-            for &at in &columns.extremes {
-                Extremes::merge(&mut cell.tallies[at].extremes, Extremes::of(times, &points.columns[at], rows.clone()));
+            for (at, (slot, tally)) in columns.slots.iter().zip(&mut cell.tallies).enumerate() {
+                let wanted = [&columns.moments, &columns.extremes].map(|list| list.binary_search(&at).is_ok());
+                if wanted != [false; 2] {
+                    tally.merge(
+                        slot.tally((&columns.chunks, points), rows.clone(), precision, wanted),
+                        slot.column.kind,
+                    );
+                }
             }
             left.start = rows.end;
         }
@@ -142,7 +154,7 @@ impl<'a> Gathering<'a> {
     pub fn add_pending(&mut self) -> Result<()> {
         let selection = &self.query.selection;
         let Some((spool, mark)) = selection.pending else { return Ok(()) };
-        for (stream, mut reader) in spool.readers(&self.columns.slots, mark, |stream| selection.matches(stream))? {
+        for (stream, mut reader) in spool.readers(&self.columns.chunks, mark, |stream| selection.matches(stream))? {
             let group = self.group(&stream);
             while let Some(points) = reader.next()? {
                 self.add_points(group, &points, &selection.range)?;
@@ -193,6 +205,13 @@ impl<'a> Gathering<'a> {
     }
 
     pub fn finish(mut self) -> Result<Finished> {
+        if let Some(slot) = self.unfilled {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format!("{:?} has not been computed for older rows yet", slot.column.name),
+            )
+            .with_hint("The table's owner finishes that with `timecrypt maintain`."));
+        }
         let mut cells = self.joined_cells();
         let Self { query, columns, window, mut notes, .. } = self;
         let tags: Vec<_> = self.groups.into_keys().collect();
@@ -224,7 +243,13 @@ impl<'a> Gathering<'a> {
             let value = |&(at, statistic): &(usize, Statistic)| {
                 tallies[at].value(statistic, columns.slots[at].column.kind, tallies[0].extremes.as_ref())
             };
+            let histogram = |&at: &usize| match (columns.slots[at].form(), tallies[at].moments.extra.as_deref()) {
+                (Some(Form::Histogram(bins)), Some(Extra::Bins(counts))) => Some(Histogram::new(bins, counts)),
+                (Some(Form::Histogram(bins)), _) => Some(Histogram::new(bins, &[])),
+                _ => None,
+            };
             AnswerRow {
+                histograms: columns.histograms.iter().filter_map(histogram).collect(),
                 time,
                 tags: tags.get(rank).cloned().unwrap_or_default(),
                 values: columns.measures.iter().map(value).collect(),

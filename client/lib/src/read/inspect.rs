@@ -111,8 +111,7 @@ impl DigestOpener {
             table.refresh()?;
         }
         let state = table.state();
-        let slot =
-            state.definition.stored().into_iter().find(|slot| slot.id == groups[0].key.column && slot.has_digests());
+        let slot = state.definition.summed().into_iter().find(|slot| slot.id == groups[0].key.column);
         let slot = slot.ok_or_else(|| Error::unverified("A digest is of a field that its table lacks."))?;
         let stream =
             |key: GroupKey| Some((key.stream, named(&state.directory, key.stream).filter(|_| key.column == slot.id)?));
@@ -125,18 +124,32 @@ impl DigestOpener {
                 .with_hint("Select or group by the column \"stream\"."));
         }
 
+        if !slot.is_like_field() {
+            return Err(Error::usage("a histogram or a trend is read with a query, not from a digest"));
+        }
+        let heads = Session::new(&self.client).heads(&table, streams.keys().copied().collect())?.heads;
+        let heads: BTreeMap<_, _> =
+            heads.iter().flatten().map(|verified| (verified.head.stream, &verified.head)).collect();
+        let fold = |group: &Group<'_>| {
+            let head = heads.get(&group.key.stream);
+            head.and_then(|head| Some(head.spans[head.span_of(&group.first_run())?].fold)).unwrap_or(0)
+        };
         let (mut tally, mut has_squares) = (Tally::default(), true);
         for group in &groups {
             let keys = state.directory.stream_keys(group.key.stream, group.key.scheme.generation);
-            let mut cipher = StreamCipher::new(keys?);
-            let moments = cipher.open_digest(slot.id, slot.column.kind, group, true).or_else(|error| {
+            let mut cipher = StreamCipher::new(keys?).folded(fold(group));
+            let moments = cipher.open_digest(&slot, group, true).or_else(|error| {
                 has_squares = false;
                 let lacks_key = error.kind() == ErrorKind::NotGranted;
-                if lacks_key { cipher.open_digest(slot.id, slot.column.kind, group, false) } else { Err(error) }
+                if lacks_key { cipher.open_digest(&slot, group, false) } else { Err(error) }
             });
             tally.moments.merge(moments?, slot.column.kind);
         }
-        let runs = groups.iter().flat_map(Group::runs).map(|(run, _)| run.first.node.window..run.last.window.plus(1));
+        let reach = |group: &Group<'_>| {
+            let width = fold(group).max(1).into();
+            group.runs().map(|(run, _)| run.first.node.window..run.last.window.plus(width)).collect::<Vec<_>>()
+        };
+        let runs = groups.iter().flat_map(reach);
         let windows = runs.reduce(hull).unwrap_or_else(|| unreachable!("a digest has a run"));
 
         // What the range really holds, from a verified read of it.

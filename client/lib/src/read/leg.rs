@@ -10,6 +10,7 @@ use crate::data::ranges::union;
 use crate::data::time::{Timestamp, WindowLength, hull, intersect};
 use crate::error::Result;
 use crate::session::Session;
+use crate::table::definition::Slot;
 use crate::table::ledger::Ledger;
 use crate::table::log::VerifiedHead;
 use crate::table::stream::Stream;
@@ -23,6 +24,8 @@ use timecrypt_core::request::{Plan, Request, Source};
 #[derive(Clone)]
 pub enum Grain {
     Points,
+    /// A tier, for a reader of points, who can add up a tail there.
+    Folded(Cut),
     /// The digests of the streams themselves.
     Windows(Cut),
     /// With the number of their resolution.
@@ -30,10 +33,14 @@ pub enum Grain {
 }
 
 impl Grain {
+    pub fn has_chunk_keys(&self) -> bool {
+        matches!(self, Self::Points | Self::Folded(_))
+    }
+
     pub fn cut(&self) -> Option<&Cut> {
         match self {
             Self::Points => None,
-            Self::Windows(cut) | Self::Envelopes(_, cut) => Some(cut),
+            Self::Folded(cut) | Self::Windows(cut) | Self::Envelopes(_, cut) => Some(cut),
         }
     }
 }
@@ -44,6 +51,8 @@ pub struct Leg {
     /// Without points, it is whole buckets.
     pub range: Range<Timestamp>,
     pub grain: Grain,
+    /// A summary's key takes one grant of its whole bucket, which two views that touch are not.
+    pub takes_summaries: bool,
     plan: Option<Plan>,
 }
 
@@ -55,7 +64,7 @@ impl Leg {
         };
         let mut streams: Vec<_> = streams.iter().map(|stream| (id(stream), stream.clone())).collect();
         streams.sort_unstable_by_key(|(id, _)| *id);
-        Self { streams, range, grain, plan: None }
+        Self { streams, range, grain, takes_summaries: true, plan: None }
     }
 
     fn ids(&self) -> Vec<StreamId> {
@@ -93,14 +102,14 @@ impl Leg {
                         // Nothing outside the extent is asked for, so it must not change.
                         session.isolate();
                         let all = extent(session)?.unwrap_or(Window(0)..Window(0));
-                        planner.range = intersect(&self.range, &(cut.start(all.start)..cut.start(all.end)));
+                        planner.range = intersect(&self.range, &cut.around(&window.times(&all)));
                     }
                     planner.listed(cut)?
                 }
             },
         };
         self.plan = Some(plan.clone());
-        Ok(Request { plan, ..Request::heads(self.ids()) })
+        Ok(Request { plan, takes_summaries: self.takes_summaries, ..Request::heads(self.ids()) })
     }
 
     /// Has the next request ask for the points of these windows, or of all, if it can.
@@ -115,11 +124,24 @@ impl Leg {
         }
     }
 
+    /// A declared statistic that some of the leg's records lack, and whose points it cannot read.
+    pub fn unfilled<'a>(
+        &self,
+        heads: &[Option<Arc<VerifiedHead>>],
+        columns: &'a Columns,
+        state: &State,
+    ) -> Option<&'a Slot> {
+        let windows = self.grain.cut().filter(|_| !self.grain.has_chunk_keys())?.windows(&self.range);
+        let spans =
+            heads.iter().flatten().flat_map(|verified| &verified.head.spans).filter(|span| span.overlaps(&windows));
+        columns.slots.iter().find(|slot| spans.clone().any(|span| slot.is_missing_from(span, &state.definition)))
+    }
+
     /// What the leg's heads say that its answer lacks.
     pub fn notes(&self, heads: &[Option<Arc<VerifiedHead>>], window: WindowLength) -> Vec<Note> {
         let heads = heads.iter().flatten().map(|verified| &verified.head);
         match self.grain {
-            Grain::Points => Vec::new(),
+            Grain::Points | Grain::Folded(_) => Vec::new(),
             Grain::Windows(_) => {
                 let windows = window.touched(&self.range);
                 let tails = heads.flat_map(|head| &head.spans).filter(|span| span.tail && span.overlaps(&windows));

@@ -2,9 +2,10 @@
 
 use crate::data::ranges::describe;
 use crate::data::time::Timestamp;
+use crate::life::tiers::Decayed;
 use std::ops::Range;
 
-/// Something to show beside an answer. An owner's answers have none.
+/// Something to show beside an answer.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Note {
@@ -16,6 +17,12 @@ pub enum Note {
     Incomplete(Vec<Range<Timestamp>>),
     /// Rows from this time on may be missing until their writer compacts them.
     Uncompacted(Timestamp),
+    /// These parts of the range have been rolled up too far to answer this, and are left out.
+    Decayed(Vec<Decayed>),
+    /// A declared statistic was added after these times had lost their points. They are left out.
+    Undeclared(Vec<Range<Timestamp>>),
+    /// An end of the range lay within a bucket that is kept only whole, and was moved on to this border.
+    Snapped(Timestamp),
     /// Some floats are very small, or very close together, and each was rounded by up to 2^-63.
     Rounded,
 }
@@ -32,6 +39,19 @@ impl std::fmt::Display for Note {
                 write!(f, "buckets {} are incomplete: rows changed after they closed", describe(times))
             }
             Self::Uncompacted(time) => write!(f, "rows from {time} on may be missing until their writer compacts them"),
+            Self::Decayed(ranges) => {
+                write!(
+                    f,
+                    "older rows are left out: {}",
+                    ranges.iter().map(Decayed::to_string).collect::<Vec<_>>().join("; ")
+                )
+            }
+            Self::Undeclared(times) => {
+                write!(f, "rows {} are left out: their points were gone when the statistic was added", describe(times))
+            }
+            Self::Snapped(time) => {
+                write!(f, "an end of the range was moved on to {time}, since only whole buckets are kept there")
+            }
             Self::Rounded => write!(f, "each value was rounded by up to 1.1e-19, which is not negligible here"),
         }
     }

@@ -13,12 +13,14 @@ use crate::table::definition::Slot;
 use crate::table::directory::Directory;
 use crate::table::log::record_leaf;
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest::{self, GroupKey};
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{Hash, Window};
 use timecrypt_core::link::{Link, Run};
+use timecrypt_core::record::Summary;
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
 
@@ -40,7 +42,7 @@ impl Wanted {
     /// for a reader without points need none.
     pub fn new(request: Request, digests: &[Slot], extremes: &[Slot], chunks: &[Slot]) -> Self {
         let ids = |slots: &[Slot]| slots.iter().map(|slot| slot.id).collect();
-        let is_whole = |list: &&[Slot]| list.iter().any(|slot| slot.since <= request.digests_since.unwrap_or(1));
+        let is_whole = |list: &&[Slot]| list.iter().any(|slot| slot.since <= request.oldest_summed());
         let mut lists = [digests, extremes, chunks].into_iter().skip(request.digests_since.is_some().into());
         assert!(lists.all(|list| list.is_empty() || is_whole(&list)));
         let request = Request { digests: ids(digests), extremes: ids(extremes), chunks: ids(chunks), ..request };
@@ -93,9 +95,11 @@ pub enum Event<'a> {
         column: usize,
         moments: Moments,
     },
-    /// Of one record.
+    /// Of one record, or of a summary. `windows` are all that it can hold rows of.
     Extremes {
-        window: Window,
+        run: &'a Run,
+        span: &'a Span,
+        windows: Range<Window>,
         column: usize,
         extremes: Option<Extremes>,
     },
@@ -111,12 +115,17 @@ pub struct Opener<'a> {
     head: Head,
     /// For each tiling, for each span.
     coverage: Vec<Vec<Coverage>>,
-    /// By generation.
-    ciphers: BTreeMap<u32, StreamCipher>,
+    /// By generation and fold.
+    ciphers: BTreeMap<(u32, u32), StreamCipher>,
 }
 
 fn has(span: &Span, slot: &Slot) -> bool {
     slot.since <= span.scheme.schema
+}
+
+/// The windows whose rows a run can hold.
+fn reach(run: &Run, span: &Span) -> Range<Window> {
+    run.first.node.window..run.last.window.plus(span.fold.max(1).into())
 }
 
 impl<'a> Opener<'a> {
@@ -135,9 +144,11 @@ impl<'a> Opener<'a> {
 
     fn cipher(&mut self, span: &Span) -> Result<&mut StreamCipher> {
         let (stream, generation) = (self.head.stream, span.scheme.generation);
-        Ok(match self.ciphers.entry(generation) {
+        Ok(match self.ciphers.entry((generation, span.fold)) {
             Entry::Occupied(cipher) => cipher.into_mut(),
-            Entry::Vacant(place) => place.insert(StreamCipher::new(self.directory.stream_keys(stream, generation)?)),
+            Entry::Vacant(place) => {
+                place.insert(StreamCipher::new(self.directory.stream_keys(stream, generation)?).folded(span.fold))
+            }
         })
     }
 
@@ -190,7 +201,12 @@ impl<'a> Opener<'a> {
             Item::Extremes { link, cells, .. } => {
                 check_cells(&cells, &wanted.extremes)?;
                 counts.extremes += 1;
-                self.extremes(link, &cells, scratch, sink)
+                self.extremes(link.into(), None, &cells, scratch, sink)
+            }
+            Item::Summary { summary, .. } if wanted.request.takes_summaries => {
+                check_cells(&summary.cells, &wanted.extremes)?;
+                counts.summaries += 1;
+                self.extremes(summary.run, Some(&summary), &summary.cells, scratch, sink)
             }
             Item::Chunks { link, cells, .. } => {
                 check_cells(&cells, &wanted.chunks)?;
@@ -215,17 +231,20 @@ impl<'a> Opener<'a> {
                 let (index, span) = self.span_of(&run)?;
                 let key = GroupKey { stream: self.head.stream, column: slot.id, scheme: span.scheme };
                 verify(
-                    group.key == key && has(&span, slot) && !span.tail,
+                    group.key == key
+                        && span.fold == self.span_of(&first)?.1.fold
+                        && has(&span, slot)
+                        && !wanted.request.as_points(&span),
                     "A sum belongs to another stream, field or scheme.",
                 )?;
                 verify(
-                    cell.start <= run.first.node.window && run.last.window < cell.end,
+                    cell.start <= run.first.node.window && reach(&run, &span).end <= cell.end,
                     "A sum crosses the border of its bucket.",
                 )?;
                 self.cover(column, index, run)?;
             }
             let (_, span) = self.span_of(&first)?;
-            let moments = self.cipher(&span)?.open_digest(slot.id, slot.column.kind, &group, wanted.with_squares)?;
+            let moments = self.cipher(&span)?.open_digest(slot, &group, wanted.with_squares)?;
             sink(Event::Moments { window: cell.start, column, moments })?;
         }
         Ok(())
@@ -233,20 +252,28 @@ impl<'a> Opener<'a> {
 
     fn extremes(
         &mut self,
-        link: Link,
+        run: Run,
+        summary: Option<&Summary<'_>>,
         cells: &[&[u8]],
         scratch: &mut Scratch,
         sink: &mut dyn FnMut(Event<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (wanted, window) = (self.wanted, link.node.window);
-        let (index, span) = self.authenticate(&link)?;
-        verify(wanted.request.plan.cell(window).is_some(), "Extremes stand in for points.")?;
-        self.cover(wanted.digests.len(), index, link.into())?;
+        let (wanted, (index, span)) = (self.wanted, self.authenticate(&run.first)?);
+        let windows = summary.map_or_else(|| reach(&run, &span), Summary::bucket);
+        let fits = wanted.request.plan.cell(windows.start).is_some_and(|cell| windows.end <= cell.end);
+        verify(
+            fits && !wanted.request.as_points(&span),
+            "Extremes stand in for points, or cross the border of their bucket.",
+        )?;
+        self.cover(wanted.digests.len(), index, run)?;
         for (column, (slot, cell)) in
             wanted.extremes.iter().zip(cells).enumerate().filter(|(_, (slot, _))| has(&span, slot))
         {
-            let extremes = self.cipher(&span)?.open_extremes(slot.id, slot.column.kind, &link, cell, scratch)?;
-            sink(Event::Extremes { window, column, extremes })?;
+            let extremes = match summary {
+                Some(summary) => self.cipher(&span)?.open_summary(slot, summary, cell, scratch)?,
+                None => self.cipher(&span)?.open_extremes(slot.id, slot.column.kind, &run.first, cell, scratch)?,
+            };
+            sink(Event::Extremes { run: &run, span: &span, windows: windows.clone(), column, extremes })?;
         }
         Ok(())
     }
@@ -270,14 +297,14 @@ impl<'a> Opener<'a> {
     pub fn finish(self, sink: impl FnOnce(Event<'_>) -> Result<()>) -> Result<()> {
         let mut complete = None;
         for (slot, tiling) in self.wanted.tilings().zip(&self.coverage) {
-            let mut spans = tiling.iter().filter(|coverage| slot.is_none_or(|slot| has(coverage.span(), slot)));
+            let is_owed = |span: &Span| slot.is_none_or(|slot| has(span, slot)) || self.wanted.request.as_points(span);
+            let mut spans = tiling.iter().filter(|coverage| is_owed(coverage.span()));
             verify(
                 spans.all(|coverage| coverage.missing().is_empty()),
                 "Records that the head calls live are missing.",
             )?;
-            complete = complete.or(slot
-                .is_none_or(|slot| slot.since <= self.wanted.request.digests_since.unwrap_or(1))
-                .then_some(tiling));
+            complete = complete
+                .or(slot.is_none_or(|slot| slot.since <= self.wanted.request.oldest_summed()).then_some(tiling));
         }
         complete.map_or(Ok(()), |tiling| sink(Event::Tiled(tiling)))
     }

@@ -10,15 +10,25 @@ use super::verify::ReadCounts;
 use crate::data::buckets::Buckets;
 use crate::data::time::Timestamp;
 use crate::data::value::Value;
+use crate::derived::condition::Condition;
+use crate::derived::histogram::{Bins, Histogram};
 use crate::error::Result;
 use crate::session::{Session, Snapshot};
 use crate::table::Table;
+
+#[derive(Clone)]
+pub struct Measure {
+    pub column: String,
+    pub statistic: Statistic,
+    pub condition: Option<Condition>,
+}
 
 /// Statistics to compute, like `SELECT … GROUP BY time_bucket(…), tags`.
 #[derive(Clone, Default)]
 pub struct Query<'a> {
     pub(super) selection: Selection<'a>,
-    pub(super) measures: Vec<(String, Statistic)>,
+    pub(super) measures: Vec<Measure>,
+    pub(super) histograms: Vec<(String, Option<Bins>)>,
     pub(super) by: Vec<String>,
     pub(super) buckets: Option<Buckets>,
     pub(super) label: Option<&'a dyn Fn(std::ops::Range<Timestamp>) -> Timestamp>,
@@ -33,7 +43,22 @@ impl<'a> Query<'a> {
     /// Adds a statistic of a field, or of the time column.
     #[must_use]
     pub fn measure(mut self, column: &str, statistic: Statistic) -> Self {
-        self.measures.push((column.to_owned(), statistic));
+        self.measures.push(Measure { column: column.to_owned(), statistic, condition: None });
+        self
+    }
+
+    /// Like [`Self::measure`] with SQL's `FILTER (WHERE …)`. It reads points unless the filter is declared.
+    #[must_use]
+    pub fn measure_where(mut self, column: &str, statistic: Statistic, condition: Condition) -> Self {
+        self.measures.push(Measure { column: column.to_owned(), statistic, condition: Some(condition) });
+        self
+    }
+
+    /// Adds a histogram of a field, by default the one that was declared last. It reads points
+    /// unless these bins are declared.
+    #[must_use]
+    pub fn histogram(mut self, field: &str, bins: Option<Bins>) -> Self {
+        self.histograms.push((field.to_owned(), bins));
         self
     }
 
@@ -94,6 +119,8 @@ pub struct AnswerRow {
     pub tags: Vec<Value<'static>>,
     /// The query's statistics, each of the type that PostgreSQL gives it.
     pub values: Vec<Value<'static>>,
+    /// The query's histograms.
+    pub histograms: Vec<Histogram>,
 }
 
 /// A verified answer.
@@ -110,6 +137,12 @@ pub struct Answer {
 }
 
 impl Table {
+    /// Whether digests hold what [`Query::measure_where`] would ask for.
+    pub fn has_filter(&self, column: &str, statistic: Statistic, condition: &Condition) -> bool {
+        let measure = Measure { column: column.to_owned(), statistic, condition: Some(condition.clone()) };
+        self.state().definition.measured(&measure).is_ok_and(|slot| slot.has_digests())
+    }
+
     /// Answers a query, usually in one round trip.
     pub fn query(&self, query: &Query<'_>) -> Result<Answer> {
         query.run(self, &mut Session::new(self.client()))

@@ -9,13 +9,14 @@ use crate::data::buckets::Buckets;
 use crate::data::cut::Cut;
 use crate::data::ranges::{Ranges, common, describe, union, without};
 use crate::data::time::{Timestamp, intersect};
+use crate::derived::Form;
 use crate::error::{Error, ErrorKind, Result};
 use crate::table::Table;
 use crate::table::definition::Slot;
 use crate::table::directory::Directory;
 use crate::table::ledger::Holder;
 use crate::table::stream::Stream;
-use crate::table::token::{opens, times};
+use crate::table::token::times;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ use timecrypt_core::ids::{ColumnId, StreamId};
 pub struct Needs<'a> {
     pub columns: &'a [Slot],
     /// The key trees that would do in place of the columns' points, if any would.
-    pub trees: Option<Vec<(ColumnId, Purpose)>>,
+    pub trees: Option<Vec<(&'a Slot, Purpose)>>,
     pub buckets: Option<&'a Buckets>,
 }
 
@@ -64,17 +65,20 @@ impl<'a> Reach<'a> {
             .with_detail(detail))
     }
 
-    /// The times for which `views` have all that `needs` takes at this grain.
-    fn granted(views: &[&ViewTerms], grain: &Grain, needs: &Needs<'_>) -> Ranges {
-        let (resolution, trees) = match (grain, &needs.trees) {
-            (Grain::Points, _) => (None, needs.columns.iter().map(|slot| (slot.id, Purpose::Chunks)).collect()),
+    /// The times of `within` for which `views` have all that `needs` takes at this grain.
+    fn granted(views: &[&ViewTerms], grain: &Grain, within: Ranges, needs: &Needs<'_>) -> Ranges {
+        let chunks = needs.columns.iter().filter(|_| grain.has_chunk_keys()).map(|slot| (slot, Purpose::Chunks));
+        let trees = match (grain, &needs.trees) {
+            (Grain::Points, _) => &[][..],
             (_, None) => return Vec::new(),
-            (Grain::Windows(_), Some(trees)) => (None, trees.clone()),
-            (Grain::Envelopes(number, _), Some(trees)) => (Some(*number), trees.clone()),
+            (_, Some(trees)) => trees,
         };
-        let mut granted = trees.into_iter().fold(vec![Timestamp::STORABLE], |granted, (column, purpose)| {
-            let fit = views.iter().filter(|view| view.resolution == resolution && opens(view, column, purpose));
-            common(&granted, &union(fit.map(|view| times(view))))
+        let resolution = if let Grain::Envelopes(number, _) = grain { Some(*number) } else { None };
+        let whole = |times: Range<Timestamp>| grain.cut().map_or(times.clone(), |cut| cut.within(&times));
+        let mut granted = chunks.chain(trees.iter().copied()).fold(within, |granted, (slot, purpose)| {
+            let fit = views.iter().filter(|view| view.resolution == resolution && slot.is_open_to(view, purpose));
+            let kept = without(&granted, slot.derivation.as_ref().map_or(&[], |derivation| &derivation.lacks));
+            common(&union(kept.into_iter().map(whole)), &union(fit.map(|view| whole(times(view)))))
         });
         granted.retain(|times| grain.cut().zip(needs.buckets).is_none_or(|(cut, buckets)| cut.divides(buckets, times)));
         granted
@@ -83,15 +87,29 @@ impl<'a> Reach<'a> {
     /// Shares time out among `views`, finest first. A bucket that points cover only in part is
     /// read whole from its envelope.
     fn pieces(&self, views: &[&ViewTerms], needs: &Needs<'_>) -> Result<Pieces> {
+        let definition = self.directory.definition()?;
+        let intact = without(&[Timestamp::STORABLE], &definition.tier_times());
+        let mut grains =
+            vec![(Grain::Points, intact.clone()), (Grain::Windows(Cut::windows_of(definition.window)), intact)];
+        for tier in &definition.tiers {
+            let cut = definition.fold_cut(tier.width);
+            grains.extend(
+                [Grain::Folded(cut.clone()), Grain::Windows(cut)].map(|grain| (grain, vec![tier.times.clone()])),
+            );
+        }
         let envelopes = |number: u32| Grain::Envelopes(number, self.directory.ledger.resolution(number).cut.clone());
-        let mut grains = vec![Grain::Points, Grain::Windows(Cut::windows_of(self.directory.definition()?.window))];
-        grains.extend(views.iter().filter_map(|view| view.resolution).map(envelopes));
-        grains.sort_by_key(|grain| grain.cut().map(|cut| cut.buckets.typical_width()));
+        grains.extend(
+            views
+                .iter()
+                .filter_map(|view| view.resolution)
+                .map(|number| (envelopes(number), vec![Timestamp::STORABLE])),
+        );
+        grains.sort_by_key(|(grain, _)| grain.cut().map(|cut| cut.buckets.typical_width()));
 
         let mut pieces = Pieces::new();
-        for grain in grains {
+        for (grain, within) in grains {
             let taken = union(pieces.iter().map(|(times, _)| times.clone()));
-            for free in without(&Self::granted(views, &grain, needs), &taken) {
+            for free in without(&Self::granted(views, &grain, within, needs), &taken) {
                 let piece = grain.cut().map_or(free.clone(), |cut| {
                     let can_yield = |time: Timestamp| {
                         let mut around = pieces.iter().filter(|(times, _)| times.start < time && time < times.end);
@@ -123,9 +141,9 @@ impl<'a> Reach<'a> {
         range: &Range<Timestamp>,
         needs: &Needs<'_>,
     ) -> Result<(Vec<Leg>, Vec<Note>)> {
-        let whole = |streams: &[Arc<Stream>]| Leg::new(&self.directory.ledger, streams, range.clone(), Grain::Points);
-        if self.is_whole {
-            return Ok((vec![whole(streams)], Vec::new()));
+        let (ledger, definition) = (&self.directory.ledger, self.directory.definition()?);
+        if self.is_whole && definition.tiers.is_empty() {
+            return Ok((vec![Leg::new(ledger, streams, range.clone(), Grain::Points)], Vec::new()));
         }
         let mut by_holders = BTreeMap::<Vec<usize>, Vec<Arc<Stream>>>::new();
         for stream in streams {
@@ -136,29 +154,56 @@ impl<'a> Reach<'a> {
             by_holders.insert((0..self.holders.len()).collect(), Vec::new());
         }
 
-        let (mut legs, mut clipped, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let times_of_all = Timestamp::STORABLE.start.0..Timestamp::STORABLE.end.0;
+        let all =
+            ViewTerms { name: String::new(), fields: None, times: times_of_all, resolution: None, opens: Opens::ALL };
+        let (mut legs, mut notes, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let (mut clipped, mut decayed) = (Ranges::new(), Ranges::new());
         for (holders, streams) in by_holders {
-            let Some(views) = holders.iter().map(|&at| self.holders[at].view()).collect::<Option<Vec<_>>>() else {
-                legs.push(whole(&streams));
-                continue;
-            };
+            let views = holders.iter().map(|&at| self.holders[at].view()).collect::<Option<Vec<_>>>();
+            let views = views.filter(|_| !self.is_whole).unwrap_or(vec![&all]);
             let pieces = self.pieces(&views, needs)?;
             is_answerable |= !pieces.is_empty();
-            clipped.extend(without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone()))));
+            let left_out = without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone())));
+            // What the views would have answered, had nothing been rolled up.
+            let grains = [Grain::Points, Grain::Windows(Cut::windows_of(definition.window))];
+            let once =
+                union(grains.iter().flat_map(|grain| Self::granted(&views, grain, definition.tier_times(), needs)));
+            clipped.extend(without(&left_out, &once));
+            decayed.extend(common(&left_out, &once));
             for (times, grain) in pieces {
-                let times = intersect(&times, &grain.cut().map_or(range.clone(), |cut| cut.starting_in(range)));
-                legs.extend((!times.is_empty()).then(|| Leg::new(&self.directory.ledger, &streams, times, grain)));
+                let asked = grain.cut().map_or(range.clone(), |cut| cut.starting_in(range));
+                for (end, moved) in [(range.start, asked.start), (range.end, asked.end)] {
+                    let is_snapped = end != moved && times.contains(&end) && matches!(grain, Grain::Folded(_));
+                    notes.extend(Some(Note::Snapped(moved)).filter(|note| is_snapped && !notes.contains(note)));
+                }
+                let mut leg = Leg::new(ledger, &streams, intersect(&times, &asked), grain);
+                leg.takes_summaries = views.len() == 1;
+                legs.extend((!leg.range.is_empty()).then_some(leg));
             }
             involved.extend(views);
         }
-        let clipped = union(clipped);
+
+        let (clipped, decayed) = (union(clipped), union(decayed));
         let is_met = |view: &&ViewTerms| !common(&[times(view)], &clipped).is_empty();
-        if legs.is_empty() && (!is_answerable || involved.iter().any(is_met)) {
+        if legs.is_empty() && !decayed.is_empty() {
+            let hint = "Ask for statistics of number fields, by a multiple of those buckets and with no other condition on values.";
+            return Err(definition.too_fine("the query", &decayed).with_hint(hint));
+        } else if legs.is_empty() && (!is_answerable || involved.iter().any(is_met)) {
             involved.sort_by_key(|view| (!is_met(view), &view.name));
             involved.dedup();
             return Err(self.refusal(table, &involved, needs)?);
         }
-        Ok((legs, (!clipped.is_empty()).then_some(Note::Clipped(clipped)).into_iter().collect()))
+        notes.extend((!clipped.is_empty()).then_some(Note::Clipped(clipped)));
+        if !decayed.is_empty() {
+            let derived = needs.trees.iter().flatten().flat_map(|(slot, _)| &slot.derivation);
+            let lacking = common(&union(derived.flat_map(|derivation| derivation.lacks.clone())), &decayed);
+            let (rest, mut tiers) = (without(&decayed, &lacking), definition.decayed());
+            tiers.retain(|tier| !common(std::slice::from_ref(&tier.times), &rest).is_empty());
+            notes.extend((!lacking.is_empty()).then_some(Note::Undeclared(lacking)));
+            notes.extend((!tiers.is_empty()).then_some(Note::Decayed(tiers)));
+        }
+        Ok((legs, notes))
     }
 
     /// Says why the first of `views` will not do, and what they all allow.
@@ -172,9 +217,12 @@ impl<'a> Reach<'a> {
         } else if needs.trees.is_none() {
             let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
             (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
-        } else if let Some((column, purpose)) = trees.find(|(column, purpose)| !opens(view, *column, *purpose)) {
+        } else if let Some((slot, purpose)) = trees.find(|(slot, purpose)| !slot.is_open_to(view, *purpose)) {
             let what = match purpose {
-                Purpose::Totals if *column == ColumnId::TIME => "the number of rows",
+                _ if matches!(slot.form(), Some(Form::Histogram(_))) => "histograms",
+                _ if matches!(slot.form(), Some(Form::Trend)) => "trends",
+                _ if slot.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
+                Purpose::Totals if slot.id == ColumnId::TIME => "the number of rows",
                 Purpose::Totals => "count, sum or avg",
                 Purpose::Squares => "variance or stddev",
                 _ => "min, max, first or last",
@@ -201,7 +249,11 @@ pub fn statistics(opens: Opens) -> Vec<&'static str> {
         (Opens::SQUARES, &["variance", "stddev"]),
         (Opens::EXTREMES, &["min", "max", "first", "last"]),
     ];
-    names.into_iter().filter(|(part, _)| opens.has(*part)).flat_map(|(_, names)| names).copied().collect()
+    // A view of all statistics has whatever is declared, now or later.
+    let declared: [(Opens, &[&str]); 3] =
+        [(Opens::HISTOGRAMS, &["histogram"]), (Opens::TRENDS, &["trend"]), (Opens::FILTERS, &["filters"])];
+    let all = names.into_iter().chain(declared.into_iter().filter(|_| !opens.has(Opens::STATISTICS)));
+    all.filter(|(part, _)| opens.has(*part)).flat_map(|(_, names)| names).copied().collect()
 }
 
 impl Directory {

@@ -105,7 +105,12 @@ impl<'a> Selection<'a> {
             if !self.drafts.is_empty() {
                 state.definition = Arc::new(known.with(self.drafts, true)?);
             }
-            match self.select(table, &state).and_then(|streams| read(session, &state, streams)) {
+            session.planned = Some(known.clone());
+            let result = self.select(table, &state).and_then(|streams| read(session, &state, streams));
+            session.planned = None;
+            match result {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && table.state().definition.tiers != known.tiers => {}
                 // The column or the grant may be newer than what is known here.
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotGranted) && attempt == 0 => {
                     drop(session.heads(table, Vec::new())?)

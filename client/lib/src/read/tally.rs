@@ -3,6 +3,7 @@
 use crate::data::extremes::Extremes;
 use crate::data::moments::Moments;
 use crate::data::value::{Kind, Value};
+use crate::derived::trend;
 use crate::error::{Error, Result};
 
 /// Something to compute from the values of a column. Each means what PostgreSQL's aggregate does.
@@ -35,10 +36,16 @@ pub enum Statistic {
     FirstRow,
     /// The value in the latest row, like TimescaleDB's `last`. It may be NULL.
     LastRow,
+    /// The slope of the least-squares line over time, per second.
+    Slope,
+    /// That line's value at the start of 1970.
+    Intercept,
+    /// The share of the variance that the line explains.
+    R2,
 }
 
 impl Statistic {
-    const NAMES: [(Self, &str); 13] = [
+    const NAMES: [(Self, &str); 16] = [
         (Self::Count, "count"),
         (Self::Sum, "sum"),
         (Self::Avg, "avg"),
@@ -52,6 +59,9 @@ impl Statistic {
         (Self::Last, "last"),
         (Self::FirstRow, "first_row"),
         (Self::LastRow, "last_row"),
+        (Self::Slope, "slope"),
+        (Self::Intercept, "intercept"),
+        (Self::R2, "r2"),
     ];
 
     /// Its name, which `parse` reads.
@@ -72,6 +82,10 @@ impl Statistic {
         matches!(self, Self::Variance | Self::Stddev | Self::VarPop | Self::StddevPop)
     }
 
+    pub(crate) fn is_of_trend(self) -> bool {
+        matches!(self, Self::Slope | Self::Intercept | Self::R2)
+    }
+
     pub(crate) fn needs_moments(self) -> bool {
         matches!(self, Self::Count | Self::Sum | Self::Avg) || self.needs_squares()
     }
@@ -80,6 +94,7 @@ impl Statistic {
     pub(crate) fn follows_from(self, moments: &Moments) -> bool {
         match self {
             Self::Sum | Self::Avg => moments.has_sum(),
+            _ if self.is_of_trend() => trend::is_close(moments),
             _ => !self.needs_squares() || moments.has_variance(),
         }
     }
@@ -129,6 +144,7 @@ impl Tally {
             Statistic::Stddev => return moments.variance(kind, true, true),
             Statistic::VarPop => return moments.variance(kind, false, false),
             Statistic::StddevPop => return moments.variance(kind, false, true),
+            Statistic::Slope | Statistic::Intercept | Statistic::R2 => return trend::value(moments, kind, statistic),
             Statistic::Min => extremes.map(|e| &e.min),
             Statistic::Max => extremes.map(|e| &e.max),
             Statistic::First => extremes.map(|e| &e.first.1),

@@ -9,6 +9,7 @@ use crate::error::{Error, Result, verify};
 use crate::home::seen::{Memory, Sighting, went_back};
 use crate::seal::cipher::Scratch;
 use crate::session::Session;
+use crate::table::definition::Definition;
 use crate::table::directory::Directory;
 use crate::table::log::{HeadVerifier, VerifiedHead};
 use crate::table::{ATTEMPTS, Table};
@@ -37,6 +38,8 @@ pub struct ReadCounts {
     pub sums: u64,
     /// Records whose sealed extremes were opened.
     pub extremes: u64,
+    /// Summaries that were opened in place of those.
+    pub summaries: u64,
     /// Chunks that were opened.
     pub chunks: u64,
 }
@@ -50,6 +53,7 @@ impl std::ops::AddAssign for ReadCounts {
         self.digests = self.digests.saturating_add(other.digests);
         self.sums += other.sums;
         self.extremes += other.extremes;
+        self.summaries += other.summaries;
         self.chunks += other.chunks;
     }
 }
@@ -78,6 +82,9 @@ struct Reply<'a, F> {
     has_ended: bool,
     /// Set if the directory names tokens that must be fetched first. The rest is then passed over.
     lacks_tokens: bool,
+    /// Likewise if more has been rolled up than the request allows for.
+    planned: Option<Arc<Definition>>,
+    is_outdated: bool,
     scratch: Scratch,
     outcome: Outcome,
     sink: F,
@@ -99,7 +106,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         let out_of_place = || Error::unverified("An item of the reply is out of place.");
         match (self.length, item) {
             _ if self.outcome.is_over_budget || self.has_ended => Err(out_of_place()),
-            _ if self.lacks_tokens => Ok(()),
+            _ if self.lacks_tokens || self.is_outdated => Ok(()),
             (None, Item::Entry(entry)) => Arc::make_mut(&mut self.directory).apply(entry),
             (None, Item::Directory(length)) => self.end_directory(length),
             (Some(length), Item::Head { stream, head }) => self.head(stream, head, length),
@@ -136,6 +143,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             self.sightings.push((None, Sighting::of_directory(length, hash)));
         }
         self.length = Some(length);
+        let tiers = &directory.definition()?.tiers;
+        self.is_outdated = self.planned.as_ref().is_some_and(|planned| planned.tiers != *tiers);
         self.lacks_tokens = directory.lacks_tokens();
         if self.lacks_tokens { Ok(()) } else { self.table.advance(directory) }
     }
@@ -235,6 +244,8 @@ impl Session {
             has_records: false,
             has_ended: false,
             lacks_tokens: false,
+            planned: self.planned.clone(),
+            is_outdated: false,
             scratch: Scratch::new()?,
             outcome: Outcome { counts, is_over_budget: false, heads: vec![None; streams.len()] },
             sink,
@@ -243,6 +254,8 @@ impl Session {
         if reply.lacks_tokens {
             Arc::make_mut(&mut reply.directory).fetch_tokens(table, self)?;
             return table.advance(&reply.directory).map(|()| None);
+        } else if reply.is_outdated {
+            return Err(Error::new(crate::ErrorKind::Unavailable, "the table has just been rolled up"));
         }
         self.directory_length = reply.finish()?;
 

@@ -11,6 +11,7 @@ use crate::data::moments::Moments;
 use crate::data::points::Series;
 use crate::data::value::Kind;
 use crate::error::{Result, verify};
+use crate::table::definition::Slot;
 use smallvec::SmallVec;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
@@ -19,6 +20,7 @@ use timecrypt_core::digest::{self, Group, GroupKey, Wrap};
 use timecrypt_core::field::Element;
 use timecrypt_core::ids::ColumnId;
 use timecrypt_core::link::{Link, Run};
+use timecrypt_core::record::Summary;
 
 /// What all streams can share while sealing or opening.
 pub struct Scratch {
@@ -35,22 +37,67 @@ impl Scratch {
 /// A stream's keys, with the trees that have been used so far.
 pub struct StreamCipher {
     pub keys: Arc<StreamKeys>,
+    /// That of the span whose records it seals or opens.
+    fold: u32,
     trees: BTreeMap<(ColumnId, Purpose), KeyTree>,
     parts: BTreeMap<(ColumnId, Purpose), PartCipher>,
 }
 
 impl StreamCipher {
     pub fn new(keys: Arc<StreamKeys>) -> Self {
-        Self { keys, trees: BTreeMap::new(), parts: BTreeMap::new() }
+        Self { keys, fold: 0, trees: BTreeMap::new(), parts: BTreeMap::new() }
+    }
+
+    /// A folded record holds a bucket, so its keys are those of all the bucket's windows together.
+    #[must_use]
+    pub fn folded(self, fold: u32) -> Self {
+        Self { fold, ..self }
+    }
+
+    fn tree(&mut self, column: ColumnId, purpose: Purpose) -> Result<&mut KeyTree> {
+        Ok(match self.trees.entry((column, purpose)) {
+            Entry::Occupied(tree) => tree.into_mut(),
+            Entry::Vacant(place) => place.insert(self.keys.tree(column, purpose)?.folded(self.fold)),
+        })
     }
 
     /// The key of one chunk, or of one column's extremes. The node's nonce makes it fresh.
     fn cell_key(&mut self, column: ColumnId, purpose: Purpose, link: &Link) -> Result<Key> {
-        let tree = match self.trees.entry((column, purpose)) {
-            Entry::Occupied(tree) => tree.into_mut(),
-            Entry::Vacant(place) => place.insert(self.keys.tree(column, purpose)?),
-        };
-        Ok(tree.leaf(link.node.window)?.derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()]))
+        let leaf = self.tree(column, purpose)?.leaf(link.node.window)?;
+        Ok(leaf.derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()]))
+    }
+
+    /// The key of one column of a summary, and the run that it is bound to.
+    fn summary_key(&mut self, column: ColumnId, summary: &Summary<'_>) -> Result<(Key, Vec<u8>)> {
+        let mut run = Vec::new();
+        summary.run.write(&mut run);
+        Ok((
+            self.tree(column, Purpose::Extremes)?.range(&summary.bucket())?.derive(Label::SUMMARY, &[&summary.salt]),
+            run,
+        ))
+    }
+
+    pub fn seal_summary(
+        &mut self,
+        slot: &Slot,
+        summary: &Summary<'_>,
+        of: Option<&Extremes>,
+        scratch: &mut Scratch,
+    ) -> Result<Vec<u8>> {
+        let (key, run) = self.summary_key(slot.id, summary)?;
+        extremes::encode(of, slot.column.kind, &mut scratch.plain);
+        scratch.aead.seal_padded(&key, &run, &mut scratch.plain)
+    }
+
+    pub fn open_summary(
+        &mut self,
+        slot: &Slot,
+        summary: &Summary<'_>,
+        sealed: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<Option<Extremes>> {
+        let (key, run) = self.summary_key(slot.id, summary)?;
+        Ok(extremes::decode(slot.column.kind, &scratch.aead.open(&key, &run, sealed)?)?)
     }
 
     fn part(&mut self, column: ColumnId, part: Purpose, lanes: u8) -> Result<&mut PartCipher> {
@@ -58,7 +105,7 @@ impl StreamCipher {
             Entry::Occupied(cipher) => cipher.into_mut(),
             Entry::Vacant(place) => {
                 let (tree, integrity) = self.keys.part(column, part)?;
-                place.insert(PartCipher::new(tree, integrity, lanes.into()))
+                place.insert(PartCipher::new(tree.folded(self.fold), integrity, lanes.into()))
             }
         })
     }
@@ -115,11 +162,11 @@ impl StreamCipher {
         Ok(extremes::decode(kind, &plain)?)
     }
 
-    pub fn seal_digest(&mut self, key: &GroupKey, kind: Kind, link: &Link, moments: &Moments) -> Result<Vec<u8>> {
-        let shape = lanes::shape(kind);
+    pub fn seal_digest(&mut self, key: &GroupKey, slot: &Slot, link: &Link, moments: &Moments) -> Result<Vec<u8>> {
+        let shape = &slot.shape()[..];
         let (mut elements, mut wraps) = (SmallVec::<[Element; 12]>::new(), SmallVec::<[Wrap; 2]>::new());
         for (part, &count) in lanes::PARTS.into_iter().zip(shape) {
-            let mut lanes = lanes::encode(moments, kind, part);
+            let mut lanes = slot.encode(moments, part);
             let (tag, wrap) = self.part(key.column, part, count)?.seal(link, &mut lanes)?;
             elements.extend(lanes.into_iter().chain([tag]));
             wraps.push(wrap);
@@ -131,14 +178,8 @@ impl StreamCipher {
 
     /// Verifies that `group` is the sum of its runs for `column`, and decrypts it. Whether those
     /// are the right runs is for the caller to check.
-    pub fn open_digest(
-        &mut self,
-        column: ColumnId,
-        kind: Kind,
-        group: &Group<'_>,
-        with_squares: bool,
-    ) -> Result<Moments> {
-        let shape = lanes::shape(kind);
+    pub fn open_digest(&mut self, slot: &Slot, group: &Group<'_>, with_squares: bool) -> Result<Moments> {
+        let (column, shape) = (slot.id, &slot.shape()[..]);
         verify(group.shape == shape, "A digest has other parts than its schema.")?;
         let mut records = 0_u64;
         for (run, _) in group.runs() {
@@ -150,7 +191,7 @@ impl StreamCipher {
             let runs = group.runs().map(|(run, wraps)| (run, wraps[index]));
             opened[index] = self.part(column, lanes::PARTS[index], count)?.open(group.part(index).collect(), runs)?;
         }
-        lanes::decode(kind, records, &opened[0], &opened[1])
+        slot.decode(records, &opened)
     }
 
     pub fn check_link(&self, link: &Link) -> Result<()> {

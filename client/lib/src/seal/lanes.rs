@@ -8,14 +8,19 @@
 //! |---|---|
 //! | totals | counters; the limbs of the sum; for `numeric`, 16 counters of scales |
 //! | squares | the limbs of the sum of squares |
+//! | a histogram's only part | the count; the bins, four to a lane |
+//! | a trend's only part | a float's totals and squares; the limbs of Σt, Σt² and Σt·x |
 
 use crate::crypto::homac::Lanes;
 use crate::crypto::keys::Purpose;
-use crate::data::moments::{DECIMAL_PLACES, Moments, fixed_places};
+use crate::data::moments::{DECIMAL_PLACES, Extra, Moments, fixed_places};
 use crate::data::value::Kind;
+use crate::derived::Form;
 use crate::error::{Error, Result, verify};
+use crate::table::definition::Slot;
 use num_bigint::BigInt;
 use num_traits::ToPrimitive;
+use smallvec::{SmallVec, smallvec};
 use timecrypt_core::field::Element;
 
 /// The width of a counter to which each record adds at most 1.
@@ -97,8 +102,73 @@ pub fn decode(kind: Kind, records: u64, totals: &[Element], squares: &[Element])
         scale,
         rounded: flag(0),
         incomplete: flag(1),
-        non_finite: 0.0,
+        ..Moments::default()
     })
+}
+
+/// The limbs of a trend's Σt, Σt² and Σt·x.
+const TIME_LIMBS: [usize; 3] = [1, 2, 3];
+
+/// Like the functions above, for a column that may be derived.
+impl Slot {
+    pub fn shape(&self) -> SmallVec<[u8; 2]> {
+        match self.form() {
+            Some(Form::Histogram(bins)) => {
+                smallvec![1 + (bins.edges().len() + 1).div_ceil(COUNTERS_PER_LANE as usize) as u8]
+            }
+            Some(Form::Trend) => smallvec![12],
+            _ => shape(self.column.kind).into(),
+        }
+    }
+
+    pub fn encode(&self, moments: &Moments, part: Purpose) -> Lanes {
+        let mut lanes: Lanes = match (self.form(), moments.extra.as_deref()) {
+            (None | Some(Form::Filter(_)), _) => return encode(moments, self.column.kind, part),
+            (_, Some(Extra::Bins(counts))) => {
+                // A count that does not fit is in a total that no reader opens.
+                let pack = |counts: &[u64]| {
+                    counts.iter().rfold(0, |lane, &n| lane << COUNTER_BITS | i128::from(n % (1 << COUNTER_BITS)))
+                };
+                let packed = counts.chunks(COUNTERS_PER_LANE as usize).map(pack);
+                [moments.count.into()].into_iter().chain(packed).map(Element::from_signed).collect()
+            }
+            (_, Some(Extra::Times(sums))) => {
+                let times =
+                    sums.iter().zip(TIME_LIMBS).flat_map(|(sum, limbs)| split(sum, limbs)).map(Element::from_signed);
+                PARTS.into_iter().flat_map(|part| encode(moments, Kind::Float8, part)).chain(times).collect()
+            }
+            (_, None) => Lanes::new(),
+        };
+        lanes.resize(self.shape()[0].into(), Element::default());
+        lanes
+    }
+
+    pub fn decode(&self, records: u64, [first, second]: &[Lanes; 2]) -> Result<Moments> {
+        let (moments, extra) = match self.form() {
+            None | Some(Form::Filter(_)) => return decode(self.column.kind, records, first, second),
+            Some(Form::Histogram(bins)) => {
+                // No bin holds more than all do, so below this total none has spilt into the next.
+                let count = u64::try_from(first[0].to_signed()).ok().filter(|count| count >> COUNTER_BITS == 0);
+                let count = count.ok_or_else(|| {
+                    Error::limit("a histogram of one bucket of one stream has 2^31 values or more")
+                        .with_hint("Ask for smaller buckets.")
+                })?;
+                let unpack = |lane: &Element| {
+                    let lane = lane.to_signed();
+                    (0..COUNTERS_PER_LANE).map(move |at| (lane >> (at * COUNTER_BITS)) as u64 % (1 << COUNTER_BITS))
+                };
+                let counts: Vec<u64> = first[1..].iter().flat_map(unpack).take(bins.edges().len() + 1).collect();
+                verify(counts.iter().sum::<u64>() == count, "A digest has counters that no writer makes.")?;
+                (Moments { count, ..Moments::default() }, Extra::Bins(counts))
+            }
+            Some(Form::Trend) => {
+                let moments = decode(Kind::Float8, records, &first[..3], &first[3..6])?;
+                let sums = [&first[6..7], &first[7..9], &first[9..]].map(join);
+                (Moments { places: fixed_places(self.column.kind), ..moments }, Extra::Times(sums))
+            }
+        };
+        Ok(Moments { extra: Some(Box::new(extra)), ..moments })
+    }
 }
 
 #[cfg(test)]

@@ -49,7 +49,7 @@ fn leak(directory: &Directory, new: &Holder, old: &Holder) -> Result<Option<Stri
     let (Some(a), Some(b)) = (new.view(), old.view()) else { return Ok(None) };
     let share_fields = a.fields.as_ref().zip(b.fields.as_ref()).is_none_or(|(a, b)| a.iter().any(|id| b.contains(id)));
     let share = |opens: Opens| a.opens.has(opens) && b.opens.has(opens);
-    let share_sums = share(Opens::ROWS) || (share_fields && share(Opens::TOTALS));
+    let share_sums = share(Opens::ROWS) || (share_fields && (share(Opens::TOTALS) || share(Opens::HISTOGRAMS)));
     let share_anything = share_sums || (share_fields && share(Opens::EXTREMES));
     if !share_anything || !directory.filter(new)?.meets(&directory.filter(old)?) {
         return Ok(None);

@@ -94,6 +94,14 @@ fn opens(policy: &Policy) -> Result<Opens> {
         return Ok(if policy.resolution.is_some() { Opens::STATISTICS } else { Opens::ALL });
     };
     let opens = stats.iter().try_fold(Opens::default(), |opens, name| {
+        match name.as_str() {
+            "histogram" => return Ok(opens.with(Opens::HISTOGRAMS)),
+            "filters" => return Ok(opens.with(Opens::FILTERS).with(Opens::TOTALS)),
+            "trend" | "slope" | "intercept" | "r2" => {
+                return Ok(opens.with(Opens::TRENDS).with(Opens::TOTALS).with(Opens::SQUARES));
+            }
+            _ => {}
+        }
         Ok::<_, Error>(opens.with(match (name != "points").then(|| name.parse()).transpose()? {
             None if policy.resolution.is_some() => {
                 return Err(Error::usage("a view with a resolution cannot have points"));

@@ -9,7 +9,7 @@ use super::directory::Directory;
 use super::filter::Filter;
 use super::ledger::{Holder, OWNER};
 use super::stream::Stream;
-use super::token::token_hash;
+use super::token::{token_hash, trees};
 use crate::crypto::aead::Aead;
 use crate::crypto::prf::Label;
 use crate::crypto::random;
@@ -122,8 +122,9 @@ impl Amendment {
     fn renew_tokens(&mut self) -> Result<()> {
         for number in self.holders() {
             let (directory, holder) = (&self.directory, self.holder(number)?);
-            let grows = holder.view().is_some_and(|view| view.fields.is_none());
-            let width = if grows { directory.definition()?.width() } else { 0 };
+            let definition = directory.definition()?;
+            let trees = holder.view().map(|view| trees(view, definition)).unwrap_or_default();
+            let width = trees.last().map_or(0, |(id, _)| id.0 + 1);
             let held = holder.held.iter();
             let stale =
                 held.filter(|(id, held)| held.generation < directory.ledger.generation_of(**id) || held.width < width);

@@ -2,9 +2,13 @@
 
 use crate::data::time::WindowLength;
 use crate::data::value::Kind;
+use crate::derived::{Declaration, Derivation};
 use crate::error::{Error, ErrorKind, Result};
+use crate::life::retention::Retention;
+use crate::life::tiers::Tier;
 use crate::limits;
 use crate::seal::lanes;
+use std::sync::Arc;
 use std::time::Duration;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
 use timecrypt_core::ids::{ColumnId, Window};
@@ -97,6 +101,8 @@ pub struct TableSpec {
     /// If set, every chunk is padded to a multiple of this many bytes. While chunks fit, their size
     /// then shows nothing of their points.
     pub chunk_bytes: Option<u32>,
+    /// Histograms, trends and filters to keep in digests.
+    pub statistics: Vec<Declaration>,
     /// Makes the tags and fields *drafts*: a draft's kind and role can change until a value is
     /// written to it.
     pub drafts: bool,
@@ -111,6 +117,7 @@ impl TableSpec {
             window: Duration::from_secs(3600),
             epoch: None,
             chunk_bytes: None,
+            statistics: Vec::new(),
             drafts: false,
         }
     }
@@ -127,6 +134,13 @@ impl TableSpec {
         Self { epoch: Some(epoch), ..self }
     }
 
+    /// Adds a statistic.
+    #[must_use]
+    pub fn statistic(mut self, declaration: Declaration) -> Self {
+        self.statistics.push(declaration);
+        self
+    }
+
     /// Sets a fixed size for chunks, from 16 bytes to 64 KiB.
     #[must_use]
     pub fn chunk_bytes(self, bytes: u32) -> Self {
@@ -141,10 +155,11 @@ pub(crate) struct Slot {
     pub id: ColumnId,
     /// The first schema version whose records have it.
     pub since: u32,
+    pub derivation: Option<Arc<Derivation>>,
 }
 
 /// A draft is in no schema version, and has an id that the store does not know.
-const NEVER: u32 = u32::MAX;
+pub(crate) const NEVER: u32 = u32::MAX;
 
 impl Slot {
     pub fn is_draft(&self) -> bool {
@@ -152,7 +167,8 @@ impl Slot {
     }
 
     pub fn has_digests(&self) -> bool {
-        self.column.role != Role::Tag && !lanes::shape(self.column.kind).is_empty()
+        let is_undeclared = self.derivation.is_some() && self.is_draft();
+        self.column.role != Role::Tag && !lanes::shape(self.column.kind).is_empty() && !is_undeclared
     }
 }
 
@@ -166,6 +182,10 @@ pub(crate) struct Definition {
     pub schema: u32,
     /// In the order in which they were declared.
     pub slots: Vec<Slot>,
+    pub derived: Vec<Slot>,
+    /// In order.
+    pub tiers: Vec<Tier>,
+    pub retention: Option<Retention>,
 }
 
 impl Definition {
@@ -187,8 +207,9 @@ impl Definition {
             return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
         }
         let epoch = spec.epoch.map(windows).transpose()?;
-        let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots: Vec::new() };
-        empty.with(&spec.columns, spec.drafts)
+        let (slots, derived, tiers, retention) = Default::default();
+        let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots, derived, tiers, retention };
+        empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)
     }
 
     /// This definition with `columns` added. A column that it has must match, unless it is a draft.
@@ -208,7 +229,10 @@ impl Definition {
                 _ => (ColumnId(next.width().max(1)), self.schema + 1),
             };
             next.schema = if since == NEVER { next.schema } else { since };
-            next.slots.splice(at..next.slots.len().min(at + 1), [Slot { column: column.clone(), id, since }]);
+            next.slots.splice(
+                at..next.slots.len().min(at + 1),
+                [Slot { column: column.clone(), id, since, derivation: None }],
+            );
             for (role, what, limit) in [(Role::Tag, "tags", limits::TAGS), (Role::Field, "fields", limits::FIELDS)] {
                 if next.slots.iter().filter(|slot| slot.column.role == role).count() > limit {
                     return Err(Error::limit(format!("a table can have at most {limit} {what}")));
@@ -220,7 +244,20 @@ impl Definition {
 
     /// The number of column ids in use.
     pub fn width(&self) -> u16 {
-        self.slots.iter().filter(|slot| !slot.is_draft()).map(|slot| slot.id.0 + 1).max().unwrap_or(0)
+        self.slots
+            .iter()
+            .chain(&self.derived)
+            .filter(|slot| !slot.is_draft())
+            .map(|slot| slot.id.0 + 1)
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Like [`Self::settled`], with the derived columns.
+    pub fn numbered(&self) -> Vec<&Slot> {
+        let mut slots: Vec<_> = self.settled().into_iter().chain(&self.derived).collect();
+        slots.sort_by_key(|slot| slot.id);
+        slots
     }
 
     /// The columns that have ids, in their order.
@@ -268,13 +305,16 @@ impl Definition {
         out.put_unsigned(self.epoch.map_or(0, i64::unsigned_abs));
         out.put_unsigned(self.chunk_bytes.unwrap_or(0).into());
         out.put_unsigned(self.schema.into());
-        out.put_list(&self.slots, |out, Slot { column, id, since }| {
+        out.put_list(&self.slots, |out, Slot { column, id, since, .. }| {
             out.put_bytes(column.name.as_bytes());
             out.extend([column.kind as u8, column.role as u8]);
             out.put_bytes(column.sql_type.as_deref().unwrap_or_default().as_bytes());
             out.put_unsigned(id.0.into());
             out.put_unsigned((*since).into());
         });
+        self.write_derived(out);
+        self.write_tiers(out);
+        out.put_bytes(self.retention.as_ref().map(Retention::to_string).unwrap_or_default().as_bytes());
     }
 
     pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
@@ -292,13 +332,19 @@ impl Definition {
                 column: Column { name, kind, role, sql_type },
                 id: ColumnId(reader.number()?),
                 since: reader.number()?,
+                derivation: None,
             };
             let has_its_id =
                 (role == Role::Time) == (slot.id == ColumnId::TIME) && slot.is_draft() == (slot.id.0 >= 0x8000);
             require(slot.column.check().is_ok() && has_its_id, "definition").map(|()| slot)
         })?;
         require(slots.iter().any(|slot| slot.id == ColumnId::TIME), "definition")?;
-        Ok(Self { window, epoch, chunk_bytes, schema, slots })
+        let (derived, tiers, retention) = Default::default();
+        let mut definition = Self { window, epoch, chunk_bytes, schema, slots, derived, tiers, retention };
+        definition.read_derived(reader)?;
+        definition.read_tiers(reader)?;
+        let retention = Some(reader.text()?).filter(|text| !text.is_empty()).map(str::parse);
+        Ok(Self { retention: retention.transpose().map_err(|_| invalid)?, ..definition })
     }
 }
 

@@ -4,6 +4,7 @@
 //! Times here are positions in the directory. Something holds "as of" a length if its position is
 //! below that.
 
+use super::stream::Stream;
 use crate::crypto::identity::PublicKey;
 use crate::crypto::prf::{Label, hash};
 use crate::data::cut::Cut;
@@ -144,6 +145,15 @@ impl Ledger {
     pub fn envelope_id(&self, source: StreamId, resolution: u32) -> StreamId {
         let hash = hash(Label::ENVELOPE_ID, &[&source.0, self.resolution(resolution).cut.name.as_bytes()]);
         StreamId(std::array::from_fn(|index| hash[index]))
+    }
+
+    /// The ids of some streams and of their envelopes, in order.
+    pub fn with_envelopes(&self, streams: &[Arc<Stream>]) -> Vec<StreamId> {
+        let envelopes =
+            streams.iter().filter_map(|stream| self.listed.get(&stream.id)).flat_map(|listed| &listed.envelopes);
+        let mut ids: Vec<_> = streams.iter().map(|stream| stream.id).chain(envelopes.copied()).collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// The stream itself, or the one whose envelopes it holds.

@@ -12,6 +12,7 @@ pub mod token;
 
 use crate::client::Client;
 use crate::crypto::identity::PublicKey;
+use crate::derived::Declaration;
 use crate::error::{Error, ErrorKind, Result};
 use crate::home::lock;
 use crate::session::Session;
@@ -178,13 +179,34 @@ impl Table {
     }
 
     fn redefine(&self, columns: &[Column], as_drafts: bool) -> Result<()> {
+        self.change_definition("add columns to it", |definition| definition.with(columns, as_drafts))
+    }
+
+    /// Its declared statistics, as of the last exchange with the store.
+    pub fn statistics(&self) -> Vec<Declaration> {
+        self.state().definition.declarations()
+    }
+
+    /// Declares statistics, and computes them for the rows that still have their points. If that is
+    /// cut short, [`Self::maintain`] does the rest.
+    pub fn add_statistics(&self, declarations: &[Declaration]) -> Result<()> {
+        self.refresh()?;
+        self.change_definition("add statistics to it", |definition| definition.with_statistics(declarations))?;
+        self.backfill()
+    }
+
+    pub(crate) fn change_definition(
+        &self,
+        action: &str,
+        change: impl Fn(&Definition) -> Result<Definition>,
+    ) -> Result<()> {
         for _ in 0..ATTEMPTS {
             let before = self.state().definition;
-            let definition = before.with(columns, as_drafts)?;
+            let definition = change(&before)?;
             if definition == *before {
                 return Ok(());
             }
-            self.check_own("add columns to it")?;
+            self.check_own(action)?;
             let mut session = Session::writing(self.client());
             if definition.width() > before.width() {
                 session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), &definition, before.width()))?;
@@ -226,7 +248,7 @@ impl Table {
 
 /// Binds the names of the columns from id `first` on, and whether each has digests.
 pub(crate) fn bind_columns(statement: Statement, definition: &Definition, first: u16) -> Statement {
-    let added = definition.settled().into_iter().filter(|slot| slot.id.0 >= first);
+    let added = definition.numbered().into_iter().filter(|slot| slot.id.0 >= first);
     let describe = |slot: &definition::Slot| {
         ((slot.column.role == Role::Field).then(|| slot.column.name.clone()), slot.has_digests())
     };

@@ -3,7 +3,7 @@
 //! The store keeps them beside the directory, so a client fetches only its own. The signed fact
 //! that names a token's hash is what authenticates it.
 
-use super::definition::{Definition, Slot};
+use super::definition::{Definition, Role};
 use super::directory::Directory;
 use super::ledger::Holder;
 use super::stream::{Stream, TagColumns};
@@ -53,15 +53,10 @@ pub fn opens(view: &ViewTerms, column: ColumnId, purpose: Purpose) -> bool {
     view.opens.has(needed) && (is_time || view.fields.as_ref().is_none_or(|fields| fields.contains(&column)))
 }
 
-fn trees(view: &ViewTerms, definition: &Definition) -> Vec<(ColumnId, Purpose)> {
-    let exists = |slot: &Slot, purpose: Purpose| match purpose {
-        Purpose::Chunks => true,
-        Purpose::Squares => slot.has_digests() && slot.id != ColumnId::TIME,
-        _ => slot.has_digests(),
-    };
-    let slots = definition.stored();
-    let all = slots.iter().flat_map(|slot| Purpose::ALL.map(|purpose| (slot, purpose)));
-    all.filter(|&(slot, p)| exists(slot, p) && opens(view, slot.id, p)).map(|(slot, p)| (slot.id, p)).collect()
+pub fn trees(view: &ViewTerms, definition: &Definition) -> Vec<(ColumnId, Purpose)> {
+    let slots = definition.numbered().into_iter().filter(|slot| slot.column.role != Role::Tag);
+    let all = slots.flat_map(|slot| slot.purposes().map(move |purpose| (slot, purpose)));
+    all.filter(|(slot, purpose)| slot.is_open_to(view, *purpose)).map(|(slot, purpose)| (slot.id, purpose)).collect()
 }
 
 impl Directory {

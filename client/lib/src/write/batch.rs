@@ -8,8 +8,7 @@ use super::doubt::Change;
 use super::spool::too_many_streams;
 use crate::crypto::merkle;
 use crate::crypto::prf::Label;
-use crate::data::extremes::Extremes;
-use crate::data::moments::{Moments, Precision};
+use crate::data::moments::Precision;
 use crate::data::points::Points;
 use crate::data::time::Timestamp;
 use crate::error::{Error, ErrorKind, Result};
@@ -113,11 +112,13 @@ pub struct Batch {
     pub amendment: Amendment,
     /// The columns of every record, time first.
     pub columns: Vec<Slot>,
+    /// Those that have digests, and the derived ones.
+    summed: Vec<Slot>,
     nonce: Nonce,
     piece: Piece,
     /// The root of each piece that has been sent.
     pieces: Vec<Hash>,
-    cipher: Option<(StreamId, StreamCipher)>,
+    cipher: Option<((StreamId, u32), StreamCipher)>,
     scratch: Scratch,
 }
 
@@ -169,6 +170,7 @@ impl Batch {
             table: table.clone(),
             amendment: Amendment::new(state.directory.clone())?,
             columns: state.definition.stored(),
+            summed: state.definition.summed(),
             state,
             nonce: Nonce(crate::crypto::random()?),
             piece: Piece::default(),
@@ -250,35 +252,42 @@ impl Batch {
     }
 
     /// Puts a new record on one of a stream's chains, and sets [`Self::cipher`] for it.
-    fn next_record(&mut self, stream: StreamId, window: Window, tail: bool) -> Result<(Link, Scheme)> {
+    fn next_record(&mut self, stream: StreamId, window: Window, tail: bool, fold: u32) -> Result<(Link, Scheme)> {
         let (directory, definition) = (&self.amendment.directory, &self.state.definition);
         let scheme = Scheme { generation: directory.ledger.generation_of(stream), schema: definition.schema };
         let cipher = match &mut self.cipher {
-            Some((id, cipher)) if *id == stream => cipher,
+            Some((id, cipher)) if *id == (stream, fold) => cipher,
             other => {
-                &mut other.insert((stream, StreamCipher::new(directory.stream_keys(stream, scheme.generation)?))).1
+                &mut other
+                    .insert((
+                        (stream, fold),
+                        StreamCipher::new(directory.stream_keys(stream, scheme.generation)?).folded(fold),
+                    ))
+                    .1
             }
         };
         let link =
-            self.locked.chains(stream).next_link(window, (scheme, tail), self.nonce, definition, &cipher.keys)?;
+            self.locked.chains(stream).next_link(window, (scheme, tail, fold), self.nonce, definition, &cipher.keys)?;
         Ok((link, scheme))
     }
 
     /// Seals a record that has digests and extremes, and no chunks.
-    pub fn append_summary(&mut self, stream: StreamId, window: Window, tallies: &[Tally]) -> Result<()> {
-        let (link, scheme) = self.next_record(stream, window, false)?;
-        self.seal_summary(stream, link, scheme, tallies)?;
+    pub fn append_tallies(&mut self, stream: StreamId, window: Window, fold: u32, tallies: &[Tally]) -> Result<()> {
+        let (link, scheme) = self.next_record(stream, window, false, fold)?;
+        self.seal_tallies(stream, link, scheme, tallies)?;
         self.send_full_piece()
     }
 
     /// `tallies` are those of the columns that have digests.
-    fn seal_summary(&mut self, stream: StreamId, link: Link, scheme: Scheme, tallies: &[Tally]) -> Result<()> {
+    fn seal_tallies(&mut self, stream: StreamId, link: Link, scheme: Scheme, tallies: &[Tally]) -> Result<()> {
         let Some((_, cipher)) = &mut self.cipher else { unreachable!("a record has a cipher") };
         let [mut digests, mut extremes] = [(); 2].map(|()| vec![Vec::new(); self.state.definition.width().into()]);
-        for (slot, tally) in self.columns.iter().filter(|slot| slot.has_digests()).zip(tallies) {
+        for (slot, tally) in self.summed.iter().zip(tallies) {
             let (id, at, kind) = (slot.id, usize::from(slot.id.0), slot.column.kind);
-            digests[at] = cipher.seal_digest(&GroupKey { stream, column: id, scheme }, kind, &link, &tally.moments)?;
-            extremes[at] = cipher.seal_extremes(id, kind, &link, tally.extremes.as_ref(), &mut self.scratch)?;
+            digests[at] = cipher.seal_digest(&GroupKey { stream, column: id, scheme }, slot, &link, &tally.moments)?;
+            if slot.is_like_field() {
+                extremes[at] = cipher.seal_extremes(id, kind, &link, tally.extremes.as_ref(), &mut self.scratch)?;
+            }
         }
         self.piece.leaves.push(put_row(&mut self.piece.digests, Label::DIGESTS, stream, link, &digests, &extremes));
         Ok(())
@@ -286,21 +295,21 @@ impl Batch {
 
     fn seal(&mut self, stream: StreamId, points: &Points, rows: Range<usize>, tail: bool) -> Result<()> {
         let window = self.state.definition.window.window(Timestamp(points.times()[rows.start]));
-        let (link, scheme) = self.next_record(stream, window, tail)?;
+        let (link, scheme) = self.next_record(stream, window, tail, 0)?;
         let Self { state: State { definition, .. }, scratch, piece, cipher: Some((_, cipher)), .. } = self else {
             unreachable!("a record has a cipher")
         };
-        let (mut chunks, mut tallies) = (vec![Vec::new(); definition.width().into()], Vec::new());
+        let mut chunks = vec![Vec::new(); definition.width().into()];
         for (slot, series) in self.columns.iter().zip(&points.columns) {
             chunks[usize::from(slot.id.0)] =
                 cipher.seal_chunk(slot.id, &link, (series, rows.clone()), definition.chunk_bytes, scratch)?;
-            if !tail && slot.has_digests() {
-                let moments = Moments::of(series, rows.clone(), Precision::Fixed);
-                tallies.push(Tally { moments, extremes: Extremes::of(points.times(), series, rows.clone()) });
-            }
         }
         piece.leaves.push(put_row(&mut piece.chunks, Label::CHUNKS, stream, link, &chunks, &[]));
-        if tail { Ok(()) } else { self.seal_summary(stream, link, scheme, &tallies) }
+        if tail {
+            return Ok(());
+        }
+        let tally = |slot: &Slot| slot.tally((&self.columns, points), rows.clone(), Precision::Fixed, [true; 2]);
+        self.seal_tallies(stream, link, scheme, &self.summed.iter().map(tally).collect::<Vec<_>>())
     }
 
     fn queue_piece(&mut self) -> Result<()> {

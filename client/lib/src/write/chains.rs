@@ -37,14 +37,14 @@ impl Chains {
     pub fn next_link(
         &mut self,
         window: Window,
-        like: (Scheme, bool),
+        like: (Scheme, bool, u32),
         nonce: Nonce,
         definition: &Definition,
         keys: &StreamKeys,
     ) -> Result<Link> {
         self.is_changed = true;
         let fits = |span: &&mut Span| {
-            (span.scheme, span.tail) == like && span.last.window <= window && self.tips.contains(&span.last)
+            (span.scheme, span.tail, span.fold) == like && span.last.window <= window && self.tips.contains(&span.last)
         };
         if let Some(span) = self.head.spans.iter_mut().filter(fits).max_by_key(|span| span.last.window) {
             let previous = span.last;
@@ -59,7 +59,14 @@ impl Chains {
             }
         };
         let node = Node { chain, seq: 1, window, nonce };
-        self.head.spans.push(Span { first_seq: 1, first_window: window, last: node, scheme: like.0, tail: like.1 });
+        self.head.spans.push(Span {
+            first_seq: 1,
+            first_window: window,
+            last: node,
+            scheme: like.0,
+            tail: like.1,
+            fold: like.2,
+        });
         self.tips.push(node);
         Ok(keys.link(Node { seq: 0, ..node }, node, true))
     }

@@ -7,6 +7,7 @@
 use super::batch::Batch;
 use super::upkeep::{MAX_SPANS, STREAMS_AT_ONCE};
 use crate::crypto::prf::{Label, hash};
+use crate::data::cut::Cut;
 use crate::data::ranges::{Ranges, union};
 use crate::data::time::{SECOND, Timestamp, hull, intersect};
 use crate::error::Result;
@@ -15,7 +16,7 @@ use crate::read::leg::{Grain, Leg};
 use crate::read::query::Query;
 use crate::read::selection::Selection;
 use crate::read::tally::Statistic;
-use crate::read::totals::{Totals, summed};
+use crate::read::totals::{Totals, slices, summed};
 use crate::seal::{extremes, lanes};
 use crate::session::Session;
 use crate::share::Leaks;
@@ -33,8 +34,6 @@ use timecrypt_core::ids::{Hash, StreamId};
 
 /// A head joins its closest marks to stay at this many.
 const MAX_MARKS: usize = 64;
-/// About this many buckets are in memory at once.
-const BUCKETS_AT_ONCE: i64 = 20_000;
 
 /// Which buckets to close.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -150,7 +149,7 @@ impl Batch {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         totals
             .iter()
-            .try_for_each(|(start, tallies)| self.append_summary(envelopes, resolution.cut.window(*start), tallies))
+            .try_for_each(|(start, tallies)| self.append_tallies(envelopes, resolution.cut.window(*start), 0, tallies))
     }
 
     /// All that envelopes with these totals would show.
@@ -160,7 +159,7 @@ impl Batch {
             for (slot, tally) in slots.iter().zip(tallies).filter(|(_, tally)| tally.moments.count > 0) {
                 bytes.put_signed(start.0);
                 bytes.put_unsigned(slot.id.0.into());
-                let parts = lanes::PARTS.map(|part| lanes::encode(&tally.moments, slot.column.kind, part));
+                let parts = lanes::PARTS.map(|part| slot.encode(&tally.moments, part));
                 bytes.extend(parts.iter().flatten().flat_map(|lane| lane.to_bytes()));
                 extremes::encode(tally.extremes.as_ref(), slot.column.kind, &mut plain);
                 bytes.put_bytes(&plain);
@@ -169,14 +168,12 @@ impl Batch {
         hash(Label::TOTALS, &[&bytes])
     }
 
-    /// Cuts whole buckets of a stream with this many records into stretches that fit in memory.
-    fn slices(resolution: &Resolution, times: Range<Timestamp>, records: u64) -> Ranges {
-        let length = times.end.0 - times.start.0;
-        let most = (length / resolution.cut.buckets.typical_width()).min(records.try_into().unwrap_or(i64::MAX));
-        let count = most / BUCKETS_AT_ONCE + 1;
-        let inner = (1..count).map(|n| resolution.cut.floor(Timestamp(times.start.0 + length / count * n)));
-        let borders: Vec<_> = [times.start].into_iter().chain(inner).chain([times.end]).collect();
-        borders.windows(2).map(|pair| pair[0]..pair[1]).filter(|times| !times.is_empty()).collect()
+    /// The first bucket after which every tier is fine enough for a resolution.
+    fn first_kept(&self, cut: &Cut) -> Timestamp {
+        let definition = &self.state.definition;
+        let last =
+            definition.tiers.iter().rfind(|tier| !definition.fold_cut(tier.width).divides(&cut.buckets, &tier.times));
+        last.map_or(Timestamp::STORABLE.start, |tier| cut.ceil(tier.times.end))
     }
 
     fn latest_row(&mut self, stream: StreamId) -> Result<Option<Timestamp>> {
@@ -223,8 +220,9 @@ impl Batch {
             }
             reached = times.end;
         }
-        let from = reached.max(closable.start);
-        for times in Self::slices(&resolution, from..until.max(from), rows.spans.iter().map(Span::records).sum()) {
+        let from = reached.max(closable.start).max(self.first_kept(&resolution.cut).min(until));
+        marks.push(reached.max(closable.start)..from);
+        for times in slices(&resolution.cut, from..until.max(from), rows.spans.iter().map(Span::records).sum()) {
             let totals = self.totals(envelopes, times.clone(), true)?;
             promises.push((reached..times.end, self.fingerprint(&totals)));
             let mut noted = Vec::new();
@@ -237,7 +235,7 @@ impl Batch {
             (reached, count) = (times.end, count + totals.len() as u64);
         }
         let chains = self.chains(envelopes);
-        set_state(&mut chains.head, reached, union(marks));
+        set_state(&mut chains.head, reached.max(from), union(marks));
         chains.is_changed = true;
         Ok(count)
     }
@@ -251,9 +249,23 @@ impl Batch {
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
         let records = head.spans.iter().chain(&self.chains(source).head.spans).map(Span::records).sum();
+        let (slots, definition) = (summed(&self.state), &self.state.definition);
+        let is_unfilled = |&at: &usize| head.spans.iter().any(|span| slots[at].is_missing_from(span, definition));
+        let unfilled: Vec<usize> = (0..slots.len()).filter(is_unfilled).collect();
         self.chains(envelopes).drop_chains(|_| true);
-        for times in Self::slices(&resolution, all, records) {
+        for times in slices(&resolution.cut, all, records) {
             let mut totals = self.totals(envelopes, times.clone(), false)?;
+            let kept = intersect(&times, &(self.first_kept(cut)..times.end));
+            if !unfilled.is_empty() && !kept.is_empty() {
+                // A bucket whose rows have not changed can show more of the same rows.
+                let (fresh, marks) = (self.totals(envelopes, kept, true)?, marks(&head));
+                for (start, tallies) in
+                    totals.iter_mut().filter(|(start, _)| !marks.iter().any(|mark| mark.contains(start)))
+                {
+                    let Ok(at) = fresh.binary_search_by_key(start, |(start, _)| *start) else { continue };
+                    unfilled.iter().for_each(|&column| tallies[column] = fresh[at].1[column].clone());
+                }
+            }
             for stale in stale.iter().map(|stale| intersect(stale, &times)).filter(|stale| !stale.is_empty()) {
                 totals.retain(|(start, _)| !stale.contains(start));
                 totals.extend(self.totals(envelopes, stale, true)?);

@@ -2,6 +2,7 @@
 
 use super::batch::Batch;
 use crate::data::points::Points;
+use crate::data::ranges::common;
 use crate::data::time::Timestamp;
 use crate::data::value::Value;
 use crate::error::{Error, ErrorKind, Result};
@@ -56,6 +57,12 @@ impl Comparison {
         let may_overlap = batch.chains(stream.id).head.spans.iter().any(|span| span.overlaps(&windows));
         if !may_overlap || !matches!(existing, Existing::Skip | Existing::Append) {
             return Ok(None);
+        }
+        let (definition, asked) = (&batch.state.definition, std::slice::from_ref(&range));
+        if !common(&definition.tier_times(), asked).is_empty() {
+            return Err(definition
+                .too_fine("telling new rows from stored ones", asked)
+                .with_hint("Leave out the rows of that time."));
         }
         let indexed = batch.columns.iter().map(|slot| slot.column.name.clone()).zip(0..);
         let fields: Vec<(String, usize)> = indexed.filter(|(name, _)| names.contains(&name.as_str())).collect();

@@ -10,6 +10,7 @@ mod rewrite;
 pub mod sorted;
 mod spill;
 pub mod spool;
+mod summaries;
 mod together;
 pub mod upkeep;
 pub mod writer;

@@ -9,10 +9,10 @@ use crate::store::connection::Statement;
 use crate::table::filter::Filter;
 use crate::table::log::VerifiedHead;
 use crate::table::stream::Stream;
-use crate::table::{ATTEMPTS, Table};
-use std::collections::BTreeMap;
+use crate::table::{ATTEMPTS, State, Table};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use timecrypt_core::head::Span;
+use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ChainId, StreamId};
 
 /// A writer compacts a stream before it adds to this many spans, or this many records of tail.
@@ -48,7 +48,7 @@ pub struct Compacted {
 
 /// The chains of a stream that should be merged.
 fn chains_due(verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
-    let spans = &verified.head.spans;
+    let spans: Vec<_> = verified.head.spans.iter().filter(|span| span.fold == 0).copied().collect();
     let tail = || spans.iter().filter(|span| span.tail);
     let records: u64 = tail().map(Span::records).sum();
     let is_ripe = || {
@@ -108,48 +108,87 @@ impl Table {
         Ok(streams)
     }
 
+    /// Commits what `change` does to the writable streams for whose head, or for that of one of whose
+    /// envelopes, `is_due` holds. It locks a few at a time.
+    pub(crate) fn for_streams_where(
+        &self,
+        is_due: impl Fn(&State, &VerifiedHead) -> bool,
+        mut change: impl FnMut(&mut Batch, &[Arc<Stream>]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut streams, state) = (self.writable_streams()?, self.state());
+        let ledger = &state.directory.ledger;
+        let heads = Session::new(self.client()).heads(self, ledger.with_envelopes(&streams))?.heads;
+        let due = heads.iter().flatten().filter(|verified| is_due(&state, verified));
+        let due: HashSet<_> = due.map(|verified| ledger.source(verified.head.stream)).collect();
+        streams.retain(|stream| due.contains(&stream.id));
+        streams.chunks(STREAMS_AT_ONCE).try_for_each(|streams| {
+            let mut batch = Batch::begin(self, streams.iter().cloned())?;
+            change(&mut batch, streams).and_then(|()| batch.commit())
+        })
+    }
+
     /// Merges tails into records with digests, and the smallest spans where there are too many.
     pub fn compact(&self, due: Due) -> Result<Compacted> {
-        let streams = self.writable_streams()?;
-        let heads = Session::new(self.client()).heads(self, streams.iter().map(|stream| stream.id).collect())?.heads;
-        let is_due =
-            |head: &Option<Arc<VerifiedHead>>| head.as_ref().is_some_and(|head| !chains_due(head, due).is_empty());
-        let streams: Vec<_> =
-            streams.into_iter().zip(heads).filter(|(_, head)| is_due(head)).map(|(stream, _)| stream).collect();
-
         let mut compacted = Compacted::default();
-        for streams in streams.chunks(STREAMS_AT_ONCE) {
-            let batch = Batch::begin(self, streams.iter().cloned())?;
-            let chosen = batch.due(due);
-            compacted.rows += batch.commit_compaction(&chosen)?;
-            compacted.streams += chosen.len() as u64;
-        }
+        self.for_streams_where(
+            |_, head| !chains_due(head, due).is_empty(),
+            |batch, _| {
+                let chosen = batch.due(due);
+                compacted.streams += chosen.len() as u64;
+                batch.compact(&chosen).map(|rows| compacted.rows += rows)
+            },
+        )?;
         Ok(compacted)
+    }
+
+    /// Writes the chains of points and of envelopes again that have a span for which `is_stale` holds.
+    fn rewrite(&self, is_stale: impl Fn(&State, StreamId, &Span) -> bool) -> Result<Compacted> {
+        let stale = |state: &State, head: &Head| -> Vec<ChainId> {
+            head.spans
+                .iter()
+                .filter(|span| span.fold == 0 && is_stale(state, head.stream, span))
+                .map(|span| span.last.chain)
+                .collect()
+        };
+        let mut rewritten = Compacted::default();
+        self.for_streams_where(
+            |state, verified| !stale(state, &verified.head).is_empty(),
+            |batch, _| {
+                let chosen = batch.locked.streams.iter().map(|(id, chains)| (*id, stale(&batch.state, &chains.head)));
+                let is_derived = |(id, _): &(StreamId, _)| batch.state.directory.ledger.derived.contains_key(id);
+                let (envelopes, rows): (Vec<_>, Vec<_>) =
+                    chosen.filter(|(_, chains)| !chains.is_empty()).partition(is_derived);
+                (rewritten.rows, rewritten.streams) =
+                    (rewritten.rows + batch.compact(&rows)?, rewritten.streams + rows.len() as u64);
+                envelopes.iter().try_for_each(|(id, _)| batch.rewrite_envelopes(*id, false))
+            },
+        )?;
+        Ok(rewritten)
     }
 
     /// Writes everything of an earlier generation again in the present one. The store can keep
     /// what this replaces, and a revoked reader what it has fetched.
     pub fn rekey(&self) -> Result<Compacted> {
-        let mut rekeyed = Compacted::default();
-        for streams in self.writable_streams()?.chunks(STREAMS_AT_ONCE) {
-            let mut batch = Batch::begin(self, streams.iter().cloned())?;
-            let ledger = &batch.state.directory.ledger;
-            let stale = batch.locked.streams.iter().map(|(id, chains)| {
-                let stale = chains.head.spans.iter().filter(|span| span.scheme.generation < ledger.generation_of(*id));
-                (*id, stale.map(|span| span.last.chain).collect::<Vec<_>>())
-            });
-            let (envelopes, rows): (Vec<_>, Vec<_>) =
-                stale.filter(|(_, chains)| !chains.is_empty()).partition(|(id, _)| ledger.derived.contains_key(id));
-            rekeyed.rows += batch.compact(&rows)?;
-            envelopes.iter().try_for_each(|(id, _)| batch.rewrite_envelopes(*id, false))?;
-            batch.commit()?;
-            rekeyed.streams += rows.len() as u64;
-        }
-        Ok(rekeyed)
+        let rekeyed =
+            self.rewrite(|state, id, span| span.scheme.generation < state.directory.ledger.generation_of(id))?;
+        self.fold(true).map(|()| rekeyed)
     }
 
-    /// Has the store bring its rollups up to date. Its role must own the table there.
+    /// Computes declared statistics for the records that are older than they are.
+    pub(crate) fn backfill(&self) -> Result<()> {
+        if self.state().definition.derived.is_empty() {
+            return Ok(());
+        }
+        self.rewrite(|State { definition, .. }, _, span| {
+            definition.derived.iter().any(|slot| slot.is_missing_from(span, definition))
+        })
+        .map(drop)
+    }
+
+    /// Seals the missing summaries of extremes, and has the store bring its rollups up to date. For
+    /// that, its role must own the table there.
     pub fn refresh_rollups(&self) -> Result<()> {
+        self.summarise()?;
         let mut attempt = 1;
         loop {
             match Session::new(self.client())
@@ -170,7 +209,8 @@ impl Table {
     }
 
     /// Compacts what is ripe and seals the envelopes that are due. For the owner, it also renews
-    /// certificates, brings groups and tokens up to date and refreshes the rollups. Run it every
+    /// certificates, brings groups and tokens up to date, applies the retention policy and refreshes
+    /// the rollups. Run it every
     /// few minutes.
     pub fn maintain(&self) -> Result<Compacted> {
         if self.is_own() {
@@ -178,6 +218,10 @@ impl Table {
         }
         let compacted = self.compact(Due::Ripe)?;
         self.seal_envelopes(&Filter::all(), Closing::Passed)?;
+        if self.is_own() {
+            self.decay(Timestamp::now())?;
+            self.backfill()?;
+        }
         match self.refresh_rollups() {
             Err(error) if error.kind() == ErrorKind::NotGranted && !self.is_own() => Ok(compacted),
             refreshed => refreshed.map(|()| compacted),

@@ -1,0 +1,88 @@
+//! Replaces the records of a tier by one for each of its buckets.
+
+use super::tiers::Tier;
+use crate::data::time::{hull, intersect};
+use crate::error::{Error, Result};
+use crate::read::leg::{Grain, Leg};
+use crate::read::opener::{Event, Wanted};
+use crate::read::totals::slices;
+use crate::table::log::VerifiedHead;
+use crate::table::{State, Table};
+use crate::write::batch::Batch;
+use std::ops::Range;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::head::{Head, Span};
+use timecrypt_core::ids::{StreamId, Window};
+use timecrypt_core::request::{Plan, Request, Source};
+
+/// A tier with this many folded spans of one stream is folded anew into one.
+const MAX_FOLDED_SPANS: usize = 4;
+
+/// The spans of `head` that may have records to fold in `tier`.
+fn due(state: &State, head: &Head, tier: &Tier, rekeys: bool) -> Vec<Span> {
+    let windows = state.definition.fold_cut(tier.width).windows(&tier.times);
+    let mut spans: Vec<_> = head.spans.iter().filter(|span| span.overlaps(&windows)).copied().collect();
+    if spans.iter().filter(|span| span.fold > 0).count() < MAX_FOLDED_SPANS {
+        let generation = if rekeys { state.directory.ledger.generation_of(head.stream) } else { 0 };
+        spans.retain(|span| span.fold != tier.width || span.scheme.generation < generation);
+    }
+    spans
+}
+
+impl Batch {
+    /// What each span of a stream has in `windows`.
+    fn tiling(&mut self, stream: StreamId, windows: Range<Window>) -> Result<Vec<Coverage>> {
+        let (time, mut tiled) = ([self.state.definition.time()], None);
+        let request = Request { plan: Plan::uniform(windows, Source::Total), ..Request::heads(vec![stream]) };
+        self.session.read(&self.table, &Wanted::new(request, &time, &[], &time), |_, event| {
+            if let Event::Tiled(spans) = event {
+                tiled = Some(spans.to_vec());
+            }
+            Ok(())
+        })?;
+        tiled.ok_or_else(|| Error::unverified("The head of a stream is missing."))
+    }
+
+    /// Nothing must have been appended to the stream yet.
+    fn fold(&mut self, stream: StreamId, tier: &Tier, rekeys: bool) -> Result<()> {
+        let (state, source) = (self.state.clone(), self.chains(stream).stream.clone());
+        let (cut, due) = (state.definition.fold_cut(tier.width), due(&state, &self.chains(stream).head, tier, rekeys));
+        let around =
+            |windows: Range<Window>| intersect(&cut.around(&state.definition.window.times(&windows)), &tier.times);
+        let Some(spanned) = due.iter().map(Span::windows).reduce(hull) else { return Ok(()) };
+        // A span may pass over the tier and have no record in it.
+        let tiled = self.tiling(stream, cut.windows(&around(spanned)))?;
+        let runs = tiled.iter().filter(|coverage| due.contains(coverage.span())).filter_map(Coverage::whole);
+        let Some(times) = runs.map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull).map(around)
+        else {
+            return Ok(());
+        };
+
+        let tiled = self.tiling(stream, cut.windows(&times))?;
+        self.chains(stream).drop_range(&tiled);
+        for times in slices(&cut, times, tiled.iter().filter_map(Coverage::whole).map(|run| run.records()).sum()) {
+            let leg = Leg::new(&state.directory.ledger, std::slice::from_ref(&source), times, Grain::Points);
+            for (start, tallies) in self.session.totals(&self.table, &state, leg, &cut.buckets)? {
+                self.append_tallies(stream, cut.window(start), tier.width, &tallies)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    /// Folds whatever is finer than its tier or, with `rekeys`, of an earlier generation.
+    pub(crate) fn fold(&self, rekeys: bool) -> Result<()> {
+        for tier in &self.state().definition.tiers {
+            let is_due = |state: &State, VerifiedHead { head, .. }: &VerifiedHead| {
+                !state.directory.ledger.derived.contains_key(&head.stream) && !due(state, head, tier, rekeys).is_empty()
+            };
+            self.for_streams_where(is_due, |batch, streams| {
+                // Another client may have made the tier coarser, and then folds it.
+                let is_current = batch.state.definition.tiers.contains(tier);
+                streams.iter().filter(|_| is_current).try_for_each(|stream| batch.fold(stream.id, tier, rekeys))
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! Seals the extremes of whole buckets of the ladder, so that a reader opens O(log n) of them.
+//!
+//! One verified read gives the widest summaries that are live and the records that none covers.
+//! Those add up to the summaries that are missing.
+
+use crate::crypto::prf::{Label, hash};
+use crate::data::extremes::Extremes;
+use crate::error::Result;
+use crate::home::lock;
+use crate::read::opener::{Event, Wanted};
+use crate::seal::cipher::{Scratch, StreamCipher};
+use crate::session::Session;
+use crate::table::definition::Slot;
+use crate::table::{State, Table};
+use std::collections::BTreeMap;
+use timecrypt_core::codec::{self, Writer};
+use timecrypt_core::head::Head;
+use timecrypt_core::ids::{ChainId, StreamId, Window};
+use timecrypt_core::ladder::ladder;
+use timecrypt_core::link::Run;
+use timecrypt_core::record::Summary;
+use timecrypt_core::request::{Plan, Request, Source};
+use tokio_postgres::types::Type;
+
+const SUMMARIES_AT_ONCE: usize = 2048;
+/// Streams are read together until they have about this many records.
+const RECORDS_AT_ONCE: u64 = 200_000;
+
+/// What one span has in one bucket.
+struct Draft {
+    run: Run,
+    /// The records and the items that went into it.
+    records: u64,
+    items: u64,
+    /// Unset if a folded record reaches beyond the bucket.
+    fits: bool,
+    extremes: Vec<Option<Extremes>>,
+}
+
+/// By width, bucket, and the span's chain and first position.
+type Drafts = BTreeMap<(i64, Window, ChainId, u64), Draft>;
+
+/// Changes whenever a bucket of the first level closes or loses records.
+fn fingerprint(head: &Head, width: i64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for span in head.spans.iter().filter(|span| !span.tail) {
+        bytes.put_unsigned(span.first_seq);
+        [span.last.chain.0, span.last.window.floor(width, Window(0)).0]
+            .iter()
+            .for_each(|&number| bytes.put_signed(number));
+    }
+    hash(Label::CHECKSUM, &[&bytes])[..16].to_vec()
+}
+
+impl Table {
+    fn draft_summaries(
+        &self,
+        session: &mut Session,
+        streams: Vec<StreamId>,
+        slots: &[Slot],
+        widths: &[i64],
+    ) -> Result<Vec<(Head, Drafts)>> {
+        let mut drafts: Vec<_> = streams.iter().map(|_| Drafts::new()).collect();
+        let plan = Plan::uniform(Window::ALL, Source::Total);
+        let request = Request { plan, digests_since: Some(1), takes_summaries: true, ..Request::heads(streams) };
+        let outcome = session.read(self, &Wanted::new(request, &[], slots, &[]), |stream, event| {
+            let Event::Extremes { run, span, windows, column, extremes } = event else { return Ok(()) };
+            for &width in widths.iter().filter(|&&width| width >= windows.end.0 - windows.start.0) {
+                let bucket = windows.start.floor(width, Window(0));
+                let new = || Draft { run: *run, records: 0, items: 0, fits: true, extremes: vec![None; slots.len()] };
+                let draft = drafts[stream].entry((width, bucket, span.last.chain, span.first_seq)).or_insert_with(new);
+                Extremes::merge(&mut draft.extremes[column], extremes.clone());
+                if column == 0 {
+                    draft.run.first =
+                        if run.first.node.seq < draft.run.first.node.seq { run.first } else { draft.run.first };
+                    draft.run.last = if run.last.seq > draft.run.last.seq { run.last } else { draft.run.last };
+                    (draft.records, draft.items) = (draft.records + run.records(), draft.items + 1);
+                    draft.fits &= windows.end <= bucket.plus(width);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(outcome
+            .heads
+            .into_iter()
+            .zip(drafts)
+            .filter_map(|(head, drafts)| Some((head?.head.clone(), drafts)))
+            .collect())
+    }
+
+    fn put_summaries(
+        &self,
+        session: &mut Session,
+        state: &State,
+        slots: &[Slot],
+        head: &Head,
+        drafts: Drafts,
+    ) -> Result<()> {
+        let (end, mut scratch, mut ciphers) =
+            (head.windows().map(|windows| windows.end), Scratch::new()?, BTreeMap::new());
+        let is_due = |((width, bucket, ..), draft): &((i64, Window, ChainId, u64), Draft)| {
+            draft.fits && draft.items > 1 && draft.records == draft.run.records() && Some(bucket.plus(*width)) < end
+        };
+        for drafts in drafts.into_iter().filter(is_due).collect::<Vec<_>>().chunks(SUMMARIES_AT_ONCE) {
+            let (mut numbers, mut encoded) = ([(); 5].map(|()| Vec::new()), Vec::new());
+            for ((width, bucket, chain, _), Draft { run, extremes, .. }) in drafts {
+                let Some(scheme) = head.span_of(run).map(|span| head.spans[span].scheme) else { continue };
+                let keys = state.directory.stream_keys(head.stream, scheme.generation)?;
+                let cipher = ciphers.entry(scheme.generation).or_insert_with(|| StreamCipher::new(keys));
+                let summary =
+                    Summary { width: *width, run: *run, salt: crate::crypto::random()?, cells: Default::default() };
+                let mut cells = vec![Vec::new(); state.definition.width().into()];
+                for (slot, extremes) in slots.iter().zip(extremes).filter(|(slot, _)| slot.since <= scheme.schema) {
+                    cells[usize::from(slot.id.0)] =
+                        cipher.seal_summary(slot, &summary, extremes.as_ref(), &mut scratch)?;
+                }
+                let mut bytes = codec::versioned();
+                Summary { cells: cells.iter().map(Vec::as_slice).collect(), ..summary }.write(&mut bytes);
+                encoded.push(bytes);
+                let row = [*width, bucket.0, chain.0, run.first.node.seq as i64, run.last.seq as i64];
+                numbers.iter_mut().zip(row).for_each(|(column, number)| column.push(number));
+            }
+            let call = self
+                .call("put_summaries($1, $2::uuid, $3, $4, $5, $6, $7, $8)")
+                .bind(Type::TEXT, head.stream.to_string());
+            let call = numbers.into_iter().fold(call, |call, column| call.bind(Type::INT8_ARRAY, column));
+            session.execute(call.bind(Type::BYTEA_ARRAY, encoded))?;
+        }
+        Ok(())
+    }
+
+    /// Seals the missing summaries of the streams that this identity may write, and of their envelopes.
+    pub(super) fn summarise(&self) -> Result<()> {
+        let (streams, state, mut session) = (self.writable_streams()?, self.state(), Session::new(self.client()));
+        let seconds = state.definition.window.seconds();
+        let widths: Vec<i64> = ladder(seconds).into_iter().map(|width| (width / u64::from(seconds)) as i64).collect();
+        let slots: Vec<_> = state.definition.summed().into_iter().filter(Slot::is_like_field).collect();
+        let (log, heads) = (
+            &self.client().home().summarised,
+            session.heads(self, state.directory.ledger.with_envelopes(&streams))?.heads,
+        );
+        let done = lock(log).read()?;
+        let is_new =
+            |head: &&Head| done.get(&head.stream.0[..]).is_none_or(|known| **known != *fingerprint(head, widths[0]));
+        let mut left = heads.iter().flatten().map(|verified| &verified.head).filter(is_new).peekable();
+        while left.peek().is_some() {
+            let (mut some, mut records) = (Vec::new(), 0);
+            while let Some(head) = left.next_if(|_| records < RECORDS_AT_ONCE) {
+                records += head.spans.iter().map(|span| span.records()).sum::<u64>() + 1;
+                some.push(head.stream);
+            }
+            let mut noted = Vec::new();
+            for (head, drafts) in self.draft_summaries(&mut session, some, &slots, &widths)? {
+                // A column that is newer than `slots` would be missing from the summary for good.
+                if head.spans.iter().all(|span| span.scheme.schema <= state.definition.schema) {
+                    self.put_summaries(&mut session, &state, &slots, &head, drafts)?;
+                    noted.push((head.stream.0.to_vec(), fingerprint(&head, widths[0])));
+                }
+            }
+            lock(log).update(|_| noted)?;
+        }
+        Ok(())
+    }
+}
