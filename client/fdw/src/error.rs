@@ -1,8 +1,8 @@
 //! Errors, and their SQLSTATEs. `docs/gateway.md` lists them.
 
-use pgrx::PgLogLevel;
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::pg_sys::{self, ErrorContextCallback};
+use pgrx::{PgLogLevel, PgSqlErrorCode};
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use timecrypt::{Error, ErrorKind};
@@ -35,15 +35,50 @@ pub fn report(state: SqlState, message: impl AsRef<str>) -> Report {
 
 unsafe extern "C-unwind" {
     fn errcode(code: c_int) -> c_int;
-}
-
-/// PostgreSQL calls this while it finishes an error.
-unsafe extern "C-unwind" fn set_code(code: *mut c_void) {
-    errcode(code.addr() as c_int);
+    fn geterrcode() -> c_int;
 }
 
 thread_local! {
+    /// The SQLSTATE of the last error that was raised here.
+    static CODE: Cell<Option<c_int>> = const { Cell::new(None) };
     static CALLBACK: Cell<ErrorContextCallback> = Cell::default();
+}
+
+/// PostgreSQL calls this while it finishes an error.
+unsafe extern "C-unwind" fn set_code(_argument: *mut c_void) {
+    if let Some(code) = CODE.get().filter(|_| geterrcode() == PgSqlErrorCode::ERRCODE_INTERNAL_ERROR as c_int) {
+        errcode(code);
+    }
+}
+
+/// pgrx knows only PostgreSQL's own SQLSTATEs, and throws any other as XX000. This has a context
+/// callback put [`CODE`] back into the error that is on its way.
+fn restore_code() {
+    let callback = CALLBACK.with(Cell::as_ptr);
+    // SAFETY: the callback outlives the error, and is on the stack at most once: nothing in this
+    // crate catches a panic, and whatever catches the error resets the stack.
+    unsafe {
+        let previous = pg_sys::error_context_stack;
+        if previous != callback {
+            CALLBACK.set(ErrorContextCallback { previous, callback: Some(set_code), arg: std::ptr::null_mut() });
+            pg_sys::error_context_stack = callback;
+        }
+    }
+}
+
+/// For `work` in which PostgreSQL may run another scan, whose error then passes through pgrx again.
+pub fn keeping_code<T>(work: impl FnOnce() -> T) -> T {
+    struct Keeper;
+    impl Drop for Keeper {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                restore_code();
+            }
+        }
+    }
+    let _keeper = Keeper;
+    CODE.set(None);
+    work()
 }
 
 impl Report {
@@ -59,16 +94,10 @@ impl Report {
         self.1.report(PgLogLevel::WARNING);
     }
 
-    /// Unwinds to the guard of the current callback, which throws the error. pgrx knows only
-    /// PostgreSQL's own SQLSTATEs, so a context callback puts this one in.
+    /// Unwinds to the guard of the current callback, which throws the error.
     pub fn raise(self) -> ! {
-        let arg = std::ptr::without_provenance_mut(self.0 as usize);
-        // SAFETY: the callback outlives the error. Nothing in this crate catches a panic, and
-        // whatever catches the error takes the callback off the stack again.
-        unsafe {
-            CALLBACK.set(ErrorContextCallback { previous: pg_sys::error_context_stack, callback: Some(set_code), arg });
-            pg_sys::error_context_stack = CALLBACK.with(Cell::as_ptr);
-        }
+        CODE.set(Some(self.0));
+        restore_code();
         self.1.report(PgLogLevel::ERROR);
         unreachable!("an ERROR does not return")
     }

@@ -108,8 +108,8 @@ impl Codec {
 
     fn text_datum(&self, text: &str) -> Option<Datum> {
         match self.functions {
-            // SAFETY: this is the type's own input function, which checks the text.
             Some((input, _, parameter)) => {
+                // SAFETY: this is the type's own input function, which checks the text.
                 Some(unsafe { pg_sys::OidInputFunctionCall(input, pg::c_text(text), parameter, -1) })
             }
             None => text.into_datum(),

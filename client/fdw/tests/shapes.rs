@@ -144,7 +144,10 @@ const SHAPES: &[(Reads, &str)] = &[
         Statistics,
         "SELECT count(*) FROM cpu WHERE EXISTS (SELECT FROM net WHERE sent > 50) AND time > (SELECT min(time) FROM net)",
     ),
-    (Statistics, "SELECT time_bucket('1 day', time), count(*) FROM cpu WHERE host = busiest() GROUP BY 1"),
+    (
+        Statistics,
+        "SELECT time_bucket('1 day', time), count(*) FROM cpu WHERE host = busiest() AND time < '2024-03-20 00:20Z' GROUP BY 1",
+    ),
     (
         Statistics,
         "SELECT time_bucket('1 day', time) + (SELECT count(*) FROM net) * interval '1 s', count(*) FROM cpu GROUP BY 1",
@@ -266,6 +269,17 @@ fn bounds_on_buckets_hold_where_clocks_change() {
                 );
                 assert!(twin.agree(&sql) > 0 && twin.reads(&sql) == Some(Statistics), "{sql}");
             }
+        }
+    }
+
+    // In the hour after the clocks go forward, no range of timestamps is what a zoned bound selects.
+    for minutes in (31..150).step_by(4) {
+        let rest = format!("FROM naive WHERE time >= timestamptz '2024-03-31Z' + interval '{minutes} min'");
+        assert!(twin.agree(&format!("SELECT * {rest}")) > 0);
+        if (60..120).contains(&minutes) {
+            twin.refuses(&format!("SELECT sum(n) {rest}"), "0A000", "clocks go forward");
+        } else {
+            twin.agree(&format!("SELECT sum(n) {rest}"));
         }
     }
 }

@@ -12,6 +12,8 @@ use std::rc::Rc;
 use timecrypt::{Role, Selection, Snapshot, Stream, Timestamp};
 
 const MINUTE: i64 = 60_000_000;
+/// How far a change of the clocks can put times out of order.
+const CLOCK_CHANGE: i64 = 240 * MINUTE;
 
 /// Fills a slot in place, which saves two calls into PostgreSQL for each row.
 pub struct Slot(pub *mut TupleTableSlot);
@@ -132,7 +134,8 @@ impl Context {
             }
             // Clock times in an hour that the zone skips compare like those of the hour after it.
             let nearby = (1..=8).filter(|_| bound.is_zoned).map(|quarters| quarters * 15 * MINUTE);
-            let is_sharp = nearby.into_iter().all(|step| compare(low + step) >= least && compare(low - step) < least);
+            let is_sharp =
+                nearby.into_iter().all(|step| compare(low + step - 1) >= least && compare(low - step) < least);
             (low, is_sharp || low == all.start || low == all.end)
         };
         let start = match bound.operator {
@@ -145,7 +148,8 @@ impl Context {
             Operator::Equal | Operator::LessOrEqual => first(Ordering::Greater),
             Operator::Less => first(Ordering::Equal),
         };
-        if start.1 && end.1 {
+        // A bucket can step back for any length of time, which no probe would be sure to find.
+        if start.1 && end.1 && !(bound.is_zoned && bound.bucket.is_some()) {
             return start.0..end.0;
         } else if must_be_exact && bound.bucket.is_none() {
             report(error::NOT_SUPPORTED, "a bound on a timestamp column lies in the hour after the clocks go forward")
@@ -153,7 +157,7 @@ impl Context {
                 .hint("Cast the bound to timestamp, or set the time zone to UTC.")
                 .raise();
         }
-        start.0 - 120 * MINUTE..end.0 + 120 * MINUTE
+        start.0 - CLOCK_CHANGE..end.0 + CLOCK_CHANGE
     }
 
     /// Calls `read` with what the plan selects now. `tags` says where in the slot each tag goes that

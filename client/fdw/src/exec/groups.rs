@@ -120,6 +120,8 @@ impl Groups {
     }
 }
 
+type Name<'a> = &'a dyn Fn(Range<Timestamp>) -> Timestamp;
+
 unsafe fn ask(
     context: &Context,
     filter_tags: &[(usize, AttrNumber)],
@@ -127,7 +129,7 @@ unsafe fn ask(
     measures: &[(&str, Statistic)],
     bucket: Option<Bucket>,
 ) -> Answer {
-    let run = |cut: Option<(Buckets, &dyn Fn(Range<Timestamp>) -> Timestamp)>| {
+    let run = |cut: Option<(Buckets, Name<'_>)>| {
         context.select(filter_tags, true, |snapshot, selection| {
             let query = by.iter().fold(Query::new(selection), |query, tag| query.by(tag));
             let query = measures.iter().fold(query, |query, (of, statistic)| query.measure(of, *statistic));

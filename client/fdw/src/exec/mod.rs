@@ -81,7 +81,7 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, flags: i32) {
 pub unsafe extern "C-unwind" fn iterate(node: *mut ForeignScanState) -> *mut TupleTableSlot {
     if let Some(execution) = execution(node) {
         if execution.running.is_none() {
-            execution.running = Some(execution.start());
+            execution.running = Some(crate::error::keeping_code(|| execution.start()));
         }
         match &mut execution.running {
             Some(Running::Rows(rows)) => rows.next(&execution.context),
