@@ -52,7 +52,7 @@ unsafe extern "C-unwind" fn set_code(_argument: *mut c_void) {
 }
 
 /// pgrx knows only PostgreSQL's own SQLSTATEs, and throws any other as XX000. This has a context
-/// callback put [`CODE`] back into the error that is on its way.
+/// callback put `CODE` back into the error that is on its way.
 fn restore_code() {
     let callback = CALLBACK.with(Cell::as_ptr);
     // SAFETY: the callback outlives the error, and is on the stack at most once: nothing in this

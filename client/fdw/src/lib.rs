@@ -8,7 +8,7 @@
 //! This whole crate is the boundary to PostgreSQL. Unless it says more, an `unsafe fn` here asks
 //! only that it run in a backend and that its pointers be what PostgreSQL passed to the current
 //! callback, or nodes reached from those. Such a function is one unsafe operation throughout.
-//! Nodes are cast through [`pg::node`], which checks their tag. No `Drop` here calls PostgreSQL.
+//! Nodes are cast through `pg::node`, which checks their tag. No `Drop` here calls PostgreSQL.
 //!
 //! pgrx turns an error of PostgreSQL's into a panic and back, and loses its position, its context,
 //! its constraint's name and an SQLSTATE of the user's on the way. So hooks, and the check of
