@@ -127,7 +127,12 @@ impl Amendment {
             let held = holder.held.iter();
             let stale =
                 held.filter(|(id, held)| held.generation < directory.ledger.generation_of(**id) || held.width < width);
-            let stale: Vec<_> = stale.filter_map(|(id, _)| directory.stream(*id)).cloned().collect();
+            let mut stale: Vec<_> = stale.filter_map(|(id, _)| directory.stream(*id)).cloned().collect();
+            if !stale.is_empty() {
+                // A table-wide writer can have given a view a stream that it does not match.
+                let filter = directory.filter(holder)?;
+                stale.retain(|stream| filter.matches(stream));
+            }
             self.issue(number, &stale)?;
         }
         Ok(())

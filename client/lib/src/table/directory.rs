@@ -164,7 +164,12 @@ impl Directory {
         let plain = Aead::new()?.open(&key, &tags.previous, &tags.sealed)?;
         let (mut reader, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
         for &id in &tags.ids {
-            self.name(id, Stream::read_tags(&mut reader, &columns)?);
+            let rest = reader.rest();
+            let read = Stream::read_tags(&mut reader, &columns)?;
+            // Or a writer could have a stream's later rows go to the views of other tags.
+            let is_its_id = self.keys.stream_id(&rest[..rest.len() - reader.rest().len()]) == Some(id);
+            verify(is_its_id, "A stream is listed with the tags of another.")?;
+            self.name(id, read);
         }
         Ok(finish_padded(&reader)?)
     }

@@ -53,6 +53,16 @@ pub struct Held {
     pub width: u16,
 }
 
+/// A token that the directory names.
+#[derive(Clone, Copy)]
+pub struct Issued {
+    pub hash: Hash,
+    /// The index of the holder's key that it is sealed under.
+    pub key: usize,
+    /// The table's generation at the time. It can hold no keys of a later one.
+    pub generation: u32,
+}
+
 /// A view or a writer's certificate.
 #[derive(Clone)]
 pub struct Holder {
@@ -67,8 +77,7 @@ pub struct Holder {
     /// The generation of each key that it has had.
     pub keyed: Vec<u32>,
     pub held: HashMap<StreamId, Held>,
-    /// Each token's hash, with the index of the key that it is sealed under.
-    pub tokens: Vec<(Hash, usize)>,
+    pub tokens: Vec<Issued>,
     pub grantees: BTreeSet<Grantee>,
     /// Everyone who was ever given its keys, and the table's generation when that last happened.
     pub delivered: BTreeMap<PublicKey, u32>,
@@ -262,9 +271,10 @@ impl Ledger {
                 }
             }
             Fact::Token { holder, streams, hash } => {
+                verify(!streams.is_empty(), "A token is for no stream.")?;
                 streams.iter().try_for_each(|&id| self.hold(*holder, id, signer, at, width))?;
                 let holder = self.holder_mut(*holder)?;
-                holder.tokens.push((*hash, holder.keyed.len() - 1));
+                holder.tokens.push(Issued { hash: *hash, key: holder.keyed.len() - 1, generation });
             }
             Fact::Keys { holder, recipient, .. } => {
                 self.holder_mut(*holder)?.delivered.insert(PublicKey(*recipient), generation);

@@ -5,7 +5,7 @@
 
 use super::definition::{Definition, Slot};
 use super::directory::Directory;
-use super::ledger::Holder;
+use super::ledger::{Holder, Issued};
 use super::stream::{Stream, TagColumns};
 use crate::crypto::aead::{Aead, padded_length};
 use crate::crypto::keys::{Purpose, StreamKeys};
@@ -118,12 +118,12 @@ impl Directory {
         Ok((token, taken))
     }
 
-    /// The tokens that this identity has the key of and has not opened: their holders and keys, by hash.
-    fn unopened_tokens(&self) -> HashMap<Hash, (u32, usize)> {
+    /// The tokens that this identity has the key of and has not opened, with their holders, by hash.
+    fn unopened_tokens(&self) -> HashMap<Hash, (u32, Issued)> {
         let of_holder = |(&number, keys): (&u32, &Vec<Key>)| {
             let (known, tokens) = (keys.len(), self.ledger.holder(number).map_or(&[][..], |holder| &holder.tokens));
             let tokens = tokens.iter().skip(self.opened.get(&number).copied().unwrap_or(0));
-            tokens.take_while(move |(_, key)| *key < known).map(move |&(hash, key)| (hash, (number, key)))
+            tokens.take_while(move |token| token.key < known).map(move |token| (token.hash, (number, *token)))
         };
         self.keys.holders.iter().flat_map(of_holder).collect()
     }
@@ -138,16 +138,16 @@ impl Directory {
         session.query(table.call("read_tokens($1, $2)").bind(Type::BYTEA_ARRAY, hashes), |row| {
             let token: &[u8] = row.get(0)?;
             let named = wanted.remove(&token_hash(token));
-            let (holder, key) = named.ok_or_else(|| Error::unverified("A token is not the one that was signed."))?;
+            let (holder, issued) = named.ok_or_else(|| Error::unverified("A token is not the one that was signed."))?;
             *self.opened.entry(holder).or_default() += 1;
-            self.open_token(&self.ledger.holder(holder)?.clone(), key, token)
+            self.open_token(&self.ledger.holder(holder)?.clone(), issued, token)
         })?;
         verify(wanted.is_empty(), "A token is missing.")
     }
 
-    pub(crate) fn open_token(&mut self, holder: &Holder, key: usize, token: &[u8]) -> Result<()> {
+    fn open_token(&mut self, holder: &Holder, issued: Issued, token: &[u8]) -> Result<()> {
         let mut sealed = Reader::versioned(token)?;
-        let key = token_key(&self.keys.holder_key(holder, key)?, &sealed.array()?);
+        let key = token_key(&self.keys.holder_key(holder, issued.key)?, &sealed.array()?);
         let plain = Zeroizing::new(Aead::new()?.open(&key, &self.table, sealed.rest())?);
         let (mut reader, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
         while reader.flag()? {
@@ -157,7 +157,10 @@ impl Directory {
             let resolution = holder.view().and_then(|view| view.resolution);
             let opened = resolution.map_or(id, |resolution| self.ledger.envelope_id(id, resolution));
             for _ in 0..reader.count()? {
-                self.keys.add(opened, reader.number()?, StreamKeys::read(&mut reader)?);
+                let generation = reader.number()?;
+                // Or a writer could choose the keys that follow its own revocation.
+                verify(generation <= issued.generation, "A token has keys of a generation that had not begun.")?;
+                self.keys.add(opened, generation, StreamKeys::read(&mut reader)?);
             }
         }
         Ok(finish_padded(&reader)?)
