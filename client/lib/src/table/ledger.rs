@@ -41,6 +41,8 @@ pub struct Listed {
 pub struct Derived {
     pub source: StreamId,
     pub resolution: u32,
+    /// Where it began, or last gained a writer. It gets a new head there, so that a new sealer
+    /// cannot be shown one from before its predecessor's last envelopes.
     at: u64,
 }
 
@@ -248,6 +250,9 @@ impl Ledger {
                         && view.times.end <= Timestamp::STORABLE.end.0
                 };
                 verify(holder.view().is_none_or(is_sound), "A view has terms that no owner makes.")?;
+                if holder.is_table_wide() {
+                    self.derived.values_mut().for_each(|derived| derived.at = at);
+                }
                 self.holders.push(Arc::new(holder));
             }
             Fact::Grant { holder, grantee, is_granted: true } => {
@@ -291,7 +296,12 @@ impl Ledger {
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
         let is_own = is_view && listed.generations[0].1 == at;
         verify(signer == OWNER || is_own, "A writer has signed a token for a stream that it did not create.")?;
-        listed.writers.extend((!is_view && first.is_none()).then_some(number));
+        if !is_view && first.is_none() {
+            listed.writers.push(number);
+            for envelopes in &listed.envelopes {
+                self.derived.entry(*envelopes).and_modify(|derived| derived.at = at);
+            }
+        }
         if let Some((envelopes, resolution)) = envelopes.filter(|(id, _)| !self.derived.contains_key(id)) {
             listed.envelopes.push(envelopes);
             self.derived.insert(envelopes, Derived { source: id, resolution, at });
