@@ -60,7 +60,7 @@ pub struct Home {
     pins: Mutex<KeyedLog>,
     pub(crate) seen: seen::Seen,
     pub(crate) journal: Journal,
-    /// The envelopes that may have reached the store.
+    /// The envelopes and the sealed keys that may have reached the store.
     pub(crate) promises: Mutex<KeyedLog>,
     /// The cohorts that it has joined, and how far it has published in each.
     pub(crate) memberships: Mutex<KeyedLog>,

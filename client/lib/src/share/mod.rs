@@ -5,14 +5,17 @@
 pub mod groups;
 mod leaks;
 pub mod policy;
+mod strays;
 pub mod views;
 pub mod writers;
 
+use crate::crypto::identity::PublicKey;
 use crate::error::{ErrorKind, Result};
 use crate::table::Table;
 use crate::table::amendment::Amendment;
 use crate::write::batch::Batch;
 use crate::write::envelopes::Closing;
+use strays::{Deliveries, deliveries};
 
 /// After a deadlock or a lost connection, a change starts again this often in all.
 const TRIES: usize = 3;
@@ -34,7 +37,8 @@ impl Table {
         let mut attempt = || {
             let mut batch = Batch::begin_amending(self)?;
             let decided = decide(&mut batch.amendment)?;
-            batch.amendment.settle()?;
+            let strays = self.strays(&batch.amendment.directory.ledger)?;
+            batch.amendment.settle(!strays.is_empty())?;
             // The owner seals the past before any writer can know of the envelopes.
             let (stored, renewed) = (batch.state.directory.clone(), batch.follow_amendment()?);
             for id in renewed {
@@ -44,7 +48,10 @@ impl Table {
                     batch.close_buckets(id, Closing::Passed)?;
                 }
             }
-            batch.commit().map(|()| decided)
+            let sent = &deliveries(&batch.amendment.directory.ledger) - &deliveries(&stored.ledger);
+            self.note_deliveries(&sent, &Deliveries::new())?;
+            batch.commit()?;
+            self.note_deliveries(&Deliveries::new(), &(&sent | &strays)).map(|()| decided)
         };
         let mut tries = 1;
         loop {
@@ -55,12 +62,18 @@ impl Table {
         }
     }
 
+    /// Whether `key` was sent keys in an entry that the directory lacks.
+    fn has_strayed_to(&self, amendment: &Amendment, key: PublicKey) -> Result<bool> {
+        Ok(self.strays(&amendment.directory.ledger)?.iter().any(|(_, recipient)| *recipient == key))
+    }
+
     /// Renews certificates that are half spent, applies groups as they are now, and gives holders
     /// the streams that they match and lack.
     pub(crate) fn maintain_sharing(&self) -> Result<()> {
         self.refresh()?;
         let directory = self.state().directory;
-        if directory.ledger.holders().all(|holder| !holder.is_live()) {
+        let has_strays = !self.strays(&directory.ledger)?.is_empty();
+        if !has_strays && directory.ledger.holders().all(|holder| !holder.is_live()) {
             return Ok(());
         }
         let groups = if directory.ledger.groups.is_empty() { Vec::new() } else { self.client().groups()? };
@@ -70,7 +83,7 @@ impl Table {
         };
         // The directory is locked only if there is something to do.
         let mut trial = Amendment::new(directory)?;
-        decide(&mut trial).and_then(|()| trial.settle())?;
+        decide(&mut trial).and_then(|()| trial.settle(has_strays))?;
         if trial.is_empty() { Ok(()) } else { self.amend("maintain it", &mut decide) }
     }
 }

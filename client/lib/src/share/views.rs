@@ -344,7 +344,7 @@ impl Table {
                 .then(|| format!("the reader has the view through the group {}", groups.join(" and ")));
             if holder.grantees.contains(&grantee.to_fact()) {
                 amendment.add(Fact::Grant { holder: holder.number, grantee: grantee.to_fact(), is_granted: false })?;
-            } else if !has_tried {
+            } else if !has_tried && !matches!(grantee, Grantee::Key(key) if self.has_strayed_to(amendment, *key)?) {
                 let error =
                     Error::new(ErrorKind::NotFound, format!("view {view:?} is not granted to that reader or group"));
                 return Err(through.iter().fold(error, |error, how| error.with_hint(format!("But {how}."))));

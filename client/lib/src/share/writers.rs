@@ -140,8 +140,8 @@ impl Table {
                 .map(|(holder, _)| holder.number);
             match (holder, std::mem::replace(&mut has_tried, true)) {
                 (Some(holder), _) => amendment.add(Fact::End { holder }),
-                (None, true) => Ok(()),
-                (None, false) => Err(Error::new(ErrorKind::NotFound, "that key is not a writer of the table")),
+                (None, has_tried) if has_tried || self.has_strayed_to(amendment, key)? => Ok(()),
+                (None, _) => Err(Error::new(ErrorKind::NotFound, "that key is not a writer of the table")),
             }
         })
     }

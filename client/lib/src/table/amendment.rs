@@ -139,17 +139,17 @@ impl Amendment {
     }
 
     /// Starts a generation for whatever is open to someone who should no longer have it.
-    fn rotate(&mut self) -> Result<()> {
+    fn rotate(&mut self, everything: bool) -> Result<()> {
         let ledger = &self.directory.ledger;
         let has_lost_someone = |holder: &&Arc<Holder>| {
             let recipients = ledger.recipients(holder);
             holder.delivered.iter().any(|(key, &sent)| sent >= holder.generation() && !recipients.contains(key))
         };
         let mut exposed: Vec<_> = ledger.holders().filter(has_lost_someone).collect();
-        if exposed.is_empty() {
+        if exposed.is_empty() && !everything {
             return Ok(());
         }
-        let streams = if exposed.iter().any(|holder| holder.is_table_wide()) {
+        let streams = if everything || exposed.iter().any(|holder| holder.is_table_wide()) {
             exposed = ledger.holders().collect();
             None
         } else {
@@ -175,9 +175,10 @@ impl Amendment {
         Ok(())
     }
 
-    /// For the owner: makes the keys that everyone has agree with what the ledger grants.
-    pub fn settle(&mut self) -> Result<()> {
-        self.rotate()?;
+    /// For the owner: makes the keys that everyone has agree with what the ledger grants. With
+    /// `has_strays`, someone has keys that the ledger does not know of.
+    pub fn settle(&mut self, has_strays: bool) -> Result<()> {
+        self.rotate(has_strays)?;
         self.renew_tokens()?;
         self.share(&self.directory.streams.clone())?;
         self.send_keys()?;
