@@ -32,6 +32,11 @@ fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
     hash(Label::TABLE_ID, &[&owner.0, name.as_bytes(), salt])
 }
 
+pub(crate) fn vanished(name: &str) -> Error {
+    Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
+        .with_hint("If it was dropped on purpose, run `timecrypt tables forget` with its name.")
+}
+
 /// One identity at one store. It connects when it needs to, and again after the store restarts.
 /// Clones share their connections.
 #[derive(Clone)]
@@ -149,10 +154,7 @@ impl Client {
         check_name("table", name)?;
         let listings = self.list(Some(name))?;
         if let Some(id) = self.home().pinned(&self.store_name(), name)? {
-            return listings.into_iter().find(|listing| listing.id == id).map(Some).ok_or_else(|| {
-                Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
-                    .with_hint("If it was dropped on purpose, run `timecrypt tables forget` with its name.")
-            });
+            return listings.into_iter().find(|listing| listing.id == id).map(Some).ok_or_else(|| vanished(name));
         }
         let mut found = self.trusted(listings)?;
         if found.iter().any(|listing| listing.owner == self.home().public_key()) {

@@ -187,6 +187,15 @@ impl Home {
         Ok(lock(&self.pins).read()?.get(&Self::pin_key(store, name)[..]).and_then(|id| id[..].try_into().ok()))
     }
 
+    /// The name and id of each table that is pinned at `store`.
+    pub(crate) fn pinned_tables(&self, store: &str) -> Result<Vec<(String, Hash)>> {
+        let (pins, prefix) = (lock(&self.pins).read()?, Self::pin_key(store, ""));
+        let tables = pins.iter().filter_map(|(key, id)| {
+            Some((String::from_utf8_lossy(key.strip_prefix(&prefix[..])?).into_owned(), id[..].try_into().ok()?))
+        });
+        Ok(tables.collect())
+    }
+
     pub(crate) fn pin(&self, store: &str, name: &str, table: Option<Hash>) -> Result<()> {
         self.set_pin(Self::pin_key(store, name), table.map(Vec::from).unwrap_or_default())
     }

@@ -4,7 +4,7 @@
 //! list cannot bring a member back.
 
 use super::{Leaks, leaks};
-use crate::client::Client;
+use crate::client::{Client, Listing, vanished};
 use crate::crypto::identity::PublicKey;
 use crate::crypto::prf::{Label, hash};
 use crate::error::{Error, ErrorKind, Result, verify};
@@ -13,6 +13,7 @@ use crate::session::Session;
 use crate::store::connection::Statement;
 use crate::table::amendment::Amendment;
 use crate::table::definition::check_name;
+use crate::table::ledger::Ledger;
 use std::collections::BTreeMap;
 use timecrypt_core::codec::{self, Reader, Writer};
 use timecrypt_core::fact::{Fact, Grantee, SIGNATURE_BYTES};
@@ -60,11 +61,16 @@ fn went_back(name: &str) -> Error {
         .with_hint("If the store was restored from a backup, accept that with `timecrypt group forget NAME`.")
 }
 
+fn is_granted(ledger: &Ledger, group: &str) -> bool {
+    let grantee = Grantee::Group(group.to_owned());
+    ledger.holders().any(|holder| holder.is_live() && holder.grantees.contains(&grantee))
+}
+
 /// Has a table's directory follow `group`, if a view is granted to it.
 pub fn follow(amendment: &mut Amendment, group: &Group) -> Result<()> {
-    let (ledger, grantee) = (&amendment.directory.ledger, Grantee::Group(group.name.clone()));
+    let ledger = &amendment.directory.ledger;
     match ledger.groups.get(&group.name) {
-        _ if !ledger.holders().any(|holder| holder.is_live() && holder.grantees.contains(&grantee)) => Ok(()),
+        _ if !is_granted(ledger, &group.name) => Ok(()),
         Some((version, members)) if (*version, members) == (group.version, &group.members) => Ok(()),
         Some((version, _)) if *version >= group.version => Err(went_back(&group.name)),
         _ => {
@@ -114,6 +120,14 @@ impl Client {
         Ok(groups.into_values().collect())
     }
 
+    /// The groups that a table's views are granted to. Hiding one must not keep a member in it.
+    pub(super) fn groups_of(&self, ledger: &Ledger) -> Result<Vec<Group>> {
+        let names: Vec<_> = ledger.groups.keys().filter(|name| is_granted(ledger, name)).collect();
+        let all = if names.is_empty() { Vec::new() } else { self.groups()? };
+        let find = |name: &String| all.iter().find(|group| group.name == *name).cloned().ok_or_else(|| went_back(name));
+        names.into_iter().map(find).collect()
+    }
+
     fn group_if_exists(&self, name: &str) -> Result<Option<Group>> {
         let was_seen = self.home().seen.recall()?.get(&self.group_id(name), None).is_some();
         let group = self.groups()?.into_iter().find(|group| group.name == name);
@@ -142,18 +156,30 @@ impl Client {
         }
         let old =
             self.group_if_exists(name)?.unwrap_or(Group { name: name.to_owned(), version: 0, members: Vec::new() });
-        self.change_group(&old, [&old.members, members].concat(), leaks)
+        self.change_group(&old, [&old.members, members].concat(), &self.tables()?, leaks)
     }
 
     /// Removes members from a group, and revokes all its views from them.
     pub fn leave_group(&self, name: &str, members: &[PublicKey]) -> Result<()> {
         let old = self.group(name)?;
         let left = old.members.iter().filter(|member| !members.contains(member));
-        self.change_group(&old, left.copied().collect(), Leaks::Accept).map(drop)
+        let listed = self.tables()?;
+        self.change_group(&old, left.copied().collect(), &listed, Leaks::Accept)?;
+        // They would keep the views of a table that the store has left out of its list.
+        let mut pinned = self.home().pinned_tables(&self.store_name())?.into_iter();
+        pinned
+            .find(|(_, id)| listed.iter().all(|table| table.id != *id))
+            .map_or(Ok(()), |(name, _)| Err(vanished(&name)))
     }
 
     /// If this stops half way, calling it again or [`crate::Table::maintain`] does the rest.
-    fn change_group(&self, old: &Group, mut members: Vec<PublicKey>, leaks: Leaks) -> Result<Vec<String>> {
+    fn change_group(
+        &self,
+        old: &Group,
+        mut members: Vec<PublicKey>,
+        listed: &[Listing],
+        leaks: Leaks,
+    ) -> Result<Vec<String>> {
         members.sort_unstable();
         members.dedup();
         if members.len() > MAX_MEMBERS {
@@ -162,7 +188,8 @@ impl Client {
         let version = old.version + u64::from(old.version == 0 || members != old.members);
         let (group, mut accepted, mut tables) =
             (Group { name: old.name.clone(), version, members }, Vec::new(), Vec::new());
-        for table in self.own_tables()? {
+        for listing in listed.iter().filter(|listing| listing.owner == self.home().public_key()) {
+            let table = self.table(&listing.name)?;
             let mut trial = Amendment::new(table.state().directory)?;
             follow(&mut trial, &group)?;
             accepted.extend(leaks::check(&trial.directory, leaks)?);

@@ -76,7 +76,7 @@ impl Table {
         if !has_strays && directory.ledger.holders().all(|holder| !holder.is_live()) {
             return Ok(());
         }
-        let groups = if directory.ledger.groups.is_empty() { Vec::new() } else { self.client().groups()? };
+        let groups = self.client().groups_of(&directory.ledger)?;
         let mut decide = |amendment: &mut Amendment| {
             writers::renew(amendment, false)?;
             groups.iter().try_for_each(|group| groups::follow(amendment, group))
