@@ -41,6 +41,9 @@ struct Total {
     has: Vec<bool>,
 }
 
+/// The buckets and members of contributions that do not open.
+type Forged = Vec<(Timestamp, usize)>;
+
 fn missing(cohort: &Cohort, bucket: Timestamp, total: Option<&Total>) -> Error {
     let absent = cohort.members.iter().enumerate().filter(|(at, _)| total.is_none_or(|total| !total.has[*at]));
     let absent: Vec<_> = absent.map(|(_, member)| member.to_string()).collect();
@@ -57,7 +60,7 @@ fn missing(cohort: &Cohort, bucket: Timestamp, total: Option<&Total>) -> Error {
 }
 
 impl Client {
-    fn contributions(&self, cohort: &Cohort, range: &Range<Timestamp>) -> Result<BTreeMap<Timestamp, Total>> {
+    fn contributions(&self, cohort: &Cohort, range: &Range<Timestamp>) -> Result<(BTreeMap<Timestamp, Total>, Forged)> {
         let pair = |member: &crate::PublicKey| self.home().identity().pair_key(*member, &cohort.id);
         let pairs = cohort.members.iter().map(pair).collect::<Result<Vec<_>>>()?;
         let (mut totals, mut aead, mut forged) = (BTreeMap::new(), Aead::new()?, Vec::new());
@@ -75,7 +78,7 @@ impl Client {
                         .ok()?;
                     (plain.len() == 16 * cohort.lanes() && range.contains(&bucket)).then_some(plain)
                 };
-                // Any role of the store can add rows, so one that does not open matters only if no other does.
+                // Any role of the store can add rows, so one that does not open matters only where one is lacking.
                 let Some(plain) = open(row.get(2)?) else {
                     forged.push((bucket, member));
                     return verify(forged.len() <= limits::ANSWER_ROWS, "The contributions do not end.");
@@ -92,11 +95,7 @@ impl Client {
                 Ok(())
             },
         )?;
-        let is_made_good = |(bucket, member): &(Timestamp, usize)| {
-            totals.get(bucket).is_some_and(|total| total.has.get(*member) != Some(&false))
-        };
-        verify(forged.iter().all(is_made_good), "A contribution is not the one that its member sealed.")
-            .map(|()| totals)
+        Ok((totals, forged))
     }
 
     /// For the analyst: statistics of all members' rows together, by bucket.
@@ -122,7 +121,7 @@ impl Client {
             return Err(refuse(format!("has totals only per {}", cut.name)));
         }
 
-        let (totals, mut bucket) = (self.contributions(cohort, &range)?, range.start);
+        let ((totals, forged), mut bucket) = (self.contributions(cohort, &range)?, range.start);
         let (mut groups, mut notes) = (BTreeMap::<Timestamp, Vec<Tally>>::new(), Vec::new());
         notes.extend((asked.start < cohort.from).then(|| Note::Clipped(vec![asked.start..cohort.from])));
         while bucket < range.end {
@@ -131,6 +130,10 @@ impl Client {
                     && bucket > range.start
                     && totals.range(bucket..).all(|(_, total)| total.has.contains(&false));
                 if !is_end {
+                    let lacks =
+                        |member: usize| totals.get(&bucket).is_none_or(|total| total.has.get(member) == Some(&false));
+                    let is_forged = forged.iter().any(|&(at, member)| at == bucket && lacks(member));
+                    verify(!is_forged, "A contribution is not the one that its member sealed.")?;
                     return Err(missing(cohort, bucket, totals.get(&bucket)));
                 }
                 notes.push(Note::Unsealed(bucket));
