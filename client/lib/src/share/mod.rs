@@ -48,7 +48,7 @@ impl Table {
                     batch.close_buckets(id, Closing::Passed)?;
                 }
             }
-            let sent = &deliveries(&batch.amendment.directory.ledger) - &deliveries(&stored.ledger);
+            let sent = deliveries(&stored.ledger, &batch.amendment.directory.ledger);
             self.note_deliveries(&sent, &Deliveries::new())?;
             batch.commit()?;
             self.note_deliveries(&Deliveries::new(), &(&sent | &strays)).map(|()| decided)
@@ -64,7 +64,7 @@ impl Table {
 
     /// Whether `key` was sent keys in an entry that the directory lacks.
     fn has_strayed_to(&self, amendment: &Amendment, key: PublicKey) -> Result<bool> {
-        Ok(self.strays(&amendment.directory.ledger)?.iter().any(|(_, recipient)| *recipient == key))
+        Ok(self.strays(&amendment.directory.ledger)?.iter().any(|(.., recipient)| *recipient == key))
     }
 
     /// Renews certificates that are half spent, applies groups as they are now, and gives holders
