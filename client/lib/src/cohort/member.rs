@@ -41,6 +41,8 @@ pub struct Membership {
     pub table: String,
     /// The streams of that table that do.
     pub filter: Filter,
+    /// What it published before it left can still be subtracted from the totals of another.
+    has_left: bool,
 }
 
 /// The buckets before `until` have been sealed, and `unsent` may not have reached the store.
@@ -81,6 +83,7 @@ impl Membership {
                 out.put_bytes(value.to_string().as_bytes());
             });
         });
+        out.push(self.has_left.into());
         out
     }
 
@@ -95,6 +98,7 @@ impl Membership {
             cohort,
             table,
             filter: tags.into_iter().fold(Filter::all(), |filter, (tag, values)| filter.tag(tag, values)),
+            has_left: reader.flag().ok()?,
         })
     }
 
@@ -161,6 +165,10 @@ impl Masker {
 impl Client {
     /// The cohorts that this identity has joined from this home.
     pub fn memberships(&self) -> Result<Vec<Membership>> {
+        Ok(self.ever_joined()?.into_iter().filter(|membership| !membership.has_left).collect())
+    }
+
+    fn ever_joined(&self) -> Result<Vec<Membership>> {
         let mut all: Vec<_> =
             lock(&self.home().memberships).read()?.values().filter_map(|bytes| Membership::decode(bytes)).collect();
         all.sort_by(|a, b| a.cohort.name.cmp(&b.cohort.name));
@@ -201,10 +209,14 @@ impl Client {
                 return Err(Error::usage(format!("a cohort adds up numbers, and {name:?} is not one")));
             }
         }
-        let membership =
-            Membership { cohort: cohort.clone(), table: table.name().to_owned(), filter: filter.checked(&definition)? };
+        let membership = Membership {
+            cohort: cohort.clone(),
+            table: table.name().to_owned(),
+            filter: filter.checked(&definition)?,
+            has_left: false,
+        };
         let (same, others): (Vec<_>, Vec<_>) =
-            self.memberships()?.into_iter().partition(|other| other.cohort.id == cohort.id);
+            self.ever_joined()?.into_iter().partition(|other| other.cohort.id == cohort.id);
         let overlaps = |other: &&Membership| {
             other.table == membership.table && other.cohort.fields.iter().any(|f| cohort.fields.contains(f))
         };
@@ -219,7 +231,7 @@ impl Client {
             })
             .collect();
         if leaks == Leaks::Refuse && !notes.is_empty() {
-            return Err(Error::new(ErrorKind::Unconfirmed, "this table's fields are in another cohort already")
+            return Err(Error::new(ErrorKind::Unconfirmed, "this table's fields are or were in another cohort")
                 .with_detail(format!("The {}.", notes.join("; "))));
         }
 
@@ -250,7 +262,13 @@ impl Client {
 
     /// Stops publishing, after which the cohort has no more totals.
     pub fn leave_cohort(&self, cohort: &Cohort) -> Result<()> {
-        lock(&self.home().memberships).update(|_| vec![(cohort.id.to_vec(), Vec::new())])
+        lock(&self.home().memberships).update(|map| {
+            let joined = map.get(&cohort.id[..]).and_then(|bytes| Membership::decode(bytes));
+            joined
+                .map(|joined| (cohort.id.to_vec(), Membership { has_left: true, ..joined }.encode()))
+                .into_iter()
+                .collect()
+        })
     }
 
     /// Publishes the buckets that have closed, and gives their range. Rows that come later are not counted.
