@@ -141,7 +141,8 @@ impl Run {
         self.last.seq - self.first.previous.seq
     }
 
-    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+    /// Appends the run.
+    pub fn write(&self, out: &mut Vec<u8>) {
         self.first.write(out);
         let is_longer = self.last != self.first.node;
         out.push(is_longer.into());

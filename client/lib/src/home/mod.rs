@@ -62,7 +62,7 @@ pub struct Home {
     pub(crate) journal: Journal,
     /// The state in which each stream was last summarised.
     pub(crate) summarised: Mutex<KeyedLog>,
-    /// The envelopes that may have reached the store.
+    /// The envelopes and the sealed keys that may have reached the store.
     pub(crate) promises: Mutex<KeyedLog>,
     /// The cohorts that it has joined, and how far it has published in each.
     pub(crate) memberships: Mutex<KeyedLog>,
@@ -188,6 +188,15 @@ impl Home {
 
     pub(crate) fn pinned(&self, store: &str, name: &str) -> Result<Option<Hash>> {
         Ok(lock(&self.pins).read()?.get(&Self::pin_key(store, name)[..]).and_then(|id| id[..].try_into().ok()))
+    }
+
+    /// The name and id of each table that is pinned at `store`.
+    pub(crate) fn pinned_tables(&self, store: &str) -> Result<Vec<(String, Hash)>> {
+        let (pins, prefix) = (lock(&self.pins).read()?, Self::pin_key(store, ""));
+        let tables = pins.iter().filter_map(|(key, id)| {
+            Some((String::from_utf8_lossy(key.strip_prefix(&prefix[..])?).into_owned(), id[..].try_into().ok()?))
+        });
+        Ok(tables.collect())
     }
 
     pub(crate) fn pin(&self, store: &str, name: &str, table: Option<Hash>) -> Result<()> {
