@@ -122,6 +122,11 @@ impl Head {
         self.spans[index].holds(run).then_some(index)
     }
 
+    /// The fold of the span that holds `run`; 0 if none does.
+    pub fn fold_of(&self, run: &Run) -> u32 {
+        self.span_of(run).map_or(0, |span| self.spans[span].fold)
+    }
+
     /// The windows from the stream's first record to its last.
     pub fn windows(&self) -> Option<Range<Window>> {
         self.spans.iter().map(Span::windows).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))

@@ -1,6 +1,6 @@
 //! Limits. Past one, a call fails with [`ErrorKind::Limit`](crate::ErrorKind::Limit).
 
-/// Fields in a table. A row of the store must fit a page even when each is a pointer.
+/// Fields and declared statistics in a table. A row of the store must fit a page even when each is a pointer.
 pub const FIELDS: usize = 400;
 /// Declared statistics of a table.
 pub const STATISTICS: usize = 100;

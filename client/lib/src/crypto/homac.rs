@@ -104,12 +104,13 @@ impl PartCipher {
     }
 
     /// Checks that `sealed`, lanes and then tag, is the sum of exactly `runs`, and decrypts it.
-    /// The caller has authenticated the runs' links.
-    pub fn open(&mut self, mut sealed: Lanes, runs: impl Iterator<Item = (Run, Wrap)>) -> Result<Lanes> {
+    /// The caller has authenticated the runs' links. Each comes with the fold of its span.
+    pub fn open(&mut self, mut sealed: Lanes, runs: impl Iterator<Item = (Run, Wrap, u32)>) -> Result<Lanes> {
         let tag = sealed.pop().unwrap_or_default();
         verify(sealed.len() == self.weights.len(), "A digest has other lanes than its schema.")?;
         let mut expected = self.weigh(&sealed);
-        for (run, wrap) in runs {
+        for (run, wrap, fold) in runs {
+            self.tree.fold = fold;
             let start = match self.kept_end(&run.first) {
                 Some(end) => end,
                 None => {
@@ -168,7 +169,7 @@ mod tests {
 
     fn open(sealed: Lanes, runs: &[(Run, Wrap)]) -> Option<Vec<i128>> {
         cipher()
-            .open(sealed, runs.iter().copied())
+            .open(sealed, runs.iter().map(|&(run, wrap)| (run, wrap, 0)))
             .ok()
             .map(|lanes| lanes.iter().map(|lane| lane.to_signed()).collect())
     }

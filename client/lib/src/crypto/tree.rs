@@ -55,7 +55,7 @@ pub struct KeyTree {
     /// The last node's first leaf, and the heights between which the path leads to it.
     last: Option<(u64, usize, usize)>,
     /// Windows in each record, and the key of the last such range.
-    fold: u32,
+    pub fold: u32,
     folded: Key,
 }
 

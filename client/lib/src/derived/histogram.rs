@@ -46,8 +46,11 @@ impl Bins {
     /// `count` bins of equal width.
     pub fn linear(from: f64, to: f64, count: usize) -> Result<Self> {
         // Rounded to the scale of the whole, or an edge that should be 0 would be nearly 0.
-        let scale = 10_f64.powi(14 - from.abs().max(to.abs()).log10().ceil() as i32);
-        Self::spread(count, |part| ((from + (to - from) * part) * scale).round() / scale)
+        let step = 1e-15 * from.abs().max(to.abs());
+        let digits = (-step.log10()).clamp(0.0, 330.0) as usize;
+        Self::spread(count, |part| {
+            format!("{:.digits$}", from + (to - from) * part).parse().map_or(f64::NAN, |edge: f64| edge + 0.0)
+        })
     }
 
     /// `count` bins whose edges have equal ratios. `from` must be positive.

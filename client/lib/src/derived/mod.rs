@@ -212,7 +212,7 @@ impl Definition {
                     limits::STATISTICS
                 )));
             }
-            let lacks = ranges::union(next.tiers.iter().map(|tier| tier.times.clone()));
+            let lacks = next.tier_times();
             next.schema += 1;
             let slot = next.derived_slot(
                 Derivation { lacks, ..Derivation::clone(&derivation) },
@@ -221,7 +221,17 @@ impl Definition {
             );
             next.derived.push(slot);
         }
-        Ok(next)
+        next.check_room().map(|()| next)
+    }
+
+    /// A declared statistic takes the room of a field in a row of the store.
+    pub fn check_room(&self) -> Result<()> {
+        let fields = self.slots.iter().filter(|slot| slot.column.role == Role::Field).count();
+        if fields + self.derived.len() > limits::FIELDS {
+            let limit = limits::FIELDS;
+            return Err(Error::limit(format!("a table can have at most {limit} fields and declared statistics")));
+        }
+        Ok(())
     }
 
     pub fn declarations(&self) -> Vec<Declaration> {

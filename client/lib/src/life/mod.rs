@@ -32,6 +32,8 @@ impl Table {
         if times.is_empty() {
             return Err(crate::Error::usage("the range holds no whole bucket of the past"));
         }
+        self.check_own("roll it up")?;
+        self.backfill()?;
         self.change_definition("roll it up", |definition| definition.with_tier(&times, width))?;
         self.fold(false).map(|()| times)
     }
@@ -63,6 +65,8 @@ impl Table {
             self.check_own("apply its retention")?;
             self.delete(&Filter::all(), Timestamp::STORABLE.start..expired)?;
         }
+        // Envelopes can get a new statistic only while the points are there.
+        self.backfill()?;
         self.change_definition("apply its retention", |definition| definition.aged(now).map(|(aged, _)| aged))?;
         self.fold(false)
     }

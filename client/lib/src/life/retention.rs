@@ -3,6 +3,7 @@
 use super::tiers::MAX_FOLD_SECONDS;
 use crate::data::buckets::parse_duration;
 use crate::data::cut::describe_seconds;
+use crate::data::ranges::{union, without};
 use crate::data::time::{SECOND, Timestamp};
 use crate::error::{Error, Result};
 use crate::table::definition::Definition;
@@ -79,8 +80,11 @@ impl Definition {
         let mut aged = self.clone();
         for (seconds, age) in widths {
             let width = self.fold_width(Some(Duration::from_secs(seconds)))?;
-            let times = Timestamp::STORABLE.start..border(width, age);
-            if !times.is_empty() {
+            let cut = self.fold_cut(width);
+            // What was rolled up to buckets that do not nest with these stays as it is.
+            let misfits = aged.tiers.iter().filter(|tier| tier.width.max(width) % tier.width.min(width) != 0);
+            let misfits: Vec<_> = misfits.map(|tier| cut.around(&tier.times)).collect();
+            for times in without(&union([Timestamp::STORABLE.start..border(width, age)]), &misfits) {
                 aged = aged.with_tier(&times, width)?;
             }
         }

@@ -31,8 +31,10 @@ type Finished = std::result::Result<(Vec<AnswerRow>, Vec<Note>), Vec<Range<Windo
 struct Cell {
     times: Range<Timestamp>,
     tallies: Vec<Tally>,
-    /// Whether some of it is from streams whose points cannot be read.
-    lacks_points: bool,
+    /// Whether some sums are not exact, and their points can be read instead.
+    can_refine: bool,
+    /// Whether some sums lack a value whose point has been deleted.
+    is_spoilt: bool,
 }
 
 pub struct Gathering<'a> {
@@ -103,7 +105,7 @@ impl<'a> Gathering<'a> {
                 .with_hint("Ask for wider buckets, a shorter range or fewer groups."));
         }
         let tallies = || vec![Tally::default(); self.columns.slots.len()];
-        let new = || Cell { times: self.stretch.clone(), tallies: tallies(), lacks_points: false };
+        let new = || Cell { times: self.stretch.clone(), tallies: tallies(), can_refine: false, is_spoilt: false };
         Ok(self.cells.entry((self.stretch.start, group)).or_insert_with(new))
     }
 
@@ -118,7 +120,8 @@ impl<'a> Gathering<'a> {
         match event {
             Event::Moments { window, column, moments } => {
                 let (at, cell) = (lists[0][column], self.cell(group, time(window))?);
-                cell.lacks_points |= !matches!(leg.grain, Grain::Points);
+                cell.can_refine |= matches!(leg.grain, Grain::Points) && (moments.rounded || moments.incomplete);
+                cell.is_spoilt |= matches!(leg.grain, Grain::Folded(_)) && moments.incomplete;
                 cell.tallies[at].moments.merge(moments, columns.slots[at].column.kind);
             }
             Event::Extremes { run, column, extremes, .. } => {
@@ -189,7 +192,8 @@ impl<'a> Gathering<'a> {
         cells.dedup_by(|(key, cell), (kept_key, kept)| {
             if key == kept_key {
                 kept.times = hull(kept.times.clone(), cell.times.clone());
-                kept.lacks_points |= cell.lacks_points;
+                kept.can_refine |= cell.can_refine;
+                kept.is_spoilt |= cell.is_spoilt;
                 for ((tally, other), slot) in kept.tallies.iter_mut().zip(cell.tallies.drain(..)).zip(&columns.slots) {
                     tally.merge(other, slot.column.kind);
                 }
@@ -217,7 +221,7 @@ impl<'a> Gathering<'a> {
         let tags: Vec<_> = self.groups.into_keys().collect();
         if cells.is_empty() && query.by.is_empty() && query.buckets.is_none() {
             let tallies = vec![Tally::default(); columns.slots.len()];
-            cells.push(((None, 0), Cell { times: self.stretch, tallies, lacks_points: false }));
+            cells.push(((None, 0), Cell { times: self.stretch, tallies, can_refine: false, is_spoilt: false }));
         }
 
         let (mut inexact, mut is_rounded) = (Vec::new(), false);
@@ -226,11 +230,11 @@ impl<'a> Gathering<'a> {
                 |&&(at, statistic): &&(usize, Statistic)| !statistic.follows_from(&cell.tallies[at].moments);
             for &(at, statistic) in columns.measures.iter().filter(is_inexact) {
                 let times = intersect(&cell.times, &query.selection.range);
-                if !cell.lacks_points {
+                if cell.can_refine {
                     inexact.push(window.touched(&times));
                     break;
                 } else if cell.tallies[at].moments.incomplete {
-                    return Err(needs_points(&columns.slots[at].column.name, statistic, times));
+                    return Err(needs_points(&columns.slots[at].column.name, statistic, times, cell.is_spoilt));
                 }
                 is_rounded = true;
             }
@@ -259,9 +263,14 @@ impl<'a> Gathering<'a> {
     }
 }
 
-fn needs_points(field: &str, statistic: Statistic, times: Range<Timestamp>) -> Error {
+fn needs_points(field: &str, statistic: Statistic, times: Range<Timestamp>, are_gone: bool) -> Error {
     let times = crate::data::ranges::describe(&[times]);
-    Error::new(ErrorKind::NotGranted, format!("the {statistic} of {field:?} cannot be had without its points"))
+    let (kind, hint) = if are_gone {
+        (ErrorKind::Decayed, "Leave that time out: its points have been rolled up.")
+    } else {
+        (ErrorKind::NotGranted, "Leave that time out, or ask the owner for a view with points.")
+    };
+    Error::new(kind, format!("the {statistic} of {field:?} cannot be had without its points"))
         .with_detail(format!("A value {times} is NaN, infinite or out of scale, and is counted but not summed."))
-        .with_hint("Leave that time out, or ask the owner for a view with points.")
+        .with_hint(hint)
 }

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest::{self, Group, GroupKey, TEXT_PREFIX};
 use timecrypt_core::ids::StreamId;
+use timecrypt_core::link::Run;
 use timecrypt_core::request::{Plan, Request, Source};
 
 /// What a digest holds.
@@ -130,24 +131,21 @@ impl DigestOpener {
         let heads = Session::new(&self.client).heads(&table, streams.keys().copied().collect())?.heads;
         let heads: BTreeMap<_, _> =
             heads.iter().flatten().map(|verified| (verified.head.stream, &verified.head)).collect();
-        let fold = |group: &Group<'_>| {
-            let head = heads.get(&group.key.stream);
-            head.and_then(|head| Some(head.spans[head.span_of(&group.first_run())?].fold)).unwrap_or(0)
-        };
+        verify(heads.len() == streams.len(), "The head of a stream is missing.")?;
         let (mut tally, mut has_squares) = (Tally::default(), true);
         for group in &groups {
             let keys = state.directory.stream_keys(group.key.stream, group.key.scheme.generation);
-            let mut cipher = StreamCipher::new(keys?).folded(fold(group));
-            let moments = cipher.open_digest(&slot, group, true).or_else(|error| {
+            let (mut cipher, head) = (StreamCipher::new(keys?), heads[&group.key.stream]);
+            let moments = cipher.open_digest(&slot, group, head, true).or_else(|error| {
                 has_squares = false;
                 let lacks_key = error.kind() == ErrorKind::NotGranted;
-                if lacks_key { cipher.open_digest(&slot, group, false) } else { Err(error) }
+                if lacks_key { cipher.open_digest(&slot, group, head, false) } else { Err(error) }
             });
             tally.moments.merge(moments?, slot.column.kind);
         }
         let reach = |group: &Group<'_>| {
-            let width = fold(group).max(1).into();
-            group.runs().map(|(run, _)| run.first.node.window..run.last.window.plus(width)).collect::<Vec<_>>()
+            let width = |run: &Run| heads[&group.key.stream].fold_of(run).max(1).into();
+            group.runs().map(|(run, _)| run.first.node.window..run.last.window.plus(width(&run))).collect::<Vec<_>>()
         };
         let runs = groups.iter().flat_map(reach);
         let windows = runs.reduce(hull).unwrap_or_else(|| unreachable!("a digest has a run"));

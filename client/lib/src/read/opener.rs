@@ -112,7 +112,7 @@ pub struct Opener<'a> {
     wanted: &'a Wanted,
     directory: Arc<Directory>,
     /// With the spans that were asked for.
-    head: Head,
+    head: Arc<Head>,
     /// For each tiling, for each span.
     coverage: Vec<Vec<Coverage>>,
     /// By generation and fold.
@@ -131,7 +131,7 @@ fn reach(run: &Run, span: &Span) -> Range<Window> {
 impl<'a> Opener<'a> {
     pub fn new(wanted: &'a Wanted, directory: Arc<Directory>, head: &Head) -> Self {
         let spans = head.spans.iter().filter(|span| wanted.request.reads(span)).copied().collect();
-        let head = Head { spans, ..Head::empty(head.stream) };
+        let head = Arc::new(Head { spans, ..Head::empty(head.stream) });
         let untouched = || head.spans.iter().map(|span| Coverage::new(*span, wanted.request.plan.windows())).collect();
         Self {
             wanted,
@@ -232,7 +232,6 @@ impl<'a> Opener<'a> {
                 let key = GroupKey { stream: self.head.stream, column: slot.id, scheme: span.scheme };
                 verify(
                     group.key == key
-                        && span.fold == self.span_of(&first)?.1.fold
                         && has(&span, slot)
                         && !wanted.request.as_points(&span),
                     "A sum belongs to another stream, field or scheme.",
@@ -243,8 +242,9 @@ impl<'a> Opener<'a> {
                 )?;
                 self.cover(column, index, run)?;
             }
-            let (_, span) = self.span_of(&first)?;
-            let moments = self.cipher(&span)?.open_digest(slot, &group, wanted.with_squares)?;
+            let ((_, span), head) = (self.span_of(&first)?, self.head.clone());
+            let cipher = self.cipher(&Span { fold: 0, ..span })?;
+            let moments = cipher.open_digest(slot, &group, &head, wanted.with_squares)?;
             sink(Event::Moments { window: cell.start, column, moments })?;
         }
         Ok(())

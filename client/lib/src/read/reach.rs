@@ -77,16 +77,15 @@ impl<'a> Reach<'a> {
         let whole = |times: Range<Timestamp>| grain.cut().map_or(times.clone(), |cut| cut.within(&times));
         let mut granted = chunks.chain(trees.iter().copied()).fold(within, |granted, (slot, purpose)| {
             let fit = views.iter().filter(|view| view.resolution == resolution && slot.is_open_to(view, purpose));
-            let kept = without(&granted, slot.derivation.as_ref().map_or(&[], |derivation| &derivation.lacks));
-            common(&union(kept.into_iter().map(whole)), &union(fit.map(|view| whole(times(view)))))
+            common(&union(granted.into_iter().map(whole)), &union(fit.map(|view| whole(times(view)))))
         });
         granted.retain(|times| grain.cut().zip(needs.buckets).is_none_or(|(cut, buckets)| cut.divides(buckets, times)));
         granted
     }
 
     /// Shares time out among `views`, finest first. A bucket that points cover only in part is
-    /// read whole from its envelope.
-    fn pieces(&self, views: &[&ViewTerms], needs: &Needs<'_>) -> Result<Pieces> {
+    /// read whole from its envelope. Buckets with any time in `lacks` are left out.
+    fn pieces(&self, views: &[&ViewTerms], needs: &Needs<'_>, lacks: &[Range<Timestamp>]) -> Result<Pieces> {
         let definition = self.directory.definition()?;
         let intact = without(&[Timestamp::STORABLE], &definition.tier_times());
         let mut grains =
@@ -109,7 +108,7 @@ impl<'a> Reach<'a> {
         let mut pieces = Pieces::new();
         for (grain, within) in grains {
             let taken = union(pieces.iter().map(|(times, _)| times.clone()));
-            for free in without(&Self::granted(views, &grain, within, needs), &taken) {
+            for free in without(&Self::granted(views, &grain, without(&within, lacks), needs), &taken) {
                 let piece = grain.cut().map_or(free.clone(), |cut| {
                     let can_yield = |time: Timestamp| {
                         let mut around = pieces.iter().filter(|(times, _)| times.start < time && time < times.end);
@@ -158,13 +157,19 @@ impl<'a> Reach<'a> {
         let all =
             ViewTerms { name: String::new(), fields: None, times: times_of_all, resolution: None, opens: Opens::ALL };
         let (mut legs, mut notes, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
-        let (mut clipped, mut decayed) = (Ranges::new(), Ranges::new());
+        let [mut clipped, mut decayed, mut undeclared] = [(); 3].map(|()| Ranges::new());
+        let derived = needs.trees.iter().flatten().flat_map(|(slot, _)| &slot.derivation);
+        let lacks = union(derived.flat_map(|derivation| derivation.lacks.clone()));
+        let rest = |pieces: &Pieces| {
+            without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone())))
+        };
         for (holders, streams) in by_holders {
             let views = holders.iter().map(|&at| self.holders[at].view()).collect::<Option<Vec<_>>>();
             let views = views.filter(|_| !self.is_whole).unwrap_or(vec![&all]);
-            let pieces = self.pieces(&views, needs)?;
+            let pieces = self.pieces(&views, needs, &lacks)?;
             is_answerable |= !pieces.is_empty();
-            let left_out = without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone())));
+            let left_out = if lacks.is_empty() { rest(&pieces) } else { rest(&self.pieces(&views, needs, &[])?) };
+            undeclared.extend(without(&rest(&pieces), &left_out));
             // What the views would have answered, had nothing been rolled up.
             let grains = [Grain::Points, Grain::Windows(Cut::windows_of(definition.window))];
             let once =
@@ -173,8 +178,10 @@ impl<'a> Reach<'a> {
             decayed.extend(common(&left_out, &once));
             for (times, grain) in pieces {
                 let asked = grain.cut().map_or(range.clone(), |cut| cut.starting_in(range));
+                let is_tier = !matches!(grain, Grain::Envelopes(..))
+                    && definition.tiers.iter().any(|tier| tier.times.contains(&times.start));
                 for (end, moved) in [(range.start, asked.start), (range.end, asked.end)] {
-                    let is_snapped = end != moved && times.contains(&end) && matches!(grain, Grain::Folded(_));
+                    let is_snapped = is_tier && end != moved && times.contains(&end) && !range.is_empty();
                     notes.extend(Some(Note::Snapped(moved)).filter(|note| is_snapped && !notes.contains(note)));
                 }
                 let mut leg = Leg::new(ledger, &streams, intersect(&times, &asked), grain);
@@ -184,25 +191,27 @@ impl<'a> Reach<'a> {
             involved.extend(views);
         }
 
-        let (clipped, decayed) = (union(clipped), union(decayed));
+        let [clipped, decayed, undeclared] = [clipped, decayed, undeclared].map(union);
         let is_met = |view: &&ViewTerms| !common(&[times(view)], &clipped).is_empty();
         if legs.is_empty() && !decayed.is_empty() {
             let hint = "Ask for statistics of number fields, by a multiple of those buckets and with no other condition on values.";
             return Err(definition.too_fine("the query", &decayed).with_hint(hint));
+        } else if legs.is_empty() && !undeclared.is_empty() {
+            let hint = "Ask for a later time: these points were gone when the statistic was added.";
+            return Err(definition.too_fine("the query", &undeclared).with_hint(hint));
+        } else if legs.is_empty() && !notes.is_empty() {
+            let hint = "Ask for a range in which one of those buckets starts.";
+            return Err(definition.too_fine("the query", std::slice::from_ref(range)).with_hint(hint));
         } else if legs.is_empty() && (!is_answerable || involved.iter().any(is_met)) {
             involved.sort_by_key(|view| (!is_met(view), &view.name));
             involved.dedup();
             return Err(self.refusal(table, &involved, needs)?);
         }
         notes.extend((!clipped.is_empty()).then_some(Note::Clipped(clipped)));
-        if !decayed.is_empty() {
-            let derived = needs.trees.iter().flatten().flat_map(|(slot, _)| &slot.derivation);
-            let lacking = common(&union(derived.flat_map(|derivation| derivation.lacks.clone())), &decayed);
-            let (rest, mut tiers) = (without(&decayed, &lacking), definition.decayed());
-            tiers.retain(|tier| !common(std::slice::from_ref(&tier.times), &rest).is_empty());
-            notes.extend((!lacking.is_empty()).then_some(Note::Undeclared(lacking)));
-            notes.extend((!tiers.is_empty()).then_some(Note::Decayed(tiers)));
-        }
+        notes.extend((!undeclared.is_empty()).then_some(Note::Undeclared(undeclared)));
+        let mut tiers = definition.decayed();
+        tiers.retain(|tier| !common(std::slice::from_ref(&tier.times), &decayed).is_empty());
+        notes.extend((!tiers.is_empty()).then_some(Note::Decayed(tiers)));
         Ok((legs, notes))
     }
 

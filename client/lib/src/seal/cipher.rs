@@ -18,6 +18,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::digest::{self, Group, GroupKey, Wrap};
 use timecrypt_core::field::Element;
+use timecrypt_core::head::Head;
 use timecrypt_core::ids::ColumnId;
 use timecrypt_core::link::{Link, Run};
 use timecrypt_core::record::Summary;
@@ -177,8 +178,9 @@ impl StreamCipher {
     }
 
     /// Verifies that `group` is the sum of its runs for `column`, and decrypts it. Whether those
-    /// are the right runs is for the caller to check.
-    pub fn open_digest(&mut self, slot: &Slot, group: &Group<'_>, with_squares: bool) -> Result<Moments> {
+    /// are the right runs is for the caller to check. One sum can hold records of several folds,
+    /// such as a bucket and the rows that came late for it, so `head` says which each run has.
+    pub fn open_digest(&mut self, slot: &Slot, group: &Group<'_>, head: &Head, with_squares: bool) -> Result<Moments> {
         let (column, shape) = (slot.id, &slot.shape()[..]);
         verify(group.shape == shape, "A digest has other parts than its schema.")?;
         let mut records = 0_u64;
@@ -188,7 +190,7 @@ impl StreamCipher {
         }
         let mut opened = [Lanes::new(), Lanes::new()];
         for (index, &count) in shape.iter().enumerate().take(if with_squares { 2 } else { 1 }) {
-            let runs = group.runs().map(|(run, wraps)| (run, wraps[index]));
+            let runs = group.runs().map(|(run, wraps)| (run, wraps[index], head.fold_of(&run)));
             opened[index] = self.part(column, lanes::PARTS[index], count)?.open(group.part(index).collect(), runs)?;
         }
         slot.decode(records, &opened)

@@ -4,6 +4,9 @@
 //! verified runs hold fewer than 2^31 records, and a record puts less than 2^95 into any lane. The
 //! sum then stays below p / 2. Larger numbers are split into limbs, and small ones share a lane.
 //!
+//! An envelope or a folded record holds the totals of many records. Its lower limbs are carried
+//! anew, and its count and top limbs are the sums of theirs, so those fit below 2^47 rows.
+//!
 //! | Part | Lanes |
 //! |---|---|
 //! | totals | counters; the limbs of the sum; for `numeric`, 16 counters of scales |
@@ -53,7 +56,8 @@ fn split(number: &BigInt, limbs: usize) -> impl Iterator<Item = i128> {
     (0..limbs).map(move |index| {
         let rest = number >> (LIMB_BITS as usize * index);
         let limb = if index + 1 < limbs { rest & BigInt::from((1_i128 << LIMB_BITS) - 1) } else { rest };
-        limb.to_i128().unwrap_or_else(|| unreachable!("a record's moments fit their limbs"))
+        // Only totals that hold a forged digest can be this large.
+        limb.to_i128().unwrap_or(i128::MAX >> 1)
     })
 }
 

@@ -239,7 +239,7 @@ impl Definition {
                 }
             }
         }
-        Ok(next)
+        next.check_room().map(|()| next)
     }
 
     /// The number of column ids in use.

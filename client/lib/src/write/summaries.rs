@@ -40,14 +40,14 @@ struct Draft {
 /// By width, bucket, and the span's chain and first position.
 type Drafts = BTreeMap<(i64, Window, ChainId, u64), Draft>;
 
-/// Changes whenever a bucket of the first level closes or loses records.
+/// Changes whenever a bucket of the first level closes, or a closed one gains or loses records.
 fn fingerprint(head: &Head, width: i64) -> Vec<u8> {
-    let mut bytes = Vec::new();
+    let open = head.windows().map_or(Window(0), |windows| windows.end.plus(-1).floor(width, Window(0)));
+    let mut bytes = open.0.to_le_bytes().to_vec();
     for span in head.spans.iter().filter(|span| !span.tail) {
+        bytes.put_signed(span.last.chain.0);
         bytes.put_unsigned(span.first_seq);
-        [span.last.chain.0, span.last.window.floor(width, Window(0)).0]
-            .iter()
-            .for_each(|&number| bytes.put_signed(number));
+        bytes.put_unsigned(if span.last.window < open { span.last.seq } else { 0 });
     }
     hash(Label::CHECKSUM, &[&bytes])[..16].to_vec()
 }

@@ -209,9 +209,8 @@ impl Table {
     }
 
     /// Compacts what is ripe and seals the envelopes that are due. For the owner, it also renews
-    /// certificates, brings groups and tokens up to date, applies the retention policy and refreshes
-    /// the rollups. Run it every
-    /// few minutes.
+    /// certificates, brings groups and tokens up to date, finishes adding statistics, applies the
+    /// retention policy and refreshes the rollups. Run it every few minutes.
     pub fn maintain(&self) -> Result<Compacted> {
         if self.is_own() {
             self.maintain_sharing()?;
@@ -220,7 +219,6 @@ impl Table {
         self.seal_envelopes(&Filter::all(), Closing::Passed)?;
         if self.is_own() {
             self.decay(Timestamp::now())?;
-            self.backfill()?;
         }
         match self.refresh_rollups() {
             Err(error) if error.kind() == ErrorKind::NotGranted && !self.is_own() => Ok(compacted),

@@ -1,10 +1,14 @@
 //! An encrypted table and a plaintext one with the same rows.
 
+use std::ops::Range;
 use timecrypt::jiff::tz::TimeZone;
 use timecrypt::*;
 use timecrypt_testkit::{Store, text_rows};
 
 pub type Row = (Timestamp, Vec<Value<'static>>);
+
+/// The quantiles at which a histogram is checked.
+const FRACTIONS: [f64; 5] = [0.0, 0.25, 0.5, 0.99, 1.0];
 
 pub fn at(text: &str) -> Timestamp {
     text.parse().unwrap()
@@ -24,6 +28,11 @@ pub struct Question {
     /// For `Buckets`, as an interval, and the time zone.
     pub every: Option<(&'static str, &'static str, &'static str)>,
     pub measures: Vec<(String, Statistic)>,
+    /// Measures with a condition, which is also SQL. They follow the others.
+    pub filtered: Vec<(String, Statistic, &'static str)>,
+    pub histograms: Vec<(String, Bins)>,
+    /// Times that the plaintext table leaves out.
+    pub except: Vec<Range<Timestamp>>,
 }
 
 impl Question {
@@ -43,14 +52,34 @@ impl Question {
     pub fn query(&self) -> Query<'static> {
         let query = self.by.iter().fold(Query::new(self.selection()), |query, tag| query.by(tag));
         let query = self.measures.iter().fold(query, |query, (field, statistic)| query.measure(field, *statistic));
+        let query = self.filtered.iter().fold(query, |query, (field, statistic, condition)| {
+            query.measure_where(field, *statistic, condition.parse().unwrap())
+        });
+        let query = self.histograms.iter().fold(query, |query, (field, bins)| query.histogram(field, Some(bins.clone())));
         let buckets = |(width, _, zone): (&str, &str, &str)| {
             width.parse::<Buckets>().unwrap().in_zone(TimeZone::get(zone).unwrap())
         };
         self.every.map(buckets).into_iter().fold(query, Query::every)
     }
 
-    fn filter(&self) -> String {
+    /// What an answer with these notes says that it is about.
+    pub fn noted(&self, notes: &[Note]) -> Self {
+        let mut noted = self.clone();
+        for note in notes {
+            match note {
+                Note::Decayed(ranges) => noted.except.extend(ranges.iter().map(|decayed| decayed.times.clone())),
+                Note::Undeclared(times) => noted.except.extend(times.iter().cloned()),
+                Note::Snapped(border) if self.to.is_some_and(|to| to < *border) => noted.to = Some(*border),
+                Note::Snapped(border) => noted.from = Some(*border),
+                _ => {}
+            }
+        }
+        noted
+    }
+
+    pub fn filter(&self) -> String {
         let mut conditions = vec!["true".to_owned()];
+        conditions.extend(self.except.iter().map(|times| format!("(time < '{}' OR time >= '{}')", times.start, times.end)));
         conditions.extend(self.from.map(|from| format!("time >= '{from}'")));
         conditions.extend(self.to.map(|to| format!("time < '{to}'")));
         if let Some((tag, values)) = &self.only {
@@ -165,22 +194,86 @@ impl Twin {
     }
 
     /// A measure in SQL, and how far a float may be off.
-    fn measure(&self, field: &str, statistic: Statistic) -> [String; 2] {
+    fn measure(&self, field: &str, statistic: Statistic, condition: &str) -> [String; 2] {
         let kind = self.kind(field);
         let x = if kind == Kind::Float4 { format!("{field}::float8") } else { field.to_owned() };
-        let finite = format!("FILTER (WHERE abs({x}) < 'infinity')");
-        match statistic {
-            Statistic::Count => [format!("count({x})"), "0".into()],
-            Statistic::Min | Statistic::Max if kind == Kind::Numeric => {
-                [format!("trim_scale({statistic}({x}))"), "0".into()]
+        let of = |function: &str, x: &str| format!("{function}({x}) FILTER (WHERE {condition})");
+        let own = of(statistic.name(), &x);
+        let [value, tolerance] = match statistic {
+            Statistic::Slope | Statistic::Intercept | Statistic::R2 => return Self::trend(&x, statistic),
+            Statistic::First | Statistic::Last => {
+                let order = if statistic == Statistic::First { "ASC" } else { "DESC" };
+                let point = format!("{} || ' ' || {}", Self::printed("time", Kind::Time), Self::printed(&x, kind));
+                [of("string_agg", &format!("{point}, '|' ORDER BY time {order}")), "0".into()]
             }
-            Statistic::Min | Statistic::Max => [Self::printed(&format!("{statistic}({x})"), kind), "0".into()],
+            Statistic::Count => [own, "0".into()],
+            Statistic::Min | Statistic::Max => [Self::printed(&own, kind), "0".into()],
             Statistic::Sum | Statistic::Avg => {
-                [format!("{statistic}({x})"), format!("1e-9 * {statistic}(abs({x}::float8)) {finite}")]
+                [own, format!("1e-9 * {statistic}(abs({x})) FILTER (WHERE abs({x}) < 'infinity' AND {condition})")]
             }
-            _ => [format!("{statistic}({x})"), format!("1e-6 * {statistic}({x})::float8")],
+            _ => [own.clone(), format!("1e-6 * {own}")],
+        };
+        [value, if kind.is_float() { tolerance } else { "0".into() }]
+    }
+
+    /// PostgreSQL's regression is in floats. So time counts from the group's first row here, and
+    /// equal times or values, of which it would make a line of rounding errors, are told apart.
+    fn trend(x: &str, statistic: Statistic) -> [String; 2] {
+        let of = |function: &str| format!("regr_{function}({x}, elapsed)");
+        let (slope, start) = (of("slope"), "extract(epoch FROM min(time))");
+        let steepest = format!("sqrt({} / nullif({}, 0))", of("syy"), of("sxx"));
+        let (value, if_level, scale) = match statistic {
+            Statistic::Slope => (slope, "0".to_owned(), format!("1e-6 * {steepest}")),
+            Statistic::R2 => (of("r2"), "1".to_owned(), "1e-6".to_owned()),
+            _ => (
+                format!("{} - {slope} * {start}", of("intercept")),
+                format!("min({x})::float8"),
+                format!("1e-6 * ({steepest} * (abs({start}) + max(elapsed)) + abs({}))", of("avgy")),
+            ),
+        };
+        let value = format!(
+            "CASE WHEN count(DISTINCT time) FILTER (WHERE {x} IS NOT NULL) < 2 THEN NULL \
+             WHEN min({x}) = max({x}) AND abs(min({x})::float8) < 'infinity' THEN {if_level} ELSE {value} END"
+        );
+        [value, scale]
+    }
+
+    fn has_measure(value: &Value, statistic: Statistic, [text, tolerance]: &[Option<String>; 2]) -> bool {
+        let is_point = |text: &str| match value {
+            Value::Numeric(_) => *value == Value::Numeric(text.into()),
+            _ => Self::agrees(value, &Some(text.to_owned()), 0.0),
+        };
+        match (statistic, text) {
+            (Statistic::Min | Statistic::Max, Some(text)) => is_point(text),
+            // Any of the rows with that time will do.
+            (Statistic::First | Statistic::Last, Some(text)) => {
+                let points: Vec<_> = text.split('|').map(|point| point.split_once(' ').unwrap()).collect();
+                points.iter().any(|(time, text)| *time == points[0].0 && is_point(text))
+            }
+            _ => Self::agrees(value, text, tolerance.as_ref().map_or(0.0, |text| text.parse().unwrap())),
         }
-        .map(|sql| if kind.is_float() || !sql.starts_with("1e-") { sql } else { "0".into() })
+    }
+
+    /// Each value's bin, and the exact quantiles.
+    fn histogram(field: &str, bins: &Bins) -> [String; 2] {
+        let edges = bins.edges();
+        [
+            format!("string_agg(width_bucket({field}::float8, ARRAY{edges:?}::float8[])::text, ' ')"),
+            format!("array_to_string(percentile_cont(ARRAY{FRACTIONS:?}) WITHIN GROUP (ORDER BY {field}), ' ')"),
+        ]
+    }
+
+    fn has_histogram(histogram: &Histogram, [bins, quantiles]: &[Option<String>; 2]) -> bool {
+        let mut counts = vec![0; histogram.bins().len()];
+        bins.iter().flat_map(|text| text.split(' ')).for_each(|bin| counts[bin.parse::<usize>().unwrap()] += 1);
+        let mut exact = quantiles.iter().flat_map(|text| text.split(' ')).map(|text| text.parse::<f64>().unwrap());
+        let is_bounded = |fraction: f64| match (histogram.quantile(fraction), exact.next()) {
+            (Some(Quantile { low, estimate, high, .. }), Some(exact)) => {
+                (low..=high).contains(&estimate) && (exact.is_nan() || (low..=high).contains(&exact))
+            }
+            (quantile, exact) => quantile.is_none() && exact.is_none(),
+        };
+        histogram.bins().iter().map(|bin| bin.count).eq(counts) && FRACTIONS.into_iter().all(is_bounded)
     }
 
     /// Whether `answer` is what the plaintext table says, or else how it differs.
@@ -189,30 +282,30 @@ impl Twin {
             Self::printed(&format!("time_bucket('{interval}', time, '{zone}')"), Kind::Time)
         });
         let keys: Vec<_> = bucket.into_iter().chain(question.by.iter().map(|&tag| tag.to_owned())).collect();
-        let measures = question.measures.iter().flat_map(|(field, statistic)| self.measure(field, *statistic));
-        let select: Vec<_> = keys.iter().cloned().chain(measures).collect();
-        let grouping =
-            if keys.is_empty() { String::new() } else { format!("GROUP BY {0} ORDER BY {0}", keys.join(", ")) };
-        let expected = text_rows(
-            &mut self.plain,
-            &format!("SELECT {} FROM plain WHERE {} {grouping}", select.join(", "), question.filter()),
-        );
+        let plain = question.measures.iter().map(|(field, statistic)| (field.clone(), *statistic, "true"));
+        let measures: Vec<_> = plain.chain(question.filtered.iter().cloned()).collect();
+        let pairs = measures.iter().map(|(field, statistic, condition)| self.measure(field, *statistic, condition));
+        let pairs = pairs.chain(question.histograms.iter().map(|(field, bins)| Self::histogram(field, bins)));
+        let select = keys.iter().cloned().chain(pairs.flatten()).collect::<Vec<_>>().join(", ");
+        let [partition, grouping] = ["PARTITION BY $", "GROUP BY $ ORDER BY $"]
+            .map(|clause| if keys.is_empty() { String::new() } else { clause.replace('$', &keys.join(", ")) });
+        let elapsed = format!("extract(epoch FROM time - min(time) OVER ({partition})) AS elapsed");
+        let source = format!("(SELECT *, {elapsed} FROM plain WHERE {}) AS selected", question.filter());
+        let expected = text_rows(&mut self.plain, &format!("SELECT {select} FROM {source} {grouping}"));
         if answer.rows.len() != expected.len() {
             return Err(format!("{} rows, not {}", answer.rows.len(), expected.len()));
         }
         for (row, expected) in answer.rows.iter().zip(&expected) {
-            let (expected_keys, measures) = expected.split_at(keys.len());
+            let (expected_keys, pairs) = expected.split_at(keys.len());
+            let (of_values, of_histograms) = pairs.as_chunks().0.split_at(measures.len());
             let keys = row.time.map(Value::Time).into_iter().chain(row.tags.iter().cloned());
-            let values_agree = row.values.iter().zip(measures.chunks(2)).zip(&question.measures).all(
-                |((value, pair), (_, statistic))| match (value, &pair[0]) {
-                    (Value::Numeric(_), Some(text)) if matches!(statistic, Statistic::Min | Statistic::Max) => {
-                        *value == Value::Numeric(text.into())
-                    }
-                    _ => Self::agrees(value, &pair[0], pair[1].as_ref().map_or(0.0, |text| text.parse().unwrap())),
-                },
-            );
-            if !values_agree || !keys.zip(expected_keys).all(|(value, text)| Self::agrees(&value, text, 0.0)) {
-                return Err(format!("{row:?}\n  is not {expected:?}"));
+            let mut values = row.values.iter().zip(&measures).zip(of_values);
+            let agrees = (row.values.len(), row.histograms.len()) == (of_values.len(), of_histograms.len())
+                && keys.zip(expected_keys).all(|(value, text)| Self::agrees(&value, text, 0.0))
+                && values.all(|((value, (_, statistic, _)), pair)| Self::has_measure(value, *statistic, pair))
+                && row.histograms.iter().zip(of_histograms).all(|(bins, pair)| Self::has_histogram(bins, pair));
+            if !agrees {
+                return Err(format!("{row:?}\n  is not {:.2000}", format!("{expected:?}")));
             }
         }
         Ok(())
