@@ -17,6 +17,19 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.read_tokens IS 'the sealed tokens with these hashes';
 
+CREATE FUNCTION timecrypt.add_access(table_id bytea, role name, access text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    heads text := format('%I.heads', (timecrypt._own_table(table_id)).schema_name);
+BEGIN
+    IF access = 'none' OR access = 'read' AND has_table_privilege(role, heads, 'INSERT') THEN
+        RETURN;
+    END IF;
+    PERFORM timecrypt.set_access(table_id, role, access);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.add_access IS 'like set_access, but takes nothing away';
+
 -- In both tables below, every role can read every row, and add rows in its own name.
 
 CREATE TABLE timecrypt.groups (

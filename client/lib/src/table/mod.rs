@@ -218,8 +218,17 @@ impl Table {
 
     /// Issues the store's ordinary GRANTs that give `role` this access, and no more.
     pub fn set_access(&self, role: &str, access: Access) -> Result<()> {
+        self.change_access("set_access($1, $2, $3)", role, access)
+    }
+
+    /// Like [`Self::set_access`], but takes nothing away: a role that appends goes on doing so.
+    pub fn add_access(&self, role: &str, access: Access) -> Result<()> {
+        self.change_access("add_access($1, $2, $3)", role, access)
+    }
+
+    fn change_access(&self, function: &str, role: &str, access: Access) -> Result<()> {
         let access = ["none", "read", "append"][access as usize];
-        let call = self.call("set_access($1, $2, $3)").bind(Type::NAME, role.to_owned()).bind(Type::TEXT, access);
+        let call = self.call(function).bind(Type::NAME, role.to_owned()).bind(Type::TEXT, access);
         Session::new(self.client()).execute(call)
     }
 }
