@@ -9,6 +9,13 @@ const SECONDS_FROM_1970_TO_2000: i64 = 946_684_800;
 /// About 6,000 years before 1970 and 10,000 after: past every record, and within `timestamptz`.
 const SECONDS: std::ops::RangeInclusive<i64> = -190_000_000_000..=320_000_000_000;
 
+/// A time in microseconds since 1970, if it lies strictly within the years 1 to 9998. Their ends
+/// stand for no bound.
+pub fn bound(micros: i64) -> Option<TimestampWithTimeZone> {
+    let is_inside = -62_135_596_800_000_000 < micros && micros < 253_370_764_800_000_000;
+    is_inside.then(|| (micros - SECONDS_FROM_1970_TO_2000 * 1_000_000).try_into().ok())?
+}
+
 /// A table's window length in seconds.
 #[derive(Debug, Clone, Copy)]
 pub struct Clock(u32);

@@ -12,6 +12,7 @@ mod error;
 mod inspect;
 mod owner;
 mod read;
+mod sharing;
 mod spi;
 mod unpack;
 

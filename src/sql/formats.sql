@@ -35,3 +35,16 @@ CREATE FUNCTION timecrypt._ladder(window_seconds integer) RETURNS bigint[]
 
 CREATE FUNCTION timecrypt._partition_seconds(window_seconds integer) RETURNS bigint
     AS 'MODULE_PATHNAME', 'partition_seconds_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._list_views(entries bytea[])
+    RETURNS TABLE (name text, streams bigint, column_ids integer[], from_time timestamptz, to_time timestamptz,
+                   resolution text, opens text[], dropped boolean)
+    AS 'MODULE_PATHNAME', 'views_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._list_grants(entries bytea[])
+    RETURNS TABLE (view_name text, reader text, group_name text, revoked boolean)
+    AS 'MODULE_PATHNAME', 'grants_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._list_writers(entries bytea[])
+    RETURNS TABLE (writer text, streams bigint, expires timestamptz, lifetime bigint, revoked boolean)
+    AS 'MODULE_PATHNAME', 'writers_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;

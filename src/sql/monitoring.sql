@@ -40,7 +40,7 @@ BEGIN
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name));
     SELECT sum(timecrypt._size(relation)) INTO rollup_bytes FROM timecrypt._levels(t);
     SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
-    FROM unnest('{directory,heads,batches,pieces,dirty}'::text[]) AS relation;
+    FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;
 END
 $$;
 
@@ -100,4 +100,41 @@ LEFT JOIN pg_catalog.jsonb_to_recordset(measured) AS s(level integer, bytes bigi
     ON s.level = l.level;
 COMMENT ON VIEW timecrypt.rollups IS 'each rollup, and the age of the oldest batch that came after its last refresh';
 
-GRANT SELECT ON timecrypt.tables, timecrypt.fields, timecrypt.rollups TO PUBLIC;
+-- The three views below say what a table's directory says. The store checks no signature.
+
+CREATE FUNCTION timecrypt._entries(t timecrypt.catalog) RETURNS bytea[]
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    entries bytea[];
+BEGIN
+    EXECUTE format('SELECT ARRAY(SELECT entry FROM %I.directory ORDER BY position)', t.schema_name) INTO entries;
+    RETURN entries;
+END
+$$;
+
+CREATE VIEW timecrypt.views AS
+SELECT t.name AS table_name, v.name, v.streams,
+       (SELECT pg_catalog.array_agg(t.columns[id + 1]) FROM pg_catalog.unnest(v.column_ids) AS id) AS fields,
+       v.from_time, v.to_time, v.resolution, v.opens, v.dropped
+FROM timecrypt.catalog t,
+     pg_catalog.jsonb_to_recordset(timecrypt._measure(t, 'SELECT jsonb_agg(v) FROM timecrypt._list_views(timecrypt._entries(t)) v'))
+         AS v(name text, streams bigint, column_ids integer[], from_time timestamptz, to_time timestamptz,
+              resolution text, opens text[], dropped boolean);
+COMMENT ON VIEW timecrypt.views IS 'the views of each table, without their filters on tags; not verified';
+
+CREATE VIEW timecrypt.grants AS
+SELECT t.name AS table_name, g.*
+FROM timecrypt.catalog t,
+     pg_catalog.jsonb_to_recordset(timecrypt._measure(t, 'SELECT jsonb_agg(g) FROM timecrypt._list_grants(timecrypt._entries(t)) g'))
+         AS g(view_name text, reader text, group_name text, revoked boolean);
+COMMENT ON VIEW timecrypt.grants IS 'who has or had each view; not verified';
+
+CREATE VIEW timecrypt.writers AS
+SELECT t.name AS table_name, w.writer, w.streams, w.expires, timecrypt._seconds(w.lifetime) AS lifetime, w.revoked
+FROM timecrypt.catalog t,
+     pg_catalog.jsonb_to_recordset(timecrypt._measure(t, 'SELECT jsonb_agg(w) FROM timecrypt._list_writers(timecrypt._entries(t)) w'))
+         AS w(writer text, streams bigint, expires timestamptz, lifetime bigint, revoked boolean);
+COMMENT ON VIEW timecrypt.writers IS 'the certificates of each table''s writers; not verified';
+
+GRANT SELECT ON timecrypt.tables, timecrypt.fields, timecrypt.rollups, timecrypt.views, timecrypt.grants,
+    timecrypt.writers TO PUBLIC;
