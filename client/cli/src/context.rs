@@ -1,8 +1,9 @@
 //! The identity and the store that a command works with.
 
-use timecrypt::{Client, Column, Home, Role, StoreAddress, Table};
+use timecrypt::{Client, Column, ErrorKind, Home, Role, StoreAddress, Table};
 
 use crate::error::Result;
+use crate::passphrase;
 
 #[derive(clap::Args)]
 pub struct Context {
@@ -20,7 +21,7 @@ pub struct Context {
 
 impl Context {
     pub fn home(&self) -> Result<Home> {
-        Ok(Home::open(Home::default_folder()?)?)
+        Ok(Home::open_with(Home::default_folder()?, passphrase::present)?)
     }
 
     /// Whether `--store` or `TIMECRYPT_STORE` names a store.
@@ -35,6 +36,15 @@ impl Context {
     pub fn client(&self) -> Result<Client> {
         Ok(Client::new(self.home()?, self.address()?))
     }
+}
+
+/// The tables for which this identity has any keys.
+pub fn open_tables(client: &Client) -> Result<Vec<Table>> {
+    let mut names: Vec<_> = client.tables()?.into_iter().map(|listing| listing.name).collect();
+    names.dedup();
+    let is_closed = |error: &timecrypt::Error| error.kind() == ErrorKind::NotGranted;
+    let opened = names.iter().map(|name| client.table(name)).filter(|table| !table.as_ref().is_err_and(is_closed));
+    Ok(opened.collect::<timecrypt::Result<_>>()?)
 }
 
 /// A table's columns of one role, in their order.

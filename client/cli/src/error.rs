@@ -59,6 +59,16 @@ impl Error {
         self
     }
 
+    /// Goes through all of `outcomes`, and shows each failure but the one that is to set the exit
+    /// status. One that did not verify matters most.
+    pub fn gravest(outcomes: impl Iterator<Item = Result<()>>) -> Result<()> {
+        let mut failures: Vec<_> = outcomes.filter_map(Result::err).collect();
+        failures.sort_by_key(|error| error.status == Status::NotVerified);
+        let last = failures.pop();
+        failures.iter().for_each(crate::terminal::say);
+        last.map_or(Ok(()), Err)
+    }
+
     /// A failure to write results.
     pub fn output(error: io::Error) -> Self {
         let closed = error.kind() == io::ErrorKind::BrokenPipe;
@@ -83,7 +93,9 @@ impl From<timecrypt::Error> for Error {
             ErrorKind::Usage => Status::Usage,
             _ => Status::Failed,
         };
-        let (details, hint) = (error.detail().map(String::from).into_iter().collect(), error.hint().map(String::from));
+        let confirm = (error.kind() == ErrorKind::Unconfirmed).then_some("To accept that, add --confirm.");
+        let (details, hint) =
+            (error.detail().map(String::from).into_iter().collect(), confirm.or(error.hint()).map(String::from));
         Self(Box::new(Report { status, message: error.message().into(), details, hint }))
     }
 }

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod commands;
 mod context;
 mod error;
@@ -10,6 +11,7 @@ mod formula;
 mod input;
 mod names;
 mod output;
+mod passphrase;
 mod selection;
 mod terminal;
 
@@ -31,6 +33,7 @@ struct Arguments {
 
 const AFTER_HELP: &str = "\
 TIMECRYPT_HOME names the folder with the identity [default: ~/.local/share/timecrypt].
+TIMECRYPT_PASSPHRASE_FILE names a file with its passphrase, if it has one [default: ask].
 
 Exit status: 0 done, 1 failed, 2 bad usage, 3 the store's answer did not verify, 4 not granted.";
 

@@ -1,4 +1,4 @@
-//! The flags that choose rows and columns, which `query` and `export` share.
+//! The flags that choose rows and columns, which several commands share.
 
 use jiff::tz::TimeZone;
 use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
@@ -13,22 +13,54 @@ use crate::terminal::quoted;
 
 #[derive(clap::Args)]
 pub struct Filter {
+    #[command(flatten)]
+    pub times: Times,
+    #[command(flatten)]
+    streams: Streams,
+}
+
+#[derive(clap::Args)]
+pub struct Times {
     /// The first time to include: 2025-01-31, 2025-01-31T08:00Z, now or now-6h
     #[arg(long, value_name = "TIME")]
     from: Option<String>,
     /// The first time to leave out
     #[arg(long, value_name = "TIME")]
     to: Option<String>,
-    /// Only streams with this tag; of several values for one tag, any will do
-    #[arg(long = "where", value_name = "TAG=VALUE")]
-    tags: Vec<String>,
     /// The zone of --from, --to, buckets and printed times [default: UTC]
     #[arg(long, value_name = "ZONE", value_parser = parse_zone, allow_hyphen_values = true)]
     pub timezone: Option<TimeZone>,
 }
 
+#[derive(clap::Args)]
+pub struct Streams {
+    /// Only streams with this tag; of several values for one tag, any will do
+    #[arg(long = "where", value_name = "TAG=VALUE")]
+    tags: Vec<String>,
+}
+
 impl Filter {
     pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+        let (from, to) = self.times.bounds()?;
+        let range =
+            Selection::all().from(from.unwrap_or(Timestamp::STORABLE.start)).to(to.unwrap_or(Timestamp::STORABLE.end));
+        let streams = self.streams.filter(table)?;
+        Ok(streams.tags().fold(range, |selection, (tag, values)| selection.tag(tag, values.iter().cloned())))
+    }
+}
+
+impl Streams {
+    pub fn filter(&self, table: &Table) -> Result<timecrypt::Filter> {
+        let tags = columns(table, Role::Tag);
+        self.tags.iter().try_fold(timecrypt::Filter::all(), |filter, flag| {
+            let (tag, text) = names::assignment(&names_of(&tags), flag, "tag").map_err(|error| error.at("--where"))?;
+            Ok(filter.tag(&tags[tag].name, tag_values(&tags[tag], text)?))
+        })
+    }
+}
+
+impl Times {
+    pub fn bounds(&self) -> Result<(Option<Timestamp>, Option<Timestamp>)> {
         let now = Timestamp::now();
         let bound = |flag: &str, text: &Option<String>| {
             let hint = "Write it like 2025-01-31, 2025-01-31T08:00:00+01:00, now or now-6h.";
@@ -39,19 +71,7 @@ impl Filter {
         if from.zip(to).is_some_and(|(from, to)| from > to) {
             return Err(Error::usage("--from is after --to"));
         }
-        let mut selection =
-            Selection::all().from(from.unwrap_or(Timestamp::STORABLE.start)).to(to.unwrap_or(Timestamp::STORABLE.end));
-
-        let tags = columns(table, Role::Tag);
-        let mut values = vec![Vec::new(); tags.len()];
-        for flag in &self.tags {
-            let (tag, text) = names::assignment(&names_of(&tags), flag, "tag").map_err(|error| error.at("--where"))?;
-            values[tag].extend(tag_values(&tags[tag], text)?);
-        }
-        for (tag, values) in tags.iter().zip(values).filter(|(_, values)| !values.is_empty()) {
-            selection = selection.tag(&tag.name, values);
-        }
-        Ok(selection)
+        Ok((from, to))
     }
 
     fn time(&self, text: &str, now: Timestamp) -> Result<Timestamp> {

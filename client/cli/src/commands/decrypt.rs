@@ -1,10 +1,13 @@
 //! `timecrypt decrypt`
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 
 use indicatif::ProgressBar;
 use timecrypt::{DigestOpener, Kind, OpenedDigest, Statistic, Value};
 
+use crate::allowance::Allowance;
 use crate::context::Context;
 use crate::error::{Error, Result, Status};
 use crate::input::format::rows::{Form, Row, Rows, Step, Syntax};
@@ -21,8 +24,8 @@ pub struct Decrypt {
     /// What `psql --csv` printed, with its header
     #[arg(default_value = "-")]
     file: PathBuf,
-    /// Any of count, sum, avg, stddev, variance, stddev_pop and var_pop
-    #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',', default_value = "count,sum,avg,stddev")]
+    /// Any of count, sum, avg, stddev, variance, stddev_pop and var_pop [default: count,sum,avg,stddev]
+    #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',')]
     statistics: Vec<String>,
     /// How to print the rows
     #[arg(long, default_value = "csv")]
@@ -31,8 +34,13 @@ pub struct Decrypt {
 
 impl Decrypt {
     pub fn run(self, context: &Context) -> Result<()> {
-        let statistics: Vec<_> = self.statistics.iter().map(|name| summed_statistic(name)).collect::<Result<_>>()?;
-        let mut opener = DigestOpener::new(&context.client()?);
+        let mut statistics: Vec<_> =
+            self.statistics.iter().map(|name| summed_statistic(name)).collect::<Result<_>>()?;
+        if statistics.is_empty() {
+            statistics = vec![Statistic::Count, Statistic::Sum, Statistic::Avg, Statistic::Stddev];
+        }
+        let client = context.client()?;
+        let (mut opener, mut allowances) = (DigestOpener::new(&client), HashMap::new());
         let source = Source::new(source::open(&self.file)?)?;
         let columns = find_digests(&source)?;
 
@@ -53,7 +61,11 @@ impl Decrypt {
                     let place = format_args!("line {}, column {}", row.line, quoted(name));
                     let digest = opener.open(cell.text).map_err(|error| Error::from(error).at(place))?;
                     partial += u64::from(digest.left_out > 0);
-                    describe(&digest, &statistics, &mut line);
+                    let allowance = match allowances.entry(digest.table.clone()) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(Allowance::of(&client.table(&digest.table)?)?),
+                    };
+                    self.describe(&digest, &statistics, allowance, &mut line)?;
                 }
             }
             printer.row(&mut line)
@@ -68,6 +80,42 @@ impl Decrypt {
         if columns.iter().any(|(_, has_digests)| !has_digests) {
             note("columns without digests are copied as the store sent them, and are not verified");
         }
+        Ok(())
+    }
+
+    /// A default statistic that a reader's views lack is left empty.
+    fn describe(
+        &self,
+        digest: &OpenedDigest,
+        statistics: &[Statistic],
+        allowance: &Allowance,
+        line: &mut Line,
+    ) -> Result<()> {
+        for &statistic in statistics {
+            let value = digest.statistic(statistic);
+            if value.is_none() && statistic.applies_to(digest.kind) {
+                let is_allowed = allowance.allows(&digest.column, statistic);
+                let (statistic, from) = (statistic.name(), digest.range.start);
+                if is_allowed {
+                    warn(format!(
+                        "the digest from {from} cannot give the {statistic} closely enough; `timecrypt query` can"
+                    ));
+                } else if !self.statistics.is_empty() {
+                    let message = format!("no view allows the {statistic} of {}", quoted(&digest.column));
+                    return Err(
+                        Error::new(Status::NotGranted, message).hint("`timecrypt view list` shows what they allow.")
+                    );
+                }
+            }
+            line.push_value(&value.unwrap_or(Value::Null), Kind::Float8);
+        }
+        let streams: Vec<_> = digest.streams.iter().map(ToString::to_string).collect();
+        for cell in [&digest.table, &digest.column, &streams.join("; ")] {
+            line.push(Sort::Text, cell);
+        }
+        line.push_time(digest.range.start.micros(), None, None);
+        line.push_time(digest.range.end.micros(), None, None);
+        line.push(Sort::Number, &digest.left_out.to_string());
         Ok(())
     }
 }
@@ -131,22 +179,4 @@ fn sort_of(text: &str, form: Form) -> Sort {
         Form::Bare if is_number => Sort::Number,
         _ => Sort::Text,
     }
-}
-
-fn describe(digest: &OpenedDigest, statistics: &[Statistic], line: &mut Line) {
-    for &statistic in statistics {
-        let value = digest.statistic(statistic);
-        if value.is_none() && statistic.applies_to(digest.kind) {
-            let (statistic, from) = (statistic.name(), digest.range.start);
-            warn(format!("the digest from {from} cannot give the {statistic} closely enough; `timecrypt query` can"));
-        }
-        line.push_value(&value.unwrap_or(Value::Null), Kind::Float8);
-    }
-    let streams: Vec<_> = digest.streams.iter().map(ToString::to_string).collect();
-    for cell in [&digest.table, &digest.column, &streams.join("; ")] {
-        line.push(Sort::Text, cell);
-    }
-    line.push_time(digest.range.start.micros(), None, None);
-    line.push_time(digest.range.end.micros(), None, None);
-    line.push(Sort::Number, &digest.left_out.to_string());
 }

@@ -2,6 +2,7 @@
 
 use timecrypt::{Column, Kind, Order, Role};
 
+use crate::allowance::Allowance;
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer};
@@ -11,7 +12,7 @@ use crate::terminal::{note, shell_word};
 #[derive(clap::Args)]
 pub struct Export {
     table: String,
-    /// The fields to print after the time and the tags [default: all]
+    /// The fields to print after the time and the tags [default: all that this identity can read]
     #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
     fields: Vec<String>,
     #[command(flatten)]
@@ -28,19 +29,20 @@ impl Export {
     pub fn run(self, context: &Context) -> Result<()> {
         let table = context.client()?.table(&self.table)?;
         let fields = if self.fields.is_empty() {
-            columns(&table, Role::Field)
+            Allowance::of(&table)?.fields_with_points(&table)
         } else {
             pick(&table, Role::Field, &self.fields)?
         };
         let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
         let mut scan = table.scan(&self.filter.selection(&table)?, &wanted, Order::Ascending)?;
+        scan.notes().iter().for_each(|text| note(text.to_string()));
         let tags = columns(&table, Role::Tag);
 
         let names = [time_name(&table)].into_iter().chain(tags.iter().chain(&fields).map(|column| column.name.clone()));
         let (mut printer, mut line) = (Printer::new(self.format, names.collect(), self.exact), Line::default());
         while let Some(row) = scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))? {
             // pandas takes a column for times only if all have the same number of decimals.
-            line.push_time(row.time().micros(), self.filter.timezone.as_ref(), Some(6));
+            line.push_time(row.time().micros(), self.filter.times.timezone.as_ref(), Some(6));
             tags.iter().for_each(|tag| line.push_tag(row.stream().tag(&tag.name), tag.kind));
             fields.iter().enumerate().for_each(|(index, field)| line.push_value(&row.field(index), field.kind));
             printer.row(&mut line)?;

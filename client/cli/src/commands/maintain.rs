@@ -1,14 +1,15 @@
 //! `timecrypt maintain`
 
-use timecrypt::Due;
+use timecrypt::{Client, Closing, Due, ErrorKind};
 
+use super::share::cohort;
 use crate::context::Context;
-use crate::error::{Error, Result, Status};
+use crate::error::{Error, Result};
 use crate::terminal::{counted, printable, quoted, say};
 
 #[derive(clap::Args)]
 pub struct Maintain {
-    /// The tables [default: all that this identity owns]
+    /// The tables [default: all that this identity owns or is a writer of]
     #[arg(value_name = "TABLE")]
     tables: Vec<String>,
     /// Compact every small write, also the most recent ones
@@ -18,27 +19,35 @@ pub struct Maintain {
 
 impl Maintain {
     /// One table's failure does not keep the others from their turn.
-    pub fn run(mut self, context: &Context) -> Result<()> {
+    pub fn run(self, context: &Context) -> Result<()> {
         let client = context.client()?;
-        if self.tables.is_empty() {
-            let own = client.tables()?.into_iter().filter(|listing| listing.owner == client.home().public_key());
-            self.tables = own.map(|listing| listing.name).collect();
+        let (mut tables, mut memberships) = (self.tables.clone(), client.memberships()?);
+        if tables.is_empty() {
+            let listings = client.tables()?.into_iter();
+            let writable = listings
+                .filter(|listing| listing.owner == client.home().public_key() || may_be_writer(&client, &listing.name));
+            tables = writable.map(|listing| listing.name).collect();
+            tables.dedup();
+        } else {
+            memberships.retain(|membership| tables.contains(&membership.table));
         }
-        let mut failures = Vec::new();
-        for name in &self.tables {
-            let done = client.table(name).and_then(|table| {
-                let early = if self.all { table.compact(Due::All)?.rows } else { 0 };
-                Ok(early + table.maintain()?.rows)
-            });
-            match done {
-                Ok(rows) => say(format_args!("{}: compacted {}", printable(name), counted(rows, "row"))),
-                Err(error) => failures.push(Error::from(error).at(format_args!("table {}", quoted(name)))),
-            }
-        }
-        // The last one sets the exit status, and one that did not verify matters most.
-        failures.sort_by_key(|error| error.status == Status::NotVerified);
-        let last = failures.pop();
-        failures.iter().for_each(say);
-        last.map_or(Ok(()), Err)
+        let maintained = tables
+            .iter()
+            .map(|name| self.maintain(&client, name).map_err(|error| error.at(format_args!("table {}", quoted(name)))));
+        let published = memberships.iter().map(|membership| cohort::publish(&client, membership, Closing::Passed));
+        Error::gravest(maintained.chain(published))
     }
+
+    fn maintain(&self, client: &Client, name: &str) -> Result<()> {
+        let table = client.table(name)?;
+        let early = if self.all { table.compact(Due::All)?.rows } else { 0 };
+        say(format_args!("{}: compacted {}", printable(name), counted(early + table.maintain()?.rows, "row")));
+        Ok(())
+    }
+}
+
+/// A table that fails for another reason than a lack of keys is taken on, so that this is reported.
+fn may_be_writer(client: &Client, name: &str) -> bool {
+    let certificates = client.table(name).and_then(|table| table.writers());
+    certificates.map_or_else(|error| error.kind() != ErrorKind::NotGranted, |certificates| !certificates.is_empty())
 }

@@ -6,19 +6,26 @@ mod gateway;
 mod import;
 mod keygen;
 mod maintain;
+mod passphrase;
 mod query;
+mod share;
 mod store;
 mod tables;
 mod trust;
 mod whoami;
 
+use timecrypt::{ErrorKind, Table};
+
 use crate::context::Context;
 use crate::error::Result;
+use crate::terminal::note;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make an identity, and print its public key
-    Keygen,
+    Keygen(keygen::Keygen),
+    /// Set, change or remove the passphrase of the identity
+    Passphrase(passphrase::Passphrase),
     /// Print this identity's public key
     Whoami,
     /// Accept tables that are owned by a public key
@@ -36,7 +43,25 @@ pub enum Command {
     Export(export::Export),
     /// Replace the digests in the output of `psql --csv` with verified statistics
     Decrypt(decrypt::Decrypt),
-    /// Compact small writes and refresh rollups
+    /// Share a part of a table: some streams, fields, times, statistics or a resolution
+    #[command(subcommand)]
+    View(share::view::View),
+    /// Let devices write to a table without the owner's identity
+    #[command(subcommand)]
+    Writer(share::writer::Writer),
+    /// Keep named lists of readers that views can be granted to
+    #[command(subcommand)]
+    Group(share::group::Group),
+    /// Let an analyst read the totals of several owners, and nothing of one
+    #[command(subcommand)]
+    Cohort(share::cohort::Cohort),
+    /// Close buckets for the readers of views with a resolution
+    Seal(share::rewrite::Seal),
+    /// Seal buckets again whose rows changed after they closed
+    Reseal(share::rewrite::Reseal),
+    /// Rewrite the rows that revoked keys still open
+    Rekey(share::rewrite::Rekey),
+    /// Compact small writes, seal buckets, renew certificates, refresh rollups and publish to cohorts
     Maintain(maintain::Maintain),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
@@ -45,7 +70,8 @@ pub enum Command {
 impl Command {
     pub fn run(self, context: &Context) -> Result<()> {
         match self {
-            Self::Keygen => keygen::run(),
+            Self::Keygen(command) => command.run(),
+            Self::Passphrase(command) => command.run(context),
             Self::Whoami => whoami::run(context),
             Self::Trust(command) => command.run(context),
             Self::Store(command) => command.run(context),
@@ -54,8 +80,24 @@ impl Command {
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
+            Self::View(command) => command.run(context),
+            Self::Writer(command) => command.run(context),
+            Self::Group(command) => command.run(context),
+            Self::Cohort(command) => command.run(context),
+            Self::Seal(command) => command.run(context),
+            Self::Reseal(command) => command.run(context),
+            Self::Rekey(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
             Self::Gateway(command) => command.run(context),
         }
+    }
+}
+
+/// After a large write. A writer's role may not do this, and leaves it to the owner.
+fn refresh_rollups(table: &Table) {
+    if let Err(error) = table.refresh_rollups()
+        && (table.is_own() || error.kind() != ErrorKind::NotGranted)
+    {
+        note(format!("the rollups were not refreshed, which changes no answer: {}", error.message()));
     }
 }

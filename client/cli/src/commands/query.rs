@@ -5,8 +5,10 @@ use std::cmp::Ordering;
 use jiff::tz::TimeZone;
 use timecrypt::{AnswerRow, Buckets, Column, Kind, Role, Selection, Statistic, Table, Value};
 
-use crate::context::{Context, columns, time_name};
+use crate::allowance::{Allowance, readable_fields};
+use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
+use crate::input::value::time::parse_zone;
 use crate::output::{Format, Line, Printer, Sort, plot, print, text};
 use crate::selection::{Filter, pick};
 use crate::terminal::{note, printable, quoted};
@@ -21,7 +23,7 @@ pub struct Query {
     #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
     fields: Vec<String>,
     /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first and last
-    /// [default: the first five; avg for --plot]
+    /// [default: the first five, or avg for --plot, as far as a reader's views allow]
     #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',')]
     statistics: Vec<String>,
     /// Group by time: 10s, 5m, 1h, 1d, 1w, 1mo, 1y
@@ -72,17 +74,26 @@ impl Query {
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
         let table = context.client()?.table(&self.table)?;
         let selection = self.filter.selection(&table)?;
-        let (measures, by) = (self.measures(&table, &statistics)?, pick(&table, Role::Tag, &self.by)?);
+        let allowance = Allowance::of(&table)?;
+        let (measures, by) = (self.measures(&table, &allowance, &statistics)?, pick(&table, Role::Tag, &self.by)?);
+        let mut zone = self.filter.times.timezone.clone().unwrap_or(TimeZone::UTC);
         if self.plot && buckets.is_none() {
-            buckets = Some(buckets_to_plot(&table, &selection)?);
+            let fields: Vec<_> = measures.iter().map(|measure| measure.field.name.as_str()).collect();
+            let (resolution, own_zone) = allowance.resolution(&fields).unzip();
+            let own_zone = own_zone.flatten().filter(|_| self.filter.times.timezone.is_none());
+            zone = own_zone.and_then(|name| parse_zone(name).ok()).unwrap_or(zone);
+            let length = length_to_plot(&table, &selection, &measures[0], resolution, &zone)?;
+            let in_zone = own_zone.map(|name| format!(" --timezone {name}")).unwrap_or_default();
+            note(format!("plotting --every {length}{in_zone}"));
+            buckets = Some(length.parse()?);
         }
-        let zone = self.filter.timezone.clone().unwrap_or(TimeZone::UTC);
 
         let mut query = timecrypt::Query::new(selection);
         query = measures.iter().fold(query, |query, measure| query.measure(&measure.field.name, measure.statistic));
         query = by.iter().fold(query, |query, tag| query.by(&tag.name));
         query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
-        let mut rows = table.query(&query)?.rows;
+        let timecrypt::Answer { mut rows, notes, .. } = table.query(&query)?;
+        notes.iter().for_each(|text| note(text.to_string()));
         if self.plot {
             rows.sort_by(by_tags);
             return draw(&rows, &measures, &by, &zone);
@@ -94,21 +105,22 @@ impl Query {
         self.print(&rows, &measures, &by)
     }
 
-    fn measures(&self, table: &Table, statistics: &[Statistic]) -> Result<Vec<Measure>> {
+    fn measures(&self, table: &Table, allowance: &Allowance, statistics: &[Statistic]) -> Result<Vec<Measure>> {
+        use Statistic::{Avg, Count, Max, Min, Sum};
         let mut fields = pick(table, Role::Field, &self.fields)?;
         if fields.is_empty() {
-            fields = columns(table, Role::Field).into_iter().filter(|field| field.kind.is_number()).collect();
+            fields = readable_fields(table).into_iter().filter(|field| field.kind.is_number()).collect();
         }
         if fields.is_empty() {
             return Err(Error::usage("the table has no field of numbers").hint("Name a field to count with --field."));
         }
         let mut measures = Vec::new();
         for field in fields {
-            let chosen: &[_] = match statistics {
-                [] if !field.kind.is_number() => &[Statistic::Count],
-                [] if self.plot => &[Statistic::Avg],
-                [] => &[Statistic::Count, Statistic::Sum, Statistic::Avg, Statistic::Min, Statistic::Max],
-                chosen => chosen,
+            let chosen = match statistics {
+                [] if !field.kind.is_number() => vec![Count],
+                [] if self.plot => allowance.statistics(&field.name, &[Avg, Max]).into_iter().take(1).collect(),
+                [] => allowance.statistics(&field.name, &[Count, Sum, Avg, Min, Max]),
+                chosen => chosen.to_vec(),
             };
             if let Some(statistic) = chosen.iter().find(|statistic| !statistic.applies_to(field.kind)) {
                 return Err(Error::usage(format!(
@@ -121,6 +133,9 @@ impl Query {
             }
             measures.extend(chosen.iter().map(|&statistic| Measure { field: field.clone(), statistic }));
         }
+        if measures.is_empty() {
+            return Err(Error::usage("the views allow none of the usual statistics").hint("Name one with --stat."));
+        }
         Ok(measures)
     }
 
@@ -129,7 +144,7 @@ impl Query {
         let names = names.chain(measures.iter().map(Measure::name)).collect();
         let (mut printer, mut line) = (Printer::new(self.format, names, self.exact), Line::default());
         for row in rows {
-            row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.timezone.as_ref(), None));
+            row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.times.timezone.as_ref(), None));
             row.tags.iter().zip(by).for_each(|(value, tag)| line.push_tag(value, tag.kind));
             row.values.iter().zip(measures).for_each(|(value, measure)| line.push_value(value, measure.kind()));
             printer.row(&mut line)?;
@@ -142,14 +157,24 @@ impl Query {
 fn print_totals(totals: &AnswerRow, measures: &[Measure]) -> Result<()> {
     let cells: Vec<_> = measures.iter().zip(&totals.values).collect();
     let fields = || cells.chunk_by(|(a, _), (b, _)| a.field == b.field);
-    // Fields differ only where some have just a count, which comes first.
-    let widest = fields().max_by_key(|cells| cells.len()).unwrap_or_default();
-    let names = ["field"].into_iter().chain(widest.iter().map(|(measure, _)| measure.statistic.name()));
+    // Fields differ where some have just a count, or are in different views.
+    let mut statistics = Vec::new();
+    for measure in measures {
+        if !statistics.contains(&measure.statistic) {
+            statistics.push(measure.statistic);
+        }
+    }
+    let names = ["field"].into_iter().chain(statistics.iter().map(|statistic| statistic.name()));
     let (mut printer, mut line) =
         (Printer::new(Format::Table, names.map(String::from).collect(), false), Line::default());
     for cells in fields() {
         line.push(Sort::Name, &cells[0].0.field.name);
-        cells.iter().for_each(|(measure, value)| line.push_value(value, measure.kind()));
+        for statistic in &statistics {
+            match cells.iter().find(|(measure, _)| measure.statistic == *statistic) {
+                Some((measure, value)) => line.push_value(value, measure.kind()),
+                None => line.push(Sort::Null, ""),
+            }
+        }
         printer.row(&mut line)?;
     }
     printer.finish()
@@ -164,23 +189,39 @@ fn by_tags(a: &AnswerRow, b: &AnswerRow) -> Ordering {
     a.tags.iter().map(key).cmp(b.tags.iter().map(key))
 }
 
-/// The shortest round buckets of which the selected rows fill no more than a plot can show.
-fn buckets_to_plot(table: &Table, selection: &Selection) -> Result<Buckets> {
+/// The shortest round buckets of which the selected rows fill no more than a plot can show. With a
+/// `resolution`, they are made of whole buckets of it.
+fn length_to_plot<'a>(
+    table: &Table,
+    selection: &Selection,
+    measure: &Measure,
+    resolution: Option<&'a str>,
+    zone: &TimeZone,
+) -> Result<&'a str> {
     const LENGTHS: [&str; 17] = [
         "1ms", "10ms", "100ms", "1s", "5s", "10s", "30s", "1m", "5m", "10m", "30m", "1h", "3h", "6h", "12h", "1d", "1w",
     ];
-    let time = time_name(table);
-    let ends = timecrypt::Query::new(selection.clone()).measure(&time, Statistic::Min).measure(&time, Statistic::Max);
-    let span = match table.query(&ends)?.rows.first().map(|row| &row.values[..]) {
-        Some([Value::Time(first), Value::Time(last)]) => last.micros().abs_diff(first.micros()),
-        _ => 0,
+    let (time, query) = (time_name(table), timecrypt::Query::new(selection.clone()));
+    let ends: Vec<_> = if let Some(resolution) = resolution {
+        // Such a view may lack the times of the first and the last row.
+        let buckets = resolution.parse::<Buckets>()?.in_zone(zone.clone());
+        let rows = table.query(&query.measure(&measure.field.name, measure.statistic).every(buckets))?.rows;
+        rows.first().into_iter().chain(rows.last()).filter_map(|row| row.time).collect()
+    } else {
+        let rows = table.query(&query.measure(&time, Statistic::Min).measure(&time, Statistic::Max))?.rows;
+        let time = |value: &Value| if let Value::Time(time) = value { Some(*time) } else { None };
+        rows.iter().flat_map(|row| &row.values).filter_map(time).collect()
     };
-    let fits = |length: &&str| {
-        timecrypt::parse_duration(length).is_ok_and(|length| u128::from(span) <= length.as_micros() * 400)
+    let span = if let [first, last] = ends[..] { last.micros().abs_diff(first.micros()) } else { 0 };
+
+    let micros = |length: &str| timecrypt::parse_duration(length).ok().map(|length| length.as_micros());
+    let is_whole = |length: &str| {
+        resolution.is_none_or(|unit| micros(length).zip(micros(unit)).is_some_and(|(a, b)| a.is_multiple_of(b)))
     };
-    let length = LENGTHS.into_iter().find(fits).unwrap_or("1mo");
-    note(format!("plotting --every {length}"));
-    Ok(length.parse()?)
+    let fits =
+        |length: &&str| is_whole(length) && micros(length).is_some_and(|length| u128::from(span) <= length * 400);
+    let longest = resolution.filter(|_| !is_whole("1d")).unwrap_or("1mo");
+    Ok(resolution.into_iter().chain(LENGTHS).find(fits).unwrap_or(longest))
 }
 
 /// Draws a plot for each group and measure. `rows` are in the order of their tags and then of time.

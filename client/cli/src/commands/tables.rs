@@ -2,6 +2,7 @@
 
 use timecrypt::{Client, Role, Table};
 
+use crate::allowance::readable_fields;
 use crate::context::{Context, columns};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer, Sort, text};
@@ -20,7 +21,7 @@ pub struct Tables {
 enum Action {
     /// List the tables of this identity and of the owners that it trusts [default]
     List,
-    /// List a table's columns
+    /// List the columns of a table that this identity can read
     Show { table: String },
     /// Have the store delete a table with all its rows
     Drop { table: String },
@@ -55,9 +56,7 @@ fn list(client: &Client, format: Format) -> Result<()> {
         match client.table(&listing.name) {
             Ok(table) if table.id() == listing.id => {
                 line.push(Sort::Text, &text::length(table.window().as_secs()));
-                for count in
-                    [table.streams().len(), columns(&table, Role::Tag).len(), columns(&table, Role::Field).len()]
-                {
+                for count in [table.streams().len(), columns(&table, Role::Tag).len(), readable_fields(&table).len()] {
                     line.push(Sort::Number, &count.to_string());
                 }
             }
@@ -79,7 +78,7 @@ fn list(client: &Client, format: Format) -> Result<()> {
 fn show(table: &Table, format: Format) -> Result<()> {
     let (mut printer, mut line) =
         (Printer::new(format, ["name", "role", "kind"].map(String::from).into(), false), Line::default());
-    for column in table.columns() {
+    for column in table.readable_columns() {
         for cell in [&column.name, text::role(column.role), column.kind.name()] {
             line.push(Sort::Text, cell);
         }

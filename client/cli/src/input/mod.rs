@@ -18,3 +18,8 @@ mod tests;
 
 pub use convert::{Converter, recycle};
 pub use survey::Survey;
+
+/// A small document, such as a policy. `-` is standard input.
+pub fn read_text(path: &std::path::Path) -> crate::error::Result<String> {
+    std::io::read_to_string(format::source::open(path)?).map_err(format::source::read_error)
+}

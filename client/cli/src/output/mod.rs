@@ -47,6 +47,10 @@ impl Line {
         self.push_with(sort, |line| line.push_str(text));
     }
 
+    pub fn push_optional(&mut self, text: Option<&str>) {
+        self.push(if text.is_some() { Sort::Text } else { Sort::Null }, text.unwrap_or_default());
+    }
+
     fn push_with(&mut self, sort: Sort, write: impl FnOnce(&mut String)) {
         write(&mut self.text);
         self.ends.push((sort, self.text.len()));

@@ -71,8 +71,9 @@ impl Gateway {
                 Error::failed("the gateway is running already").hint("Stop it with `timecrypt gateway --stop`.")
             );
         }
+        // Its server cannot ask for a passphrase.
+        Home::open(&home)?;
         // A gateway that has been set up keeps its store, and starts while that is out of reach.
-        context.home()?;
         let is_new = !setup::is_done(&cluster);
         if is_new {
             context.client()?.tables()?;

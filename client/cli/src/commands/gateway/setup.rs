@@ -26,6 +26,9 @@ fn options(settings: &[(String, String)]) -> String {
 /// a role can read its own mapping.
 fn store_options(cluster: &Cluster, home: &Path, store: &StoreAddress) -> Result<[String; 2]> {
     let (mut server, mut mapping) = (Vec::new(), vec![("identity".to_owned(), home.display().to_string())]);
+    if let Some(file) = crate::passphrase::file() {
+        mapping.push(("passphrase_file".into(), cluster::absolute(&file)?.display().to_string()));
+    }
     for (key, value) in store.settings() {
         let file = || cluster::absolute(Path::new(&value)).map(|path| path.display().to_string());
         match key.as_str() {

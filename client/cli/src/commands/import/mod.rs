@@ -50,6 +50,9 @@ pub struct Import {
     /// A new table's epoch: grants on both sides of its borders do not open the sum between them
     #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
     epoch: Option<Duration>,
+    /// A new table's fixed chunk size: chunks are padded to it, so that their size does not show activity
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(16..=65536))]
+    chunk_bytes: Option<u32>,
     #[command(flatten)]
     read: ReadOptions,
 }
@@ -125,10 +128,8 @@ impl Import {
         let (kind, mut error) = match written {
             Ok(written) => {
                 say(format_args!("imported {}", report::written(written)));
-                if written.rows > 0
-                    && let Err(error) = table.refresh_rollups()
-                {
-                    note(format!("the rollups were not refreshed, which changes no answer: {}", error.message()));
+                if written.rows > 0 {
+                    super::refresh_rollups(&table);
                 }
                 return Ok(());
             }

@@ -44,12 +44,19 @@ impl<'a> Target<'a> {
         }
         let client = context.client()?;
         let table = client.table_if_exists(&import.table)?;
-        for (what, wanted, stored) in table
-            .iter()
-            .flat_map(|table| [("window", import.window, Some(table.window())), ("epoch", import.epoch, table.epoch())])
-        {
+        let length = |length: Duration| text::length(length.as_secs());
+        let settings = |window: Option<Duration>, epoch: Option<Duration>, bytes: Option<u32>| {
+            [window.map(length), epoch.map(length), bytes.map(|bytes| bytes.to_string())]
+        };
+        let wanted = ["window", "epoch", "chunk-bytes"].into_iter().zip(settings(
+            import.window,
+            import.epoch,
+            import.chunk_bytes,
+        ));
+        let stored = table.iter().flat_map(|table| settings(Some(table.window()), table.epoch(), table.chunk_bytes()));
+        for ((what, wanted), stored) in wanted.zip(stored) {
             if wanted.is_some() && wanted != stored {
-                let stored = stored.map_or("none".into(), |length| text::length(length.as_secs()));
+                let stored = stored.unwrap_or("none".into());
                 return Err(Error::failed(format!("the table's {what} is {stored}, and cannot change"))
                     .hint(format!("Leave out --{what}, or import into a new table.")));
             }
@@ -85,6 +92,7 @@ impl<'a> Target<'a> {
         }
         let spec = TableSpec::new(&self.import.table, columns).window(window);
         let spec = self.import.epoch.into_iter().fold(spec, TableSpec::epoch);
+        let spec = self.import.chunk_bytes.into_iter().fold(spec, TableSpec::chunk_bytes);
         let client = self.client.clone().map_or_else(|| self.context.client(), Ok)?;
         Ok(self.table.insert(client.create_table(&spec)?).clone())
     }

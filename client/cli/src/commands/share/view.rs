@@ -1,0 +1,155 @@
+//! `timecrypt view`
+
+use std::path::PathBuf;
+
+use timecrypt::{Access, Client, Grantee, Policy};
+
+use super::{AddRoles, Confirm, RemoveRoles, explain_revocation, parse_key};
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::input::read_text;
+use crate::output::{Format, Line, Printer, Sort, print};
+use crate::terminal::{note, printable, quoted, say};
+
+#[derive(clap::Subcommand)]
+pub enum View {
+    /// Create a view from a policy in JSON; - is standard input
+    #[command(after_help = POLICY_HELP)]
+    Create { policy: PathBuf },
+    /// Give a view's keys to a reader or a group
+    Grant {
+        view: String,
+        #[command(flatten)]
+        whom: Whom,
+        #[command(flatten)]
+        roles: AddRoles,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
+    /// Take a view from a reader or a group, for what is written from now on
+    Revoke {
+        view: String,
+        #[command(flatten)]
+        whom: Whom,
+        #[command(flatten)]
+        roles: RemoveRoles,
+    },
+    /// List the views that this identity has made or holds
+    List {
+        /// How to print the list
+        #[arg(long, default_value = "table")]
+        format: Format,
+    },
+    /// Show what a view allows, and who has or had it
+    Show { view: String },
+    /// Revoke a view from all its readers, and free its name
+    Drop { view: String },
+}
+
+const POLICY_HELP: &str = r#"All but "name" and "table" can be left out, which means everything, points included:
+
+  {"name": "doctor", "table": "heart", "where": {"patient": ["p1"]}, "fields": ["bpm"],
+   "from": "2025-01-01", "to": "2025-03-01", "resolution": "1h", "stats": ["count", "avg"],
+   "timezone": "UTC", "grace": "5m"}"#;
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Whom {
+    /// What `timecrypt whoami` prints for the reader. Get it from them, never from the store
+    public_key: Option<String>,
+    /// One of this identity's groups, in place of a key
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+}
+
+impl Whom {
+    fn grantee(self) -> Result<Grantee> {
+        match self.group {
+            Some(name) => Ok(Grantee::Group(name)),
+            None => parse_key(&self.public_key.unwrap_or_default()).map(Grantee::Key),
+        }
+    }
+}
+
+impl View {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let client = context.client()?;
+        match self {
+            Self::Create { policy } => {
+                let policy: Policy = read_text(&policy)?.parse()?;
+                client.create_view(&policy)?.iter().for_each(note);
+                say(printable(&format!("created the view {}", quoted(&policy.name))));
+                Ok(())
+            }
+            Self::Grant { view, whom, roles, confirm } => {
+                let (grantee, table) = (whom.grantee()?, client.table_of_view(&view)?);
+                table.grant(&view, &grantee, confirm.leaks())?.iter().for_each(note);
+                roles.apply(&table, Access::Read)
+            }
+            Self::Revoke { view, whom, roles } => {
+                let (grantee, table) = (whom.grantee()?, client.table_of_view(&view)?);
+                let remaining = table.revoke(&view, &grantee)?;
+                match grantee {
+                    _ if !remaining.is_empty() => remaining.iter().for_each(|how| note(format!("{how}, and keeps it"))),
+                    Grantee::Key(_) => explain_revocation("with this view, the reader", table.name()),
+                    Grantee::Group(_) => explain_revocation("through this grant, a member", table.name()),
+                }
+                roles.apply(&table)
+            }
+            Self::List { format } => list(&client, format),
+            Self::Show { view } => show(&client, &view),
+            Self::Drop { view } => {
+                let table = client.table_of_view(&view)?;
+                table.drop_view(&view)?;
+                explain_revocation("with this view, a reader", table.name());
+                Ok(())
+            }
+        }
+    }
+}
+
+fn list(client: &Client, format: Format) -> Result<()> {
+    let names = ["name", "table", "where", "streams", "fields", "from", "to", "resolution", "stats", "readers"];
+    let (mut printer, mut line) = (Printer::new(format, names.map(String::from).into(), false), Line::default());
+    for view in client.views()? {
+        for cell in [&view.name, &view.table, &view.filter.to_string()] {
+            line.push(Sort::Text, cell);
+        }
+        line.push(Sort::Number, &view.streams.to_string());
+        line.push_optional(view.fields.map(|fields| fields.join(",")).as_deref());
+        for bound in [view.from, view.to] {
+            line.push_optional(bound.map(|time| time.to_string()).as_deref());
+        }
+        line.push_optional(view.resolution.as_deref());
+        line.push(Sort::Text, &if view.resolution.is_some() { view.stats.join(",") } else { "points".into() });
+        let present = view.grants.iter().filter(|grant| !grant.is_revoked);
+        let readers: std::collections::BTreeSet<_> = present.map(|grant| grant.reader).collect();
+        line.push(Sort::Number, &readers.len().to_string());
+        printer.row(&mut line)?;
+    }
+    printer.finish()
+}
+
+/// Views of several owners can have one name.
+fn show(client: &Client, name: &str) -> Result<()> {
+    let describe = |view: timecrypt::View| {
+        let mut lines = vec![
+            ("view", view.name),
+            ("table", view.table),
+            ("streams", format!("{} ({} now)", view.filter, view.streams)),
+            ("allows", view.summary),
+        ];
+        lines.extend(view.groups.into_iter().map(|group| ("group", group)));
+        lines.extend(view.grants.iter().map(|grant| {
+            let through = grant.group.as_ref().map(|group| format!(" (through {group})")).unwrap_or_default();
+            (if grant.is_revoked { "revoked" } else { "reader" }, format!("{}{through}", grant.reader))
+        }));
+        lines.iter().map(|(label, text)| format!("{label:9}{}", printable(text))).collect::<Vec<_>>().join("\n")
+    };
+    let shown: Vec<_> = client.views()?.into_iter().filter(|view| view.name == name).map(describe).collect();
+    if shown.is_empty() {
+        let hint = "`timecrypt view list` lists the views.";
+        return Err(Error::failed(format!("there is no view {}", quoted(name))).hint(hint));
+    }
+    print(shown.join("\n\n"))
+}

@@ -1,0 +1,113 @@
+//! `timecrypt writer`
+
+use std::time::Duration;
+
+use timecrypt::{Access, Client, Table};
+
+use super::{AddRoles, RemoveRoles, explain_revocation, parse_key};
+use crate::context::{Context, open_tables};
+use crate::error::Result;
+use crate::output::{Format, Line, Printer, Sort, text};
+use crate::selection::Streams;
+use crate::terminal::{counted, note, printable, say};
+
+#[derive(clap::Subcommand)]
+pub enum Writer {
+    /// Let another identity write, read and delete some or all streams of a table
+    Add {
+        table: String,
+        /// What `timecrypt whoami` prints on the device
+        public_key: String,
+        #[command(flatten)]
+        streams: Streams,
+        /// How long its certificate lasts after each renewal [default: 30d]
+        #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
+        lifetime: Option<Duration>,
+        #[command(flatten)]
+        roles: AddRoles,
+    },
+    /// Renew all certificates now; `timecrypt maintain` renews those that are half spent
+    Renew {
+        /// [default: all that this identity owns]
+        table: Option<String>,
+    },
+    /// End a writer's certificate
+    Revoke {
+        table: String,
+        public_key: String,
+        #[command(flatten)]
+        roles: RemoveRoles,
+    },
+    /// List the writers that this identity has authorised, and its own certificates
+    List {
+        /// [default: all]
+        table: Option<String>,
+        /// How to print the list
+        #[arg(long, default_value = "table")]
+        format: Format,
+    },
+}
+
+fn chosen(client: &Client, table: Option<&str>) -> Result<Vec<Table>> {
+    table.map_or_else(|| open_tables(client), |name| Ok(vec![client.table(name)?]))
+}
+
+impl Writer {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let client = context.client()?;
+        match self {
+            Self::Add { table, public_key, streams, lifetime, roles } => {
+                let (key, table) = (parse_key(&public_key)?, client.table(&table)?);
+                table.add_writer(key, &streams.filter(&table)?, lifetime.unwrap_or(timecrypt::Writer::LIFETIME))?;
+                for writer in table.writers()?.iter().filter(|writer| writer.key == key) {
+                    note(format!(
+                        "it can write, read and delete {} ({}) until {}; `timecrypt maintain` renews that",
+                        counted(writer.streams, "stream"),
+                        writer.filter,
+                        text::time(writer.expires.micros() / 1_000_000 * 1_000_000)
+                    ));
+                }
+                roles.apply(&table, Access::Append)
+            }
+            Self::Renew { table: name } => {
+                for table in chosen(&client, name.as_deref())? {
+                    let count = table.writers()?.len() as u64;
+                    if name.is_some() || (table.is_own() && count > 0) {
+                        table.renew_writers()?;
+                        say(format_args!("{}: renewed {}", printable(table.name()), counted(count, "certificate")));
+                    }
+                }
+                Ok(())
+            }
+            Self::Revoke { table, public_key, roles } => {
+                let (key, table) = (parse_key(&public_key)?, client.table(&table)?);
+                table.revoke_writer(key)?;
+                explain_revocation("with this certificate, the writer", table.name());
+                if roles.roles.is_empty() {
+                    note(
+                        "its role on the store can still destroy rows, until `timecrypt store access` takes that away",
+                    );
+                }
+                roles.apply(&table)
+            }
+            Self::List { table, format } => list(&chosen(&client, table.as_deref())?, format),
+        }
+    }
+}
+
+fn list(tables: &[Table], format: Format) -> Result<()> {
+    let names = ["table", "where", "streams", "expires", "lifetime", "key"];
+    let (mut printer, mut line) = (Printer::new(format, names.map(String::from).into(), false), Line::default());
+    for table in tables {
+        for writer in table.writers()? {
+            line.push(Sort::Text, table.name());
+            line.push(Sort::Text, &writer.filter.to_string());
+            line.push(Sort::Number, &writer.streams.to_string());
+            line.push_time(writer.expires.micros(), None, Some(0));
+            line.push(Sort::Text, &text::length(writer.lifetime.as_secs()));
+            line.push(Sort::Text, &writer.key.to_string());
+            printer.row(&mut line)?;
+        }
+    }
+    printer.finish()
+}
