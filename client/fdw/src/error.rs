@@ -11,6 +11,9 @@ pub type SqlState = &'static [u8; 5];
 
 /// The store's answer did not verify. The class is this extension's own.
 pub const UNVERIFIED: SqlState = b"TC001";
+/// A grant would open more than it says.
+pub const UNCONFIRMED: SqlState = b"TC002";
+pub const NOTICE: SqlState = b"00000";
 pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
 pub const TIME_OUT_OF_RANGE: SqlState = b"22008";
@@ -94,6 +97,10 @@ impl Report {
         self.1.report(PgLogLevel::WARNING);
     }
 
+    pub fn notify(self) {
+        self.1.report(PgLogLevel::NOTICE);
+    }
+
     /// Unwinds to the guard of the current callback, which throws the error.
     pub fn raise(self) -> ! {
         CODE.set(Some(self.0));
@@ -111,6 +118,8 @@ fn raise(error: &Error) -> ! {
             report(b"57014", "canceling statement due to statement timeout").raise()
         }
         ErrorKind::Unverified => UNVERIFIED,
+        ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
+        ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,
         ErrorKind::NotFound => UNDEFINED_TABLE,
@@ -122,8 +131,13 @@ fn raise(error: &Error) -> ! {
         ErrorKind::InDoubt => b"08007",
         _ => b"HV000",
     };
+    report_as(state, error).raise()
+}
+
+/// The library's error with this SQLSTATE.
+pub fn report_as(state: SqlState, error: &Error) -> Report {
     let report = error.detail().into_iter().fold(report(state, error.message()), Report::detail);
-    error.hint().into_iter().fold(report, Report::hint).raise()
+    error.hint().into_iter().fold(report, Report::hint)
 }
 
 pub trait OrRaise<T> {

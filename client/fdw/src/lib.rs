@@ -25,6 +25,7 @@ mod pg;
 mod plan;
 mod remote;
 mod shape;
+mod sharing;
 mod transaction;
 mod types;
 mod worker;
@@ -34,6 +35,7 @@ use pgrx::prelude::*;
 pgrx::pg_module_magic!();
 
 extension_sql_file!("extension.sql", name = "extension", bootstrap);
+extension_sql_file!("sharing.sql", name = "sharing");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {

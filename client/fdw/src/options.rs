@@ -17,12 +17,12 @@ const SERVER: &[&str] = &[
     "sslrootcert",
     "sslcrl",
 ];
-const USER_MAPPING: &[&str] = &["identity", "user", "password", "passfile", "sslcert", "sslkey"];
-pub const TABLE: &[&str] = &["table_name", "window", "epoch", "tags", "time"];
+const USER_MAPPING: &[&str] = &["identity", "passphrase_file", "user", "password", "passfile", "sslcert", "sslkey"];
+pub const TABLE: &[&str] = &["table_name", "window", "epoch", "chunk_bytes", "tags", "time"];
 const COLUMN: &[&str] = &["column_name"];
 
 /// These name files on the gateway. Whoever could set `identity` could borrow another's keys.
-const PRIVILEGED: &[&str] = &["identity", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl"];
+const PRIVILEGED: &[&str] = &["identity", "passphrase_file", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl"];
 
 /// PostgreSQL passes all options here, also those that an ALTER leaves as they are.
 #[pg_extern(sql = false)]
@@ -57,7 +57,17 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
                     .raise()
             }
             "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
+            "chunk_bytes" => _ = chunk_bytes(value),
+            "passphrase_file" if !value.starts_with('/') => {
+                report(error::INVALID_PARAMETER, "\"passphrase_file\" must be an absolute path").raise()
+            }
             _ => {}
         }
     }
+}
+
+pub fn chunk_bytes(value: &str) -> u32 {
+    value
+        .parse()
+        .unwrap_or_else(|_| report(error::INVALID_PARAMETER, "\"chunk_bytes\" must be a number of bytes").raise())
 }

@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Instant;
-use timecrypt::{Client, ErrorKind, Home, Result, StoreAddress, Table};
+use timecrypt::{Client, Error, ErrorKind, Home, Result, StoreAddress, Table};
 
 /// The options of a server and a user mapping. A changed option thus means a new client.
 pub type Settings = Vec<(String, String)>;
@@ -53,10 +53,15 @@ impl Remote {
     /// Calls nothing of PostgreSQL's.
     pub fn open(settings: &Settings) -> Result<Self> {
         // The server's own environment is not the user's, so it has no say.
-        let pairs =
-            settings.iter().filter(|(key, _)| key != "identity").map(|(key, value)| (key.as_str(), value.as_str()));
+        let pairs = settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let pairs = pairs.filter(|(key, _)| !["identity", "passphrase_file"].contains(key));
         let address = StoreAddress::from_settings(std::iter::once(("application_name", "timecrypt_fdw")).chain(pairs))?;
-        let home = Home::open(pg::option(settings, "identity").unwrap_or_default())?;
+        let unset = || {
+            Error::new(ErrorKind::Local, "it has a passphrase")
+                .with_hint("A privileged role sets the user mapping's option \"passphrase_file\" to a file with it.")
+        };
+        let passphrase = || timecrypt::read_passphrase(pg::option(settings, "passphrase_file").ok_or_else(unset)?);
+        let home = Home::open_with(pg::option(settings, "identity").unwrap_or_default(), passphrase)?;
         Ok(Self { client: Client::interruptible(home, address, is_interrupted), tables: RefCell::default() })
     }
 

@@ -11,7 +11,7 @@ use crate::{pg, transaction};
 use pgrx::PgRelation;
 use pgrx::pg_sys::{self, AttrNumber, Oid};
 use std::rc::Rc;
-use timecrypt::{Column, Kind, Role, Table, TableSpec};
+use timecrypt::{Column, Kind, Role, Table, TableSpec, View};
 
 pub struct Attribute {
     pub number: AttrNumber,
@@ -114,6 +114,7 @@ impl Declared {
         let mut spec = TableSpec::new(stored_table_name(relation), columns);
         let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
         (spec.window, spec.epoch, spec.drafts) = (duration("window").unwrap_or(spec.window), duration("epoch"), true);
+        spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(crate::options::chunk_bytes);
         Self { server: foreign.serverid, spec, attributes }
     }
 }
@@ -157,6 +158,16 @@ impl Shape {
         }
         let table = stored.unwrap_or_else(|| remote.client.unstored_table(&declared.spec).or_raise());
         Self { relation, remote, table, attributes: declared.attributes, drafts }
+    }
+
+    /// The views that this identity reads the table through. An owner has none.
+    pub fn views(&self) -> Vec<View> {
+        if self.table.is_own() { Vec::new() } else { self.remote.check(self.table.views()) }
+    }
+
+    /// Whether rows would leave out a part of what this identity can read. This asks the store.
+    pub fn lacks_points(&self) -> bool {
+        self.views().iter().any(|view| view.resolution.is_some())
     }
 
     pub fn attribute(&self, number: AttrNumber) -> Option<&Attribute> {

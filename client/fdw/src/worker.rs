@@ -1,4 +1,4 @@
-//! Maintenance in the background: compacts tails and refreshes rollups.
+//! Maintenance in the background: compacts tails, seals buckets, renews certificates and refreshes rollups.
 //!
 //! A launcher starts a short-lived worker for each database in turn, so none is held open.
 
@@ -146,6 +146,10 @@ fn maintain(relation: pgrx::PgRelation) -> i64 {
         Shape::load(relation.oid(), pg::current_user())
     };
     let compacted = shape.remote.check(shape.table.compact(Due::All));
-    shape.remote.check(shape.table.refresh_rollups());
+    // A writer's role leaves the rollups to the owner.
+    let refreshed = shape.table.refresh_rollups();
+    if shape.table.is_own() || !refreshed.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotGranted) {
+        shape.remote.check(refreshed);
+    }
     compacted.rows as i64
 }

@@ -7,6 +7,7 @@ mod identities;
 mod migration;
 mod outages;
 mod shapes;
+mod sharing;
 mod telegraf;
 mod twin;
 mod writing;

@@ -60,7 +60,7 @@ unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
         let name = pg::text((*option).defname);
         if pg::text((*option).defnamespace) != "timecrypt" || !options::TABLE.contains(&name.as_str()) {
             report(error::INVALID_PARAMETER, format!("unrecognized parameter \"{name}\" for an encrypted table"))
-                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.tags, timecrypt.time and timecrypt.table_name.")
+                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.tags, timecrypt.time and timecrypt.table_name.")
                 .raise();
         }
         options.retain(|(earlier, _)| *earlier != name);
@@ -118,7 +118,10 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
     };
     // An empty one may be left from a transaction that failed between the store's commit and its own.
     let is_left_over = |table: &Table| {
-        table.streams().is_empty() && (table.window(), table.epoch()) == (declared.spec.window, declared.spec.epoch)
+        let spec = &declared.spec;
+        table.is_own()
+            && table.streams().is_empty()
+            && (table.window(), table.epoch(), table.chunk_bytes()) == (spec.window, spec.epoch, spec.chunk_bytes)
     };
     match stored {
         None => transaction::record(Change::Create(relation)),

@@ -38,7 +38,7 @@ unsafe fn sql_type(column: &Column) -> String {
 unsafe fn definition(table: &Table, name: &str, server: &str) -> String {
     let mut taken = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"].map(String::from).into();
     let (mut columns, mut tags, mut time) = (Vec::new(), Vec::new(), String::new());
-    for column in table.columns() {
+    for column in table.readable_columns() {
         let local = local_name(&column.name, &mut taken);
         let options = if local == column.name {
             String::new()

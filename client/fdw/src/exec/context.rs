@@ -6,10 +6,11 @@ use crate::shape::Shape;
 use crate::types::{Codec, time_datum};
 use crate::{pg, transaction};
 use pgrx::pg_sys::{self, Datum, ExprState, ForeignScanState, Oid, TupleTableSlot};
+use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::ops::Range;
 use std::rc::Rc;
-use timecrypt::{Role, Selection, Snapshot, Stream, Timestamp};
+use timecrypt::{Note, Role, Selection, Snapshot, Stream, Timestamp};
 
 const MINUTE: i64 = 60_000_000;
 /// How far a change of the clocks can put times out of order.
@@ -58,6 +59,7 @@ pub struct Context {
     /// For the plan's own expressions. It is reset after each use.
     scratch: *mut pg_sys::ExprContext,
     snapshot: Rc<Snapshot>,
+    told: RefCell<Vec<Note>>,
 }
 
 impl Context {
@@ -83,6 +85,17 @@ impl Context {
             expressions,
             subqueries,
             scratch,
+            told: RefCell::default(),
+        }
+    }
+
+    /// Sends each note as a notice, once however often the scan is repeated.
+    pub fn tell(&self, notes: &[Note]) {
+        for note in notes {
+            if !self.told.borrow().contains(note) {
+                self.told.borrow_mut().push(note.clone());
+                pgrx::notice!("{}: {note}", self.shape.table.name());
+            }
         }
     }
 

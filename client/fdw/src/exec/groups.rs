@@ -1,7 +1,7 @@
 //! Returns the groups of an aggregate that was pushed down.
 
 use super::context::Context;
-use super::cuts;
+use super::{cuts, presence};
 use crate::error::OrRaise;
 use crate::plan::recipe::{Bucket, Output};
 use crate::types::{self, Codec};
@@ -98,7 +98,8 @@ impl Groups {
             }),
         );
 
-        let Answer { mut rows, read, .. } = ask(context, &filter_tags, &by, &measures, bucket);
+        let Answer { mut rows, notes, read, .. } = ask(context, &filter_tags, &by, &measures, bucket);
+        context.tell(&notes);
         rows.retain(|row| required.is_none() || row.values.last() != Some(&Value::Int(0)));
         Self { rows: rows.into_iter(), sources, read }
     }
@@ -129,12 +130,17 @@ unsafe fn ask(
     measures: &[(&str, Statistic)],
     bucket: Option<Bucket>,
 ) -> Answer {
+    let probes = if measures.is_empty() { presence::probes(&context.shape) } else { Vec::new() };
     let run = |cut: Option<(Buckets, Name<'_>)>| {
         context.select(filter_tags, true, |snapshot, selection| {
             let query = by.iter().fold(Query::new(selection), |query, tag| query.by(tag));
             let query = measures.iter().fold(query, |query, (of, statistic)| query.measure(of, *statistic));
             let query = cut.into_iter().fold(query, |query, (buckets, label)| query.every(buckets).labelled(label));
-            snapshot.query(&context.shape.table, &query)
+            let ask = |query: &Query<'_>| snapshot.query(&context.shape.table, query);
+            if probes.is_empty() {
+                return ask(&query);
+            }
+            presence::union(probes.iter().map(|(of, statistic)| ask(&query.clone().measure(of, *statistic))))
         })
     };
     let Some(bucket) = bucket else { return run(None) };

@@ -7,18 +7,19 @@ mod context;
 mod cuts;
 mod explain;
 mod groups;
+mod presence;
 mod rows;
 
 pub use cuts::fixed_micros;
 
-use crate::plan::recipe::{Recipe, Work};
+use crate::plan::recipe::{Output, Recipe, Rows, Work};
 use context::Context;
 use groups::Groups;
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{ExplainState, ForeignScan, ForeignScanState, TupleTableSlot};
 use pgrx::prelude::*;
 use rows::RowScan;
-use timecrypt::ReadCounts;
+use timecrypt::{ReadCounts, Role};
 
 enum Running {
     Rows(Box<RowScan>),
@@ -37,7 +38,18 @@ struct Execution {
 impl Execution {
     #[cold]
     unsafe fn start(&self) -> Running {
+        let shape = &self.context.shape;
+        let are_tags = |columns: &[pg_sys::AttrNumber]| {
+            !columns.is_empty() && columns.iter().all(|&column| shape.role(column) == Some(Role::Tag))
+        };
         match &self.context.recipe.work {
+            // The query can use only which tags occur, and statistics show that too.
+            Work::Scan { columns, rows: Rows::Latest, .. } if are_tags(columns) && shape.lacks_points() => {
+                let width = (*(*self.context.slot.0).tts_tupleDescriptor).natts as pg_sys::AttrNumber;
+                let output =
+                    |column| if columns.contains(&column) { Output::Tag(column) } else { Output::Spare(column) };
+                Running::Groups(Groups::start(&self.context, &(1..=width).map(output).collect::<Vec<_>>(), None))
+            }
             Work::Scan { columns, rows, prefilters, .. } => {
                 Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters, self.memory)))
             }

@@ -66,10 +66,12 @@ impl RowScan {
         let filter_tags: Vec<_> =
             context.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
         let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
+        let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| {
+            snapshot.scan(&context.shape.table, &selection, &names, order)
+        });
+        context.tell(scan.notes());
         Self {
-            scan: context.select(&filter_tags, must_be_exact, |snapshot, selection| {
-                snapshot.scan(&context.shape.table, &selection, &names, order)
-            }),
+            scan,
             time: with(Role::Time).map(|(index, _)| index).next(),
             tags: with(Role::Tag)
                 .map(|(index, attribute)| (index, attribute.column.name.clone(), attribute.codec))

@@ -48,6 +48,8 @@ pub unsafe extern "C-unwind" fn get_rel_size(root: *mut PlannerInfo, rel: *mut R
     let shape = Shape::load(relation, user(rel).unwrap_or_else(pg::current_user));
     let filters = Filters::of(rel, &shape);
     let edge = edges::of(&*root, &shape, &filters).filter(|_| rel.reloptkind == pg_sys::RelOptKind::RELOPT_BASEREL);
+    // Without points, the ends of a stream are statistics like any other.
+    let edge = edge.filter(|_| !(*(*root).parse).hasAggs || !shape.lacks_points());
     rel.tuples = if edge.is_some() { ASSUMED_STREAMS } else { ASSUMED_ROWS };
     pg_sys::set_baserel_size_estimates(root, rel);
     rel.rows = rel.rows.max(rel.tuples.min(FEWEST_ROWS));
@@ -119,7 +121,7 @@ pub unsafe extern "C-unwind" fn get_upper_paths(
             calls.into_iter().all(|call| filters::column((*call).target.cast()) == Some(shape.time().number))
         })
     };
-    if let Some(path) = pg::items((*grouped).pathlist).into_iter().find(is_of_time) {
+    if let Some(path) = pg::items((*grouped).pathlist).into_iter().find(is_of_time).filter(|_| !shape.lacks_points()) {
         (*grouped).pathlist = pg::list([path]);
         return;
     }
