@@ -38,8 +38,12 @@ impl Answer {
         connection.query_typed(sql, &[])?.iter().map(cells).collect::<Result<_>>().map(Self)
     }
 
-    /// The columns are the bucket if there is one, the tags, and the statistics.
     pub fn of_query(table: &Table, query: &Query<'_>) -> Result<Self> {
+        Ok(Self::of(&table.query(query)?))
+    }
+
+    /// The columns are the bucket if there is one, the tags, and the statistics.
+    pub fn of(answer: &timecrypt::Answer) -> Self {
         let cell = |value: &Value<'_>| match value {
             Value::Int(whole) => Cell::Whole(*whole),
             Value::Text(text) => Cell::Text(text.to_string()),
@@ -49,7 +53,7 @@ impl Answer {
             let time = row.time.map(|time| Cell::Whole(time.micros()));
             time.into_iter().chain(row.tags.iter().chain(&row.values).map(cell)).collect()
         };
-        Ok(Self(table.query(query)?.rows.iter().map(cells).collect()))
+        Self(answer.rows.iter().map(cells).collect())
     }
 
     /// Floats to nine digits, and everything else exactly.

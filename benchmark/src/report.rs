@@ -12,7 +12,7 @@ enum Comparison {
     /// Our median over the peer's, and the most that it should be.
     Cost { peer: Samples, most: Option<f64> },
     /// What no sample should reach.
-    Bytes(f64),
+    Limit(f64),
 }
 
 pub struct Row {
@@ -41,8 +41,8 @@ impl Row {
         Self::new(measure, encrypted, Comparison::Gain { peer, word: "smaller", least: None })
     }
 
-    pub fn under(measure: &str, bytes: Samples, limit: f64) -> Self {
-        Self::new(measure, bytes, Comparison::Bytes(limit))
+    pub fn under(measure: &str, samples: Samples, limit: f64) -> Self {
+        Self::new(measure, samples, Comparison::Limit(limit))
     }
 
     /// `None` if it has no target.
@@ -50,7 +50,7 @@ impl Row {
         match &self.comparison {
             Comparison::Gain { peer, least, .. } => least.map(|least| peer.median() >= least * self.encrypted.median()),
             Comparison::Cost { peer, most } => most.map(|most| self.encrypted.median() <= most * peer.median()),
-            Comparison::Bytes(limit) => Some(self.encrypted.highest() < *limit),
+            Comparison::Limit(limit) => Some(self.encrypted.highest() < *limit),
         }
     }
 }
@@ -68,7 +68,7 @@ impl fmt::Display for Row {
                 let target = most.map_or("none".into(), |most| format!("≤ {most}×"));
                 write!(f, "{peer} | {}× the time | {target}", rounded(encrypted.median() / peer.median()))
             }
-            Comparison::Bytes(limit) => write!(f, "| | under {}", Samples::one(Unit::Bytes, *limit)),
+            Comparison::Limit(limit) => write!(f, "| | under {}", Samples::one(encrypted.unit, *limit)),
         }?;
         f.write_str(self.is_met().map_or(" | |", |is_met| if is_met { " | yes |" } else { " | **no** |" }))
     }

@@ -13,7 +13,7 @@ pub enum Unit {
 
 #[derive(Clone)]
 pub struct Samples {
-    unit: Unit,
+    pub unit: Unit,
     /// In ascending order.
     figures: Vec<f64>,
 }

@@ -3,6 +3,7 @@
 mod gateway;
 mod import;
 mod library;
+mod sharing;
 
 use crate::Result;
 use crate::bench::Bench;
@@ -16,6 +17,7 @@ pub const ALL: &[Suite] = &[
     Suite { name: "library", run: library::run },
     Suite { name: "gateway", run: gateway::run },
     Suite { name: "import", run: import::run },
+    Suite { name: "sharing", run: sharing::run },
 ];
 
 #[cfg(test)]
