@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Imports FILE with the flags in ARGS, or else made-up readings, into the table "demo" of the private
-# store. Then shows verified statistics, a plot, what the store holds, and the gateway's answer.
+# store. Then shows verified statistics, a plot, what the store holds, the gateway's answer, and what
+# a doctor can and cannot read through a view.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -90,5 +91,40 @@ SQL
 echo "\$ psql \"\$TIMECRYPT_GATEWAY\" -c '$select'"
 gateway -c "$select"
 
+# A resolution is made of whole windows.
+window=$(store -At -v table="$table" <<<"SELECT window_seconds FROM timecrypt.catalog WHERE name = :'table'")
+resolution=1d
+if [ "$window" -gt 86400 ] || [ $((86400 % window)) != 0 ]; then resolution=${window}s; fi
+policy=$(store -At -v table="$table" -v field="$field" -v resolution="$resolution" <<'SQL'
+SELECT json_build_object('name', 'demo_doctor', 'table', :'table', 'fields', ARRAY[:'field'],
+                         'resolution', :'resolution', 'stats', ARRAY['count', 'avg'])
+SQL
+)
+doctor_home=$(mktemp -d)
+trap 'rm -rf "$doctor_home"' EXIT
+doctor() { TIMECRYPT_HOME=$doctor_home timecrypt "$@"; }
+doctor_key=$(doctor keygen 2>/dev/null)
+doctor trust "$(timecrypt whoami)"
+
+printf '\n==> A view for a doctor, who has an identity of their own: only averages of "%s" per %s\n' "$field" "$resolution"
+echo "\$ timecrypt view create - <<<'$policy'"
+timecrypt view create - <<<"$policy"
+echo "\$ timecrypt view grant demo_doctor ${doctor_key:0:24}..."
+timecrypt view grant demo_doctor "$doctor_key"
+echo "\$ timecrypt seal $table --idle"
+timecrypt seal "$table" --idle
+# A NaN or an infinity has no average for a reader without points, and the count is there all the same.
+{ show "What the doctor can read" doctor query "$table" --every "$resolution" --stat count,avg ||
+  doctor query "$table" --every "$resolution" --stat count; } 2>&1 | sed -n '1,12p; 13s/.*/.../p'
+
+# Shows a command that must be refused as not granted.
+refused() {
+  local status=0
+  show "$@" 2>&1 || status=$?
+  [ "$status" = 4 ] || die "that should have ended with exit status 4, not $status"
+}
+refused "The doctor has no key for anything finer" doctor query "$table" --every 500ms
+refused "Nor for the rows" doctor export "$table"
+
 # shellcheck disable=SC2016
-printf 'The store and the gateway are still up. Run `eval "$(make -s env)"` to use them, and `make down` to stop them.\n'
+printf '\nThe store and the gateway are still up. Run `eval "$(make -s env)"` to use them, and `make down` to stop them.\n'

@@ -6,7 +6,7 @@
 find_postgres
 cd "$ROOT"
 
-shellcheck --external-sources scripts/*.sh .ci/run
+shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
 cargo fmt --all --check
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
 cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings
