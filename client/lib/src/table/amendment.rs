@@ -31,6 +31,8 @@ pub struct Amendment {
     /// With the facts so far.
     pub directory: Arc<Directory>,
     pub signer: u32,
+    /// When the signer's certificate held. Signing a later time could make a head that nobody accepts.
+    pub time: Timestamp,
     /// The length of the directory in the store.
     base: u64,
     facts: Vec<Fact>,
@@ -41,7 +43,8 @@ pub struct Amendment {
 impl Amendment {
     pub fn new(directory: Arc<Directory>) -> Result<Self> {
         let (facts, entries, tokens) = Default::default();
-        Ok(Self { signer: directory.signer()?, base: directory.len(), directory, facts, entries, tokens })
+        let time = Timestamp::now();
+        Ok(Self { signer: directory.signer()?, time, base: directory.len(), directory, facts, entries, tokens })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -190,7 +193,7 @@ impl Amendment {
             return Ok(());
         }
         let facts = std::mem::take(&mut self.facts);
-        let mut entry = Entry::unsigned(self.directory.tip(), self.signer, Timestamp::now().0, &facts);
+        let mut entry = Entry::unsigned(self.directory.tip(), self.signer, self.time.0, &facts);
         if entry.len() > ENTRY_BYTES {
             return Err(Error::limit("one change concerns more than 4,000,000 pairs of a view and a stream"));
         }

@@ -351,7 +351,7 @@ impl Batch {
             entries: directory.len(),
             writer,
             nonce: self.nonce,
-            time: Timestamp::now(),
+            time: self.amendment.time,
             root: tree.root(),
         };
         let batch = batch.sign(&directory, self.table.client().home().identity())?;
