@@ -45,7 +45,15 @@ fn slivers(fine: (&ViewTerms, &Cut), coarse: (&ViewTerms, &Cut)) -> Option<Strin
         .then(|| format!("the totals {}, which is less than a bucket of {}", describe(&rests), coarse.1.name))
 }
 
-fn leak(directory: &Directory, new: &Holder, old: &Holder) -> Result<Option<String>> {
+/// A finer bucket closes before the coarser one around it, so rows can come between the two.
+fn late_rows(a: &ViewTerms, b: &ViewTerms) -> Option<String> {
+    let are_two_versions = a.resolution.zip(b.resolution).is_some_and(|(a, b)| a != b);
+    (are_two_versions && !intersect(&times(a), &times(b)).is_empty())
+        .then(|| "the total of any rows that come after the finer bucket has closed and before the coarser".into())
+}
+
+/// What two views open together, and whether they do so whatever the rows.
+fn leak(directory: &Directory, new: &Holder, old: &Holder) -> Result<Option<(String, bool)>> {
     let (Some(a), Some(b)) = (new.view(), old.view()) else { return Ok(None) };
     let share_fields = a.fields.as_ref().zip(b.fields.as_ref()).is_none_or(|(a, b)| a.iter().any(|id| b.contains(id)));
     let share = |opens: Opens| a.opens.has(opens) && b.opens.has(opens);
@@ -63,10 +71,13 @@ fn leak(directory: &Directory, new: &Holder, old: &Holder) -> Result<Option<Stri
         slivers((b, &cut_b), (a, &cut_a))
     };
     let of_rows = if share_fields { "" } else { " (the number of rows only)" };
-    Ok(found.map(|what| format!("views {:?} and {:?} together open {what}{of_rows}", a.name, b.name)))
+    let is_certain = found.is_some();
+    let describe = |what| (format!("views {:?} and {:?} together open {what}{of_rows}", a.name, b.name), is_certain);
+    Ok(found.or_else(|| late_rows(a, b)).map(describe))
 }
 
-/// Checks every grant whose keys have yet to be sent, and gives the leaks that were accepted.
+/// Checks every grant whose keys have yet to be sent, and gives the leaks that were accepted. One
+/// that takes late rows needs no confirming.
 pub fn check(directory: &Directory, leaks: Leaks) -> Result<Vec<String>> {
     let (ledger, mut found) = (&directory.ledger, BTreeSet::new());
     for new in ledger.holders() {
@@ -80,13 +91,13 @@ pub fn check(directory: &Directory, leaks: Leaks) -> Result<Vec<String>> {
             }
         }
     }
-    if leaks == Leaks::Refuse && !found.is_empty() {
-        let detail = found.into_iter().map(|leak| format!("The {leak}.")).collect::<Vec<_>>().join(" ");
+    if leaks == Leaks::Refuse && found.iter().any(|(_, is_certain)| *is_certain) {
+        let detail = found.into_iter().map(|(leak, _)| format!("The {leak}.")).collect::<Vec<_>>().join(" ");
         return Err(Error::new(
             ErrorKind::Unconfirmed,
             "with the reader's other grants, this one opens more than it says",
         )
         .with_detail(detail));
     }
-    Ok(found.into_iter().collect())
+    Ok(found.into_iter().map(|(leak, _)| leak).collect())
 }
