@@ -41,6 +41,8 @@ pub struct Listed {
 pub struct Derived {
     pub source: StreamId,
     pub resolution: u32,
+    /// Where it began, or last gained a writer. It gets a new head there, so that a new sealer
+    /// cannot be shown one from before its predecessor's last envelopes.
     at: u64,
 }
 
@@ -51,6 +53,16 @@ pub struct Held {
     /// The latest generation, and the number of column ids.
     pub generation: u32,
     pub width: u16,
+}
+
+/// A token that the directory names.
+#[derive(Clone, Copy)]
+pub struct Issued {
+    pub hash: Hash,
+    /// The index of the holder's key that it is sealed under.
+    pub key: usize,
+    /// The table's generation at the time. It can hold no keys of a later one.
+    pub generation: u32,
 }
 
 /// A view or a writer's certificate.
@@ -67,8 +79,7 @@ pub struct Holder {
     /// The generation of each key that it has had.
     pub keyed: Vec<u32>,
     pub held: HashMap<StreamId, Held>,
-    /// Each token's hash, with the index of the key that it is sealed under.
-    pub tokens: Vec<(Hash, usize)>,
+    pub tokens: Vec<Issued>,
     pub grantees: BTreeSet<Grantee>,
     /// Everyone who was ever given its keys, and the table's generation when that last happened.
     pub delivered: BTreeMap<PublicKey, u32>,
@@ -239,6 +250,9 @@ impl Ledger {
                         && view.times.end <= Timestamp::STORABLE.end.0
                 };
                 verify(holder.view().is_none_or(is_sound), "A view has terms that no owner makes.")?;
+                if holder.is_table_wide() {
+                    self.derived.values_mut().for_each(|derived| derived.at = at);
+                }
                 self.holders.push(Arc::new(holder));
             }
             Fact::Grant { holder, grantee, is_granted: true } => {
@@ -262,9 +276,10 @@ impl Ledger {
                 }
             }
             Fact::Token { holder, streams, hash } => {
+                verify(!streams.is_empty(), "A token is for no stream.")?;
                 streams.iter().try_for_each(|&id| self.hold(*holder, id, signer, at, width))?;
                 let holder = self.holder_mut(*holder)?;
-                holder.tokens.push((*hash, holder.keyed.len() - 1));
+                holder.tokens.push(Issued { hash: *hash, key: holder.keyed.len() - 1, generation });
             }
             Fact::Keys { holder, recipient, .. } => {
                 self.holder_mut(*holder)?.delivered.insert(PublicKey(*recipient), generation);
@@ -281,7 +296,12 @@ impl Ledger {
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
         let is_own = is_view && listed.generations[0].1 == at;
         verify(signer == OWNER || is_own, "A writer has signed a token for a stream that it did not create.")?;
-        listed.writers.extend((!is_view && first.is_none()).then_some(number));
+        if !is_view && first.is_none() {
+            listed.writers.push(number);
+            for envelopes in &listed.envelopes {
+                self.derived.entry(*envelopes).and_modify(|derived| derived.at = at);
+            }
+        }
         if let Some((envelopes, resolution)) = envelopes.filter(|(id, _)| !self.derived.contains_key(id)) {
             listed.envelopes.push(envelopes);
             self.derived.insert(envelopes, Derived { source: id, resolution, at });
