@@ -77,6 +77,9 @@ fn it_sets_up_serves_and_stops() {
         ("made renamed second".into(), "2".into())
     );
     assert_eq!(reader.batch_execute("INSERT INTO made VALUES (now())").unwrap_err().code().unwrap().code(), "42501");
+    let share = r#"SELECT timecrypt.create_view('{"name": "all", "table": "made"}')"#;
+    assert_eq!(reader.batch_execute(share).unwrap_err().code().unwrap().code(), "42501");
+    sql.batch_execute(share).unwrap();
     machine.run("--stop").ok();
     assert!(sql.batch_execute("SELECT").is_err());
 
@@ -89,6 +92,21 @@ fn it_sets_up_serves_and_stops() {
     Run::new(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]), "").ok();
     Run::of(child).ok();
     machine.run("--stop").says(0, &["not running"]);
+}
+
+#[test]
+fn it_passes_on_the_file_with_the_passphrase() {
+    let user = User::new();
+    user.pipe("time,n\n2025-01-01,7\n", "import t -").ok();
+    user.run(&format!("passphrase --new-file {}", user.file("phrase", "sesame"))).ok();
+    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    machine.run("--detach --port 0").says(1, &["TIMECRYPT_PASSPHRASE_FILE"]);
+
+    let file = machine.home.path().join("phrase");
+    std::fs::write(&file, "sesame").unwrap();
+    std::os::unix::fs::chown(&file, Some(machine.home.path().metadata().unwrap().uid()), None).unwrap();
+    let url = Run::new(machine.command("--detach --port 0").env("TIMECRYPT_PASSPHRASE_FILE", file), "").ok();
+    assert_eq!(text(&mut connect(url.trim()), "SELECT sum(n) FROM t"), "7");
 }
 
 #[test]
