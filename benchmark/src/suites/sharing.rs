@@ -133,6 +133,7 @@ fn cohort(bench: &mut Bench) -> Result {
         client.join_cohort(&cohort, &table, &Filter::all(), true, Leaks::Refuse)?;
         client.publish(&client.memberships()?[0], Closing::Passed)?;
     }
+    plain.empty()?;
     plain.timed_copy("FORMAT csv", csv.as_bytes())?;
     settle(&store.database)?;
 
