@@ -6,6 +6,9 @@ use timecrypt_testkit::Store;
 #[path = "../../examples/live.rs"]
 mod live;
 #[allow(dead_code)]
+#[path = "../../examples/sharing.rs"]
+mod sharing;
+#[allow(dead_code)]
 #[path = "../../examples/statistics.rs"]
 mod statistics;
 
@@ -24,4 +27,22 @@ fn the_examples_run() {
         wrote 20 rows\nsum from the tail: 210\nsum from digests: 210\n";
     assert_eq!(String::from_utf8(out).unwrap(), expected);
     assert!(client.tables().unwrap().is_empty());
+}
+
+#[test]
+fn the_example_of_sharing_runs() {
+    let (store, mut out) = (Store::new(), Vec::new());
+    sharing::run(&store.owner.client(), &store.owner.address(), &mut out).unwrap();
+    let expected = r#"owner: "from" is rounded inward to 2025-01-01T01:00:00Z, the border of a bucket of 1h
+owner: the keys for avg also open count, sum
+owner: view "doctor" opens count, sum, avg of all fields per 1h from 2025-01-01T01:00:00Z on
+doctor: 2025-01-01T01:00:00Z average 62.5
+doctor: 2025-01-01T02:00:00Z average 64.5
+doctor: the range was clipped: no view answers this before 2025-01-01T01:00:00Z
+doctor: buckets from 2025-01-01T03:00:00Z on have not all closed yet
+doctor: view "doctor" allows example_shared only per 1h
+doctor: this identity has no keys for the table "example_shared". Its owner has revoked what it was given.
+owner: re-keyed 200 rows
+"#;
+    assert_eq!(String::from_utf8(out).unwrap(), expected);
 }

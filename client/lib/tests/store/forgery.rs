@@ -22,7 +22,7 @@ fn chunk_key(twin: &Twin, column: u16, link: &Link) -> [u8; 32] {
     let secret = |(at, _)| PKey::private_key_from_pem(&file.as_bytes()[at..]).unwrap().raw_private_key().unwrap();
     let secrets: Vec<_> = file.match_indices("-----BEGIN").map(secret).collect();
     let owner = blake3::hash(&message("1 owner secret", &[&secrets[0], &secrets[1]])).into();
-    let root = prf(owner, "1 root", &[&twin.table.id(), &[0; 4]]);
+    let root = prf(owner, "1 root", &[&twin.table.id(), &[0; 4], &[0; 16]]);
     let stream = prf(root, "1 stream key", &[&twin.table.streams()[0].id().0]);
     let tree = prf(stream, "1 tree", &[&column.to_le_bytes(), &[0]]);
     let index = link.node.window.0 + (1 << 39);

@@ -1,4 +1,4 @@
-//! Nothing that the server writes holds a value or a tag.
+//! Nothing that the server writes holds a value or a tag, be it in a record, a filter or a token.
 
 use rand::Rng;
 use std::collections::BTreeSet;
@@ -75,11 +75,12 @@ fn no_dump_wal_data_file_or_log_holds_a_value_or_a_tag() {
     );
 
     let mut word = || Value::from(format!("secret-{:016x}", rng.random::<u64>()));
-    let (tag, note) = (word(), word());
+    let (tag, note, absent) = (word(), word(), word());
     let mut number = || Value::Int(rng.random_range(1 << 61..1 << 62));
     let (device, count) = (number(), number());
+    let load = Value::Float(rng.random());
     let secrets =
-        [("tag", tag), ("device", device), ("load", Value::Float(rng.random())), ("count", count), ("note", note)];
+        [("tag", tag), ("device", device), ("load", load), ("count", count), ("note", note), ("filter", absent)];
     let columns = [
         Column::time("time"),
         Column::tag("tag", Kind::Text),
@@ -95,9 +96,19 @@ fn no_dump_wal_data_file_or_log_holds_a_value_or_a_tag() {
     let modes = [WriteOptions::new(), WriteOptions::new().tail(), WriteOptions::new().existing(Existing::Replace)];
     for (day, options) in [0, 1, 0].into_iter().zip(modes) {
         let mut spool = table.spool().unwrap();
-        spool.push(Timestamp::from_seconds(86_400 * day), &values[..2], &values[2..]).unwrap();
+        spool.push(Timestamp::from_seconds(86_400 * day), &values[..2], &values[2..5]).unwrap();
         table.write_with(&mut spool, &options).unwrap();
     }
+    // Filters and tokens hold tags too, and an envelope of one row holds its values.
+    let filter = Filter::all().tag("tag", [values[0].clone(), values[5].clone()]).tag("device", [values[1].clone()]);
+    let key = store.add_user().client().home().public_key();
+    for (name, resolution) in [("points", None), ("hours", Some("1h".into()))] {
+        let mut policy = Policy::new(name, "t");
+        (policy.streams, policy.resolution) = (filter.clone(), resolution);
+        table.create_view(&policy).and_then(|_| table.grant(name, &key.into(), Leaks::Refuse)).unwrap();
+    }
+    table.add_writer(key, &filter, Writer::LIFETIME).and_then(|()| table.revoke("points", &key.into())).unwrap();
+    assert_eq!(text(&mut admin, "SELECT count(*) >= 6 FROM tc_t.tokens"), "t");
     table.compact(Due::All).and_then(|_| table.refresh_rollups()).unwrap();
     let query = Query::new(Selection::all().tag("tag", [values[0].clone()])).measure("count", Statistic::Max);
     assert_eq!(table.query(&query).unwrap().rows[0].values[0], values[3]);
@@ -112,7 +123,7 @@ fn no_dump_wal_data_file_or_log_holds_a_value_or_a_tag() {
     // The same search finds the same values in a plaintext table.
     let literals = values.each_ref().map(|value| format!("'{value}'")).join(", ");
     let control = format!(
-        "CREATE SCHEMA control; CREATE TABLE control.plain (a text, b int8, c float8, d int8, e text); \
+        "CREATE SCHEMA control; CREATE TABLE control.plain (a text, b int8, c float8, d int8, e text, f text); \
          INSERT INTO control.plain VALUES ({literals}), ({literals})"
     );
     store.owner.sql().batch_execute(&control).unwrap();

@@ -1,12 +1,15 @@
 //! The library against a real store. Answers are compared with those of a plaintext table.
 
 mod backup;
+mod cohorts;
 mod commits;
 mod concurrency;
 mod connecting;
+mod envelopes;
 mod examples;
 mod existing;
 mod forgery;
+mod groups;
 mod histories;
 mod journal;
 mod leaks;
@@ -17,8 +20,11 @@ mod replays;
 mod replies;
 mod scale;
 mod scene;
+mod sharing;
 mod spools;
 mod sums_in_sql;
 mod tampering;
 mod trust;
 mod twin;
+mod views;
+mod writers;

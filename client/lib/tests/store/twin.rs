@@ -1,8 +1,9 @@
 //! An encrypted table and a plaintext one with the same rows.
 
+use std::sync::{Arc, Mutex};
 use timecrypt::jiff::tz::TimeZone;
 use timecrypt::*;
-use timecrypt_testkit::{Store, text_rows};
+use timecrypt_testkit::{Store, User, text_rows};
 
 pub type Row = (Timestamp, Vec<Value<'static>>);
 
@@ -68,6 +69,8 @@ pub struct Twin {
     pub plain: postgres::Client,
     /// Without the time column; tags first.
     pub columns: Vec<Column>,
+    /// Other identities, whose homes last as long as this.
+    pub guests: Mutex<Vec<Arc<User>>>,
 }
 
 impl Twin {
@@ -76,7 +79,7 @@ impl Twin {
         let mut plain = store.database.admin();
         plain.batch_execute("CREATE TEMP TABLE plain (time timestamptz)").unwrap();
         let table = store.owner.client().create_table(&spec).unwrap();
-        let mut twin = Self { store, table, plain, columns: Vec::new() };
+        let mut twin = Self { store, table, plain, columns: Vec::new(), guests: Mutex::default() };
         spec.columns[1..].iter().for_each(|column| twin.add_column(column));
         twin
     }
