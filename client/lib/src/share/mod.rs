@@ -6,6 +6,8 @@ pub mod groups;
 mod leaks;
 pub mod policy;
 mod strays;
+#[cfg(test)]
+mod tests;
 pub mod views;
 pub mod writers;
 

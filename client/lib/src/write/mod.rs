@@ -1,7 +1,7 @@
 //! Writing. Rows gather in a [`spool::Spool`], and one batch seals and sends them.
 
 pub mod batch;
-mod chains;
+pub mod chains;
 mod doubt;
 pub mod envelopes;
 pub mod existing;
