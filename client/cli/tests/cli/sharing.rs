@@ -165,7 +165,8 @@ fn what_reveals_more_must_be_confirmed() {
 
     create(&owner, "typo", r#""feilds": ["bpm"]"#).says(2, &["no key \"feilds\""]);
     owner.run("view create missing.json").says(1, &["cannot open missing.json"]);
-    owner.run("view grant late").says(2, &["--group"]);
+    owner.run("view grant late").says(2, &["PUBLIC_KEY"]);
+    owner.run(&format!("{grant} --group staff")).says(2, &["cannot be used with"]);
     owner.run(&grant[..grant.len() - 1]).says(2, &["not copied whole"]);
     owner.run(&format!("{grant} --role nobody")).says(1, &["\"nobody\" got no access"]);
 }

@@ -53,9 +53,9 @@ const POLICY_HELP: &str = r#"All but "name" and "table" can be left out, which m
    "timezone": "UTC", "grace": "5m"}"#;
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
 pub struct Whom {
     /// What `timecrypt whoami` prints for the reader. Get it from them, never from the store
+    #[arg(required_unless_present = "group", conflicts_with = "group")]
     public_key: Option<String>,
     /// One of this identity's groups, in place of a key
     #[arg(long, value_name = "NAME")]
