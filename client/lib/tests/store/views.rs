@@ -3,6 +3,7 @@
 use crate::scene::{kind, minute, row, rows, spec, totals};
 use crate::sharing::*;
 use crate::twin::{Question, Twin, at};
+use rand::prelude::*;
 use std::time::Duration;
 use timecrypt::Statistic::*;
 use timecrypt::*;
@@ -385,4 +386,57 @@ fn chunks_of_a_fixed_size_do_not_show_activity() {
         )
     });
     assert_eq!(sizes, ["2 sizes, 1 in the tail", "1 sizes, 0 in the tail"]);
+}
+
+#[test]
+fn any_mix_of_views_answers_all_that_it_does_not_call_clipped() {
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut twin = Twin::new(spec().window(Duration::from_secs(1800)).epoch(Duration::from_secs(8 * 3600)));
+    twin.write(&rows("a", (0..200 * 60).step_by(37)));
+    twin.table.refresh_rollups().unwrap();
+    let grains = [
+        r#""stats": ["points"]"#,
+        r#""stats": ["count", "max"]"#,
+        r#""resolution": "1h""#,
+        r#""resolution": "45m""#,
+        r#""resolution": "6h""#,
+        r#""resolution": "1d""#,
+        r#""resolution": "1d", "timezone": "+05:45""#,
+        r#""resolution": "1d", "timezone": "America/New_York""#,
+    ];
+    let buckets =
+        [None, hourly().every, Some(("3h", "3 h", "UTC")), daily().every, Some(("1d", "1 day", "America/New_York"))];
+    let mut answered = 0;
+    for round in 0..6 {
+        let (reader, mut views) = (twin.guest(Access::Read), Vec::new());
+        for index in 0..4 {
+            let (name, from) = (format!("{round}.{index}"), rng.random_range(0..100));
+            views.push(format!(
+                "{}, {}",
+                grains.choose(&mut rng).unwrap(),
+                during(from..from + rng.random_range(48..72))
+            ));
+            twin.view(&name, &views[index]);
+            twin.table.grant(&name, &reader.key.into(), Leaks::Accept).unwrap();
+        }
+        let table = reader.table();
+        for every in buckets {
+            let question = Question { every, ..Question::of("bytes", &[Count, Sum, Max]) };
+            let answer = match table.query(&question.query()) {
+                Err(error) if error.kind() == ErrorKind::NotGranted && every.is_some() => continue,
+                answer => answer.unwrap_or_else(|error| panic!("{views:?}, {every:?}: {error}")),
+            };
+            let clipped =
+                answer.notes.iter().filter_map(|note| if let Note::Clipped(all) = note { Some(all) } else { None });
+            twin.store_does("BEGIN");
+            for times in clipped.flatten() {
+                let (from, to) = (times.start.max(hour(0)), times.end.min(hour(200)));
+                twin.store_does(&format!("DELETE FROM plain WHERE time >= '{from}' AND time < '{to}'"));
+            }
+            twin.compare(&question, &answer).unwrap_or_else(|how| panic!("{views:?}, {every:?}: {how}"));
+            twin.store_does("ROLLBACK");
+            answered += usize::from(!answer.rows.is_empty());
+        }
+    }
+    assert!(answered > 6);
 }
