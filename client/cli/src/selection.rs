@@ -1,4 +1,6 @@
-//! The flags that choose rows and columns, which `query` and `export` share.
+//! The flags that choose rows and columns, which `query`, `export` and `delete` share.
+
+use std::ops::Range;
 
 use jiff::tz::TimeZone;
 use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
@@ -28,7 +30,18 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Whether no flag narrows it.
+    pub fn is_everything(&self) -> bool {
+        self.from.is_none() && self.to.is_none() && self.tags.is_empty()
+    }
+
     pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+        let (range, streams) = (self.range()?, self.streams(table)?);
+        let selection = Selection::all().from(range.start).to(range.end);
+        Ok(streams.tags().fold(selection, |selection, (name, values)| selection.tag(name, values.iter().cloned())))
+    }
+
+    pub fn range(&self) -> Result<Range<Timestamp>> {
         let now = Timestamp::now();
         let bound = |flag: &str, text: &Option<String>| {
             let hint = "Write it like 2025-01-31, 2025-01-31T08:00:00+01:00, now or now-6h.";
@@ -39,19 +52,16 @@ impl Filter {
         if from.zip(to).is_some_and(|(from, to)| from > to) {
             return Err(Error::usage("--from is after --to"));
         }
-        let mut selection =
-            Selection::all().from(from.unwrap_or(Timestamp::STORABLE.start)).to(to.unwrap_or(Timestamp::STORABLE.end));
+        Ok(from.unwrap_or(Timestamp::STORABLE.start)..to.unwrap_or(Timestamp::STORABLE.end))
+    }
 
-        let tags = columns(table, Role::Tag);
-        let mut values = vec![Vec::new(); tags.len()];
+    pub fn streams(&self, table: &Table) -> Result<timecrypt::Filter> {
+        let (tags, mut streams) = (columns(table, Role::Tag), timecrypt::Filter::all());
         for flag in &self.tags {
             let (tag, text) = names::assignment(&names_of(&tags), flag, "tag").map_err(|error| error.at("--where"))?;
-            values[tag].extend(tag_values(&tags[tag], text)?);
+            streams = streams.tag(&tags[tag].name, tag_values(&tags[tag], text)?);
         }
-        for (tag, values) in tags.iter().zip(values).filter(|(_, values)| !values.is_empty()) {
-            selection = selection.tag(&tag.name, values);
-        }
-        Ok(selection)
+        Ok(streams)
     }
 
     fn time(&self, text: &str, now: Timestamp) -> Result<Timestamp> {

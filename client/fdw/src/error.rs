@@ -16,6 +16,7 @@ pub const NOT_SUPPORTED: SqlState = b"0A000";
 pub const TIME_OUT_OF_RANGE: SqlState = b"22008";
 pub const INVALID_PARAMETER: SqlState = b"22023";
 pub const NOT_NULL_VIOLATION: SqlState = b"23502";
+pub const CHANGED_TWICE: SqlState = b"27000";
 pub const INSUFFICIENT_PRIVILEGE: SqlState = b"42501";
 pub const DATATYPE_MISMATCH: SqlState = b"42804";
 pub const UNDEFINED_TABLE: SqlState = b"42P01";
@@ -86,6 +87,7 @@ fn raise(error: &Error) -> ! {
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,
         ErrorKind::NotFound => UNDEFINED_TABLE,
         ErrorKind::AlreadyExists => DUPLICATE_TABLE,
+        ErrorKind::Concurrent => b"40001",
         ErrorKind::Limit => b"54000",
         // Telegraf tries again after classes 53 and 57, and drops its batch after 08 and HV.
         ErrorKind::Unavailable => b"57P03",

@@ -1,42 +1,48 @@
 //! INSERT and COPY FROM: checks each row and puts it in the transaction's spool.
 
 use crate::error::{self, OrRaise, report};
+use crate::modify::Editor;
 use crate::pg;
 use crate::shape::Shape;
 use crate::transaction::{self, Pending};
 use crate::types::{self, Codec};
 use pgrx::PgMemoryContexts;
-use pgrx::pg_sys::{EState, List, ModifyTableState, ResultRelInfo, TupleTableSlot};
+use pgrx::pg_sys::{CmdType, EState, List, ModifyTableState, ResultRelInfo, TupleTableSlot};
 use pgrx::prelude::*;
 use std::cell::RefCell;
 use std::rc::Rc;
-use timecrypt::{Role, Timestamp, Value};
+use timecrypt::{Role, Spool, Timestamp, Value};
 
-/// Where in the slot each of the spool's columns is, if the table still has it.
-type Sources = Vec<Option<(usize, Codec)>>;
+/// Where in the slot a column is, if the table has it.
+type Source = Option<(usize, Codec)>;
 
-struct Inserter {
-    pending: Rc<RefCell<Pending>>,
+/// Where each of a spool's columns comes from.
+pub struct Sources {
     time: (usize, String),
-    tags: Sources,
-    fields: Sources,
+    tags: Vec<Source>,
+    fields: Vec<Source>,
     /// Empty between rows. Kept so that a row allocates nothing.
     values: Vec<Value<'static>>,
+}
+
+/// One statement's writing to one table.
+pub struct Writing {
+    pub pending: Rc<RefCell<Pending>>,
+    pub editor: Option<Editor>,
+    sources: Sources,
     command: pg_sys::CommandId,
     subtransaction: pg_sys::SubTransactionId,
 }
 
-impl Inserter {
-    unsafe fn new(estate: *mut EState, target: *mut ResultRelInfo) -> Self {
-        let shape = Shape::load((*(*target).ri_RelationDesc).rd_id, acting_user(estate, target));
-        let pending = transaction::start_writing(&shape);
-        let spool = &mut pending.borrow_mut().spool;
+impl Sources {
+    /// Gives `spool` the table's columns.
+    pub fn new(shape: &Shape, spool: &mut Spool) -> Self {
         for attribute in &shape.attributes {
             if !spool.columns().any(|column| column.name == attribute.column.name) {
                 spool.add_column(&attribute.column).or_raise();
             }
         }
-        let sources = |role: Role| -> Sources {
+        let sources = |role: Role| -> Vec<Source> {
             let source = |name: &str| shape.attributes.iter().find(|attribute| attribute.column.name == name);
             let columns = spool.columns().filter(|column| column.role == role);
             columns
@@ -44,18 +50,19 @@ impl Inserter {
                 .collect()
         };
         Self {
-            pending: pending.clone(),
             time: (shape.time().number as usize - 1, shape.time().column.name.clone()),
             tags: sources(Role::Tag),
             fields: sources(Role::Field),
             values: Vec::new(),
-            command: pg_sys::GetCurrentCommandId(true),
-            subtransaction: pg_sys::GetCurrentSubTransactionId(),
         }
     }
 
     /// Values borrow from the slot and from the per-row memory context, and do not outlive the call.
-    unsafe fn insert(&mut self, slot: &TupleTableSlot) {
+    pub unsafe fn push(&mut self, slot: *mut TupleTableSlot, spool: &mut Spool) {
+        deform(slot);
+        let (slot, (tags, fields)) = (&*slot, spool.widths());
+        self.tags.resize(tags, None);
+        self.fields.resize(fields, None);
         let datum = |index: usize| (!*slot.tts_isnull.add(index)).then(|| *slot.tts_values.add(index));
         let (index, name) = &self.time;
         let time = types::datum_time(datum(*index).unwrap_or_else(|| {
@@ -67,14 +74,11 @@ impl Inserter {
             report(error::TIME_OUT_OF_RANGE, "an encrypted table holds only times in the years 1 to 9998").raise();
         }
         self.values.clear();
-        let value = |source: &Option<(usize, Codec)>| {
-            source.and_then(|(index, codec)| Some(codec.value(datum(index)?))).unwrap_or(Value::Null)
-        };
+        let value =
+            |source: &Source| source.and_then(|(index, codec)| Some(codec.value(datum(index)?))).unwrap_or(Value::Null);
         self.values.extend(self.tags.iter().chain(&self.fields).map(value));
         let (tags, fields) = self.values.split_at(self.tags.len());
-        let mut pending = self.pending.borrow_mut();
-        pending.enter(self.command, self.subtransaction);
-        let pushed = pending.spool.push(time, tags, fields);
+        let pushed = spool.push(time, tags, fields);
         self.values.clear();
         pushed.or_raise();
     }
@@ -93,11 +97,23 @@ unsafe fn acting_user(estate: *mut EState, target: *mut ResultRelInfo) -> pg_sys
     pg_sys::ExecGetResultRelCheckAsUser(target, estate)
 }
 
+unsafe fn begin(state: &ModifyTableState, target: *mut ResultRelInfo, is_edit: bool) {
+    let (estate, command) = (state.ps.state, pg_sys::GetCurrentCommandId(true));
+    let shape = Shape::load((*(*target).ri_RelationDesc).rd_id, acting_user(estate, target));
+    let pending = transaction::start_writing(&shape);
+    transaction::catch_up(&pending, command);
+    let sources = Sources::new(&shape, &mut pending.borrow_mut().spool);
+    let editor = is_edit.then(|| Editor::new(state, &*target, shape, &mut pending.borrow_mut()));
+    let writing = Writing { pending, editor, sources, command, subtransaction: pg_sys::GetCurrentSubTransactionId() };
+    (*target).ri_FdwState = PgMemoryContexts::For((*estate).es_query_cxt).leak_and_drop_on_delete(writing).cast();
+}
+
 #[pg_guard]
 pub unsafe extern "C-unwind" fn begin_copy(state: *mut ModifyTableState, target: *mut ResultRelInfo) {
-    let estate = (*state).ps.state;
-    (*target).ri_FdwState =
-        PgMemoryContexts::For((*estate).es_query_cxt).leak_and_drop_on_delete(Inserter::new(estate, target)).cast();
+    // An UPDATE can move rows into a partition that it also changes.
+    if (*target).ri_FdwState.is_null() {
+        begin(&*state, target, false);
+    }
 }
 
 #[pg_guard]
@@ -109,12 +125,19 @@ pub unsafe extern "C-unwind" fn begin_modify(
     flags: i32,
 ) {
     if flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32 == 0 {
-        begin_copy(state, target);
+        begin(&*state, target, (*state).operation != CmdType::CMD_INSERT);
     }
 }
 
 unsafe extern "C-unwind" {
     fn ExecConstraints(target: *mut ResultRelInfo, slot: *mut TupleTableSlot, estate: *mut EState);
+}
+
+/// PostgreSQL leaves a foreign table's constraints to the other side, which here cannot see the row.
+pub unsafe fn check_constraints(estate: *mut EState, target: *mut ResultRelInfo, slot: *mut TupleTableSlot) {
+    if !(*(*(*target).ri_RelationDesc).rd_att).constr.is_null() {
+        ExecConstraints(target, slot, estate);
+    }
 }
 
 /// It has no guard, so that a violation keeps the names of its table and constraint.
@@ -124,23 +147,34 @@ pub unsafe extern "C-unwind" fn insert(
     slot: *mut TupleTableSlot,
     _plan_slot: *mut TupleTableSlot,
 ) -> *mut TupleTableSlot {
-    // PostgreSQL leaves a foreign table's constraints to the other side, which here cannot see the row.
-    if !(*(*(*target).ri_RelationDesc).rd_att).constr.is_null() {
-        ExecConstraints(target, slot, estate);
-    }
+    check_constraints(estate, target, slot);
     spool(estate, target, slot);
     slot
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn spool(estate: *mut EState, target: *mut ResultRelInfo, slot: *mut TupleTableSlot) {
+/// Makes all of a slot's values readable.
+#[inline]
+pub unsafe fn deform(slot: *mut TupleTableSlot) {
     let width = (*(*slot).tts_tupleDescriptor).natts;
     if i32::from((*slot).tts_nvalid) < width {
         pg_sys::slot_getsomeattrs_int(slot, width);
     }
+}
+
+/// What `work` pallocs is freed before the next row.
+#[inline]
+pub unsafe fn per_row(estate: *mut EState, work: impl FnOnce()) {
     let per_row = (*estate).es_per_tuple_exprcontext;
     let per_row = if per_row.is_null() { pg_sys::MakePerTupleExprContext(estate) } else { per_row };
     let outer = pg_sys::MemoryContextSwitchTo((*per_row).ecxt_per_tuple_memory);
-    (*(*target).ri_FdwState.cast::<Inserter>()).insert(&*slot);
+    work();
     pg_sys::MemoryContextSwitchTo(outer);
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn spool(estate: *mut EState, target: *mut ResultRelInfo, slot: *mut TupleTableSlot) {
+    let writing = &mut *(*target).ri_FdwState.cast::<Writing>();
+    let mut pending = writing.pending.borrow_mut();
+    pending.enter(writing.command, writing.subtransaction);
+    per_row(estate, || writing.sources.push(slot, &mut pending.spool));
 }

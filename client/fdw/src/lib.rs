@@ -20,6 +20,7 @@ mod ddl;
 mod error;
 mod exec;
 mod insert;
+mod modify;
 mod options;
 mod pg;
 mod plan;
@@ -67,6 +68,16 @@ fn handler() -> PgBox<pg_sys::FdwRoutine> {
     routine.BeginForeignModify = Some(insert::begin_modify);
     routine.BeginForeignInsert = Some(insert::begin_copy);
     routine.ExecForeignInsert = Some(insert::insert);
+    routine.AddForeignUpdateTargets = Some(modify::add_targets);
+    routine.ExecForeignUpdate = Some(modify::update);
+    routine.ExecForeignDelete = Some(modify::delete);
+    routine.EndForeignModify = Some(modify::end);
+    routine.ExecForeignTruncate = Some(modify::truncate);
+    routine.PlanDirectModify = Some(plan::plan_deletion);
+    routine.BeginDirectModify = Some(exec::begin);
+    routine.IterateDirectModify = Some(exec::iterate);
+    routine.EndDirectModify = Some(exec::end);
+    routine.ExplainDirectModify = Some(exec::explain);
     routine.ImportForeignSchema = Some(ddl::import_schema);
     routine.into_pg_boxed()
 }

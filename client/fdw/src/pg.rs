@@ -17,7 +17,7 @@ tagged! {
     ColumnDef = T_ColumnDef, CommentStmt = T_CommentStmt, Const = T_Const, Constraint = T_Constraint, CopyStmt = T_CopyStmt,
     CreateForeignTableStmt = T_CreateForeignTableStmt, CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt,
     DropStmt = T_DropStmt, ExplainStmt = T_ExplainStmt, FuncExpr = T_FuncExpr, GroupingFunc = T_GroupingFunc, List = T_List,
-    MinMaxAggPath = T_MinMaxAggPath,
+    ForeignScan = T_ForeignScan, MinMaxAggPath = T_MinMaxAggPath,
     NamedArgExpr = T_NamedArgExpr, NullTest = T_NullTest, OpExpr = T_OpExpr, PlaceHolderVar = T_PlaceHolderVar, Query = T_Query,
     Param = T_Param, RenameStmt = T_RenameStmt, Var = T_Var,
 }

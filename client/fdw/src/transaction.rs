@@ -1,9 +1,10 @@
 //! What the current transaction has done to encrypted tables. It reaches the store at pre-commit.
 //!
-//! Rows wait in a spool, which bounds their memory and lets the transaction's own scans see them.
+//! Rows and changes wait in a spool, which bounds their memory and lets the transaction's own scans see them.
 //! No lock is held in the store meanwhile, and rolling back needs no network.
 
 use crate::error::{self, OrRaise, report};
+use crate::modify::OpenEdit;
 use crate::remote::{DEADLINE, Remote};
 use crate::shape::{Declared, Shape};
 use pgrx::pg_sys::{self, CommandId, Oid, SubTransactionId, SubXactEvent, XactEvent};
@@ -29,6 +30,8 @@ pub struct Pending {
     pub spool: Spool,
     /// Where in the spool each command's rows begin.
     commands: Vec<(CommandId, SubTransactionId, Mark)>,
+    /// Of the statements that are running.
+    pub edits: Vec<Rc<RefCell<OpenEdit>>>,
 }
 
 impl Pending {
@@ -99,6 +102,15 @@ pub fn pending(relation: Oid, remote: &Rc<Remote>) -> Option<Rc<RefCell<Pending>
     })
 }
 
+/// Lets a trigger's or a function's `command` see what the statements around it have changed so far.
+pub fn catch_up(pending: &RefCell<Pending>, command: CommandId) {
+    // It is in use while a filter on tags runs, and then the scan that has it has caught up.
+    let Ok(mut pending) = pending.try_borrow_mut() else { return };
+    for edit in pending.edits.clone().iter().filter(|edit| edit.borrow().command < command) {
+        edit.borrow_mut().apply(&mut pending);
+    }
+}
+
 pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
     pending(relation, remote).map(|pending| pending.borrow().spool.columns().cloned().collect()).unwrap_or_default()
 }
@@ -106,8 +118,13 @@ pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
 pub fn start_writing(shape: &Shape) -> Rc<RefCell<Pending>> {
     let (relation, remote) = (shape.relation, &shape.remote);
     pending(relation, remote).unwrap_or_else(|| {
-        let pending =
-            Pending { relation, remote: remote.clone(), spool: Spool::new(&[]).or_raise(), commands: Vec::new() };
+        let pending = Pending {
+            relation,
+            remote: remote.clone(),
+            spool: Spool::new(&[]).or_raise(),
+            commands: Vec::new(),
+            edits: Vec::new(),
+        };
         let pending = Rc::new(RefCell::new(pending));
         TRANSACTION
             .with_borrow_mut(|transaction| transaction.pending.push((relation, remote.clone(), pending.clone())));
@@ -240,6 +257,7 @@ unsafe extern "C-unwind" fn on_subtransaction(
         for (.., pending) in &transaction.pending {
             // It is in use if a filter on tags catches an error, and then it has no rows to undo.
             let Ok(mut pending) = pending.try_borrow_mut() else { continue };
+            pending.edits.retain(|edit| edit.borrow().subtransaction < aborted);
             let kept = pending
                 .commands
                 .iter()

@@ -106,6 +106,22 @@ impl Codec {
         }
     }
 
+    /// Stored text as it is after PostgreSQL has parsed and printed it, if this type does that.
+    pub fn reprinted(&self, text: &str) -> Option<String> {
+        let (_, output, _) = self.functions?;
+        // SAFETY: the datum comes from the type's own input function, and what is palloc'd is not used afterwards.
+        unsafe {
+            let sizes = (0, pg_sys::ALLOCSET_SMALL_INITSIZE as usize, pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize);
+            let (outer, name) = (pg_sys::CurrentMemoryContext, c"reprinting".as_ptr());
+            let scratch = pg_sys::AllocSetContextCreateInternal(outer, name, sizes.0, sizes.1, sizes.2);
+            pg_sys::MemoryContextSwitchTo(scratch);
+            let printed = self.text_datum(text).map(|datum| pg::text(pg_sys::OidOutputFunctionCall(output, datum)));
+            pg_sys::MemoryContextSwitchTo(outer);
+            pg_sys::MemoryContextDelete(scratch);
+            printed
+        }
+    }
+
     fn text_datum(&self, text: &str) -> Option<Datum> {
         match self.functions {
             // SAFETY: this is the type's own input function, which checks the text.

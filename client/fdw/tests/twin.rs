@@ -168,6 +168,14 @@ impl Twin {
             .join("\n")
     }
 
+    /// The most memory that this session's backend has had, where that can be told.
+    pub fn peak_kilobytes(&mut self) -> Option<usize> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.text("SELECT pg_backend_pid()")));
+        let status = status.inspect_err(|_| skipped("measuring a backend's memory needs /proc")).ok()?;
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+        Some(peak.unwrap().parse().unwrap())
+    }
+
     /// A figure of EXPLAIN ANALYZE.
     pub fn count(&mut self, sql: &str, label: &str) -> u64 {
         let plan = self.explain("ANALYZE", sql);

@@ -15,13 +15,13 @@ const READS: [&str; 5] = [
 ];
 
 /// Inserts rows with these numbers, each at a time of its own.
-fn insert(host: &str, from: u32, to: u32) -> String {
+pub fn insert(host: &str, from: u32, to: u32) -> String {
     format!(
         "INSERT INTO t SELECT timestamptz '2025-01-01Z' + n * interval '5 min', '{host}', n FROM generate_series({from}, {to}) n"
     )
 }
 
-fn rows(twin: &mut Twin) -> usize {
+pub fn rows(twin: &mut Twin) -> usize {
     READS.map(|sql| twin.agree(sql))[0]
 }
 
@@ -128,9 +128,8 @@ fn constraints_defaults_and_every_type_hold() {
     let mut copy = twin.sql.copy_in("COPY t (time, id, x) FROM STDIN (FORMAT csv)").unwrap();
     copy.write_all(b"2025-01-01,1,6\n2025-01-01,1,7\n").unwrap();
     assert_fails(copy.finish(), "23514", "t_x_check");
-    for change in ["UPDATE t SET x = 1", "DELETE FROM t", "TRUNCATE t"] {
-        twin.refuses(change, "0A000", "foreign table \"t\"");
-    }
+    assert_eq!(twin.sql.execute("UPDATE t SET id = id", &[]).unwrap(), 4);
+    assert_eq!(twin.agree("SELECT t::text FROM t WHERE x IS DISTINCT FROM 2"), 3);
     assert_eq!(twin.text("SELECT count(*) FROM t"), "4");
 }
 
@@ -198,11 +197,8 @@ fn a_large_copy_and_its_scan_need_less_memory_than_their_rows() {
     let totals = twin.text("SELECT sum(n + 0) || ' ' || sum(octet_length(note)) FROM t");
     assert_eq!(totals, format!("{} {}", ROWS * (ROWS - 1) / 2, ROWS * 1000));
 
-    let Ok(status) = std::fs::read_to_string(format!("/proc/{}/status", twin.text("SELECT pg_backend_pid()"))) else {
-        return crate::twin::skipped("measuring a backend's memory needs /proc");
-    };
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
-    assert!(peak.parse::<usize>().unwrap() < ROWS / 2, "{peak} kB");
+    let Some(peak) = twin.peak_kilobytes() else { return };
+    assert!(peak < ROWS / 2, "{peak} kB");
 }
 
 #[test]

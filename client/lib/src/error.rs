@@ -20,8 +20,10 @@ pub enum ErrorKind {
     NotFound,
     /// A table, column or identity of this name exists.
     AlreadyExists,
-    /// A row has the stream and time of a stored row, and other values.
+    /// A row has the stream and time of a stored row, and other values; or one to be changed is not there.
     Conflict,
+    /// Another writer changed what a change had read. Nothing was written: read again, and try again.
+    Concurrent,
     /// It would reveal more than it says. The detail explains, and the call can be confirmed.
     Unconfirmed,
     /// A member of a cohort has not published a bucket.

@@ -26,6 +26,7 @@
 //! | find, create and drop tables | [`Client`] |
 //! | write many rows at once | [`Spool`], [`Table::write`] |
 //! | write rows as they come | [`Table::live_writer`] |
+//! | delete or change rows | [`Table::delete`], [`Edit`], [`Snapshot::deletion`] |
 //! | compute statistics | [`Query`], [`Table::query`] |
 //! | read points | [`Table::scan`] |
 //! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
@@ -86,6 +87,7 @@ pub use timecrypt_core::ids::StreamId;
 pub use write::envelopes::Closing;
 pub use write::existing::Existing;
 pub use write::live::{LiveOptions, LiveWriter};
+pub use write::removal::{Deletion, Edit};
 pub use write::spool::{Mark, Spool, SpoolStream};
 pub use write::upkeep::{Compacted, Due};
 pub use write::writer::{WriteOptions, Written};

@@ -1,6 +1,7 @@
 //! The commands, one in each file.
 
 mod decrypt;
+mod delete;
 mod export;
 mod gateway;
 mod import;
@@ -34,6 +35,8 @@ pub enum Command {
     Query(query::Query),
     /// Print a table's rows
     Export(export::Export),
+    /// Delete a range of time, some streams or all rows
+    Delete(delete::Delete),
     /// Replace the digests in the output of `psql --csv` with verified statistics
     Decrypt(decrypt::Decrypt),
     /// Compact small writes and refresh rollups
@@ -53,6 +56,7 @@ impl Command {
             Self::Import(command) => command.run(context),
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
+            Self::Delete(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
             Self::Gateway(command) => command.run(context),

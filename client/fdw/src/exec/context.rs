@@ -193,11 +193,12 @@ impl Context {
             let times = self.briefly(|| self.times(bound, must_be_exact));
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }
+        let command = (*(*(*self.node).ss.ps.state).es_snapshot).curcid;
         let pending = transaction::pending(self.shape.relation, &self.shape.remote);
+        pending.iter().for_each(|pending| transaction::catch_up(pending, command));
         let pending = pending.as_ref().map(|pending| pending.borrow());
         if let Some(pending) = &pending {
-            selection = selection
-                .with_pending(&pending.spool, pending.visible_at((*(*(*self.node).ss.ps.state).es_snapshot).curcid));
+            selection = selection.with_pending(&pending.spool, pending.visible_at(command));
         }
         self.slot.clear();
         self.slot.set_all_null();
@@ -205,5 +206,14 @@ impl Context {
         self.slot.clear();
         self.slot.set_all_null();
         self.shape.remote.check(result)
+    }
+
+    /// Deletes what the plan selects.
+    pub unsafe fn delete(&self, is_counted: bool) {
+        let tags: Vec<_> = self.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
+        let deletion = self.select(&tags, true, |snapshot, selection| snapshot.deletion(&self.shape.table, &selection));
+        let estate = (*self.node).ss.ps.state;
+        let rows = crate::modify::delete_range(&self.shape, deletion, (*estate).es_output_cid);
+        (*estate).es_processed += if is_counted { rows } else { 0 };
     }
 }

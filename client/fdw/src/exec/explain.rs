@@ -49,6 +49,7 @@ pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState
             say("Early Filter", prefilters.iter().map(comparison).collect(), " AND ");
             say("Aggregate Not Pushed Down", refusal.iter().cloned().collect(), "");
         }
+        Work::Delete { .. } => say("Deletes", vec!["a range".into()], ""),
         Work::Aggregate { outputs, .. } => {
             let targets = pg::items::<pg_sys::TargetEntry>(plan.fdw_scan_tlist);
             let shown = |is_wanted: fn(&Output) -> bool| {

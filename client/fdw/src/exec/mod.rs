@@ -23,6 +23,7 @@ use timecrypt::ReadCounts;
 enum Running {
     Rows(Box<RowScan>),
     Groups(Groups),
+    Deleted,
 }
 
 struct Execution {
@@ -42,6 +43,10 @@ impl Execution {
                 Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters, self.memory)))
             }
             Work::Aggregate { outputs, required } => Running::Groups(Groups::start(&self.context, outputs, *required)),
+            Work::Delete { is_counted } => {
+                self.context.delete(*is_counted);
+                Running::Deleted
+            }
         }
     }
 
@@ -50,7 +55,7 @@ impl Execution {
         match &self.running {
             Some(Running::Rows(rows)) => read += rows.scan.read(),
             Some(Running::Groups(groups)) => read += groups.read,
-            None => {}
+            Some(Running::Deleted) | None => {}
         }
         read
     }
@@ -86,7 +91,7 @@ pub unsafe extern "C-unwind" fn iterate(node: *mut ForeignScanState) -> *mut Tup
         match &mut execution.running {
             Some(Running::Rows(rows)) => rows.next(&execution.context),
             Some(Running::Groups(groups)) => groups.next(&execution.context),
-            None => {}
+            Some(Running::Deleted) | None => {}
         }
     }
     (*node).ss.ss_ScanTupleSlot
@@ -111,7 +116,7 @@ pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain(node: *mut ForeignScanState, state: *mut ExplainState) {
     explain::plan(plan(node), &Recipe::from_list(plan(node).fdw_private), state);
-    if let Some(execution) = execution(node).filter(|_| (*state).analyze) {
+    if let Some(execution) = execution(node).filter(|_| (*state).analyze && plan(node).resultRelation == 0) {
         explain::counts(execution.read(), state);
     }
 }

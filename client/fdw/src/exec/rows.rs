@@ -24,6 +24,8 @@ pub struct RowScan {
     datums: Vec<Option<Datum>>,
     /// Holds those datums. The caller resets it when this is dropped.
     memory: pg_sys::MemoryContext,
+    /// How many rows it has returned. A rescan gives them in the same order.
+    returned: u64,
 }
 
 impl RowScan {
@@ -81,6 +83,7 @@ impl RowScan {
             known: HashMap::new(),
             datums: Vec::new(),
             memory,
+            returned: 0,
         }
     }
 
@@ -126,5 +129,7 @@ impl RowScan {
             slot.set(*index, codec.datum(&row.field(field)));
         }
         slot.store();
+        (*slot.0).tts_tid = crate::modify::row_pointer(self.returned);
+        self.returned += 1;
     }
 }

@@ -2,9 +2,12 @@
 
 mod aggregate;
 mod bucket;
+mod direct;
 mod edges;
 mod filters;
 pub mod recipe;
+
+pub use direct::plan_deletion;
 
 use crate::pg;
 use crate::shape::Shape;

@@ -100,6 +100,11 @@ pub enum Work {
         /// With GROUP BY, a group exists only if this column has a value in it.
         required: Option<AttrNumber>,
     },
+    /// Deletes all that the bounds and the filters on tags select.
+    Delete {
+        /// Whether its rows are those that the statement reports.
+        is_counted: bool,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

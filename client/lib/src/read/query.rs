@@ -62,8 +62,8 @@ impl<'a> Query<'a> {
         let (rows, notes) = self.selection.resolve(table, session, |session, state, streams| {
             let columns = Columns::new(self, &state.definition)?;
             let needs = columns.needs(self.buckets.as_ref());
-            let (mut legs, mut notes) =
-                Reach::of(&state.directory).legs(table, &streams, &self.selection.range, &needs)?;
+            let (legs, mut notes) = Reach::of(&state.directory).legs(table, &streams, &self.selection.range, &needs)?;
+            let mut legs = self.selection.unmasked(legs, state);
             // The first reply can show that some sums are not close enough. Those buckets are then
             // read from points, with all others again so that the answer is of one moment.
             for attempt in 0..3 {

@@ -114,7 +114,7 @@ impl Cursor {
         order: Order,
     ) -> Result<Self> {
         let mut cursor = selection.resolve(table, session, |session, state, streams| {
-            Self::start(table, session, state, streams, selection.range.clone(), fields, order)
+            Self::start(table, session, state, streams, selection, fields, order)
         })?;
         if let Some((spool, mark)) = selection.pending {
             let columns = cursor.pagers[0].columns.clone();
@@ -137,11 +137,11 @@ impl Cursor {
         session: &mut Session,
         state: &State,
         streams: Vec<Arc<Stream>>,
-        range: Range<Timestamp>,
+        selection: &Selection<'_>,
         fields: &[&str],
         order: Order,
     ) -> Result<Self> {
-        let definition = &state.definition;
+        let (definition, range) = (&state.definition, selection.range.clone());
         let asked =
             fields.iter().map(|name| definition.slot_as(name, false).cloned()).collect::<Result<Vec<Slot>>>()?;
         let mut columns: Vec<Slot> = asked.iter().cloned().chain([definition.time()]).collect();
@@ -151,6 +151,7 @@ impl Cursor {
 
         let needs = Needs { columns: &columns, trees: None, buckets: None };
         let (legs, notes) = Reach::of(&state.directory).legs(table, &streams, &range, &needs)?;
+        let legs = selection.unmasked(legs, state);
         let backward = matches!(order, Order::Descending | Order::Latest);
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
             let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));

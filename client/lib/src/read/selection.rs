@@ -1,5 +1,6 @@
 //! Which rows a query or scan is about.
 
+use super::leg::Leg;
 use super::reach::Reach;
 use crate::data::time::{Timestamp, intersect};
 use crate::data::value::Value;
@@ -8,6 +9,7 @@ use crate::session::Session;
 use crate::table::definition::Column;
 use crate::table::stream::Stream;
 use crate::table::{ATTEMPTS, State, Table};
+use crate::write::masks::unmasked_legs;
 use crate::write::spool::{Mark, Spool};
 use std::ops::Range;
 use std::sync::Arc;
@@ -60,7 +62,7 @@ impl<'a> Selection<'a> {
         Self { filter: Some(filter), ..self }
     }
 
-    /// Also the rows that `spool` got before `mark`, as if they had been written.
+    /// As if the rows, edits and deletions that `spool` got before `mark` had been written.
     #[must_use]
     pub fn with_pending(self, spool: &'a Spool, mark: Mark) -> Self {
         Self { pending: Some((spool, mark)), ..self }
@@ -75,6 +77,11 @@ impl<'a> Selection<'a> {
     pub(crate) fn matches(&self, stream: &Stream) -> bool {
         self.tags.iter().all(|(name, values)| values.contains(stream.tag(name)))
             && self.filter.is_none_or(|filter| filter(stream))
+    }
+
+    /// `legs` without the stored rows that pending changes have taken away.
+    pub(crate) fn unmasked(&self, legs: Vec<Leg>, state: &State) -> Vec<Leg> {
+        unmasked_legs(legs, self.pending, &state.directory.ledger)
     }
 
     /// In the order of their ids.

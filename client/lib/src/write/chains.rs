@@ -72,22 +72,16 @@ impl Chains {
     }
 
     /// Drops what each span has in the range that `tiled` was verified for. Nothing must have been
-    /// appended yet.
+    /// appended yet, and ranges that were dropped before must not overlap it.
     pub fn drop_range(&mut self, tiled: &[Coverage]) {
-        self.head.spans.clear();
-        for coverage in tiled {
-            let span = *coverage.span();
-            let Some(run) = coverage.whole() else {
-                self.head.spans.push(span);
-                continue;
-            };
+        for (coverage, run) in tiled.iter().filter_map(|coverage| Some((coverage, coverage.whole()?))) {
+            let at = self.head.span_of(run).unwrap_or_else(|| unreachable!("a record is dropped once"));
+            let span = self.head.spans[at];
+            let before = (run.first.node.seq > span.first_seq).then_some(Span { last: run.first.previous, ..span });
+            let successor = coverage.successor().filter(|_| run.last.seq < span.last.seq);
+            let after = successor.map(|link| Span { first_seq: link.node.seq, first_window: link.node.window, ..span });
+            self.head.spans.splice(at..=at, before.into_iter().chain(after));
             self.is_changed = true;
-            if run.first.node.seq > span.first_seq {
-                self.head.spans.push(Span { last: run.first.previous, ..span });
-            }
-            if let Some(link) = coverage.successor() {
-                self.head.spans.push(Span { first_seq: link.node.seq, first_window: link.node.window, ..span });
-            }
         }
         self.tips.retain(|tip| self.head.spans.iter().any(|span| span.last == *tip));
     }

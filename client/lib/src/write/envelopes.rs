@@ -7,7 +7,7 @@
 use super::batch::Batch;
 use super::upkeep::{MAX_SPANS, STREAMS_AT_ONCE};
 use crate::crypto::prf::{Label, hash};
-use crate::data::ranges::{Ranges, union};
+use crate::data::ranges::{Ranges, union, without};
 use crate::data::time::{SECOND, Timestamp, hull, intersect};
 use crate::error::Result;
 use crate::home::lock;
@@ -29,7 +29,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{Reader, Writer};
 use timecrypt_core::head::{Head, Sealed, Span};
-use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::ids::{Hash, StreamId, Window};
 
 /// A head joins its closest marks to stay at this many.
 const MAX_MARKS: usize = 64;
@@ -87,7 +87,7 @@ impl Directory {
         (number, self.ledger.resolution(number).clone())
     }
 
-    fn envelopes_of(&self, stream: StreamId) -> &[StreamId] {
+    pub(super) fn envelopes_of(&self, stream: StreamId) -> &[StreamId] {
         self.ledger.listed.get(&stream).map_or(&[], |listed| &listed.envelopes)
     }
 
@@ -119,6 +119,29 @@ impl Batch {
                 chains.is_changed = true;
             }
         }
+    }
+
+    /// Like [`Self::note_change`], where `erased` has no rows left. A bucket that lies wholly in it is
+    /// not incomplete but empty. Gives the windows of such buckets' envelopes, for the caller to drop.
+    pub fn note_removal(
+        &mut self,
+        stream: StreamId,
+        changed: Ranges,
+        erased: &Ranges,
+    ) -> Vec<(StreamId, Range<Window>)> {
+        self.note_change(stream, changed);
+        let (directory, mut windows) = (self.state.directory.clone(), Vec::new());
+        for &envelopes in directory.envelopes_of(stream) {
+            let (cut, chains) = (&directory.resolution_of(envelopes).1.cut, self.chains(envelopes));
+            let (empty, until) = (union(erased.iter().map(|times| cut.within(times))), closed_until(&chains.head));
+            let left = without(&marks(&chains.head), &empty);
+            if left != marks(&chains.head) {
+                set_state(&mut chains.head, until, left);
+                chains.is_changed = true;
+            }
+            windows.extend(empty.iter().map(|times| (envelopes, cut.windows(times))));
+        }
+        windows
     }
 
     /// The streams of which this writer is the sealer, and in which this batch may close a bucket.

@@ -6,6 +6,7 @@ use crate::data::time::Timestamp;
 use crate::data::value::Value;
 use crate::error::{Error, ErrorKind, Result};
 use crate::read::scan::{Cursor, Order};
+use crate::read::selection::Selection;
 use crate::table::stream::Stream;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -65,7 +66,7 @@ impl Comparison {
             &mut batch.session,
             &batch.state,
             vec![stream.clone()],
-            range,
+            &Selection::all().from(range.start).to(range.end),
             &names,
             Order::Ascending,
         )?;

@@ -6,35 +6,59 @@
 
 use super::batch::Batch;
 use super::spool::{Mark, Spool};
+use super::upkeep::{Due, MAX_SPANS};
 use crate::crypto::merkle;
 use crate::data::points::Points;
-use crate::data::time::Timestamp;
+use crate::data::time::{Timestamp, WindowLength};
 use crate::data::value::Value;
-use crate::error::{Error, Result, verify};
+use crate::error::{Result, verify};
 use crate::read::opener::{Event, Wanted};
 use crate::read::pager::{Page, Pager};
+use crate::session::Session;
 use crate::table::definition::{Column, Role};
 use crate::table::log::{SignedBatch, decode_leaves};
 use crate::table::stream::Stream;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use crate::table::{ATTEMPTS, Table};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::ids::{ChainId, StreamId, Window};
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
+use timecrypt_core::link::Run;
 use timecrypt_core::request::{Plan, Request, Source};
 use tokio_postgres::types::Type;
 
-impl Batch {
-    /// Fails unless each record of `page` is in a batch that a writer of its stream has signed.
-    fn check_against_log(&mut self, page: &Page, streams: &[Arc<Stream>]) -> Result<()> {
-        let mut unproven: HashMap<_, _> =
-            page.iter().map(|(stream, record)| (record.leaf, streams[*stream].id)).collect();
-        let (directory, mut signed) = (self.table.state().directory, None);
-        let mut nonces: BTreeSet<Vec<u8>> = page.iter().map(|(_, record)| record.link.node.nonce.0.to_vec()).collect();
-        let call =
-            self.table.call("read_log($1, $2)").bind(Type::BYTEA_ARRAY, nonces.iter().cloned().collect::<Vec<_>>());
+/// The log comes a whole batch at a time, so it pays to check this many records at once.
+const RECORDS_AT_ONCE: usize = 100_000;
+
+/// Records that have been read with their leaves, and not yet found in the log.
+#[derive(Default)]
+pub struct LogCheck {
+    unproven: HashMap<Option<Hash>, StreamId>,
+    nonces: BTreeSet<Vec<u8>>,
+}
+
+impl LogCheck {
+    pub fn add(&mut self, page: &Page, streams: &[Arc<Stream>]) {
+        self.unproven.extend(page.iter().map(|(stream, record)| (record.leaf, streams[*stream].id)));
+        self.nonces.extend(page.iter().map(|(_, record)| record.link.node.nonce.0.to_vec()));
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.unproven.len() >= RECORDS_AT_ONCE
+    }
+
+    /// Fails unless each record is in a batch that a writer of its stream has signed.
+    pub fn settle(&mut self, table: &Table, session: &mut Session) -> Result<()> {
+        let Self { mut unproven, mut nonces } = std::mem::take(self);
+        if unproven.is_empty() {
+            return Ok(());
+        }
+        let (directory, mut signed) = (table.state().directory, None);
+        let call = table.call("read_log($1, $2)").bind(Type::BYTEA_ARRAY, nonces.iter().cloned().collect::<Vec<_>>());
         // The leaves of the current batch that no piece has claimed yet.
         let mut unclaimed = HashSet::new();
-        self.session.query(call, |row| {
+        session.query(call, |row| {
             let leaves = decode_leaves(row.get(3)?)?;
             let root = merkle::Tree::new(leaves).root();
             if let Some(batch) = row.get(2)? {
@@ -54,14 +78,55 @@ impl Batch {
         })?;
         verify(unproven.is_empty(), "A record is not the one that its writer signed.")
     }
+}
 
+/// The windows that `range` covers, and those that it cuts.
+pub fn whole_and_edges(window: WindowLength, range: &Range<Timestamp>) -> (Range<Window>, BTreeSet<Window>) {
+    let (touched, within) = (window.touched(range), window.within(range));
+    let start = if range.start <= Timestamp::STORABLE.start { touched.start } else { within.start };
+    let whole = start..if range.end >= Timestamp::STORABLE.end { touched.end } else { within.end }.max(start);
+    let is_cut = |edge: &Window| touched.contains(edge) && !whole.contains(edge);
+    let edges = [touched.start, touched.end.plus(-1)].into_iter().filter(is_cut).collect();
+    (whole, edges)
+}
+
+/// Calls `visit` for each stream and range with the number of its rows, and with what each span has
+/// of it. Streams with the same range share a round trip. It reads no chunks but those of the tail.
+pub fn count_and_tile(
+    table: &Table,
+    session: &mut Session,
+    wanted: Vec<(StreamId, Range<Window>)>,
+    mut visit: impl FnMut(StreamId, u64, &[Coverage]),
+) -> Result<()> {
+    let (definition, mut by_range) = (table.state().definition, BTreeMap::<_, BTreeSet<StreamId>>::new());
+    for (stream, windows) in wanted {
+        by_range.entry((windows.start, windows.end)).or_default().insert(stream);
+    }
+    let time = [definition.time()];
+    for ((start, end), streams) in by_range {
+        let (mut rows, streams) = (vec![0; streams.len()], Vec::from_iter(streams));
+        let request = Request { plan: Plan::uniform(start..end, Source::Total), ..Request::heads(streams.clone()) };
+        session.read(table, &Wanted::new(request, &time, &[], &time), |at, event| {
+            match event {
+                Event::Moments { moments, .. } => rows[at] += moments.count,
+                Event::Record(record) => rows[at] += record.points(&time, definition.window)?.len() as u64,
+                Event::Tiled(spans) => visit(streams[at], rows[at], spans),
+                Event::Extremes { .. } => {}
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+impl Batch {
     /// Calls `visit` with the checked points of each record that `pager` finds.
     fn for_each_checked(&mut self, mut pager: Pager, mut visit: impl FnMut(usize, Points) -> Result<()>) -> Result<()> {
         pager.with_leaves = true;
         while let Some(page) = pager.next(&mut self.session)? {
-            if !page.is_empty() {
-                self.check_against_log(&page, &pager.streams)?;
-            }
+            let mut log = LogCheck::default();
+            log.add(&page, &pager.streams);
+            log.settle(&self.table, &mut self.session)?;
             for (stream, record) in page {
                 visit(stream, record.points(&self.columns, self.state.definition.window)?)?;
             }
@@ -100,7 +165,7 @@ impl Batch {
     }
 
     /// Deletes a stream's rows in `range`. Nothing must have been appended to it yet. Gives their
-    /// number, and the other rows of the windows at its edges, which the caller must append again.
+    /// number, and the other rows of the windows that it cuts, which the caller must append again.
     pub fn delete(&mut self, stream: StreamId, range: &Range<Timestamp>) -> Result<(u64, [Points; 2])> {
         let (window, listed) = (self.state.definition.window, self.chains(stream).stream.clone());
         let (touched, mut kept) = (
@@ -110,7 +175,7 @@ impl Batch {
         if !self.chains(stream).head.spans.iter().any(|span| span.overlaps(&touched)) {
             return Ok((0, kept));
         }
-        for edge in BTreeSet::from([touched.start, touched.end.plus(-1)]) {
+        for edge in whole_and_edges(window, range).1 {
             let pager = Pager::new(&self.table, self.columns.clone(), vec![listed.clone()], edge..edge.plus(1));
             self.for_each_checked(pager, |_, points| {
                 let deleted = points.rows_in(range);
@@ -120,19 +185,51 @@ impl Batch {
             })?;
         }
         kept.iter_mut().for_each(Points::sort);
-
-        let (time, mut rows, mut tiled) = ([self.state.definition.time()], 0, None);
-        let request = Request { plan: Plan::uniform(touched, Source::Total), ..Request::heads(vec![stream]) };
-        self.session.read(&self.table, &Wanted::new(request, &time, &[], &time), |_, event| {
-            match event {
-                Event::Moments { moments, .. } => rows += moments.count,
-                Event::Record(record) => rows += record.points(&time, window)?.len() as u64,
-                Event::Tiled(spans) => tiled = Some(spans.to_vec()),
-                Event::Extremes { .. } => {}
-            }
-            Ok(())
-        })?;
-        self.chains(stream).drop_range(&tiled.ok_or_else(|| Error::unverified("The head of a stream is missing."))?);
+        let rows = self.drop_windows(vec![(stream, touched)], |_, _| {})?;
         Ok((rows.saturating_sub((kept[0].len() + kept[1].len()) as u64), kept))
+    }
+
+    /// Drops whole windows, tells `dropped` of their records, and gives the number of their rows.
+    /// Nothing must have been appended to those streams yet, and no window may be dropped twice.
+    pub fn drop_windows(
+        &mut self,
+        mut wanted: Vec<(StreamId, Range<Window>)>,
+        mut dropped: impl FnMut(StreamId, &Run),
+    ) -> Result<u64> {
+        wanted.retain(|(stream, windows)| self.chains(*stream).head.spans.iter().any(|span| span.overlaps(windows)));
+        let mut rows = 0;
+        count_and_tile(&self.table, &mut self.session, wanted, |stream, count, tiled| {
+            rows += count;
+            tiled.iter().filter_map(Coverage::whole).for_each(|run| dropped(stream, run));
+            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_range(tiled));
+        })?;
+        Ok(rows)
+    }
+
+    /// The streams that this batch leaves with too many spans, of rows or of envelopes.
+    pub(super) fn crowded_streams(&self) -> Vec<Arc<Stream>> {
+        let crowded = self.locked.streams.values().filter(|chains| chains.head.spans.len() >= MAX_SPANS);
+        crowded.map(|chains| chains.stream.clone()).collect()
+    }
+}
+
+impl Table {
+    /// Compacts streams whose spans a change has split. Doing that first would replace the records
+    /// that the change has read. It is committed by now, so a failure here is left to the next write.
+    pub(super) fn compact_after_change(&self, streams: &[Arc<Stream>]) {
+        let has_compacted = || -> Result<bool> {
+            let mut batch = Batch::begin(self, streams.iter().cloned())?;
+            batch.compact(&batch.due(Due::Overgrown))?;
+            let of_envelopes = batch.locked.streams.iter().filter(|(id, chains)| **id != chains.stream.id);
+            let crowded = of_envelopes.filter(|(_, chains)| chains.head.spans.len() >= MAX_SPANS).map(|(id, _)| *id);
+            crowded.collect::<Vec<_>>().into_iter().try_for_each(|id| batch.rewrite_envelopes(id, false))?;
+            let is_changed = batch.is_changed();
+            batch.commit().map(|()| is_changed)
+        };
+        for _ in 0..ATTEMPTS {
+            if streams.is_empty() || !has_compacted().unwrap_or(false) {
+                break;
+            }
+        }
     }
 }

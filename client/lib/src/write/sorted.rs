@@ -1,6 +1,8 @@
 //! Reads one stream's rows back from a spool in time order, by merging its sorted blocks.
 
+use super::masks::Overlay;
 use super::spill::{Block, SpillFile};
+use super::spool::Mark;
 use crate::data::points::{Points, Series};
 use crate::data::time::{Timestamp, intersect};
 use crate::data::value::Kind;
@@ -23,7 +25,7 @@ pub struct View {
 }
 
 impl View {
-    fn apply(&self, points: &Points) -> Points {
+    fn apply(&self, points: &Points, overlay: &Overlay) -> Points {
         let series = |&(kind, index): &(Kind, Option<usize>)| {
             index.map_or_else(|| Series::of_nulls(kind, points.len()), |index| points.columns[index].clone())
         };
@@ -38,7 +40,8 @@ impl View {
             }
             last.1
         };
-        let visible: Vec<usize> = (0..points.len()).filter(|&row| is_visible(marks[row])).collect();
+        let is_unmasked = |row: usize| Mark(marks[row]) >= overlay.at(points.times()[row]);
+        let visible: Vec<usize> = (0..points.len()).filter(|&row| is_visible(marks[row]) && is_unmasked(row)).collect();
         if visible.len() == points.len() { wanted } else { wanted.pick(&visible) }
     }
 }
@@ -46,6 +49,7 @@ impl View {
 /// Rows in time order, a stretch at a time. Rows of one time are never split.
 pub struct SpoolReader {
     view: Arc<View>,
+    overlay: Overlay,
     /// The next to load is last.
     blocks: Vec<Block>,
     /// The rows that were still in memory, in order, and those of them that have not been returned.
@@ -57,13 +61,19 @@ pub struct SpoolReader {
 }
 
 impl SpoolReader {
-    pub(super) fn new(view: Arc<View>, blocks: &[Block], recent: &Points) -> Self {
-        let mut recent = view.apply(recent);
+    pub(super) fn new(view: Arc<View>, overlay: Overlay, blocks: &[Block], recent: &Points) -> Self {
+        let mut recent = view.apply(recent, &overlay);
         recent.sort();
         let mut blocks = blocks.to_vec();
         blocks.sort_by_key(|block| block.first_time);
         blocks.reverse();
-        Self { carry: recent.emptied(), view, blocks, recent_left: 0..recent.len(), recent, backward: false }
+        Self { carry: recent.emptied(), view, overlay, blocks, recent_left: 0..recent.len(), recent, backward: false }
+    }
+
+    /// Spares it the blocks outside `range`. Some rows outside it may still come.
+    pub fn within(mut self, range: &Range<Timestamp>) -> Self {
+        self.blocks.retain(|block| block.first_time < range.end.0 && range.start.0 <= block.last_time);
+        self
     }
 
     /// Makes the stretches come latest first. Within one, rows stay in order.
@@ -96,7 +106,7 @@ impl SpoolReader {
             while self.carry.len() <= 2 * carried
                 && let (Some(block), Some(file)) = (self.blocks.pop(), &self.view.file)
             {
-                self.carry.append(self.view.apply(&file.read(&block, &self.view.shape)?));
+                self.carry.append(self.view.apply(&file.read(&block, &self.view.shape)?, &self.overlay));
             }
             let settled = self.settled();
             self.carry.sort();

@@ -1,6 +1,7 @@
 //! Rows that wait to be written: any number, in any order, in bounded memory.
 
 use super::doubt::Doubt;
+use super::masks::{Mask, Masks, Overlay};
 use super::sorted::{SpoolReader, View};
 use super::spill::{Block, SpillFile};
 use crate::data::points::{Points, Series};
@@ -8,7 +9,7 @@ use crate::data::time::Timestamp;
 use crate::data::value::{Kind, Value};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
-use crate::table::definition::{Column, Role, Slot};
+use crate::table::definition::{Column, Definition, Role, Slot};
 use crate::table::stream::{Stream, put_tag};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,12 +22,12 @@ const BLOCK_ROWS: usize = 16 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
 
 /// A stream within one [`Spool`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SpoolStream(usize);
 
 /// A moment in the filling of a [`Spool`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark(i64);
+pub struct Mark(pub(super) i64);
 
 impl Mark {
     /// Before any row.
@@ -41,9 +42,21 @@ struct Buffer {
     points: Points,
     blocks: Vec<Block>,
     rows: u64,
+    masks: Vec<(Mark, Mask)>,
 }
 
-/// Rows that wait for [`Table::write`](crate::Table::write).
+impl Buffer {
+    fn is_filled(&self) -> bool {
+        self.rows > 0 || !self.masks.is_empty()
+    }
+
+    fn reader(&self, view: Arc<View>, masks_before: Mark) -> SpoolReader {
+        SpoolReader::new(view, Overlay::new(&self.masks, masks_before), &self.blocks, &self.points)
+    }
+}
+
+/// Rows that wait for [`Table::write`](crate::Table::write), and any [edits](crate::Edit) and
+/// [deletions](crate::Deletion) that are to take effect with them.
 ///
 /// A spool needs no table and no connection. It sorts its rows by stream and time. Past 48 MiB it
 /// keeps them in a temporary file, encrypted.
@@ -62,6 +75,8 @@ pub struct Spool {
     /// Once a mark has been set: the column with each row's mark, and the latest mark.
     marks: Option<(usize, i64)>,
     undone: Vec<Range<i64>>,
+    /// For each mask, in order: its mark and its buffer.
+    masked: Vec<(Mark, usize)>,
     pub(super) doubt: Option<Doubt>,
 }
 
@@ -89,6 +104,7 @@ impl Spool {
             file: None,
             marks: None,
             undone: Vec::new(),
+            masked: Vec::new(),
             doubt: None,
         };
         columns.iter().try_for_each(|column| spool.add_column(column)).map(|()| spool)
@@ -123,10 +139,16 @@ impl Spool {
         self.tags.iter().map(|(_, column)| column).chain(self.fields.iter().map(|(column, ..)| column))
     }
 
+    /// The number of its tags and of its fields. An edit or a deletion can add some.
+    #[inline]
+    pub fn widths(&self) -> (usize, usize) {
+        (self.tags.len(), self.fields.len())
+    }
+
     /// Those of [`Self::columns`] that have had a value.
     pub fn used_columns(&self) -> Vec<Column> {
         let is_used =
-            |name: &str| self.buffers.iter().any(|buffer| buffer.rows > 0 && !buffer.stream.tag(name).is_null());
+            |name: &str| self.buffers.iter().any(|buffer| buffer.is_filled() && !buffer.stream.tag(name).is_null());
         let tags = self.tags.iter().filter(|(name, _)| is_used(name)).map(|(_, column)| column);
         tags.chain(self.fields.iter().filter(|(.., is_used)| *is_used).map(|(column, ..)| column)).cloned().collect()
     }
@@ -165,8 +187,37 @@ impl Spool {
         let tags = named.map(|((name, _), value)| (name.clone(), value.borrowed().into_owned())).collect();
         let stream = Arc::new(Stream { id: StreamId([0; 16]), tags, listed: 0 });
         self.by_tags.insert(self.key.clone(), self.buffers.len());
-        self.buffers.push(Buffer { stream, points: self.shape.clone(), blocks: Vec::new(), rows: 0 });
+        self.buffers.push(Buffer {
+            stream,
+            points: self.shape.clone(),
+            blocks: Vec::new(),
+            rows: 0,
+            masks: Vec::new(),
+        });
         Ok(SpoolStream(self.buffers.len() - 1))
+    }
+
+    /// The stream with the tags of `stream`, if it has one.
+    pub(super) fn find(&self, stream: &Stream) -> Option<SpoolStream> {
+        let (mut key, mut known) = (Vec::new(), 0);
+        for (index, (name, _)) in self.tags.iter().enumerate().filter(|(_, (name, _))| !stream.tag(name).is_null()) {
+            key.put_unsigned(index as u64);
+            put_tag(&mut key, stream.tag(name));
+            known += 1;
+        }
+        self.by_tags.get(&key).filter(|_| known == stream.tags.len()).map(|&index| SpoolStream(index))
+    }
+
+    /// Adds a column of a table, unless it has it.
+    fn adopt(&mut self, slot: &Slot) -> Result<()> {
+        let known = self.columns().find(|column| column.name == slot.column.name).map(|column| slot.expect(column));
+        known.unwrap_or_else(|| self.add_column(&slot.column))
+    }
+
+    /// The stream with the tags of `stream`, whose columns it takes from `definition` if it must.
+    pub(super) fn stream_like(&mut self, stream: &Stream, definition: &Definition) -> Result<SpoolStream> {
+        stream.tags().try_for_each(|(name, _)| self.adopt(definition.slot_as(name, true)?))?;
+        self.stream(&self.tags.iter().map(|(name, _)| stream.tag(name).borrowed()).collect::<Vec<_>>())
     }
 
     /// Adds a row. A row that is refused leaves the spool as it was.
@@ -228,6 +279,55 @@ impl Spool {
         Ok(())
     }
 
+    /// Adds rows whose columns are the first of `slots`. It gains the fields in which they have values.
+    pub(super) fn push_points(&mut self, stream: SpoolStream, slots: &[Slot], points: &Points) -> Result<()> {
+        if self.bytes > MEMORY_BYTES {
+            self.spill()?;
+        }
+        let rows = 0..points.len();
+        let used = slots.iter().zip(&points.columns).skip(1);
+        let used: Vec<_> = used.filter(|(_, series)| series.present(rows.clone()).next().is_some()).collect();
+        used.iter().try_for_each(|(slot, _)| self.adopt(slot))?;
+        let columns = &mut self.buffers[stream.0].points.columns;
+        columns[0].extend(&points.columns[0], rows.clone());
+        for (column, index, is_used) in &mut self.fields {
+            let given = used.iter().find(|(slot, _)| slot.column.name == column.name);
+            match given {
+                Some((_, series)) => columns[*index].extend(series, rows.clone()),
+                None => rows.clone().for_each(|_| columns[*index].push(&Value::Null)),
+            }
+            *is_used |= given.is_some();
+            self.bytes += given.map_or(0, |(_, series)| series.text.len());
+        }
+        if let Some((index, mark)) = self.marks {
+            columns[index].words.extend(rows.clone().map(|_| mark));
+        }
+        self.bytes += 8 * columns.len() * rows.len();
+        self.buffers[stream.0].rows += rows.len() as u64;
+        self.rows += rows.len() as u64;
+        Ok(())
+    }
+
+    pub(super) fn add_mask(&mut self, stream: SpoolStream, mark: Mark, mask: Mask) {
+        self.buffers[stream.0].masks.push((mark, mask));
+        self.masked.push((mark, stream.0));
+    }
+
+    pub(super) fn has_masks(&self) -> bool {
+        !self.masked.is_empty()
+    }
+
+    /// The masks of the stream with the tags of `stream`.
+    pub(super) fn masks(&self, stream: &Stream) -> &Masks {
+        let found = if self.has_masks() { self.find(stream) } else { None };
+        found.map_or(&[], |found| &self.buffers[found.0].masks)
+    }
+
+    /// A number that grows with all that it is given.
+    pub(super) fn size(&self) -> u64 {
+        self.rows + self.masked.len() as u64
+    }
+
     fn spill(&mut self) -> Result<()> {
         let file = match &self.file {
             Some(file) => file,
@@ -255,43 +355,67 @@ impl Spool {
         Mark(latest + 1)
     }
 
-    /// Takes back the rows that were pushed after `mark`.
+    /// Takes back the rows, edits and deletions that came after `mark`.
     pub fn undo(&mut self, mark: Mark) {
+        while let Some((_, buffer)) = self.masked.pop_if(|(made, _)| *made >= mark) {
+            self.buffers[buffer].masks.pop();
+        }
         let now = self.mark();
         self.undone.retain(|earlier| earlier.start < mark.0);
         self.undone.push(mark.0..now.0);
     }
 
-    /// For each stream that has had rows and that `filter` passes, a reader of the rows before
-    /// `mark` with the columns `slots`, time first.
+    /// The rows before `mark`, with the columns `slots`, time first.
+    fn view(&self, slots: &[Slot], mark: Mark) -> Result<View> {
+        let source = |slot: &Slot| match self.fields.iter().find(|(column, ..)| column.name == slot.column.name) {
+            Some((column, index, true)) => slot.expect(column).map(|()| (column.kind, Some(*index))),
+            _ => Ok((slot.column.kind, (slot.column.role == Role::Time).then_some(0))),
+        };
+        Ok(View {
+            file: self.file.clone(),
+            shape: self.shape.clone(),
+            columns: slots.iter().map(source).collect::<Result<_>>()?,
+            marks: self.marks.map(|(index, _)| index),
+            hidden: self.undone.iter().cloned().chain(std::iter::once(mark.0..i64::MAX)).collect(),
+        })
+    }
+
+    /// Reads a stream's rows as they were at `mark`, with the columns `slots`, time first.
+    pub(super) fn reader(&self, stream: SpoolStream, slots: &[Slot], mark: Mark) -> Result<SpoolReader> {
+        Ok(self.buffers[stream.0].reader(Arc::new(self.view(slots, mark)?), mark))
+    }
+
+    /// Reads the rows that a stream was given, without those that a change only carried over.
+    pub(super) fn given(&self, stream: SpoolStream, slots: &[Slot]) -> Result<SpoolReader> {
+        let (buffer, mut view) = (&self.buffers[stream.0], self.view(slots, Mark::END)?);
+        view.hidden.extend(buffer.masks.iter().map(|(mark, _)| mark.0..mark.0 + 1));
+        Ok(buffer.reader(Arc::new(view), Mark::START))
+    }
+
+    /// A [`Self::reader`] for each stream that has had rows or masks and that `filter` passes.
     pub(crate) fn readers(
         &self,
         slots: &[Slot],
         mark: Mark,
         filter: impl Fn(&Stream) -> bool,
     ) -> Result<impl Iterator<Item = (Arc<Stream>, SpoolReader)>> {
-        let source = |slot: &Slot| match self.fields.iter().find(|(column, ..)| column.name == slot.column.name) {
-            Some((column, index, true)) => slot.expect(column).map(|()| (column.kind, Some(*index))),
-            _ => Ok((slot.column.kind, (slot.column.role == Role::Time).then_some(0))),
-        };
-        let view = Arc::new(View {
-            file: self.file.clone(),
-            shape: self.shape.clone(),
-            columns: slots.iter().map(source).collect::<Result<_>>()?,
-            marks: self.marks.map(|(index, _)| index),
-            hidden: self.undone.iter().cloned().chain(std::iter::once(mark.0..i64::MAX)).collect(),
-        });
-        let buffers = self.buffers.iter().filter(move |buffer| buffer.rows > 0 && filter(&buffer.stream));
-        Ok(buffers
-            .map(move |buffer| (buffer.stream.clone(), SpoolReader::new(view.clone(), &buffer.blocks, &buffer.points))))
+        let view = Arc::new(self.view(slots, mark)?);
+        let buffers = self.buffers.iter().filter(move |buffer| buffer.is_filled() && filter(&buffer.stream));
+        Ok(buffers.map(move |buffer| (buffer.stream.clone(), buffer.reader(view.clone(), mark))))
     }
 
-    /// The streams that have had rows, in the order of [`Self::readers`].
-    pub(super) fn filled(&self) -> impl Iterator<Item = (&Arc<Stream>, u64)> {
-        self.buffers.iter().filter(|buffer| buffer.rows > 0).map(|buffer| (&buffer.stream, buffer.rows))
+    /// The streams that have had rows or masks, in the order of [`Self::readers`].
+    pub(super) fn occupied(&self) -> impl Iterator<Item = (SpoolStream, &Arc<Stream>)> {
+        let filled = self.buffers.iter().enumerate().filter(|(_, buffer)| buffer.is_filled());
+        filled.map(|(index, buffer)| (SpoolStream(index), &buffer.stream))
     }
 
-    /// Drops the rows and the streams, and keeps the columns.
+    /// How many rows a stream has been given.
+    pub(super) fn rows_of(&self, stream: SpoolStream) -> u64 {
+        self.buffers[stream.0].rows
+    }
+
+    /// Drops the rows, the changes and the streams, and keeps the columns.
     pub fn clear(&mut self) {
         let columns: Vec<_> = self.columns().cloned().collect();
         if let Ok(empty) = Self::new(&columns) {

@@ -41,7 +41,7 @@ impl Client {
         options: &WriteOptions<'_>,
     ) -> Result<Written> {
         let job = |(table, spool): (Table, Spool)| Ok(Job { streams: table.prepare(&spool)?, table, spool });
-        let mut jobs = writes.into_iter().filter(|(_, spool)| spool.rows() > 0).map(job).collect::<Result<Vec<_>>>()?;
+        let mut jobs = writes.into_iter().filter(|(_, spool)| spool.size() > 0).map(job).collect::<Result<Vec<_>>>()?;
         // Tables, like streams, are locked in the order of their ids.
         jobs.sort_by_key(|job| job.table.id());
         match &mut jobs[..] {
@@ -54,9 +54,11 @@ impl Client {
         }
 
         let (mut session, mut batches) = lock_all(self, &jobs)?;
-        if batches.iter().any(|batch| !batch.due(Due::Overgrown).is_empty()) {
+        let is_overgrown =
+            |(job, batch): (&Job, &Batch)| !job.spool.has_masks() && !batch.due(Due::Overgrown).is_empty();
+        if jobs.iter().zip(&batches).any(is_overgrown) {
             drop((batches, session));
-            for job in &jobs {
+            for job in jobs.iter().filter(|job| !job.spool.has_masks()) {
                 let batch = Batch::begin(&job.table, job.streams.iter().cloned())?;
                 let overgrown = batch.due(Due::Overgrown);
                 batch.commit_compaction(&overgrown)?;
@@ -65,10 +67,16 @@ impl Client {
         }
 
         let (mut written, mut signed, mut closing) = (Written::default(), Vec::new(), Vec::new());
+        // A conflict in one table must be known before another's batch is signed.
+        for (job, batch) in jobs.iter().zip(&mut batches) {
+            batch.session = session;
+            written.deleted += batch.apply_masks(&job.spool, &job.streams)?;
+            session = batch.session.take();
+        }
         for (job, mut batch) in jobs.iter().zip(batches) {
             batch.session = session;
             written += fill(&mut batch, &job.spool, &job.streams, options)?;
-            closing.push(batch.closing_streams());
+            closing.push((batch.closing_streams(), batch.crowded_streams()));
             session = batch.session.take();
             if batch.is_changed() {
                 batch.session = session;
@@ -80,7 +88,12 @@ impl Client {
         session.drain()?;
         session.commit().map_err(|error| in_doubt(format!("The cause: {}.", error.message())))?;
         signed.into_iter().try_for_each(|batch| batch.acknowledged())?;
-        jobs.iter().zip(closing).for_each(|(job, streams)| job.table.seal_after_write(streams));
+        for (job, (closing, crowded)) in jobs.iter().zip(closing) {
+            if job.spool.has_masks() {
+                job.table.compact_after_change(&crowded);
+            }
+            job.table.seal_after_write(closing);
+        }
         Ok(written)
     }
 }

@@ -6,8 +6,9 @@ use super::existing::{Comparison, Existing};
 use super::sorted::SpoolReader;
 use super::spool::{Mark, Spool};
 use super::upkeep::Due;
+use crate::data::points::Points;
 use crate::data::time::{Timestamp, hull};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::table::definition::Column;
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
@@ -58,11 +59,11 @@ impl<'a> WriteOptions<'a> {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Written {
-    /// Rows that were added.
+    /// Rows that were added, with those that an edit or a deletion had to write again.
     pub rows: u64,
     /// Rows that were stored already.
     pub skipped: u64,
-    /// Stored rows that were replaced.
+    /// Stored rows that were replaced, deleted or written again.
     pub deleted: u64,
     /// Streams that the table did not have.
     pub new_streams: u64,
@@ -123,19 +124,19 @@ impl Table {
         self.name_streams(spool).or_else(|_| self.refresh().and_then(|()| self.name_streams(spool)))
     }
 
-    fn name_streams(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
+    pub(super) fn name_streams(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
         let State { directory, definition } = self.state();
         // Without the key of stream ids, there are only those that tokens list.
         let mut listed = HashMap::new();
         for stream in if directory.keys.stream_id(&[]).is_none() { &directory.streams[..] } else { &[] } {
             listed.insert(stream.encode_tags(&definition)?, stream.id);
         }
-        let named = |(stream, _): (&Arc<Stream>, u64)| {
+        let named = |(_, stream): (_, &Arc<Stream>)| {
             let tags = stream.encode_tags(&definition)?;
             let id = directory.keys.stream_id(&tags).or_else(|| listed.get(&tags).copied());
             Ok(Arc::new(Stream { id: id.ok_or_else(|| not_authorised(stream))?, ..Stream::clone(stream) }))
         };
-        spool.filled().map(named).collect()
+        spool.occupied().map(named).collect()
     }
 
     fn try_write(&self, spool: &mut Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
@@ -147,7 +148,7 @@ impl Table {
             return Ok(written);
         }
         let overgrown = batch.due(Due::Overgrown);
-        if !overgrown.is_empty() {
+        if !overgrown.is_empty() && !spool.has_masks() {
             batch.commit_compaction(&overgrown)?;
             batch = Batch::begin(self, streams.iter().cloned())?;
             if let Some(written) = resolve_doubt(spool, &batch)? {
@@ -155,13 +156,18 @@ impl Table {
             }
         }
 
+        let deleted = batch.apply_masks(spool, streams)?;
         let mut written = fill(&mut batch, spool, streams, options)?;
-        let closing = batch.closing_streams();
+        written.deleted += deleted;
+        let (closing, crowded) = (batch.closing_streams(), batch.crowded_streams());
         let Some(mut signed) = batch.sign()? else { return Ok(written) };
         written.new_streams = signed.new_streams;
-        let attempt = Attempt { changes: std::mem::take(&mut signed.changes), rows: spool.rows(), written };
+        let attempt = Attempt { changes: std::mem::take(&mut signed.changes), rows: spool.size(), written };
         spool.doubt.get_or_insert_default().add(attempt);
         signed.commit()?;
+        if spool.has_masks() {
+            self.compact_after_change(&crowded);
+        }
         self.seal_after_write(closing);
         Ok(written)
     }
@@ -169,7 +175,7 @@ impl Table {
 
 /// What an earlier batch of this spool did, if it took effect after all.
 fn resolve_doubt(spool: &mut Spool, batch: &Batch) -> Result<Option<Written>> {
-    let rows = spool.rows();
+    let rows = spool.size();
     let Some(doubt) = &mut spool.doubt else { return Ok(None) };
     match doubt.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref())? {
         Some(attempt) if attempt.rows != rows => {
@@ -189,17 +195,32 @@ fn exact_range(mut reader: SpoolReader) -> Result<Option<Range<Timestamp>>> {
     Ok(range)
 }
 
+fn instants(points: &Points) -> impl Iterator<Item = Range<Timestamp>> + Clone {
+    points.times().iter().map(|&time| Timestamp(time)..Timestamp(time + 1))
+}
+
+/// Appends the spool's rows. Its masks must have been applied.
 pub(super) fn fill(
     batch: &mut Batch,
     spool: &Spool,
     streams: &[Arc<Stream>],
     options: &WriteOptions<'_>,
 ) -> Result<Written> {
+    if spool.has_masks() && options.existing != Existing::Ignore {
+        return Err(Error::usage("a spool with edits or deletions cannot be compared with stored rows"));
+    }
     let (mut written, columns) = (Written::default(), batch.columns.clone());
     let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
     let readers = spool.readers(&columns, Mark::END, |_| true)?;
     let mut times = spool.readers(&columns[..1], Mark::END, |_| true)?;
-    for ((stream, (_, rows)), (_, mut reader)) in streams.iter().zip(spool.filled()).zip(readers) {
+    for ((stream, (own, _)), (_, mut reader)) in streams.iter().zip(spool.occupied()).zip(readers) {
+        let (rows, is_rewritten) = (spool.rows_of(own), !spool.masks(stream).is_empty());
+        if is_rewritten && !batch.state.directory.envelopes_of(stream.id).is_empty() {
+            let mut given = spool.given(own, &columns[..1])?;
+            while let Some(points) = given.next()? {
+                batch.note_change(stream.id, instants(&points));
+            }
+        }
         let mut comparison = Comparison::new(batch, stream, reader.range(), &names, options.existing)?;
         let (mut before, mut after) = (None, None);
         if options.existing == Existing::Replace {
@@ -208,7 +229,8 @@ pub(super) fn fill(
             let (deleted, [earlier, later]) = batch.delete(stream.id, &range)?;
             (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
         }
-        let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace;
+        // Rows that had digests keep them, or readers of statistics would lose sight of them.
+        let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace && !is_rewritten;
         // A record in the tail would show that its stream has few rows.
         let tail = tail && batch.state.definition.chunk_bytes.is_none();
         batch.append_all(stream.id, tail, |batch| {
@@ -221,7 +243,9 @@ pub(super) fn fill(
                 points = comparison.unstored(batch, &points)?;
                 written.skipped += (offered - points.len()) as u64;
             }
-            batch.note_change(stream.id, points.times().iter().map(|&time| Timestamp(time)..Timestamp(time + 1)));
+            if !is_rewritten {
+                batch.note_change(stream.id, instants(&points));
+            }
             written.rows += points.len() as u64;
             options.progress.inspect(|progress| progress(written.rows + written.skipped));
             Ok(Some(points))

@@ -22,7 +22,7 @@ fn chunk_key(twin: &Twin, column: u16, link: &Link) -> [u8; 32] {
     let secret = |(at, _)| PKey::private_key_from_pem(&file.as_bytes()[at..]).unwrap().raw_private_key().unwrap();
     let secrets: Vec<_> = file.match_indices("-----BEGIN").map(secret).collect();
     let owner = blake3::hash(&message("1 owner secret", &[&secrets[0], &secrets[1]])).into();
-    let root = prf(owner, "1 root", &[&twin.table.id(), &[0; 4]]);
+    let root = prf(owner, "1 root", &[&twin.table.id(), &[0; 4], &[0; 16]]);
     let stream = prf(root, "1 stream key", &[&twin.table.streams()[0].id().0]);
     let tree = prf(stream, "1 tree", &[&column.to_le_bytes(), &[0]]);
     let index = link.node.window.0 + (1 << 39);
@@ -48,6 +48,9 @@ fn a_rewrite_does_not_sign_a_forged_chunk() {
     for hide_log in ["", "DELETE FROM $.pieces", "DELETE FROM $.batches"] {
         twin.store_does(hide_log);
         assert_eq!(kind(twin.table.compact(Due::All)), Some(ErrorKind::Unverified));
+        assert_eq!(kind(twin.table.delete(&Filter::all(), minute(1)..minute(9))), Some(ErrorKind::Unverified));
+        let shown = twin.scan(&twin.table, &Selection::all(), Order::Any).unwrap();
+        assert_eq!(kind(twin.edit(&shown, &shown, &mut twin.spool(&[]))), Some(ErrorKind::Unverified));
         assert_eq!(
             kind(twin.table.write_with(&mut twin.spool(&[row("a", 9, 2)]), &replace)),
             Some(ErrorKind::Unverified)

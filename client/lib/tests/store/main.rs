@@ -1,6 +1,7 @@
 //! The library against a real store. Answers are compared with those of a plaintext table.
 
 mod backup;
+mod changes;
 mod commits;
 mod concurrency;
 mod connecting;

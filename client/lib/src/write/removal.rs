@@ -1,0 +1,377 @@
+//! Updating and deleting: reads the rows that go and those beside them, and notes the outcome in a spool.
+
+use super::batch::{Batch, not_authorised};
+use super::doubt::in_doubt;
+use super::masks::{Mask, unmasked};
+use super::rewrite::{LogCheck, count_and_tile, whole_and_edges};
+use super::sieve::{Queue, Shown, Sieve};
+use super::spool::{Mark, Spool, SpoolStream};
+use super::upkeep::STREAMS_AT_ONCE;
+use super::writer::{WriteOptions, fill};
+use crate::data::points::Points;
+use crate::data::ranges::{Ranges, union};
+use crate::data::time::{Timestamp, WindowLength, intersect};
+use crate::error::{Error, ErrorKind, Result};
+use crate::read::pager::{Page, Pager};
+use crate::read::selection::Selection;
+use crate::session::{Session, Snapshot};
+use crate::table::definition::{Column, Definition, Role, Slot};
+use crate::table::filter::Filter;
+use crate::table::stream::Stream;
+use crate::table::{State, Table};
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::ids::{StreamId, Window};
+
+/// Each range that an edit rewrites splits a span. Past this many in a stream, the closest are joined.
+const MAX_RANGES: usize = 16;
+
+/// Rows to take out of a table, and rows to put in their place.
+pub struct Edit {
+    /// The rows that go, with all of the table's columns. Each takes one row that is the same bit for bit.
+    pub old: Spool,
+    /// The rows that come, at any time and in any stream.
+    pub new: Spool,
+}
+
+/// All rows of some streams in a range of time, as [`Snapshot::deletion`] found them.
+pub struct Deletion {
+    snapshot: Snapshot,
+    table: Table,
+    stored: Vec<Arc<Stream>>,
+    pending: Vec<Arc<Stream>>,
+    range: Range<Timestamp>,
+}
+
+/// One change, on its way into a spool.
+struct Removal<'a> {
+    table: &'a Table,
+    session: &'a mut Session,
+    state: State,
+    spool: &'a mut Spool,
+    mark: Mark,
+    /// The table's, with the columns that only pending rows have as drafts.
+    definition: Definition,
+    /// The columns of stored records, and then the fields that are drafts.
+    slots: Vec<Slot>,
+    log: LogCheck,
+}
+
+/// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges.
+fn windows_around(changed: &Ranges, window: WindowLength) -> Ranges {
+    let ranges = union(changed.iter().map(|times| window.times(&window.touched(times))));
+    let mut gaps: Vec<_> = ranges.windows(2).map(|pair| pair[0].end..pair[1].start).collect();
+    gaps.sort_by_key(|gap| gap.end.0 - gap.start.0);
+    gaps.truncate(ranges.len().saturating_sub(MAX_RANGES));
+    union(ranges.into_iter().chain(gaps))
+}
+
+impl Removal<'_> {
+    /// Unless `work` succeeds, the spool stays as it was.
+    fn run<T>(
+        (table, state, session): (&Table, State, &mut Session),
+        spool: &mut Spool,
+        more_columns: &[Column],
+        work: impl FnOnce(&mut Removal<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let definition = state.definition.with(&spool.used_columns(), true)?.with(more_columns, true)?;
+        let drafts = definition.slots.iter().filter(|slot| slot.is_draft() && slot.column.role == Role::Field);
+        let (slots, mark) = (definition.stored().into_iter().chain(drafts.cloned()).collect(), spool.mark());
+        let mut removal = Removal { table, session, state, spool, mark, definition, slots, log: LogCheck::default() };
+        let result = work(&mut removal).and_then(|done| removal.log.settle(table, removal.session).map(|()| done));
+        if result.is_ok() {
+            spool.mark();
+        } else {
+            spool.undo(mark);
+        }
+        result
+    }
+
+    fn check_authorised<'s>(&self, streams: impl IntoIterator<Item = &'s Arc<Stream>>) -> Result<()> {
+        if !self.table.is_stored() {
+            return Ok(());
+        }
+        let (ledger, signer) = (&self.state.directory.ledger, self.state.directory.signer()?);
+        let refused = streams.into_iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX));
+        refused.map_or(Ok(()), |stream| Err(not_authorised(stream)))
+    }
+
+    fn target(&mut self, stream: &Stream) -> Result<SpoolStream> {
+        self.spool.stream_like(stream, &self.definition)
+    }
+
+    fn pager(&self, streams: &[Arc<Stream>], times: &Range<Timestamp>) -> Pager {
+        let windows = self.definition.window.touched(times);
+        let mut pager = Pager::new(self.table, self.definition.stored(), streams.to_vec(), windows);
+        pager.with_leaves = true;
+        pager
+    }
+
+    /// Its records are checked against the log before the change counts.
+    fn next_page(&mut self, pager: &mut Pager) -> Result<Option<Page>> {
+        let Some(page) = pager.next(self.session)? else { return Ok(None) };
+        self.log.add(&page, &pager.streams);
+        if self.log.is_full() {
+            self.log.settle(self.table, self.session)?;
+        }
+        Ok(Some(page))
+    }
+
+    /// Deletes the pending rows of `stream` in `range`, and gives their number.
+    fn delete_pending(&mut self, stream: &Stream, range: &Range<Timestamp>) -> Result<u64> {
+        let (target, mut rows) = (self.target(stream)?, 0);
+        let mut reader = self.spool.reader(target, &self.slots[..1], self.mark)?.within(range);
+        while let Some(points) = reader.next()? {
+            rows += points.rows_in(range).len() as u64;
+        }
+        if rows > 0 {
+            let (pending, changed) = (vec![range.clone()], vec![range.clone()]);
+            let mask = Mask { pending, changed, erased: Some(range.clone()), ..Mask::default() };
+            self.spool.add_mask(target, self.mark, mask);
+        }
+        Ok(rows)
+    }
+
+    /// Deletes the stored rows in `range`, and gives their number. `streams` are in the order of their ids.
+    fn delete_stored(&mut self, streams: &[Arc<Stream>], range: &Range<Timestamp>) -> Result<u64> {
+        self.check_authorised(streams)?;
+        let (window, mut found) = (self.definition.window, HashMap::<StreamId, (u64, Mask)>::new());
+        let ((whole, edges), mut wanted) = (whole_and_edges(window, range), Vec::new());
+        for stream in streams {
+            let stored = unmasked(&window.times(&whole), self.spool.masks(stream), self.mark);
+            wanted.extend(stored.iter().map(|times| (stream.id, window.touched(times))));
+            found.insert(stream.id, (0, Mask { stored, erased: Some(range.clone()), ..Mask::default() }));
+        }
+        count_and_tile(self.table, self.session, wanted, |stream, count, tiled| {
+            let (rows, mask) = found.entry(stream).or_default();
+            *rows += count;
+            tiled.iter().filter_map(Coverage::whole).for_each(|run| mask.seen.add(run));
+        })?;
+        for edge in edges {
+            self.delete_from_window(streams, edge, range, &mut found)?;
+        }
+
+        let mut deleted = 0;
+        for stream in streams {
+            let (rows, mut mask) = found.remove(&stream.id).unwrap_or_default();
+            // Envelopes can outlast their rows.
+            if rows > 0 || !self.state.directory.envelopes_of(stream.id).is_empty() {
+                mask.changed.extend((rows > 0).then(|| range.clone()));
+                let target = self.target(stream)?;
+                self.spool.add_mask(target, self.mark, mask);
+            }
+            deleted += rows;
+        }
+        Ok(deleted)
+    }
+
+    /// Rewrites the window `edge` of each stream that has rows there in `range`.
+    fn delete_from_window(
+        &mut self,
+        streams: &[Arc<Stream>],
+        edge: Window,
+        range: &Range<Timestamp>,
+        found: &mut HashMap<StreamId, (u64, Mask)>,
+    ) -> Result<()> {
+        let (window, mut streams) = (self.definition.window, streams.to_vec());
+        let times = window.times(&(edge..edge.plus(1)));
+        streams.retain(|stream| !unmasked(&times, self.spool.masks(stream), self.mark).is_empty());
+        for streams in streams.chunks(STREAMS_AT_ONCE) {
+            let mut pager = self.pager(streams, &times);
+            while let Some(page) = self.next_page(&mut pager)? {
+                for records in page.chunk_by(|a, b| a.0 == b.0) {
+                    let (stream, mut doomed) = (&streams[records[0].0], 0);
+                    for (_, record) in records {
+                        doomed += record.points(&pager.columns[..1], window)?.rows_in(range).len() as u64;
+                    }
+                    if doomed == 0 {
+                        continue;
+                    }
+                    let (target, (rows, mask)) = (self.target(stream)?, found.entry(stream.id).or_default());
+                    *rows += doomed;
+                    mask.stored.push(times.clone());
+                    for (_, record) in records {
+                        let mut points = record.points(&pager.columns, window)?;
+                        points.take(points.rows_in(range));
+                        self.spool.push_points(target, &self.slots, &points)?;
+                        mask.seen.add(&record.link.into());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the rows that `old` has in `stream`. `stored` is that stream in the directory.
+    fn remove_rows(
+        &mut self,
+        old: &Spool,
+        (source, stream): (SpoolStream, &Stream),
+        stored: Option<&Arc<Stream>>,
+        shown: Shown<'_>,
+    ) -> Result<()> {
+        let (window, mut mask) = (self.definition.window, Mask::default());
+        let mut times = old.reader(source, &self.slots[..1], Mark::END)?;
+        while let Some(points) = times.next()? {
+            for time in points.times().iter().map(|&time| Timestamp(time)) {
+                let next = Timestamp(time.0 + 1);
+                match mask.changed.last_mut() {
+                    Some(last) if window.window(time) <= window.touched(last).end => last.end = next,
+                    _ => mask.changed.push(time..next),
+                }
+            }
+        }
+        mask.pending = windows_around(&mask.changed, window);
+        let (Some(first), Some(last)) = (mask.pending.first(), mask.pending.last()) else { return Ok(()) };
+
+        let (target, slots) = (self.target(stream)?, self.slots.clone());
+        let mut pending = Queue::new(self.spool.reader(target, &slots, self.mark)?.within(&(first.start..last.end)));
+        let mut sieve = Sieve::new(old.reader(source, &slots, Mark::END)?, &slots, shown);
+        let mut keep = |spool: &mut Spool, points: Points| spool.push_points(target, &slots, &sieve.sift(points)?);
+        // Pending and stored rows take turns in time, so that the sieve holds about one window.
+        for range in &mask.pending {
+            while pending.next_before(range.start)?.is_some() {}
+            let visible = stored.map(|stream| (stream, unmasked(range, self.spool.masks(stream), self.mark)));
+            for (stream, times) in visible.iter().flat_map(|(stream, all)| all.iter().map(move |t| (*stream, t))) {
+                let (mut pager, mut has_records) = (self.pager(std::slice::from_ref(stream), times), false);
+                while let Some(page) = self.next_page(&mut pager)? {
+                    for (_, record) in page {
+                        while let Some(points) = pending.next_before(window.start(record.link.node.window))? {
+                            keep(self.spool, points)?;
+                        }
+                        keep(self.spool, record.points(&pager.columns, window)?)?;
+                        mask.seen.add(&record.link.into());
+                        has_records = true;
+                    }
+                }
+                mask.stored.extend(has_records.then(|| times.clone()));
+            }
+            while let Some(points) = pending.next_before(range.end)? {
+                keep(self.spool, points)?;
+            }
+        }
+        sieve.finish(stream)?;
+        self.spool.add_mask(target, self.mark, mask);
+        Ok(())
+    }
+
+    fn edit(&mut self, Edit { old, new }: &Edit, shown: Shown<'_>) -> Result<()> {
+        let lacks = |slot: &&Slot| {
+            slot.column.role != Role::Time && !old.columns().any(|column| column.name == slot.column.name)
+        };
+        if let Some(slot) = self.state.definition.settled().into_iter().find(lacks) {
+            let (table, column) = (self.table.name(), &slot.column.name);
+            return Err(Error::usage(format!("cannot change rows of {table:?} without its column {column:?}"))
+                .with_detail("The store's table has this column, and its values would be lost."));
+        }
+        let stored = self.table.streams().into_iter().filter_map(|stream| Some((old.find(&stream)?, stream)));
+        let stored: BTreeMap<_, _> = stored.collect();
+        self.check_authorised(stored.values())?;
+        for (source, stream) in old.occupied() {
+            self.remove_rows(old, (source, stream), stored.get(&source), shown)?;
+        }
+        self.spool.mark();
+        for (stream, mut reader) in new.readers(&self.slots.clone(), Mark::END, |_| true)? {
+            let target = self.target(&stream)?;
+            while let Some(points) = reader.next()? {
+                self.spool.push_points(target, &self.slots, &points)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Edit {
+    /// An empty edit of rows with these columns.
+    pub fn new(columns: &[Column]) -> Result<Self> {
+        Ok(Self { old: Spool::new(columns)?, new: Spool::new(columns)? })
+    }
+
+    /// Notes this edit in `spool`, and empties it. The old rows must be in `snapshot` or pending in
+    /// `spool`, or it fails with [`ErrorKind::Conflict`]. The table changes once `spool` is written.
+    pub fn apply(&mut self, snapshot: &Snapshot, table: &Table, spool: &mut Spool) -> Result<()> {
+        self.apply_as_shown(snapshot, table, spool, &|_, _| None)
+    }
+
+    /// Like [`Self::apply`], for a caller that has not seen text as it is stored, such as JSON that
+    /// was parsed and printed. Where `shown` gives a field's text another form, old rows may have that.
+    pub fn apply_as_shown(
+        &mut self,
+        snapshot: &Snapshot,
+        table: &Table,
+        spool: &mut Spool,
+        shown: &dyn Fn(&Column, &str) -> Option<String>,
+    ) -> Result<()> {
+        let (session, columns) =
+            (&mut *snapshot.session(), [self.old.used_columns(), self.new.used_columns()].concat());
+        session.heads(table, Vec::new())?;
+        Removal::run((table, table.state(), session), spool, &columns, |removal| removal.edit(self, shown))?;
+        self.old.clear();
+        self.new.clear();
+        Ok(())
+    }
+}
+
+impl Snapshot {
+    /// Prepares to delete all of `selection`, with its pending rows.
+    pub fn deletion(&self, table: &Table, selection: &Selection<'_>) -> Result<Deletion> {
+        let stored = selection.resolve(table, &mut self.session(), |session, _, streams| {
+            session.heads(table, Vec::new()).map(|_| streams)
+        })?;
+        let pending = selection.pending.iter().flat_map(|(spool, _)| spool.occupied());
+        let pending = pending.map(|(_, stream)| stream).filter(|stream| selection.matches(stream)).cloned().collect();
+        Ok(Deletion { snapshot: self.clone(), table: table.clone(), stored, pending, range: selection.range.clone() })
+    }
+}
+
+impl Deletion {
+    /// Notes this deletion in `spool`, and gives the number of its rows. Only windows that the range
+    /// cuts are read. The table changes once `spool` is written.
+    pub fn apply(self, spool: &mut Spool) -> Result<u64> {
+        let Self { snapshot, table, stored, pending, range } = &self;
+        if range.is_empty() {
+            return Ok(0);
+        }
+        Removal::run((table, table.state(), &mut snapshot.session()), spool, &[], |removal| {
+            let rows = pending.iter().map(|stream| removal.delete_pending(stream, range)).sum::<Result<u64>>()?;
+            Ok(rows + removal.delete_stored(stored, range)?)
+        })
+    }
+}
+
+impl Table {
+    /// Deletes the rows of `streams` in `range`, all or none, and gives their number. Envelopes of
+    /// buckets that lie wholly in the range go with them. Only windows that the range cuts are read.
+    ///
+    /// It holds the streams' locks meanwhile, so other writers wait and nothing conflicts.
+    pub fn delete(&self, streams: &Filter, range: Range<Timestamp>) -> Result<u64> {
+        self.refresh()?;
+        self.state().directory.signer()?;
+        let (filter, range) = (streams.checked(&self.state().definition)?, intersect(&range, &Timestamp::STORABLE));
+        let mut streams = self.streams();
+        streams.retain(|stream| filter.matches(stream));
+        streams.sort_unstable_by_key(|stream| stream.id);
+        if streams.is_empty() || range.is_empty() {
+            return Ok(0);
+        }
+
+        let (mut batch, mut spool) = (Batch::begin(self, streams.iter().cloned())?, Spool::new(&[])?);
+        let rows = Removal::run((self, batch.state.clone(), &mut batch.session), &mut spool, &[], |removal| {
+            removal.delete_stored(&streams, &range)
+        })?;
+        let changed = self.name_streams(&spool)?;
+        batch.apply_masks(&spool, &changed)?;
+        fill(&mut batch, &spool, &changed, &WriteOptions::new())?;
+        let crowded = batch.crowded_streams();
+        let Some(signed) = batch.sign()? else { return Ok(rows) };
+        signed.commit().map_err(|error| match error.kind() {
+            ErrorKind::Unverified => error,
+            _ => in_doubt(format!("The cause: {}.", error.message()))
+                .with_hint("The rows are all deleted or all there. Delete them again."),
+        })?;
+        self.compact_after_change(&crowded);
+        Ok(rows)
+    }
+}
