@@ -1,5 +1,7 @@
 //! The flags that choose rows and columns, which several commands share.
 
+use std::ops::Range;
+
 use jiff::tz::TimeZone;
 use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
 
@@ -40,11 +42,23 @@ pub struct Streams {
 }
 
 impl Filter {
-    pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+    /// Whether no flag narrows it.
+    pub fn is_everything(&self) -> bool {
+        self.times.from.is_none() && self.times.to.is_none() && self.streams.tags.is_empty()
+    }
+
+    pub fn range(&self) -> Result<Range<Timestamp>> {
         let (from, to) = self.times.bounds()?;
-        let range =
-            Selection::all().from(from.unwrap_or(Timestamp::STORABLE.start)).to(to.unwrap_or(Timestamp::STORABLE.end));
-        let streams = self.streams.filter(table)?;
+        Ok(from.unwrap_or(Timestamp::STORABLE.start)..to.unwrap_or(Timestamp::STORABLE.end))
+    }
+
+    pub fn streams(&self, table: &Table) -> Result<timecrypt::Filter> {
+        self.streams.filter(table)
+    }
+
+    pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+        let (range, streams) = (self.range()?, self.streams(table)?);
+        let range = Selection::all().from(range.start).to(range.end);
         Ok(streams.tags().fold(range, |selection, (tag, values)| selection.tag(tag, values.iter().cloned())))
     }
 }

@@ -2,18 +2,17 @@
 
 use super::tiers::Tier;
 use crate::data::time::{hull, intersect};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::read::leg::{Grain, Leg};
-use crate::read::opener::{Event, Wanted};
 use crate::read::totals::slices;
 use crate::table::log::VerifiedHead;
 use crate::table::{State, Table};
 use crate::write::batch::Batch;
+use crate::write::rewrite::count_and_tile;
 use std::ops::Range;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{StreamId, Window};
-use timecrypt_core::request::{Plan, Request, Source};
 
 /// A tier with this many folded spans of one stream is folded anew into one.
 const MAX_FOLDED_SPANS: usize = 4;
@@ -30,19 +29,6 @@ fn due(state: &State, head: &Head, tier: &Tier, rekeys: bool) -> Vec<Span> {
 }
 
 impl Batch {
-    /// What each span of a stream has in `windows`.
-    fn tiling(&mut self, stream: StreamId, windows: Range<Window>) -> Result<Vec<Coverage>> {
-        let (time, mut tiled) = ([self.state.definition.time()], None);
-        let request = Request { plan: Plan::uniform(windows, Source::Total), ..Request::heads(vec![stream]) };
-        self.session.read(&self.table, &Wanted::new(request, &time, &[], &time), |_, event| {
-            if let Event::Tiled(spans) = event {
-                tiled = Some(spans.to_vec());
-            }
-            Ok(())
-        })?;
-        tiled.ok_or_else(|| Error::unverified("The head of a stream is missing."))
-    }
-
     /// Nothing must have been appended to the stream yet.
     fn fold(&mut self, stream: StreamId, tier: &Tier, rekeys: bool) -> Result<()> {
         let (state, source) = (self.state.clone(), self.chains(stream).stream.clone());
@@ -51,16 +37,20 @@ impl Batch {
             |windows: Range<Window>| intersect(&cut.around(&state.definition.window.times(&windows)), &tier.times);
         let Some(spanned) = due.iter().map(Span::windows).reduce(hull) else { return Ok(()) };
         // A span may pass over the tier and have no record in it.
-        let tiled = self.tiling(stream, cut.windows(&around(spanned)))?;
-        let runs = tiled.iter().filter(|coverage| due.contains(coverage.span())).filter_map(Coverage::whole);
-        let Some(times) = runs.map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull).map(around)
-        else {
-            return Ok(());
-        };
+        let (mut occupied, mut records) = (None, 0);
+        count_and_tile(
+            &self.table,
+            &mut self.session,
+            vec![(stream, cut.windows(&around(spanned)))],
+            |_, _, tiled| {
+                let runs = tiled.iter().filter(|coverage| due.contains(coverage.span())).filter_map(Coverage::whole);
+                occupied = runs.map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull);
+            },
+        )?;
+        let Some(times) = occupied.map(around) else { return Ok(()) };
 
-        let tiled = self.tiling(stream, cut.windows(&times))?;
-        self.chains(stream).drop_range(&tiled);
-        for times in slices(&cut, times, tiled.iter().filter_map(Coverage::whole).map(|run| run.records()).sum()) {
+        self.drop_windows(vec![(stream, cut.windows(&times))], |_, run| records += run.records())?;
+        for times in slices(&cut, times, records) {
             let leg = Leg::new(&state.directory.ledger, std::slice::from_ref(&source), times, Grain::Points);
             for (start, tallies) in self.session.totals(&self.table, &state, leg, &cut.buckets)? {
                 self.append_tallies(stream, cut.window(start), tier.width, &tallies)?;

@@ -11,8 +11,8 @@ pub mod tiers;
 
 use crate::data::time::Timestamp;
 use crate::error::Result;
-use crate::table::Table;
-use crate::table::filter::Filter;
+use crate::table::log::VerifiedHead;
+use crate::table::{State, Table};
 use retention::Retention;
 use std::ops::Range;
 use std::time::Duration;
@@ -61,20 +61,14 @@ impl Table {
         // First, so that nothing is folded only to be deleted.
         if let (_, Some(expired)) = self.state().definition.aged(now)? {
             self.check_own("apply its retention")?;
-            self.delete(&Filter::all(), Timestamp::STORABLE.start..expired)?;
+            let has_expired = |state: &State, verified: &VerifiedHead| {
+                verified.head.windows().is_some_and(|windows| state.definition.window.start(windows.start) < expired)
+            };
+            self.for_streams_where(has_expired, |batch, streams| {
+                batch.delete_all(streams, &(Timestamp::STORABLE.start..expired)).map(drop)
+            })?;
         }
         self.change_definition("apply its retention", |definition| definition.aged(now).map(|(aged, _)| aged))?;
         self.fold(false)
-    }
-}
-
-impl Table {
-    /// Deletes rows.
-    pub fn delete(&self, _streams: &Filter, range: Range<Timestamp>) -> Result<u64> {
-        let mut rows = 0;
-        self.for_streams_where(|_, _| true, |batch, streams| {
-            streams.iter().try_for_each(|stream| batch.delete(stream.id, &range).map(|(deleted, _)| rows += deleted))
-        })?;
-        Ok(rows)
     }
 }

@@ -48,6 +48,9 @@ fn a_rewrite_does_not_sign_a_forged_chunk() {
     for hide_log in ["", "DELETE FROM $.pieces", "DELETE FROM $.batches"] {
         twin.store_does(hide_log);
         assert_eq!(kind(twin.table.compact(Due::All)), Some(ErrorKind::Unverified));
+        assert_eq!(kind(twin.table.delete(&Filter::all(), minute(1)..minute(9))), Some(ErrorKind::Unverified));
+        let shown = twin.scan(&twin.table, &Selection::all(), Order::Any).unwrap();
+        assert_eq!(kind(twin.edit(&shown, &shown, &mut twin.spool(&[]))), Some(ErrorKind::Unverified));
         assert_eq!(
             kind(twin.table.write_with(&mut twin.spool(&[row("a", 9, 2)]), &replace)),
             Some(ErrorKind::Unverified)
