@@ -135,7 +135,9 @@ fn what_the_store_refused_is_sent_again_as_it_was() {
     assert_eq!(kind(client.publish(&client.memberships().unwrap()[0], Closing::Passed)), NOT_GRANTED);
     client.table("t").unwrap().write(&mut street.twin.spool(&[row("a", 1, 1000)])).unwrap();
     street.twin.store_does("GRANT INSERT ON timecrypt.contributions TO PUBLIC");
-    street.members.iter().for_each(|member| drop(Street::publish(member)));
+    for member in &street.members {
+        Street::publish(member);
+    }
     street.check(&question(0..3), &question(0..3));
 }
 
