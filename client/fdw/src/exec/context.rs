@@ -6,10 +6,11 @@ use crate::shape::Shape;
 use crate::types::{Codec, time_datum};
 use crate::{pg, transaction};
 use pgrx::pg_sys::{self, Datum, ExprState, ForeignScanState, Oid, TupleTableSlot};
+use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::ops::Range;
 use std::rc::Rc;
-use timecrypt::{Role, Selection, Snapshot, Stream, Timestamp};
+use timecrypt::{Note, Role, Selection, Snapshot, Stream, Timestamp};
 
 const MINUTE: i64 = 60_000_000;
 /// How far a change of the clocks can put times out of order.
@@ -58,6 +59,7 @@ pub struct Context {
     /// For the plan's own expressions. It is reset after each use.
     scratch: *mut pg_sys::ExprContext,
     snapshot: Rc<Snapshot>,
+    told: RefCell<Vec<Note>>,
 }
 
 impl Context {
@@ -83,6 +85,17 @@ impl Context {
             expressions,
             subqueries,
             scratch,
+            told: RefCell::default(),
+        }
+    }
+
+    /// Sends each note as a notice, once however often the scan is repeated.
+    pub fn tell(&self, notes: &[Note]) {
+        for note in notes {
+            if !self.told.borrow().contains(note) {
+                self.told.borrow_mut().push(note.clone());
+                pgrx::notice!("{}: {note}", self.shape.table.name());
+            }
         }
     }
 
@@ -197,11 +210,12 @@ impl Context {
             let times = self.briefly(|| self.times(bound, must_be_exact));
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }
+        let command = (*(*(*self.node).ss.ps.state).es_snapshot).curcid;
         let pending = transaction::pending(self.shape.relation, &self.shape.remote);
+        pending.iter().for_each(|pending| transaction::catch_up(pending, command));
         let pending = pending.as_ref().map(|pending| pending.borrow());
         if let Some(pending) = &pending {
-            selection = selection
-                .with_pending(&pending.spool, pending.visible_at((*(*(*self.node).ss.ps.state).es_snapshot).curcid));
+            selection = selection.with_pending(&pending.spool, pending.visible_at(command));
         }
         self.slot.clear();
         self.slot.set_all_null();
@@ -209,5 +223,14 @@ impl Context {
         self.slot.clear();
         self.slot.set_all_null();
         self.shape.remote.check(result)
+    }
+
+    /// Deletes what the plan selects.
+    pub unsafe fn delete(&self, is_counted: bool) {
+        let tags: Vec<_> = self.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
+        let deletion = self.select(&tags, true, |snapshot, selection| snapshot.deletion(&self.shape.table, &selection));
+        let estate = (*self.node).ss.ps.state;
+        let rows = crate::modify::delete_range(&self.shape, deletion, (*estate).es_output_cid);
+        (*estate).es_processed += if is_counted { rows } else { 0 };
     }
 }
