@@ -3,8 +3,6 @@
 use super::tiers::Tier;
 use crate::data::time::{hull, intersect};
 use crate::error::Result;
-use crate::read::leg::{Grain, Leg};
-use crate::read::totals::slices;
 use crate::table::log::VerifiedHead;
 use crate::table::{State, Table};
 use crate::write::batch::Batch;
@@ -31,13 +29,13 @@ fn due(state: &State, head: &Head, tier: &Tier, rekeys: bool) -> Vec<Span> {
 impl Batch {
     /// Nothing must have been appended to the stream yet.
     fn fold(&mut self, stream: StreamId, tier: &Tier, rekeys: bool) -> Result<()> {
-        let (state, source) = (self.state.clone(), self.chains(stream).stream.clone());
+        let state = self.state.clone();
         let (cut, due) = (state.definition.fold_cut(tier.width), due(&state, &self.chains(stream).head, tier, rekeys));
         let around =
             |windows: Range<Window>| intersect(&cut.around(&state.definition.window.times(&windows)), &tier.times);
         let Some(spanned) = due.iter().map(Span::windows).reduce(hull) else { return Ok(()) };
         // A span may pass over the tier and have no record in it.
-        let (mut occupied, mut records) = (None, 0);
+        let mut occupied = None;
         count_and_tile(
             &self.table,
             &mut self.session,
@@ -49,14 +47,8 @@ impl Batch {
         )?;
         let Some(times) = occupied.map(around) else { return Ok(()) };
 
-        self.drop_windows(vec![(stream, cut.windows(&times))], |_, run| records += run.records())?;
-        for times in slices(&cut, times, records) {
-            let leg = Leg::new(&state.directory.ledger, std::slice::from_ref(&source), times, Grain::Points);
-            for (start, tallies) in self.session.totals(&self.table, &state, leg, &cut.buckets)? {
-                self.append_tallies(stream, cut.window(start), tier.width, &tallies)?;
-            }
-        }
-        Ok(())
+        self.drop_windows(vec![(stream, cut.windows(&times))], |_, _| {})?;
+        self.append_folded(stream, cut.windows(&times), tier.width)
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod fold;
 pub mod retention;
+mod signed;
 pub mod tiers;
 
 use crate::data::time::Timestamp;

@@ -129,7 +129,7 @@ impl<'a> Gathering<'a> {
                 Extremes::merge(&mut self.cell(group, time(window))?.tallies[lists[1][column]].extremes, extremes);
             }
             Event::Record(record) => self.add_points(group, &record.points(&columns.chunks, length)?, &leg.range)?,
-            Event::Tiled(_) => {}
+            Event::Tiled(_) | Event::Leaf(..) => {}
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest::{self, GroupKey};
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{Hash, Window};
-use timecrypt_core::link::{Link, Run};
+use timecrypt_core::link::{Link, Node, Run};
 use timecrypt_core::record::Summary;
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
@@ -32,8 +32,11 @@ pub struct Wanted {
     chunks: Vec<Slot>,
     /// Whether to open sums of squares.
     pub with_squares: bool,
-    /// Whether to compute each record's leaf in the log, for which `chunks` must be all there are.
+    /// Whether to compute each record's leaf in the log, for which each list must be all there
+    /// are. Digests have a leaf only one by one, so each cell must be a window.
     pub with_leaves: bool,
+    /// Whether a folded record may reach beyond its cell, for a reader that knows its bucket.
+    pub splits_folds: bool,
 }
 
 impl Wanted {
@@ -47,7 +50,7 @@ impl Wanted {
         assert!(lists.all(|list| list.is_empty() || is_whole(&list)));
         let request = Request { digests: ids(digests), extremes: ids(extremes), chunks: ids(chunks), ..request };
         let [digests, extremes, chunks] = [digests, extremes, chunks].map(<[Slot]>::to_vec);
-        Self { request, digests, extremes, chunks, with_squares: false, with_leaves: false }
+        Self { request, digests, extremes, chunks, with_squares: false, with_leaves: false, splits_folds: false }
     }
 
     /// Each column of digests must tile the spans, and so must the extremes. Chunks count for all.
@@ -104,6 +107,8 @@ pub enum Event<'a> {
         extremes: Option<Extremes>,
     },
     Record(Record),
+    /// The leaf that a record's digests and extremes would have in the log.
+    Leaf(Link, Hash),
     /// The stream is complete. This is what each of its spans has in the range.
     Tiled(&'a [Coverage]),
 }
@@ -117,15 +122,12 @@ pub struct Opener<'a> {
     coverage: Vec<Vec<Coverage>>,
     /// By generation and fold.
     ciphers: BTreeMap<(u32, u32), StreamCipher>,
+    /// For leaves: the sealed extremes of the records whose digests have yet to come.
+    unhashed: BTreeMap<Node, Vec<Vec<u8>>>,
 }
 
 fn has(span: &Span, slot: &Slot) -> bool {
     slot.since <= span.scheme.schema
-}
-
-/// The windows whose rows a run can hold.
-fn reach(run: &Run, span: &Span) -> Range<Window> {
-    run.first.node.window..run.last.window.plus(span.fold.max(1).into())
 }
 
 impl<'a> Opener<'a> {
@@ -139,7 +141,14 @@ impl<'a> Opener<'a> {
             coverage: wanted.tilings().map(|_| untouched()).collect(),
             head,
             ciphers: BTreeMap::new(),
+            unhashed: BTreeMap::new(),
         }
+    }
+
+    /// The windows whose rows a run can hold.
+    fn reach(&self, run: &Run, span: &Span) -> Range<Window> {
+        let width = if self.wanted.splits_folds { 1 } else { span.fold.max(1) };
+        run.first.node.window..run.last.window.plus(width.into())
     }
 
     fn cipher(&mut self, span: &Span) -> Result<&mut StreamCipher> {
@@ -196,11 +205,15 @@ impl<'a> Opener<'a> {
                 check_cells(&cells, &wanted.digests)?;
                 counts.sums += 1;
                 let mut present = cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty());
-                present.try_for_each(|(column, cell)| self.digest(column, cell, sink))
+                present.try_for_each(|(column, cell)| self.digest(column, cell, sink))?;
+                if wanted.with_leaves { sink(self.leaf(&cells)?) } else { Ok(()) }
             }
             Item::Extremes { link, cells, .. } => {
                 check_cells(&cells, &wanted.extremes)?;
                 counts.extremes += 1;
+                if wanted.with_leaves {
+                    self.unhashed.insert(link.node, cells.iter().map(|cell| cell.to_vec()).collect());
+                }
                 self.extremes(link.into(), None, &cells, scratch, sink)
             }
             Item::Summary { summary, .. } if wanted.request.takes_summaries => {
@@ -217,6 +230,16 @@ impl<'a> Opener<'a> {
         }
     }
 
+    /// If `digests` are not those of one record whose extremes have come, no log has this leaf.
+    fn leaf(&mut self, digests: &[&[u8]]) -> Result<Event<'static>> {
+        let link = digest::groups(digests[0])?[0].first_run().first;
+        let extremes = self.unhashed.remove(&link.node).unwrap_or_default();
+        let of_extremes = self.wanted.extremes.iter().zip(extremes.iter().map(Vec::as_slice));
+        let cells = self.wanted.digests.iter().zip(digests.iter().copied()).chain(of_extremes);
+        let leaf = record_leaf(Label::DIGESTS, self.head.stream, &link, cells.map(|(slot, cell)| (slot.id, cell)));
+        Ok(Event::Leaf(link, leaf))
+    }
+
     fn digest(&mut self, column: usize, encoded: &[u8], sink: &mut dyn FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         let wanted = self.wanted;
         let slot = &wanted.digests[column];
@@ -231,13 +254,11 @@ impl<'a> Opener<'a> {
                 let (index, span) = self.span_of(&run)?;
                 let key = GroupKey { stream: self.head.stream, column: slot.id, scheme: span.scheme };
                 verify(
-                    group.key == key
-                        && has(&span, slot)
-                        && !wanted.request.as_points(&span),
+                    group.key == key && has(&span, slot) && !wanted.request.as_points(&span),
                     "A sum belongs to another stream, field or scheme.",
                 )?;
                 verify(
-                    cell.start <= run.first.node.window && reach(&run, &span).end <= cell.end,
+                    cell.start <= run.first.node.window && self.reach(&run, &span).end <= cell.end,
                     "A sum crosses the border of its bucket.",
                 )?;
                 self.cover(column, index, run)?;
@@ -259,7 +280,7 @@ impl<'a> Opener<'a> {
         sink: &mut dyn FnMut(Event<'_>) -> Result<()>,
     ) -> Result<()> {
         let (wanted, (index, span)) = (self.wanted, self.authenticate(&run.first)?);
-        let windows = summary.map_or_else(|| reach(&run, &span), Summary::bucket);
+        let windows = summary.map_or_else(|| self.reach(&run, &span), Summary::bucket);
         let fits = wanted.request.plan.cell(windows.start).is_some_and(|cell| windows.end <= cell.end);
         verify(
             fits && !wanted.request.as_points(&span),

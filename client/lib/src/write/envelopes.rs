@@ -8,14 +8,15 @@ use super::batch::Batch;
 use super::upkeep::{MAX_SPANS, STREAMS_AT_ONCE};
 use crate::crypto::prf::{Label, hash};
 use crate::data::cut::Cut;
-use crate::data::ranges::{Ranges, union, without};
+use crate::data::ranges::{Ranges, common, union, without};
 use crate::data::time::{SECOND, Timestamp, hull, intersect};
 use crate::error::Result;
 use crate::home::lock;
+use crate::life::tiers::Tier;
 use crate::read::leg::{Grain, Leg};
 use crate::read::query::Query;
 use crate::read::selection::Selection;
-use crate::read::tally::Statistic;
+use crate::read::tally::{Statistic, Tally};
 use crate::read::totals::{Totals, slices, summed};
 use crate::seal::{extremes, lanes};
 use crate::session::Session;
@@ -159,13 +160,17 @@ impl Batch {
         changed.filter(|(id, chains)| closes(**id, &chains.head)).map(|(_, chains)| chains.stream.clone()).collect()
     }
 
-    /// The totals in `times`, from the stream's rows or else from its stored envelopes.
+    /// The totals in `times`, from what is kept of the stream's rows or else from its stored envelopes.
     fn totals(&mut self, envelopes: StreamId, times: Range<Timestamp>, of_rows: bool) -> Result<Totals> {
         let ((number, resolution), source) =
             (self.amendment.directory.resolution_of(envelopes), self.chains(envelopes).stream.clone());
         let grain = if of_rows { Grain::Points } else { Grain::Envelopes(number, resolution.cut.clone()) };
-        let leg = Leg::new(&self.state.directory.ledger, &[source], intersect(&times, &Timestamp::STORABLE), grain);
-        self.session.totals(&self.table, &self.state, leg, &resolution.cut.buckets)
+        let (lost, mut totals) = (if of_rows { self.lost(&resolution.cut) } else { Vec::new() }, Totals::new());
+        for times in without(&[intersect(&times, &Timestamp::STORABLE)], &lost) {
+            let leg = Leg::new(&self.state.directory.ledger, std::slice::from_ref(&source), times, grain.clone());
+            totals.extend(self.session.totals(&self.table, &self.state, leg, &resolution.cut.buckets)?);
+        }
+        Ok(totals)
     }
 
     fn append_totals(&mut self, envelopes: StreamId, totals: &Totals) -> Result<()> {
@@ -191,12 +196,37 @@ impl Batch {
         hash(Label::TOTALS, &[&bytes])
     }
 
-    /// The first bucket after which every tier is fine enough for a resolution.
-    fn first_kept(&self, cut: &Cut) -> Timestamp {
+    /// The buckets of a resolution that cannot be made from what is kept of their rows.
+    fn lost(&self, cut: &Cut) -> Ranges {
         let definition = &self.state.definition;
-        let last =
-            definition.tiers.iter().rfind(|tier| !definition.fold_cut(tier.width).divides(&cut.buckets, &tier.times));
-        last.map_or(Timestamp::STORABLE.start, |tier| cut.ceil(tier.times.end))
+        let is_coarse = |tier: &&Tier| !definition.fold_cut(tier.width).divides(&cut.buckets, &tier.times);
+        union(definition.tiers.iter().filter(is_coarse).map(|tier| cut.around(&tier.times)))
+    }
+
+    /// Gives sealed `totals` the `unfilled` columns, and returns the buckets that are left without.
+    /// Were a bucket's rows not those of its envelope, the new columns would reveal the difference.
+    fn fill(&self, totals: &mut Totals, of_rows: &Totals, unfilled: &[usize], cut: &Cut) -> Ranges {
+        let (slots, mut left) = (summed(&self.state), Ranges::new());
+        for (start, sealed) in totals {
+            let is_same = |fresh: &&Vec<Tally>| {
+                let sums =
+                    |tally: &Tally| (tally.moments.count, tally.moments.sum.clone(), tally.moments.squares.clone());
+                slots
+                    .iter()
+                    .zip(&*sealed)
+                    .zip(*fresh)
+                    .all(|((slot, a), b)| slot.derivation.is_some() || sums(a) == sums(b))
+            };
+            let fresh = of_rows.binary_search_by_key(start, |(start, _)| *start).ok().map(|at| &of_rows[at].1);
+            let bucket = [cut.around(&(*start..Timestamp(start.0 + 1)))];
+            let is_read = |&at: &usize| slots[at].derivation.iter().any(|of| common(&of.lacks, &bucket).is_empty());
+            match fresh.filter(is_same) {
+                Some(fresh) => unfilled.iter().for_each(|&at| sealed[at] = fresh[at].clone()),
+                None if unfilled.iter().any(is_read) => left.extend(bucket),
+                None => {}
+            }
+        }
+        left
     }
 
     fn latest_row(&mut self, stream: StreamId) -> Result<Option<Timestamp>> {
@@ -243,8 +273,7 @@ impl Batch {
             }
             reached = times.end;
         }
-        let from = reached.max(closable.start).max(self.first_kept(&resolution.cut).min(until));
-        marks.push(reached.max(closable.start)..from);
+        let from = reached.max(closable.start);
         for times in slices(&resolution.cut, from..until.max(from), rows.spans.iter().map(Span::records).sum()) {
             let totals = self.totals(envelopes, times.clone(), true)?;
             promises.push((reached..times.end, self.fingerprint(&totals)));
@@ -257,8 +286,9 @@ impl Batch {
             self.append_totals(envelopes, &totals)?;
             (reached, count) = (times.end, count + totals.len() as u64);
         }
+        marks.extend(common(&self.lost(&resolution.cut), &[closable.start..reached]));
         let chains = self.chains(envelopes);
-        set_state(&mut chains.head, reached.max(from), union(marks));
+        set_state(&mut chains.head, reached, union(marks));
         chains.is_changed = true;
         Ok(count)
     }
@@ -268,7 +298,8 @@ impl Batch {
     pub fn rewrite_envelopes(&mut self, envelopes: StreamId, reseal: bool) -> Result<()> {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         let (head, source) = (self.chains(envelopes).head.clone(), self.chains(envelopes).stream.id);
-        let (cut, stale) = (&resolution.cut, if reseal { marks(&head) } else { Vec::new() });
+        let (cut, changed, mut incomplete) = (&resolution.cut, marks(&head), marks(&head));
+        let stale = if reseal { without(&changed, &self.lost(cut)) } else { Vec::new() };
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
         let records = head.spans.iter().chain(&self.chains(source).head.spans).map(Span::records).sum();
@@ -278,16 +309,10 @@ impl Batch {
         self.chains(envelopes).drop_chains(|_| true);
         for times in slices(&resolution.cut, all, records) {
             let mut totals = self.totals(envelopes, times.clone(), false)?;
-            let kept = intersect(&times, &(self.first_kept(cut)..times.end));
-            if !unfilled.is_empty() && !kept.is_empty() {
-                // A bucket whose rows have not changed can show more of the same rows.
-                let (fresh, marks) = (self.totals(envelopes, kept, true)?, marks(&head));
-                for (start, tallies) in
-                    totals.iter_mut().filter(|(start, _)| !marks.iter().any(|mark| mark.contains(start)))
-                {
-                    let Ok(at) = fresh.binary_search_by_key(start, |(start, _)| *start) else { continue };
-                    unfilled.iter().for_each(|&column| tallies[column] = fresh[at].1[column].clone());
-                }
+            if !unfilled.is_empty() {
+                let mut of_rows = self.totals(envelopes, times.clone(), true)?;
+                of_rows.retain(|(start, _)| !changed.iter().any(|mark| mark.contains(start)));
+                incomplete.extend(self.fill(&mut totals, &of_rows, &unfilled, cut));
             }
             for stale in stale.iter().map(|stale| intersect(stale, &times)).filter(|stale| !stale.is_empty()) {
                 totals.retain(|(start, _)| !stale.contains(start));
@@ -296,9 +321,7 @@ impl Batch {
             totals.sort_by_key(|(start, _)| *start);
             self.append_totals(envelopes, &totals)?;
         }
-        if reseal {
-            set_state(&mut self.chains(envelopes).head, closed_until(&head), Vec::new());
-        }
+        set_state(&mut self.chains(envelopes).head, closed_until(&head), without(&union(incomplete), &stale));
         Ok(())
     }
 }

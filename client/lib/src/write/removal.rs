@@ -59,10 +59,11 @@ struct Removal<'a> {
     log: LogCheck,
 }
 
-/// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges.
-fn windows_around(changed: &Ranges, window: WindowLength) -> Ranges {
+/// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges unless `tiers` part them.
+fn windows_around(changed: &Ranges, window: WindowLength, tiers: &Ranges) -> Ranges {
     let ranges = union(changed.iter().map(|times| window.times(&window.touched(times))));
     let mut gaps: Vec<_> = ranges.windows(2).map(|pair| pair[0].end..pair[1].start).collect();
+    gaps.retain(|gap| common(std::slice::from_ref(gap), tiers).is_empty());
     gaps.sort_by_key(|gap| gap.end.0 - gap.start.0);
     gaps.truncate(ranges.len().saturating_sub(MAX_RANGES));
     union(ranges.into_iter().chain(gaps))
@@ -224,9 +225,9 @@ impl Removal<'_> {
                 }
             }
         }
-        mask.pending = windows_around(&mask.changed, window);
+        mask.pending = windows_around(&mask.changed, window, &self.definition.tier_times());
         if !common(&mask.pending, &self.definition.tier_times()).is_empty() {
-            return Err(self.definition.too_fine("changing these rows together", &mask.pending));
+            return Err(self.definition.too_fine("changing these rows", &mask.pending));
         }
         let (Some(first), Some(last)) = (mask.pending.first(), mask.pending.last()) else { return Ok(()) };
 

@@ -9,7 +9,7 @@ use super::spool::{Mark, Spool};
 use super::upkeep::{Due, MAX_SPANS};
 use crate::crypto::merkle;
 use crate::data::points::Points;
-use crate::data::time::{Timestamp, WindowLength};
+use crate::data::time::{Timestamp, WindowLength, intersect};
 use crate::data::value::Value;
 use crate::error::{Result, verify};
 use crate::read::opener::{Event, Wanted};
@@ -23,8 +23,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
+use timecrypt_core::head::Span;
 use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
-use timecrypt_core::link::Run;
+use timecrypt_core::link::{Link, Run};
 use timecrypt_core::request::{Plan, Request, Source};
 use tokio_postgres::types::Type;
 
@@ -40,8 +41,12 @@ pub struct LogCheck {
 
 impl LogCheck {
     pub fn add(&mut self, page: &Page, streams: &[Arc<Stream>]) {
-        self.unproven.extend(page.iter().map(|(stream, record)| (record.leaf, streams[*stream].id)));
-        self.nonces.extend(page.iter().map(|(_, record)| record.link.node.nonce.0.to_vec()));
+        page.iter().for_each(|(stream, record)| self.add_leaf(streams[*stream].id, &record.link, record.leaf));
+    }
+
+    pub fn add_leaf(&mut self, stream: StreamId, link: &Link, leaf: Option<Hash>) {
+        self.unproven.insert(leaf, stream);
+        self.nonces.insert(link.node.nonce.0.to_vec());
     }
 
     pub fn is_full(&self) -> bool {
@@ -111,7 +116,7 @@ pub fn count_and_tile(
                 Event::Moments { moments, .. } => rows[at] += moments.count,
                 Event::Record(record) => rows[at] += record.points(&time, definition.window)?.len() as u64,
                 Event::Tiled(spans) => visit(streams[at], rows[at], spans),
-                Event::Extremes { .. } => {}
+                Event::Extremes { .. } | Event::Leaf(..) => {}
             }
             Ok(())
         })?;
@@ -172,7 +177,9 @@ impl Batch {
             window.touched(range),
             [(); 2].map(|()| Points::new(self.columns[1..].iter().map(|slot| slot.column.kind))),
         );
-        if !self.chains(stream).head.spans.iter().any(|span| span.overlaps(&touched)) {
+        // A folded record holds rows of windows that its span does not name.
+        let reach = |span: &Span| span.first_window..span.last.window.plus(span.fold.max(1).into());
+        if self.chains(stream).head.spans.iter().all(|span| intersect(&reach(span), &touched).is_empty()) {
             return Ok((0, kept));
         }
         self.state.definition.check_borders("replacing these rows", range)?;

@@ -17,7 +17,7 @@ impl Twin {
         Edit { old: self.spool(old), new: self.spool(new) }.apply(&snapshot, &self.table, spool)
     }
 
-    fn most_spans(&mut self) -> usize {
+    pub fn most_spans(&mut self) -> usize {
         let spans =
             |row: &postgres::Row| Head::decode(SignedHead::decode(row.get(0)).unwrap().head).unwrap().spans.len();
         self.plain.query("SELECT head FROM tc_t.heads", &[]).unwrap().iter().map(spans).max().unwrap()

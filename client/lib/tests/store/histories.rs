@@ -4,6 +4,7 @@ use crate::twin::{Question, Row, Twin, at};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use std::ops::Range;
 use std::time::Duration;
 use timecrypt::Statistic::*;
 use timecrypt::*;
@@ -28,8 +29,24 @@ const BUCKETS: [(&str, &str, &str); 14] = [
     ("3mo", "3 months", "Australia/Lord_Howe"),
 ];
 
+const STATISTICS: [&str; 11] = [
+    "histogram(load, linear -50 50 10)",
+    "histogram(bytes, log 1 1e18 6)",
+    "histogram(price, edges -100 0 0.5)",
+    "trend(load)",
+    "trend(bytes)",
+    "trend(price)",
+    "trend(small)",
+    "filter(load, load > 0.5)",
+    "filter(price, up = true and bytes <> 7)",
+    "filter(time, price <= 0)",
+    "filter(bytes, small >= 0)",
+];
+
 struct History {
     rng: StdRng,
+    /// For a reader's pauses, whose number differs from run to run.
+    pause: StdRng,
     twin: Twin,
     writers: Vec<Table>,
     start: i64,
@@ -37,6 +54,8 @@ struct History {
     now: i64,
     /// Whether some values are beyond what digests carry.
     is_wild: bool,
+    /// What has been rolled up, and to which length.
+    rolled: Vec<(Range<Timestamp>, Duration)>,
 }
 
 impl History {
@@ -54,6 +73,7 @@ impl History {
         ];
         let mut spec = TableSpec::new("history", columns).window(Duration::from_secs(window));
         spec.epoch = rng.random_bool(0.4).then(|| spec.window * 50);
+        spec.statistics = STATISTICS[..6].choose_multiple(&mut rng, 2).map(|text| text.parse().unwrap()).collect();
         let twin = Twin::new(spec);
         let owner = &twin.store.owner;
         let without_journal = Client::new(Home::open(owner.home()).unwrap().with_private_journal(), owner.address());
@@ -67,7 +87,8 @@ impl History {
         let middle =
             at(["1970-01-01T00:00:00Z", "2024-10-27T01:00:00Z", "1955-03-01T00:00:00Z"].choose(&mut rng).unwrap());
         let start = middle.micros() - length / 2;
-        Self { is_wild: rng.random_bool(0.4), rng, twin, writers, start, length, now: start }
+        let (is_wild, pause) = (rng.random_bool(0.4), rng.clone());
+        Self { is_wild, rng, pause, twin, writers, start, length, now: start, rolled: Vec::new() }
     }
 
     fn value(&mut self, column: &Column) -> Value<'static> {
@@ -119,33 +140,218 @@ impl History {
         (0..count).map(row).collect()
     }
 
-    fn step(&mut self) {
-        let writer = self.writers.choose(&mut self.rng).unwrap().clone();
-        match self.rng.random_range(0..20) {
-            0 | 1 => writer.refresh_rollups().unwrap(),
-            2 => drop(writer.compact(*[Due::All, Due::Ripe].choose(&mut self.rng).unwrap()).unwrap()),
+    fn range(&mut self) -> Range<Timestamp> {
+        let (start, length) = (self.time(), self.length / *[3, 20, 200].choose(&mut self.rng).unwrap());
+        start..Timestamp::from_micros(start.micros() + length)
+    }
+
+    /// The start of the bucket around `time`, by the plaintext side's reckoning.
+    fn floor(&mut self, time: Timestamp, every: Duration) -> Timestamp {
+        let (every, window) = (every.as_secs(), self.twin.table.window().as_secs());
+        let origin = format!("time_bucket('{window} s', '2000-01-03Z'::timestamptz, 'epoch'::timestamptz)");
+        let start = format!("time_bucket('{every} s', '{time}'::timestamptz, {origin})");
+        Timestamp::from_seconds(
+            self.twin.store_says(&format!("SELECT extract(epoch FROM {start})::int8")).parse().unwrap(),
+        )
+    }
+
+    fn tier_at(&self, time: Timestamp) -> Option<Duration> {
+        self.rolled.iter().filter(|(times, _)| times.contains(&time)).map(|&(_, every)| every).max()
+    }
+
+    fn is_rolled(&self, range: &Range<Timestamp>) -> bool {
+        self.rolled.iter().any(|(times, _)| times.start < range.end && range.start < times.end)
+    }
+
+    /// Makes a change to both tables. A reader who asks meanwhile must see all of it or none.
+    fn change<T: Send>(&mut self, encrypted: impl FnOnce() -> T + Send, plain: impl FnOnce(&mut Self, T)) {
+        let (reader, question) = (self.writers.choose(&mut self.rng).unwrap().clone(), self.question());
+        let (done, mut answers) = std::thread::scope(|scope| {
+            let (change, mut answers) = (scope.spawn(encrypted), Vec::new());
+            while answers.len() < 5 && !change.is_finished() {
+                answers.push(reader.query(&question.query()));
+                std::thread::sleep(Duration::from_millis(self.pause.random_range(0..20)));
+            }
+            (change.join().unwrap(), answers)
+        });
+        answers.dedup_by(|a, b| format!("{a:?}") == format!("{b:?}"));
+        answers.retain(|answer| self.judge(&question, answer).is_err());
+        plain(self, done);
+        for answer in &answers {
+            self.judge(&question, answer).unwrap_or_else(|difference| panic!("meanwhile {question:?}: {difference}"));
+        }
+    }
+
+    fn write(&mut self, writer: &Table) {
+        let (rows, style) = (self.rows(), self.rng.random_range(0..8));
+        let times = rows.iter().map(|row| row.0.micros());
+        let [start, end] = [times.clone().min().unwrap(), times.max().unwrap() + 1].map(Timestamp::from_micros);
+        let (replaces, mut spool) = (style == 0 && !self.is_rolled(&(start..end)), self.twin.spool(&rows));
+        let options = move || match style {
+            _ if replaces => WriteOptions::new().existing(Existing::Replace),
+            1..4 => WriteOptions::new().tail(),
+            _ => WriteOptions::new(),
+        };
+        self.change(
+            || writer.write_with(&mut spool, &options()).unwrap(),
+            |history, written| {
+                let deleted = if replaces { history.twin.clear_plain(&rows) } else { 0 };
+                assert_eq!((written.rows, written.deleted), (rows.len() as u64, deleted));
+                history.twin.insert_plain(&rows);
+            },
+        );
+    }
+
+    fn delete(&mut self, writer: &Table) {
+        let (mut range, is_aligned) = (self.range(), self.rng.random_bool(0.7));
+        let mut splits = false;
+        for end in [&mut range.start, &mut range.end] {
+            let border = self.tier_at(*end).map_or(*end, |every| self.floor(*end, every));
+            *end = if is_aligned { border } else { *end };
+            splits |= *end != border;
+        }
+        let host = self.rng.random_bool(0.5).then_some("a");
+        let streams = host.map_or(Filter::all(), |host| Filter::all().tag("host", [host]));
+        let only = host.map(|host| ("host", vec![host.into()]));
+        let gone = Question { from: Some(range.start), to: Some(range.end), only, ..Question::default() };
+        self.change(
+            || writer.delete(&streams, range),
+            |history, deleted| match deleted {
+                Err(error) => assert!(splits && error.kind() == ErrorKind::Decayed, "{error}"),
+                Ok(deleted) => {
+                    let sql = format!("DELETE FROM plain WHERE {}", gone.filter());
+                    assert_eq!(deleted, history.twin.plain.execute(&sql, &[]).unwrap());
+                    assert!(!splits || deleted == 0);
+                }
+            },
+        );
+    }
+
+    /// Of the rows with points in some range, deletes those that are not up, or changes those that are.
+    fn edit(&mut self, writer: &Table) {
+        let (range, deletes) = (self.range(), self.rng.random_bool(0.3));
+        let except = self.rolled.iter().map(|(times, _)| times.clone()).collect();
+        let question = Question { from: Some(range.start), to: Some(range.end), except, ..Question::default() };
+        let column = |name: &str| self.twin.columns.iter().position(|column| column.name == name).unwrap();
+        let (up, bytes) = (column("up"), column("bytes"));
+        let Ok(mut old) = self.twin.scan(writer, &question.selection(), Order::Any) else {
+            return assert!(self.is_rolled(&range));
+        };
+        old.retain(|(_, values)| values[up] == Value::Bool(!deletes));
+        let mut new = if deletes { Vec::new() } else { old.clone() };
+        for (time, values) in &mut new {
+            (*time, values[bytes]) = (Timestamp::from_micros(time.micros() + SECOND), Value::Int(5));
+        }
+        let sql = if deletes {
+            format!("DELETE FROM plain WHERE NOT up AND {}", question.filter())
+        } else {
+            format!("UPDATE plain SET time = time + '1 s', bytes = 5 WHERE up AND {}", question.filter())
+        };
+        let mut spool = writer.spool().unwrap();
+        self.twin.edit(&old, &new, &mut spool).unwrap();
+        self.change(
+            || writer.write(&mut spool).unwrap(),
+            |history, _| assert_eq!(history.twin.plain.execute(&sql, &[]).unwrap(), old.len() as u64),
+        );
+    }
+
+    fn roll_up(&mut self, writer: &Table) {
+        let (mut range, every) = (self.range(), writer.window() * *[1, 6, 30].choose(&mut self.rng).unwrap());
+        let first = self.floor(range.start, every);
+        range.end = range.end.min(at("2025-01-01T00:00:00Z"));
+        range = if self.rng.random_bool(0.3) { Timestamp::STORABLE.start } else { first }..self.floor(range.end, every);
+        if !range.is_empty() {
+            self.rolled.push((range.clone(), every));
+            self.change(|| writer.roll_up(range.clone(), Some(every)).unwrap(), |_, rolled| assert_eq!(rolled, range));
+        }
+    }
+
+    fn step(&mut self, may_decay: bool) {
+        let writer = &self.writers.choose(&mut self.rng).unwrap().clone();
+        match self.rng.random_range(0..30) {
+            0..3 => self.change(|| writer.refresh_rollups().unwrap(), |_, ()| {}),
             3 => {
+                let due = *[Due::All, Due::Ripe].choose(&mut self.rng).unwrap();
+                self.change(|| writer.compact(due).unwrap(), |_, _| {});
+            }
+            4 => self.change(|| writer.maintain().unwrap(), |_, _| {}),
+            5 | 6 => {
                 let later = [
                     Column::field("small", Kind::Integer),
                     Column::tag("rack", Kind::SmallInt),
                     Column::field("ratio", Kind::Float4),
                 ];
                 if let Some(column) = later.iter().find(|column| !self.twin.columns.contains(column)) {
-                    self.twin.add_column(column);
+                    let add = || writer.add_columns(std::slice::from_ref(column)).unwrap();
+                    self.change(add, |history, ()| history.twin.add_column(column));
                 }
             }
-            action => {
-                let rows = self.rows();
-                let (options, deleted) = match action {
-                    4 | 5 => (WriteOptions::new().existing(Existing::Replace), self.twin.clear_plain(&rows)),
-                    6..12 => (WriteOptions::new().tail(), 0),
-                    _ => (WriteOptions::new(), 0),
-                };
-                let written = writer.write_with(&mut self.twin.spool(&rows), &options).unwrap();
-                assert_eq!((written.rows, written.deleted), (rows.len() as u64, deleted));
-                self.twin.insert_plain(&rows);
+            7 | 8 => {
+                let has_small = self.twin.columns.iter().any(|column| column.name == "small");
+                let some = STATISTICS.choose_multiple(&mut self.rng, 2).filter(|s| has_small || !s.contains("small"));
+                let some: Vec<_> = some.map(|text| text.parse().unwrap()).collect();
+                self.change(|| writer.add_statistics(&some).unwrap(), |_, ()| {});
             }
+            9 | 10 => self.delete(writer),
+            11 | 12 => self.edit(writer),
+            13..16 if may_decay => self.roll_up(writer),
+            _ => self.write(writer),
         }
+    }
+
+    /// Whether `result` agrees with the plaintext table, and leaves out only what has been rolled up.
+    fn judge(&mut self, question: &Question, result: &Result<Answer>) -> Result<(), String> {
+        let asked = question.from.unwrap_or(Timestamp::STORABLE.start)..question.to.unwrap_or(Timestamp::STORABLE.end);
+        let may_lack = self.is_rolled(&asked) && !self.survives_decay(question);
+        let answer = match result {
+            Ok(answer) => answer,
+            Err(error) if error.kind() == ErrorKind::Decayed && self.is_rolled(&asked) => {
+                let is_narrow = question.from.is_some_and(|from| self.tier_at(from).is_some());
+                return if may_lack || is_narrow || self.is_wild { Ok(()) } else { Err(error.to_string()) };
+            }
+            Err(error) => return Err(error.to_string()),
+        };
+        let noted = question.noted(&answer.notes);
+        let is_gone = |times: &Range<Timestamp>| may_lack && self.tier_at(times.start).is_some();
+        let is_near = |(asked, moved): (Option<Timestamp>, Option<Timestamp>)| {
+            let step = |(asked, moved): (Timestamp, Timestamp)| (self.tier_at(asked), moved.micros() - asked.micros());
+            asked.zip(moved).map(step).is_none_or(|(every, step)| step <= every.unwrap_or_default().as_micros() as i64)
+        };
+        if !noted.except.iter().all(is_gone)
+            || ![(question.from, noted.from), (question.to, noted.to)].into_iter().all(is_near)
+        {
+            return Err(format!("{:?}", answer.notes));
+        }
+        self.twin.compare(&noted, answer).or_else(|difference| {
+            let is_rounded = self.is_wild && self.is_rolled(&asked) && answer.notes.contains(&Note::Rounded);
+            if is_rounded { Ok(()) } else { Err(format!("{difference}\n{:?}", answer.notes)) }
+        })
+    }
+
+    /// Whether every tier has what it takes: plain statistics of numbers, by whole buckets.
+    fn survives_decay(&self, question: &Question) -> bool {
+        let is_kept = |(field, statistic): &(String, Statistic)| {
+            !["up", "note"].contains(&field.as_str()) && ![Slope, Intercept, R2].contains(statistic)
+        };
+        let is_whole = |(width, _, zone): (&str, &str, &str)| {
+            let divides =
+                |width: Duration| self.rolled.iter().all(|(_, every)| width.as_millis() % every.as_millis() == 0);
+            zone == "UTC" && parse_duration(width).is_ok_and(divides) && self.twin.table.window().as_secs() != 7
+        };
+        let is_plain = question.filtered.is_empty() && question.histograms.is_empty();
+        is_plain && question.measures.iter().all(is_kept) && question.every.is_none_or(is_whole)
+    }
+
+    fn check_scan(&mut self, reader: &Table) {
+        let order = *[Order::Any, Order::Ascending, Order::Descending, Order::Latest].choose(&mut self.rng).unwrap();
+        let except = self.rolled.iter().map(|(times, _)| times.clone()).collect();
+        let question = Question { except, ..self.question() };
+        let rows = self.twin.scan(reader, &question.selection(), order).unwrap_or_else(|error| {
+            assert_eq!(error.kind(), ErrorKind::Decayed, "{question:?}: {error}");
+            Vec::new()
+        });
+        let verdict = self.twin.compare_rows(&question, order, &rows);
+        verdict.unwrap_or_else(|difference| panic!("{question:?} {order:?}: {difference}"));
     }
 
     fn question(&mut self) -> Question {
@@ -163,10 +369,30 @@ impl History {
             self.twin.columns[self.twin.tags()..].iter().cloned().chain([Column::time("time")]).collect();
         while question.measures.is_empty() || self.rng.random_bool(0.5) {
             let field = fields.choose(&mut self.rng).unwrap();
-            let statistic =
-                *[Count, Sum, Avg, Variance, Stddev, VarPop, StddevPop, Min, Max].choose(&mut self.rng).unwrap();
-            if statistic.applies_to(field.kind) {
+            let statistics = [Count, Sum, Avg, Variance, Stddev, VarPop, StddevPop, Min, Max, First, Last];
+            let statistic = *statistics.choose(&mut self.rng).unwrap();
+            let is_number = Sum.applies_to(field.kind);
+            if statistic.applies_to(field.kind) && (is_number || ![First, Last].contains(&statistic)) {
                 question.measures.push((field.name.clone(), statistic));
+            }
+        }
+        // These may or may not have been declared.
+        while self.rng.random_bool(0.4) {
+            let text = STATISTICS.choose(&mut self.rng).unwrap();
+            if text.contains("small") && fields.iter().all(|field| field.name != "small") {
+                continue;
+            }
+            match text.parse().unwrap() {
+                Declaration::Histogram(field, bins) => question.histograms.push((field, bins)),
+                Declaration::Trend(field) => {
+                    question.measures.extend([Slope, Intercept, R2].map(|s| (field.clone(), s)))
+                }
+                Declaration::Filter(field, _) => {
+                    let statistics = [Count, Max, First, Sum, Variance];
+                    let statistic = *statistics[..if field == "time" { 3 } else { 5 }].choose(&mut self.rng).unwrap();
+                    question.filtered.push((field, statistic, text.split_once(", ").unwrap().1.trim_end_matches(')')));
+                }
+                _ => unreachable!(),
             }
         }
         question
@@ -177,27 +403,42 @@ impl History {
 fn random_histories_agree_with_a_plaintext_table() {
     let seeds = std::env::var("TIMECRYPT_SEEDS").unwrap_or_else(|_| "0..5".into());
     let (from, to) = seeds.split_once("..").unwrap();
-    let mut read = ReadCounts::default();
+    let (mut read, mut from_tiers) = (ReadCounts::default(), 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut history = History::new(seed);
-        for _ in 0..45 {
-            history.step();
+        for step in 0..60 {
+            history.step(step >= 25);
             let reader = history.writers.choose(&mut history.rng).unwrap().clone();
-            for _ in 0..4 {
+            for _ in 0..3 {
                 let question = history.question();
-                read += history.twin.check_on(&reader, &question).read;
+                let result = reader.query(&question.query());
+                history.judge(&question, &result).unwrap_or_else(|difference| panic!("{question:?}:\n{difference}"));
+                let Ok(answer) = result else { continue };
+                read += answer.read;
+                let is_old = |row: &AnswerRow| row.time.is_some_and(|time| history.tier_at(time).is_some());
+                from_tiers +=
+                    usize::from(question.noted(&answer.notes).except.is_empty() && answer.rows.iter().any(is_old));
             }
-            let order =
-                *[Order::Any, Order::Ascending, Order::Descending, Order::Latest].choose(&mut history.rng).unwrap();
-            let question = history.question();
-            history.twin.check_scan(&reader, &question, order);
+            history.check_scan(&reader);
         }
-        let live = history.twin.store_says("SELECT records || ' ' || records - tail_records FROM timecrypt.tables");
-        let stored = history
-            .twin
-            .store_says("SELECT (SELECT count(*) FROM $.chunks) || ' ' || (SELECT count(*) FROM $.digests)");
+
+        history.twin.table.maintain().unwrap();
+        history.twin.force_refresh();
+        let whole =
+            Question { by: vec!["host"], ..Question::of("bytes", &[Count, Sum, Variance, Min, Max, First, Last]) };
+        assert_eq!(history.twin.check(&whole).notes, []);
+        let live = history.twin.store_says("SELECT records - tail_records || ' ' || records FROM timecrypt.tables");
+        let stored = history.twin.store_says(
+            "SELECT (SELECT count(*) FROM $.digests) || ' ' || count(*) \
+             FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) AS records",
+        );
         assert_eq!(live, stored, "dead records are deleted");
+        for (Range { start, end }, _) in history.rolled {
+            let points = format!("SELECT count(*) FROM $.chunks WHERE time >= '{start}' AND time < '{end}'");
+            assert_eq!(history.twin.store_says(&points), "0");
+        }
     }
-    assert!(read.rollups > 0 && read.digests > 0 && read.extremes > 0 && read.chunks > 0, "{read:?}");
+    let counts = [read.rollups, read.digests, read.extremes, read.summaries, read.chunks, from_tiers as u64];
+    assert!(counts.iter().all(|&count| count > 0), "{counts:?}");
 }

@@ -56,7 +56,8 @@ impl Question {
         let query = self.filtered.iter().fold(query, |query, (field, statistic, condition)| {
             query.measure_where(field, *statistic, condition.parse().unwrap())
         });
-        let query = self.histograms.iter().fold(query, |query, (field, bins)| query.histogram(field, Some(bins.clone())));
+        let query =
+            self.histograms.iter().fold(query, |query, (field, bins)| query.histogram(field, Some(bins.clone())));
         let buckets = |(width, _, zone): (&str, &str, &str)| {
             width.parse::<Buckets>().unwrap().in_zone(TimeZone::get(zone).unwrap())
         };
@@ -80,7 +81,8 @@ impl Question {
 
     pub fn filter(&self) -> String {
         let mut conditions = vec!["true".to_owned()];
-        conditions.extend(self.except.iter().map(|times| format!("(time < '{}' OR time >= '{}')", times.start, times.end)));
+        conditions
+            .extend(self.except.iter().map(|times| format!("(time < '{}' OR time >= '{}')", times.start, times.end)));
         conditions.extend(self.from.map(|from| format!("time >= '{from}'")));
         conditions.extend(self.to.map(|to| format!("time < '{to}'")));
         if let Some((tag, values)) = &self.only {
@@ -382,6 +384,21 @@ impl Twin {
             .unwrap_or_else(|error| panic!("{question:?} {order:?}: {error}"));
         self.compare_rows(question, order, &rows)
             .unwrap_or_else(|difference| panic!("{question:?} {order:?}: {difference}"));
+    }
+
+    /// Makes every rollup anew from all digests, over all time.
+    pub fn force_refresh(&mut self) {
+        let levels = "SELECT count(*) FROM timecrypt.catalog t, timecrypt._levels(t)";
+        if self.store.is_community {
+            for level in 1..=self.store_says(levels).parse().unwrap() {
+                let relation = format!("tc_{}.rollup_{level}", self.table.name());
+                let sql = format!("CALL refresh_continuous_aggregate('{relation}', NULL, NULL, force => true)");
+                self.plain.batch_execute(&sql).unwrap();
+            }
+        } else {
+            self.store_says("SELECT timecrypt.rebuild_rollups(id) FROM timecrypt.catalog");
+        }
+        self.table.refresh_rollups().unwrap();
     }
 
     /// One value from plain SQL on the store, with `$` for the table's schema.

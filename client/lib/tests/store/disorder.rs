@@ -1,0 +1,46 @@
+//! Writing in the worst order, or without a journal, leaves few spans and little more to read.
+
+use crate::scene::{rows, spec};
+use crate::twin::{Question, Row, Twin};
+use timecrypt::Statistic::*;
+use timecrypt::*;
+
+/// The rows that the store reads, and the values that the client opens, for some questions.
+fn work(twin: &mut Twin) -> [u64; 3] {
+    twin.table.maintain().unwrap();
+    let whole = Question::of("bytes", &[Count, Sum, Max]);
+    [whole.clone(), whole.per("1d"), whole.per("1h").during(20..68)].map(|question| {
+        let read = twin.check(&question).read;
+        read.rollups + read.digests + read.extremes + read.summaries + read.chunks
+    })
+}
+
+/// Has `write` add each batch, and compares with the same rows written at once.
+fn compare_with_order(batches: Vec<Vec<Row>>, write: impl Fn(&Twin, &mut Spool)) {
+    let (mut twin, mut ordered) = (Twin::new(spec()), Twin::new(spec()));
+    for (number, batch) in batches.iter().enumerate() {
+        write(&twin, &mut twin.spool(batch));
+        assert!(number % 7 > 0 || twin.most_spans() <= 32, "after {number} batches");
+    }
+    assert!(twin.most_spans() <= 32);
+    twin.insert_plain(&batches.concat());
+    ordered.write(&batches.concat());
+    let (work, least) = (work(&mut twin), work(&mut ordered));
+    println!("{} spans; {work:?} against {least:?}", twin.most_spans());
+    assert!(work.iter().zip(least).all(|(&work, least)| work <= 2 * least), "{work:?} against {least:?}");
+}
+
+#[test]
+fn a_newest_first_backfill_of_2000_days() {
+    let days = (0..2000).rev().map(|day| rows("a", [1440 * day + 10, 1440 * day + 700]));
+    compare_with_order(days.collect(), |twin, spool| drop(twin.table.write(spool).unwrap()));
+}
+
+#[test]
+fn one_row_from_each_of_5000_processes_without_a_journal() {
+    compare_with_order((0..5000).map(|n| rows("a", [2 * n])).collect(), |twin, spool| {
+        let owner = &twin.store.owner;
+        let client = Client::new(Home::open(owner.home()).unwrap().with_private_journal(), owner.address());
+        client.table("t").unwrap().write(spool).unwrap();
+    });
+}
