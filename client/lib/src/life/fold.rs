@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::table::log::VerifiedHead;
 use crate::table::{State, Table};
 use crate::write::batch::Batch;
-use crate::write::rewrite::count_and_tile;
+use crate::write::rewrite::{LogCheck, count_and_tile};
 use std::ops::Range;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, Span};
@@ -28,7 +28,7 @@ fn due(state: &State, head: &Head, tier: &Tier, rekeys: bool) -> Vec<Span> {
 
 impl Batch {
     /// Nothing must have been appended to the stream yet.
-    fn fold(&mut self, stream: StreamId, tier: &Tier, rekeys: bool) -> Result<()> {
+    fn fold(&mut self, stream: StreamId, tier: &Tier, rekeys: bool, log: &mut LogCheck) -> Result<()> {
         let state = self.state.clone();
         let (cut, due) = (state.definition.fold_cut(tier.width), due(&state, &self.chains(stream).head, tier, rekeys));
         let around =
@@ -48,7 +48,7 @@ impl Batch {
         let Some(times) = occupied.map(around) else { return Ok(()) };
 
         self.drop_windows(vec![(stream, cut.windows(&times))], |_, _| {})?;
-        self.append_folded(stream, cut.windows(&times), tier.width)
+        self.append_folded(stream, cut.windows(&times), tier.width, log)
     }
 }
 
@@ -62,7 +62,11 @@ impl Table {
             self.for_streams_where(is_due, |batch, streams| {
                 // Another client may have made the tier coarser, and then folds it.
                 let is_current = batch.state.definition.tiers.contains(tier);
-                streams.iter().filter(|_| is_current).try_for_each(|stream| batch.fold(stream.id, tier, rekeys))
+                let mut log = LogCheck::default();
+                for stream in streams.iter().filter(|_| is_current) {
+                    batch.fold(stream.id, tier, rekeys, &mut log)?;
+                }
+                log.settle(self, &mut batch.session)
             })?;
         }
         Ok(())

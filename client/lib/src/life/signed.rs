@@ -17,7 +17,7 @@ use timecrypt_core::ids::{StreamId, Window};
 use timecrypt_core::request::{Plan, Request, Source};
 
 /// Records are read until they have about this many digests.
-const DIGESTS_AT_ONCE: u64 = 100_000;
+const DIGESTS_AT_ONCE: u64 = 20_000;
 
 /// By a bucket's first window, a tally for each column that has digests.
 type Buckets = BTreeMap<Window, Vec<Tally>>;
@@ -45,9 +45,9 @@ impl Batch {
         stream: StreamId,
         windows: Range<Window>,
         bucket: impl Fn(Window) -> Window,
-        buckets: &mut Buckets,
+        (buckets, log): (&mut Buckets, &mut LogCheck),
     ) -> Result<()> {
-        let (definition, mut log) = (&self.state.definition, LogCheck::default());
+        let definition = &self.state.definition;
         let slots = definition.summed();
         let (positions, extremes): (Vec<usize>, Vec<Slot>) =
             slots.iter().cloned().enumerate().filter(|(_, slot)| slot.is_like_field()).unzip();
@@ -81,11 +81,18 @@ impl Batch {
             }
             Ok(())
         })?;
-        log.settle(&self.table, &mut self.session)
+        if log.is_full() { log.settle(&self.table, &mut self.session) } else { Ok(()) }
     }
 
     /// Appends a folded record for each bucket of `width` windows that has stored records in `windows`.
-    pub(super) fn append_folded(&mut self, stream: StreamId, windows: Range<Window>, width: u32) -> Result<()> {
+    /// The caller must settle `log` before it signs.
+    pub(super) fn append_folded(
+        &mut self,
+        stream: StreamId,
+        windows: Range<Window>,
+        width: u32,
+        log: &mut LogCheck,
+    ) -> Result<()> {
         let origin = self.state.definition.fold_cut(width).window(crate::Timestamp(0));
         let bucket = |window: Window| window.floor(width.into(), origin);
         let most = DIGESTS_AT_ONCE / self.state.definition.summed().len() as u64;
@@ -97,7 +104,7 @@ impl Batch {
                 left.extend([middle..windows.end, windows.start..middle]);
                 continue;
             } else if records > 0 {
-                self.add_records(stream, windows, bucket, &mut open)?;
+                self.add_records(stream, windows, bucket, (&mut open, log))?;
             }
             let unfinished = left.last().map_or_else(Buckets::new, |next| open.split_off(&bucket(next.start)));
             for (window, tallies) in std::mem::replace(&mut open, unfinished) {

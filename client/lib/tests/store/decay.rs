@@ -60,6 +60,18 @@ fn statistics_outlast_their_points_and_any_refresh() {
 }
 
 #[test]
+fn a_bucket_with_more_records_than_one_read_takes() {
+    let mut twin = Twin::new(declared().into_iter().fold(spec(), TableSpec::statistic).window(Duration::from_secs(60)));
+    twin.write(&rows("a", 0..4320));
+    for (every, records) in [(24, 3), (168, 1)] {
+        // The first of March 2024 is a Friday, and weeks start on Monday.
+        twin.roll_up(-96..72, every);
+        assert_eq!(twin.stored("digests", -96..72), records);
+        twin.check(&everything().per(if every == 24 { "1d" } else { "1w" }));
+    }
+}
+
+#[test]
 fn a_question_that_is_too_fine_is_told_so() {
     let mut twin = Twin::aged();
     let (table, tiers) = (twin.table.clone(), twin.table.decayed());
@@ -281,7 +293,7 @@ fn a_change_must_take_whole_buckets() {
         assert_has(&refusal(result, ErrorKind::Decayed), "borders");
     }
     let replace = WriteOptions::new().existing(Existing::Replace);
-    for minutes in [[60, 1439], [5710, 5711], [2900, 6000], [70, 71]] {
+    for minutes in [[60, 1439], [1500, 1501], [2900, 6000], [70, 71]] {
         assert_eq!(kind(twin.table.write_with(&mut twin.spool(&rows("a", minutes)), &replace)), DECAYED);
     }
     assert_eq!(kind(twin.edit(&rows("a", [0]), &[], &mut twin.table.spool().unwrap())), DECAYED);

@@ -33,7 +33,7 @@ fn compare_with_order(batches: Vec<Vec<Row>>, write: impl Fn(&Twin, &mut Spool))
 #[test]
 fn a_newest_first_backfill_of_2000_days() {
     let days = (0..2000).rev().map(|day| rows("a", [1440 * day + 10, 1440 * day + 700]));
-    compare_with_order(days.collect(), |twin, spool| drop(twin.table.write(spool).unwrap()));
+    compare_with_order(days.collect(), |twin, spool| assert_eq!(twin.table.write(spool).unwrap().rows, 2));
 }
 
 #[test]
