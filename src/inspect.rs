@@ -88,6 +88,11 @@ fn head_stream(head: &[u8]) -> Uuid {
 }
 
 #[pg_extern(sql = false)]
+fn head_body(head: &[u8]) -> Vec<u8> {
+    SignedHead::decode(head).or_raise("head").head.to_vec()
+}
+
+#[pg_extern(sql = false)]
 fn head_version(head: &[u8]) -> i64 {
     decode_head(head).version() as i64
 }

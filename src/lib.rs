@@ -26,4 +26,5 @@ extension_sql_file!("sql/rollups.sql", name = "rollups", requires = ["catalog"])
 extension_sql_file!("sql/tables.sql", name = "tables", requires = ["rollups"]);
 extension_sql_file!("sql/batches.sql", name = "batches", requires = ["tables"]);
 extension_sql_file!("sql/sharing.sql", name = "sharing", requires = ["tables"]);
+extension_sql_file!("sql/history.sql", name = "history", requires = ["batches"]);
 extension_sql_file!("sql/monitoring.sql", name = "monitoring", finalize);

@@ -120,6 +120,8 @@ pub enum Fact {
     Token { holder: u32, streams: Vec<StreamId>, hash: Hash },
     /// A holder's own keys, sealed to one identity.
     Keys { holder: u32, recipient: RawKey, sealed: Vec<u8> },
+    /// The state so far replaces any later one, unless that has a reset with a higher serial.
+    Reset { serial: u32 },
 }
 
 fn put_option<T>(out: &mut Vec<u8>, option: Option<T>, put: impl FnOnce(&mut Vec<u8>, T)) {
@@ -224,6 +226,7 @@ impl Fact {
                 start(6, Some(holder));
                 out.put_signed(*time);
             }
+            Self::Reset { serial } => start(11, Some(serial)),
             Self::End { holder } => start(7, Some(holder)),
             Self::Rotation { salt, holders, streams } => {
                 start(8, None);
@@ -261,6 +264,7 @@ impl Fact {
             8 => Self::Rotation { salt: r.array()?, holders: r.list(Reader::number)?, streams: option(r, streams)? },
             9 => Self::Token { holder: r.number()?, streams: streams(r)?, hash: r.array()? },
             10 => Self::Keys { holder: r.number()?, recipient: r.array()?, sealed: r.bytes()?.to_vec() },
+            11 => Self::Reset { serial: r.number()? },
             _ => return Err(FormatError::Invalid("kind of fact")),
         })
     }

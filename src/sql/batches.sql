@@ -122,8 +122,9 @@ BEGIN
         RAISE serialization_failure USING MESSAGE = format('a stream of "%s" has changed', t.name),
             DETAIL = 'A head of the batch does not follow the stored one.';
     END IF;
-    EXECUTE format('INSERT INTO %I.batches (nonce, batch, leaves) VALUES ($1, $2, $3)', t.schema_name)
-    USING nonce, batch, leaves;
+    EXECUTE format('WITH queued AS (INSERT INTO %1$I.queued (nonce) VALUES ($1))
+                    INSERT INTO %1$I.batches (nonce, batch, leaves, heads) VALUES ($1, $2, $3, $4)', t.schema_name)
+    USING nonce, batch, leaves, ARRAY(SELECT timecrypt._head_body(head) FROM unnest(heads) AS head);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.append_batch IS 'swaps in a batch''s heads, and deletes the records that they drop';

@@ -29,8 +29,12 @@ BEGIN
         CREATE TABLE %1$I.heads (stream uuid PRIMARY KEY, version bigint NOT NULL, head bytea NOT NULL)
             WITH (fillfactor = 40, toast_tuple_target = 8160);
         CREATE TABLE %1$I.batches (nonce bytea PRIMARY KEY, received timestamptz NOT NULL DEFAULT clock_timestamp(),
-                                   batch bytea NOT NULL, leaves bytea NOT NULL);
+                                   batch bytea NOT NULL, leaves bytea NOT NULL, heads bytea[] NOT NULL);
         CREATE INDEX ON %1$I.batches (received);
+        CREATE TABLE %1$I.queued (id bigint GENERATED ALWAYS AS IDENTITY, nonce bytea NOT NULL);
+        CREATE TABLE %1$I.history (position bigint PRIMARY KEY, entry bigint, nonce bytea);
+        CREATE INDEX ON %1$I.history (entry) WHERE entry IS NOT NULL;
+        CREATE TABLE %1$I.tree (level integer, index bigint, hash bytea NOT NULL, PRIMARY KEY (level, index));
         CREATE TABLE %1$I.pieces (nonce bytea, number integer, leaves bytea NOT NULL, PRIMARY KEY (nonce, number));
         CREATE TABLE %1$I.chunks (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
                                   seq bigint NOT NULL, link bytea NOT NULL, rows bytea NOT NULL)
@@ -124,7 +128,7 @@ DECLARE
 BEGIN
     -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
-                    %1$I.refreshed, %1$I.tokens, %1$I.summaries', t.schema_name);
+                    %1$I.refreshed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -165,6 +169,8 @@ BEGIN
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
                         GRANT INSERT, UPDATE, DELETE ON %1$I.summaries TO %2$I;
+                        GRANT INSERT ON %1$I.history, %1$I.tree TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
     END IF;

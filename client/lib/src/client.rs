@@ -76,6 +76,10 @@ impl Client {
         &self.0.home
     }
 
+    pub(crate) fn address(&self) -> &StoreAddress {
+        &self.0.address
+    }
+
     pub(crate) fn idle_connection(&self) -> Option<Connection> {
         lock(&self.0.idle).pop()
     }
@@ -183,18 +187,29 @@ impl Client {
 
     /// Opens a table, if there is one of this name.
     pub fn table_if_exists(&self, name: &str) -> Result<Option<Table>> {
-        let Some(listing) = self.find(name)? else { return Ok(None) };
-        let table = self.open(&listing)?;
-        if self.home().pinned(&self.store_name(), name)?.is_none() {
-            self.home().pin(&self.store_name(), name, Some(listing.id))?;
+        self.find(name)?.map(|listing| self.open(&listing).and_then(|table| self.pinned(table))).transpose()
+    }
+
+    /// Opens a table of which this identity may be able to read nothing.
+    pub(crate) fn table_without_keys(&self, name: &str) -> Result<Table> {
+        self.pinned(self.read_directory(&self.find(name)?.ok_or_else(|| self.missing(name))?)?)
+    }
+
+    fn pinned(&self, table: Table) -> Result<Table> {
+        if self.home().pinned(&self.store_name(), table.name())?.is_none() {
+            self.home().pin(&self.store_name(), table.name(), Some(table.id()))?;
         }
-        Ok(Some(table))
+        Ok(table)
+    }
+
+    fn read_directory(&self, listing: &Listing) -> Result<Table> {
+        let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
+        let table = Table::new(self.clone(), &listing.name, Some(listing.id), listing.owner, unread)?;
+        table.refresh().map(|()| table)
     }
 
     pub(crate) fn open(&self, listing: &Listing) -> Result<Table> {
-        let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
-        let table = Table::new(self.clone(), &listing.name, Some(listing.id), listing.owner, unread)?;
-        table.refresh()?;
+        let table = self.read_directory(listing)?;
         crate::read::reach::Reach::of(&table.state().directory).check(&table).map(|()| table)
     }
 

@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Incomplete,
     /// It needs points, or finer buckets than are kept, of a range that has been rolled up.
     Decayed,
+    /// The answer is older than its reader allows.
+    Stale,
     /// A documented limit was passed.
     Limit,
     /// The store cannot be reached or is busy. Trying again may help.

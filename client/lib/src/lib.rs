@@ -33,6 +33,7 @@
 //! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
 //! | let a device write | [`Table::add_writer`] |
 //! | add up several owners' data | [`Cohort`] |
+//! | check all that a store keeps, and prove its history | [`Auditor`] |
 //! | open a digest that was summed in SQL | [`DigestOpener`] |
 //!
 //! The folder `examples/` has whole programs.
@@ -41,6 +42,7 @@
 #![deny(missing_docs)]
 
 pub mod admin;
+mod audit;
 mod client;
 mod cohort;
 mod crypto;
@@ -58,6 +60,10 @@ mod store;
 mod table;
 mod write;
 
+pub use audit::Auditor;
+pub use audit::checkpoint::{Checkpoint, Proof};
+pub use audit::report::{Change, Decision, Fault, Reason, Report};
+pub use audit::tree::Event;
 pub use client::{Client, Listing};
 pub use cohort::member::Membership;
 pub use cohort::{Cohort, CohortQuery};
@@ -89,6 +95,7 @@ pub use share::writers::Writer;
 pub use store::conninfo::StoreAddress;
 pub use table::definition::{Column, Role, TableSpec};
 pub use table::filter::Filter;
+pub use table::freshness::Restored;
 pub use table::stream::Stream;
 pub use table::{Access, Table};
 pub use timecrypt_core::ids::StreamId;

@@ -54,6 +54,7 @@ impl Label {
     pub const TABLE_ID: Self = Self("1 table id");
     pub const CHECKSUM: Self = Self("1 checksum");
     pub const ENTRY: Self = Self("1 directory entry");
+    pub const CHECKPOINT: Self = Self("1 checkpoint");
     pub const BATCH: Self = Self("1 batch");
     pub const HEAD: Self = Self("1 head");
     pub const SIGNED_HEAD: Self = Self("1 signed head");

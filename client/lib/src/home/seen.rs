@@ -51,8 +51,14 @@ impl Sighting {
 /// The error for a state that is older than, or a rival of, one that was seen.
 pub fn went_back(what: &str) -> Error {
     Error::unverified(format!("The store shows {what} that is older than, or a rival of, one that it showed before."))
-        .with_hint("If the store was restored from a backup, accept that with `timecrypt tables forget NAME`.")
+        .with_hint(
+            "If the store was restored from a backup, the table's owner accepts that with `timecrypt reset`. \
+             If it is a replica that lags, add target_session_attrs=standby to its address.",
+        )
 }
+
+/// The memories of one table have this many bytes of its id in common.
+pub const SHARED_BYTES: usize = 10;
 
 fn key(table: &Hash, stream: Option<StreamId>) -> Vec<u8> {
     [&table[..16], stream.as_ref().map_or(&[], |stream| &stream.0)].concat()
@@ -97,9 +103,9 @@ impl Seen {
     }
 
     pub fn forget(&self, table: &Hash) -> Result<()> {
-        let prefix = key(table, None);
+        let prefix = &table[..SHARED_BYTES];
         lock(&self.0).update(|map| {
-            map.keys().filter(|key| key.starts_with(&prefix)).map(|key| (key.to_vec(), Vec::new())).collect()
+            map.keys().filter(|key| key.starts_with(prefix)).map(|key| (key.to_vec(), Vec::new())).collect()
         })
     }
 }

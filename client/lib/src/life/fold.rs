@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::read::leg::{Grain, Leg};
 use crate::read::opener::{Event, Wanted};
 use crate::read::totals::slices;
-use crate::table::log::VerifiedHead;
+use crate::table::log::{Intent, VerifiedHead};
 use crate::table::{State, Table};
 use crate::write::batch::Batch;
 use std::ops::Range;
@@ -59,6 +59,7 @@ impl Batch {
         };
 
         let tiled = self.tiling(stream, cut.windows(&times))?;
+        self.intent = Intent::Retention;
         self.chains(stream).drop_range(&tiled);
         for times in slices(&cut, times, tiled.iter().filter_map(Coverage::whole).map(|run| run.records()).sum()) {
             let leg = Leg::new(&state.directory.ledger, std::slice::from_ref(&source), times, Grain::Points);
@@ -73,7 +74,8 @@ impl Batch {
 impl Table {
     /// Folds whatever is finer than its tier or, with `rekeys`, of an earlier generation.
     pub(crate) fn fold(&self, rekeys: bool) -> Result<()> {
-        for tier in &self.state().definition.tiers {
+        let definition = self.state().definition;
+        for tier in definition.tiers.iter().filter(|_| definition.append_only.is_none()) {
             let is_due = |state: &State, VerifiedHead { head, .. }: &VerifiedHead| {
                 !state.directory.ledger.derived.contains_key(&head.stream) && !due(state, head, tier, rekeys).is_empty()
             };

@@ -6,6 +6,7 @@
 //! anything, so no refresh can lose history.
 
 mod fold;
+mod frozen;
 pub mod retention;
 pub mod tiers;
 
@@ -72,9 +73,14 @@ impl Table {
     /// Deletes rows.
     pub fn delete(&self, _streams: &Filter, range: Range<Timestamp>) -> Result<u64> {
         let mut rows = 0;
-        self.for_streams_where(|_, _| true, |batch, streams| {
-            streams.iter().try_for_each(|stream| batch.delete(stream.id, &range).map(|(deleted, _)| rows += deleted))
-        })?;
+        self.for_streams_where(
+            |_, _| true,
+            |batch, streams| {
+                streams
+                    .iter()
+                    .try_for_each(|stream| batch.delete(stream.id, &range).map(|(deleted, _)| rows += deleted))
+            },
+        )?;
         Ok(rows)
     }
 }

@@ -15,6 +15,7 @@ use crate::derived::histogram::{Bins, Histogram};
 use crate::error::Result;
 use crate::session::{Session, Snapshot};
 use crate::table::Table;
+use crate::table::freshness::check_age;
 
 #[derive(Clone)]
 pub struct Measure {
@@ -105,7 +106,7 @@ impl<'a> Query<'a> {
             }
             Err(crate::Error::unverified("The store sent sums where points were asked for."))
         })?;
-        Ok(Answer { rows, notes, read })
+        check_age(read.as_of, self.selection.max_age).map(|()| Answer { rows, notes, read })
     }
 }
 

@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::limits;
 use crate::session::{Session, Snapshot};
 use crate::table::definition::Slot;
+use crate::table::freshness::check_age;
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
 use crate::write::sorted::SpoolReader;
@@ -114,6 +115,10 @@ impl Cursor {
         order: Order,
     ) -> Result<Self> {
         let mut cursor = selection.resolve(table, session, |session, state, streams| {
+            if selection.max_age.is_some() {
+                let outcome = session.heads(table, streams.iter().map(|stream| stream.id).collect())?;
+                check_age(outcome.counts.as_of, selection.max_age)?;
+            }
             Self::start(table, session, state, streams, selection.range.clone(), fields, order)
         })?;
         if let Some((spool, mark)) = selection.pending {

@@ -11,6 +11,7 @@ use crate::table::{ATTEMPTS, State, Table};
 use crate::write::spool::{Mark, Spool};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A range of time and a set of streams. The default is everything.
 #[derive(Clone)]
@@ -19,12 +20,13 @@ pub struct Selection<'a> {
     tags: Vec<(String, Vec<Value<'static>>)>,
     filter: Option<&'a dyn Fn(&Stream) -> bool>,
     drafts: &'a [Column],
+    pub(crate) max_age: Option<Duration>,
     pub(crate) pending: Option<(&'a Spool, Mark)>,
 }
 
 impl Default for Selection<'_> {
     fn default() -> Self {
-        Self { range: Timestamp::STORABLE, tags: Vec::new(), filter: None, drafts: &[], pending: None }
+        Self { range: Timestamp::STORABLE, tags: Vec::new(), filter: None, drafts: &[], max_age: None, pending: None }
     }
 }
 
@@ -66,6 +68,12 @@ impl<'a> Selection<'a> {
         Self { pending: Some((spool, mark)), ..self }
     }
 
+    /// Fails with [`ErrorKind::Stale`] if a stream's state was signed longer ago than this.
+    #[must_use]
+    pub fn max_age(self, max_age: Duration) -> Self {
+        Self { max_age: Some(max_age), ..self }
+    }
+
     /// As if the table had these drafts as well. They are NULL, except in pending rows.
     #[must_use]
     pub fn with_drafts(self, drafts: &'a [Column]) -> Self {
@@ -105,12 +113,14 @@ impl<'a> Selection<'a> {
             if !self.drafts.is_empty() {
                 state.definition = Arc::new(known.with(self.drafts, true)?);
             }
+            let reset = state.directory.ledger.reset;
+            let is_superseded =
+                |now: &State| now.definition.tiers != known.tiers || now.directory.ledger.reset != reset;
             session.planned = Some(known.clone());
             let result = self.select(table, &state).and_then(|streams| read(session, &state, streams));
             session.planned = None;
             match result {
-                Err(error)
-                    if error.kind() == ErrorKind::Unavailable && table.state().definition.tiers != known.tiers => {}
+                Err(error) if error.kind() == ErrorKind::Unavailable && is_superseded(&table.state()) => {}
                 // The column or the grant may be newer than what is known here.
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotGranted) && attempt == 0 => {
                     drop(session.heads(table, Vec::new())?)

@@ -5,6 +5,7 @@
 //! they mean nothing unless the read then returns `Ok`.
 
 use super::opener::{Event, Opener, Wanted};
+use crate::data::time::Timestamp;
 use crate::error::{Error, Result, verify};
 use crate::home::seen::{Memory, Sighting, went_back};
 use crate::seal::cipher::Scratch;
@@ -16,7 +17,7 @@ use crate::table::{ATTEMPTS, Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use timecrypt_core::codec::Reader;
-use timecrypt_core::ids::StreamId;
+use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
 
@@ -24,6 +25,8 @@ use timecrypt_core::request::Request;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReadCounts {
+    /// When the oldest of the heads was signed. The answer was true then, and may be still.
+    pub as_of: Option<Timestamp>,
     /// Round trips.
     pub requests: u64,
     /// Bytes of all replies.
@@ -46,6 +49,7 @@ pub struct ReadCounts {
 
 impl std::ops::AddAssign for ReadCounts {
     fn add_assign(&mut self, other: Self) {
+        self.as_of = self.as_of.into_iter().chain(other.as_of).min();
         self.requests += other.requests;
         self.bytes += other.bytes;
         self.heads += other.heads;
@@ -71,6 +75,8 @@ struct Reply<'a, F> {
     table: &'a Table,
     wanted: &'a Wanted,
     memory: Memory,
+    /// What the table's states are remembered under, once the directory is known.
+    scope: Hash,
     directory: Arc<Directory>,
     /// The length of the store's directory, once it has said so.
     length: Option<u64>,
@@ -132,7 +138,9 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         // A snapshot may be older than what this process has verified since it was taken.
         let tip = directory.hash_at(length).filter(|_| length > 0);
         let hash = tip.ok_or_else(|| Error::unverified("The directory lacks entries."))?;
-        let seen = self.memory.get(&directory.table, None);
+        self.table.client().check_reset(&self.memory, &directory.table, directory.ledger.reset)?;
+        self.scope = self.table.client().memory_of(&directory.table, directory.ledger.reset);
+        let seen = self.memory.get(&self.scope, None);
         if seen
             .as_ref()
             .is_some_and(|seen| seen.version() > length || directory.hash_at(seen.version()) != Some(seen.hash))
@@ -158,7 +166,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             "A head was not asked for, or comes twice.",
         )?;
         let stream = self.wanted.request.streams[index];
-        let seen = self.memory.get(&self.directory.table, Some(stream));
+        let seen = self.memory.get(&self.scope, Some(stream));
         let verified = Arc::new(self.verifier.verify(
             bytes,
             stream,
@@ -172,7 +180,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
                 .sightings
                 .push((Some(stream), Sighting { hash: verified.hash, counters: verified.head.counters.clone() })),
         }
-        self.outcome.counts.heads += 1;
+        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.signed_at), ..ReadCounts::default() };
         if !self.wanted.request.plan.windows().is_empty() {
             self.open.insert(index, Opener::new(self.wanted, self.directory.clone(), &verified.head));
         }
@@ -198,7 +206,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         }
         // While the map is shared, changing it would copy it whole.
         self.memory = Memory::default();
-        self.table.client().home().seen.remember(&self.directory.table, std::mem::take(&mut self.sightings))?;
+        self.table.client().home().seen.remember(&self.scope, std::mem::take(&mut self.sightings))?;
         Ok(length)
     }
 }
@@ -236,6 +244,7 @@ impl Session {
             table,
             wanted,
             memory,
+            scope: Hash::default(),
             directory,
             length: None,
             verifier: HeadVerifier::default(),
@@ -250,7 +259,15 @@ impl Session {
             outcome: Outcome { counts, is_over_budget: false, heads: vec![None; streams.len()] },
             sink,
         };
-        self.query(call, |row| reply.frame(row.get(0)?))?;
+        let was_read = reply.directory.len() > 0;
+        if let Err(error) = self.query(call, |row| reply.frame(row.get(0)?)) {
+            let is_reset = error.kind() == crate::ErrorKind::Unverified && was_read && table.follows_reset();
+            return Err(if is_reset {
+                Error::new(crate::ErrorKind::Unavailable, "the table has just been reset")
+            } else {
+                error
+            });
+        }
         if reply.lacks_tokens {
             Arc::make_mut(&mut reply.directory).fetch_tokens(table, self)?;
             return table.advance(&reply.directory).map(|()| None);

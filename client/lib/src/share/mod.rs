@@ -32,7 +32,7 @@ pub enum Leaks {
 impl Table {
     /// Commits the facts that `decide` states with the directory locked. It may be called again,
     /// also when its facts have taken effect.
-    fn amend<T>(&self, action: &str, mut decide: impl FnMut(&mut Amendment) -> Result<T>) -> Result<T> {
+    pub(crate) fn amend<T>(&self, action: &str, mut decide: impl FnMut(&mut Amendment) -> Result<T>) -> Result<T> {
         self.check_own(action)?;
         let mut attempt = || {
             let mut batch = Batch::begin_amending(self)?;

@@ -165,6 +165,11 @@ impl StoreAddress {
         self.get("dbname").unwrap_or_default()
     }
 
+    /// Whether the user has asked for a server that may be a replica.
+    pub(crate) fn wants_replica(&self) -> bool {
+        matches!(self.get("target_session_attrs"), Some("standby" | "prefer-standby" | "read-only"))
+    }
+
     pub(crate) fn in_home(&self, path: &str) -> Option<PathBuf> {
         self.user_home.as_ref().map(|home| home.join(path))
     }

@@ -140,7 +140,7 @@ impl Amendment {
     }
 
     /// Starts a generation for whatever is open to someone who should no longer have it.
-    fn rotate(&mut self, everything: bool) -> Result<()> {
+    pub fn rotate(&mut self, everything: bool) -> Result<()> {
         let ledger = &self.directory.ledger;
         let has_lost_someone = |holder: &&Arc<Holder>| {
             let recipients = ledger.recipients(holder);

@@ -186,6 +186,9 @@ pub(crate) struct Definition {
     /// In order.
     pub tiers: Vec<Tier>,
     pub retention: Option<Retention>,
+    /// The grace period, and the time between signatures of an idle stream, in seconds.
+    pub append_only: Option<u32>,
+    pub heartbeat: Option<u32>,
 }
 
 impl Definition {
@@ -207,8 +210,19 @@ impl Definition {
             return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
         }
         let epoch = spec.epoch.map(windows).transpose()?;
-        let (slots, derived, tiers, retention) = Default::default();
-        let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots, derived, tiers, retention };
+        let (slots, derived, tiers, retention, append_only, heartbeat) = Default::default();
+        let empty = Self {
+            window,
+            epoch,
+            chunk_bytes: spec.chunk_bytes,
+            schema: 0,
+            slots,
+            derived,
+            tiers,
+            retention,
+            append_only,
+            heartbeat,
+        };
         empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)
     }
 
@@ -315,6 +329,9 @@ impl Definition {
         self.write_derived(out);
         self.write_tiers(out);
         out.put_bytes(self.retention.as_ref().map(Retention::to_string).unwrap_or_default().as_bytes());
+        [self.append_only, self.heartbeat]
+            .iter()
+            .for_each(|seconds| out.put_unsigned(seconds.map_or(0, |n| u64::from(n) + 1)));
     }
 
     pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
@@ -339,12 +356,19 @@ impl Definition {
             require(slot.column.check().is_ok() && has_its_id, "definition").map(|()| slot)
         })?;
         require(slots.iter().any(|slot| slot.id == ColumnId::TIME), "definition")?;
-        let (derived, tiers, retention) = Default::default();
-        let mut definition = Self { window, epoch, chunk_bytes, schema, slots, derived, tiers, retention };
+        let (derived, tiers, retention, append_only, heartbeat) = Default::default();
+        let mut definition =
+            Self { window, epoch, chunk_bytes, schema, slots, derived, tiers, retention, append_only, heartbeat };
         definition.read_derived(reader)?;
         definition.read_tiers(reader)?;
         let retention = Some(reader.text()?).filter(|text| !text.is_empty()).map(str::parse);
-        Ok(Self { retention: retention.transpose().map_err(|_| invalid)?, ..definition })
+        let mut seconds = || reader.unsigned()?.checked_sub(1).map(u32::try_from).transpose().map_err(|_| invalid);
+        Ok(Self {
+            append_only: seconds()?,
+            heartbeat: seconds()?,
+            retention: retention.transpose().map_err(|_| invalid)?,
+            ..definition
+        })
     }
 }
 

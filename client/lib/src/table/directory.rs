@@ -134,7 +134,12 @@ impl Directory {
     pub(super) fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
         if let Fact::Definition(bytes) = fact {
             let mut reader = Reader::new(bytes);
-            self.definition = Some(Arc::new(Definition::read(&mut reader)?));
+            let definition = Definition::read(&mut reader)?;
+            verify(
+                definition.keeps_promises(self.definition.as_deref()),
+                "A definition goes back on being append-only.",
+            )?;
+            self.definition = Some(Arc::new(definition));
             reader.finish()?;
         }
         let definition = self.definition()?;

@@ -118,6 +118,8 @@ impl Holder {
 pub struct Ledger {
     /// The salt of each generation after the first.
     pub salts: Vec<[u8; 16]>,
+    /// The serial of the latest reset.
+    pub reset: u32,
     pub listed: HashMap<StreamId, Listed>,
     pub derived: HashMap<StreamId, Derived>,
     pub resolutions: Vec<Arc<Resolution>>,
@@ -229,6 +231,7 @@ impl Ledger {
         verify(signer == OWNER || is_for_writers, "A writer has signed what only the owner may.")?;
         match fact {
             Fact::Definition(_) => {}
+            Fact::Reset { serial } => self.reset = self.reset.max(*serial),
             Fact::Streams { ids, .. } => {
                 let generations = SmallVec::from([(generation, at)]);
                 let listed = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };

@@ -16,6 +16,17 @@ use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
 
+/// What a batch's signer says of the records that it drops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    /// Their rows are changed or deleted.
+    Write = 0,
+    /// Their rows are in its new records.
+    Compaction = 1,
+    /// Their rows are rolled up or have expired.
+    Retention = 2,
+}
+
 /// What a batch's signature covers, besides the hash of its table's directory.
 #[derive(Debug, Clone, Copy)]
 pub struct SignedBatch {
@@ -26,6 +37,7 @@ pub struct SignedBatch {
     /// By the writer's clock.
     pub time: Timestamp,
     pub root: Hash,
+    pub intent: Intent,
 }
 
 impl SignedBatch {
@@ -38,6 +50,7 @@ impl SignedBatch {
         out.extend(self.nonce.0);
         out.put_signed(self.time.0);
         out.extend(self.root);
+        out.push(self.intent as u8);
         out.extend(identity.sign(Label::BATCH, &out)?);
         Ok(out)
     }
@@ -47,7 +60,10 @@ impl SignedBatch {
         let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_BYTES>().ok_or(FormatError::Truncated)?;
         let (tip, batch) = Reader::whole(signed, |r| {
             let (entries, tip, writer, nonce) = (r.unsigned()?, r.array()?, r.number()?, Nonce(r.array()?));
-            Ok((tip, Self { entries, writer, nonce, time: Timestamp(r.signed()?), root: r.array()? }))
+            let (time, root, intents) =
+                (Timestamp(r.signed()?), r.array()?, [Intent::Write, Intent::Compaction, Intent::Retention]);
+            let intent = *intents.get(usize::from(r.byte()?)).ok_or(FormatError::Invalid("intent"))?;
+            Ok((tip, Self { entries, writer, nonce, time, root, intent }))
         })?;
         verify(
             directory.hash_at(batch.entries) == Some(tip),

@@ -4,6 +4,7 @@ pub mod amendment;
 pub mod definition;
 pub mod directory;
 pub mod filter;
+pub mod freshness;
 pub mod keyring;
 pub mod ledger;
 pub mod log;
@@ -88,7 +89,7 @@ impl Table {
     /// Keeps `directory` unless a longer one is known.
     pub(crate) fn advance(&self, directory: &Arc<Directory>) -> Result<()> {
         let mut state = lock(&self.0.state);
-        if directory.len() > state.directory.len() {
+        if (directory.ledger.reset, directory.len()) > (state.directory.ledger.reset, state.directory.len()) {
             *state = State { definition: directory.definition()?.clone(), directory: directory.clone() };
         }
         Ok(())
@@ -207,6 +208,11 @@ impl Table {
                 return Ok(());
             }
             self.check_own(action)?;
+            if !definition.keeps_promises(Some(&before)) {
+                let message =
+                    "an append-only table cannot have a retention policy, be rolled up or get a longer grace period";
+                return Err(Error::new(ErrorKind::NotGranted, message));
+            }
             let mut session = Session::writing(self.client());
             if definition.width() > before.width() {
                 session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), &definition, before.width()))?;

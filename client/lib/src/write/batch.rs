@@ -21,7 +21,7 @@ use crate::session::Session;
 use crate::table::amendment::Amendment;
 use crate::table::definition::Slot;
 use crate::table::directory::Directory;
-use crate::table::log::{self, SignedBatch};
+use crate::table::log::{self, Intent, SignedBatch};
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
 use std::collections::BTreeMap;
@@ -114,6 +114,7 @@ pub struct Batch {
     pub columns: Vec<Slot>,
     /// Those that have digests, and the derived ones.
     summed: Vec<Slot>,
+    pub intent: Intent,
     nonce: Nonce,
     piece: Piece,
     /// The root of each piece that has been sent.
@@ -172,6 +173,7 @@ impl Batch {
             columns: state.definition.stored(),
             summed: state.definition.summed(),
             state,
+            intent: Intent::Write,
             nonce: Nonce(crate::crypto::random()?),
             piece: Piece::default(),
             pieces: Vec::new(),
@@ -352,6 +354,13 @@ impl Batch {
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();
         changed.iter_mut().for_each(|chains| chains.advance_head(writer));
+        let time = Timestamp::now();
+        for chains in changed.iter().filter(|chains| chains.head.stream == chains.stream.id) {
+            chains
+                .base
+                .iter()
+                .try_for_each(|base| self.state.definition.check_thawed(&base.head, &chains.head, time))?;
+        }
         let heads: Vec<_> = changed.iter().map(|chains| chains.head.encode()).collect();
         let leaves: Vec<Hash> =
             self.pieces.iter().copied().chain(heads.iter().map(|head| log::head_leaf(head))).collect();
@@ -362,6 +371,7 @@ impl Batch {
             nonce: self.nonce,
             time: Timestamp::now(),
             root: tree.root(),
+            intent: self.intent,
         };
         let batch = batch.sign(&directory, self.table.client().home().identity())?;
 
@@ -406,7 +416,11 @@ impl Signed {
 
     /// Once the store has acknowledged the batch, it is held to it.
     pub fn acknowledged(self) -> Result<()> {
-        self.table.client().home().seen.remember(&self.directory.table, self.sightings)?;
+        let client = self.table.client();
+        client
+            .home()
+            .seen
+            .remember(&client.memory_of(&self.directory.table, self.directory.ledger.reset), self.sightings)?;
         self.table.advance(&self.directory)
     }
 }

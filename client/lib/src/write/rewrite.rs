@@ -14,7 +14,7 @@ use crate::error::{Error, Result, verify};
 use crate::read::opener::{Event, Wanted};
 use crate::read::pager::{Page, Pager};
 use crate::table::definition::{Column, Role};
-use crate::table::log::{SignedBatch, decode_leaves};
+use crate::table::log::{Intent, SignedBatch, decode_leaves};
 use crate::table::stream::Stream;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
@@ -72,6 +72,7 @@ impl Batch {
     /// Moves all records of some chains, in order of their streams, to as few records as hold them.
     /// Nothing must have been appended yet. Gives the number of rows.
     pub fn compact(&mut self, chosen: &[(StreamId, Vec<ChainId>)]) -> Result<u64> {
+        self.intent = Intent::Compaction;
         let fields = self.columns.iter().map(|slot| slot.column.clone()).filter(|column| column.role == Role::Field);
         // The spool's one tag is the index of the stream.
         let name = (0..)

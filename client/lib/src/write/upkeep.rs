@@ -6,6 +6,7 @@ use crate::data::time::{SECOND, Timestamp};
 use crate::error::{ErrorKind, Result};
 use crate::session::Session;
 use crate::store::connection::Statement;
+use crate::table::definition::Definition;
 use crate::table::filter::Filter;
 use crate::table::log::VerifiedHead;
 use crate::table::stream::Stream;
@@ -47,8 +48,8 @@ pub struct Compacted {
 }
 
 /// The chains of a stream that should be merged.
-fn chains_due(verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
-    let spans: Vec<_> = verified.head.spans.iter().filter(|span| span.fold == 0).copied().collect();
+fn chains_due(definition: &Definition, verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
+    let spans = definition.rewritable(&verified.head);
     let tail = || spans.iter().filter(|span| span.tail);
     let records: u64 = tail().map(Span::records).sum();
     let is_ripe = || {
@@ -85,7 +86,8 @@ fn chains_due(verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
 impl Batch {
     pub(super) fn due(&self, due: Due) -> Vec<(StreamId, Vec<ChainId>)> {
         let of_rows = self.locked.streams.iter().filter(|(id, chains)| **id == chains.stream.id);
-        let chosen = of_rows.filter_map(|(id, chains)| Some((*id, chains_due(chains.base.as_ref()?, due))));
+        let chosen = of_rows
+            .filter_map(|(id, chains)| Some((*id, chains_due(&self.state.definition, chains.base.as_ref()?, due))));
         chosen.filter(|(_, chains)| !chains.is_empty()).collect()
     }
 
@@ -131,7 +133,7 @@ impl Table {
     pub fn compact(&self, due: Due) -> Result<Compacted> {
         let mut compacted = Compacted::default();
         self.for_streams_where(
-            |_, head| !chains_due(head, due).is_empty(),
+            |state, head| !chains_due(&state.definition, head, due).is_empty(),
             |batch, _| {
                 let chosen = batch.due(due);
                 compacted.streams += chosen.len() as u64;
@@ -144,11 +146,9 @@ impl Table {
     /// Writes the chains of points and of envelopes again that have a span for which `is_stale` holds.
     fn rewrite(&self, is_stale: impl Fn(&State, StreamId, &Span) -> bool) -> Result<Compacted> {
         let stale = |state: &State, head: &Head| -> Vec<ChainId> {
-            head.spans
-                .iter()
-                .filter(|span| span.fold == 0 && is_stale(state, head.stream, span))
-                .map(|span| span.last.chain)
-                .collect()
+            let is_derived = state.directory.ledger.derived.contains_key(&head.stream);
+            let spans = if is_derived { head.spans.clone() } else { state.definition.rewritable(head) };
+            spans.iter().filter(|span| is_stale(state, head.stream, span)).map(|span| span.last.chain).collect()
         };
         let mut rewritten = Compacted::default();
         self.for_streams_where(
@@ -222,6 +222,8 @@ impl Table {
             self.decay(Timestamp::now())?;
             self.backfill()?;
         }
+        self.heartbeat().map_or(Ok(()), |every| self.sign_heads_older_than(every))?;
+        self.extend_history()?;
         match self.refresh_rollups() {
             Err(error) if error.kind() == ErrorKind::NotGranted && !self.is_own() => Ok(compacted),
             refreshed => refreshed.map(|()| compacted),

@@ -211,6 +211,8 @@ pub(super) fn fill(
         let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace;
         // A record in the tail would show that its stream has few rows.
         let tail = tail && batch.state.definition.chunk_bytes.is_none();
+        let tail =
+            tail && batch.state.definition.can_rewrite_from(batch.state.definition.window.window(reader.range().start));
         batch.append_all(stream.id, tail, |batch| {
             if before.is_some() {
                 return Ok(before.take());

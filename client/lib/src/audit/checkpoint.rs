@@ -1,0 +1,151 @@
+//! Checkpoints: signed statements of a table's history so far, for someone else to keep.
+
+use super::tree::{Event, Frontier, subtrees};
+use crate::crypto::identity::PublicKey;
+use crate::crypto::prf::Label;
+use crate::data::time::Timestamp;
+use crate::error::{Error, Result, verify};
+use crate::session::Session;
+use crate::table::Table;
+use std::ops::Range;
+use timecrypt_core::ids::Hash;
+use tokio_postgres::types::Type;
+
+const HEADER: &str = "timecrypt checkpoint, format ";
+
+/// The size and root of a table's history at one time. Its text is a few lines, and holds no secret.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The table's id.
+    pub table: Hash,
+    /// How many events it covers.
+    pub events: u64,
+    /// The root of their tree.
+    pub root: Hash,
+    /// By its signer's clock.
+    pub time: Timestamp,
+    /// Whoever checked that history and signed this.
+    pub signer: PublicKey,
+    signature: Vec<u8>,
+}
+
+/// Hashes of subtrees: at most three for each doubling of the history.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Proof(pub Vec<Hash>);
+
+impl Checkpoint {
+    pub(super) fn sign(table: &Table, events: u64, root: Hash) -> Result<Self> {
+        let identity = table.client().home().identity();
+        let unsigned = Self {
+            table: table.id(),
+            events,
+            root,
+            time: Timestamp::now(),
+            signer: identity.public_key(),
+            signature: Vec::new(),
+        };
+        Ok(Self { signature: identity.sign(Label::CHECKPOINT, unsigned.statement().as_bytes())?, ..unsigned })
+    }
+
+    fn statement(&self) -> String {
+        let (Self { events, time, signer, .. }, [table, root]) = (self, [self.table, self.root].map(hex::encode));
+        format!("{HEADER}1\ntable {table}\nevents {events}\nroot {root}\ntime {time}\nsigner {signer}\n")
+    }
+
+    pub(super) fn is_signed(&self) -> bool {
+        self.signer.verifies(Label::CHECKPOINT, self.statement().as_bytes(), &self.signature)
+    }
+
+    /// Whether `proof` shows that `event` is at `position` of this history. It needs no store.
+    pub fn includes(&self, position: u64, event: &Event, proof: &Proof) -> bool {
+        let (mut tree, mut hashes) = (Frontier::default(), proof.0.iter().copied());
+        position < self.events
+            && tree.extend(0..position, &mut hashes).map(|()| tree.push(0, event.leaf())).is_some()
+            && tree.extend(position + 1..self.events, &mut hashes).is_some()
+            && (hashes.next(), tree.root()) == (None, self.root)
+    }
+
+    /// Whether `proof` shows that this history begins with all of `earlier`'s. It needs no store.
+    pub fn extends(&self, earlier: &Self, proof: &Proof) -> bool {
+        let (mut tree, mut hashes) = (Frontier::default(), proof.0.iter().copied());
+        (earlier.table == self.table && earlier.events <= self.events)
+            && tree.extend(0..earlier.events, &mut hashes).is_some_and(|()| tree.root() == earlier.root)
+            && tree.extend(earlier.events..self.events, &mut hashes).is_some()
+            && (hashes.next(), tree.root()) == (None, self.root)
+    }
+}
+
+impl std::fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        writeln!(f, "{}signature {}", self.statement(), hex::encode(&self.signature))
+    }
+}
+
+/// Reads what `Display` writes, and checks its signature.
+impl std::str::FromStr for Checkpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        match lines.next().and_then(|line| line.strip_prefix(HEADER)) {
+            Some("1") => {}
+            Some(_) => return Err(Error::usage("the checkpoint has a newer format").with_hint("Upgrade timecrypt.")),
+            None => return Err(Error::usage("that is not a checkpoint")),
+        }
+        let mut value = |key: &str| lines.next()?.strip_prefix(key).map(str::trim);
+        let hash = |digits: &str| hex::decode(digits).ok()?.try_into().ok();
+        let mut read = || {
+            Some(Self {
+                table: hash(value("table")?)?,
+                events: value("events")?.parse().ok()?,
+                root: hash(value("root")?)?,
+                time: value("time")?.parse().ok()?,
+                signer: value("signer")?.parse().ok()?,
+                signature: hex::decode(value("signature")?).ok()?,
+            })
+        };
+        read().filter(Self::is_signed).ok_or_else(|| Error::usage("the checkpoint is not the one that was signed"))
+    }
+}
+
+impl Session {
+    pub(super) fn subtrees(&mut self, table: &Table, ranges: [Range<u64>; 2]) -> Result<Proof> {
+        let wanted = ranges.into_iter().flat_map(subtrees).map(|(level, index)| (level as i32, index as i64));
+        let ((levels, indices), mut hashes): ((Vec<_>, Vec<_>), _) = (wanted.unzip(), Vec::new());
+        let most = levels.len();
+        self.query(
+            table.call("read_tree($1, $2, $3)").bind(Type::INT4_ARRAY, levels).bind(Type::INT8_ARRAY, indices),
+            |row| {
+                hashes.push(row.get::<&[u8]>(0)?.try_into().unwrap_or_default());
+                verify(hashes.len() <= most, "A proof is longer than was asked for.")
+            },
+        )?;
+        Ok(Proof(hashes))
+    }
+}
+
+impl super::Auditor {
+    /// The event at `position` of a checkpoint's history, with the proof of that.
+    pub fn prove_inclusion(&self, checkpoint: &Checkpoint, position: u64) -> Result<(Event, Proof)> {
+        if position >= checkpoint.events {
+            return Err(Error::usage(format!("the checkpoint covers only {} events", checkpoint.events)));
+        }
+        let (mut session, mut event) = (Session::new(self.0.client()), None);
+        session.query(self.0.call("read_history($1, $2)").bind(Type::INT8, position as i64), |row| {
+            let read = if row.get::<i32>(1)? == 0 { Event::Entry(row.get(2)?) } else { Event::Batch(row.get(2)?) };
+            verify(event.replace(read).is_none(), "The history has two events in one place.")
+        })?;
+        let proof = session.subtrees(&self.0, [0..position, position + 1..checkpoint.events])?;
+        let event = event.filter(|event| checkpoint.includes(position, event, &proof));
+        Ok((event.ok_or_else(|| Error::unverified("An event is not the one that the checkpoint covers."))?, proof))
+    }
+
+    /// The proof that `later` covers all that `earlier` does, unchanged.
+    pub fn prove_consistency(&self, earlier: &Checkpoint, later: &Checkpoint) -> Result<Proof> {
+        let proof =
+            Session::new(self.0.client()).subtrees(&self.0, [0..earlier.events, earlier.events..later.events])?;
+        verify(later.extends(earlier, &proof), "The later checkpoint's history does not begin with the earlier one's.")
+            .map(|()| proof)
+    }
+}

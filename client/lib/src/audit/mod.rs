@@ -1,0 +1,178 @@
+//! Audits: checking everything that a store keeps of a table, and all that was ever signed for it.
+//!
+//! It takes no key, only a role that may read the table and the owner's public key. With the keys
+//! of a stream, its digests are computed again from its points as well.
+
+pub mod checkpoint;
+mod decisions;
+mod records;
+mod replay;
+pub mod report;
+pub mod tree;
+
+use crate::client::Client;
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::session::Session;
+use crate::table::token::token_hash;
+use crate::table::{State, Table};
+use checkpoint::Checkpoint;
+use records::Records;
+use replay::Replay;
+use report::Report;
+use std::collections::HashSet;
+use timecrypt_core::head::Head;
+use timecrypt_core::ids::{Hash, StreamId};
+use tokio_postgres::types::Type;
+use tree::Frontier;
+
+/// Audits one table.
+pub struct Auditor(Table);
+
+impl Client {
+    /// An auditor of a table of this identity, or of an owner that it trusts. It needs no grant.
+    pub fn auditor(&self, table: &str) -> Result<Auditor> {
+        self.table_without_keys(table).map(Auditor)
+    }
+}
+
+impl Table {
+    /// Has the store give new entries and batches their places in the history.
+    pub(crate) fn extend_history(&self) -> Result<()> {
+        Session::new(self.client()).execute(self.call("extend_history($1)"))
+    }
+}
+
+impl Auditor {
+    /// Checks the history, that it leads to the heads that readers are shown, and the tokens.
+    fn replay<'a>(
+        &self,
+        session: &mut Session,
+        state: &'a State,
+        checkpoint: Option<&'a Checkpoint>,
+    ) -> Result<Replay<'a>> {
+        let (table, mut replay) = (&self.0, Replay::new(&state.directory, checkpoint)?);
+        session.query(table.call("read_history($1)"), |row| {
+            replay.row(row.get::<Option<i64>>(0)?.is_some(), row.get(1)?, row.get(2)?)
+        })?;
+        replay.end_event();
+        let is_whole = state.directory.hash_at(session.directory_length) == Some(replay.directory.tip());
+        verify(is_whole, "The history does not lead to the directory that readers are shown.")?;
+        let (events, mut stored) = (replay.report.events, Frontier::default());
+        if checkpoint.is_some_and(|checkpoint| checkpoint.events > events) {
+            replay.report.fault(None, None, "the history is shorter than the one that the checkpoint covers");
+        }
+        stored.extend(0..events, &mut session.subtrees(table, [0..events, 0..0])?.0.into_iter());
+        if stored.root() != replay.tree.root() {
+            replay.report.fault(None, None, "the store's tree of the history is not that of its events");
+        }
+
+        let mut tokens: HashSet<Hash> = replay.tokens.iter().copied().collect();
+        let (hashes, mut left): (Vec<_>, _) = (tokens.iter().map(|hash| hash.to_vec()).collect(), tokens.len() + 1);
+        session.query(table.call("read_tokens($1, $2)").bind(Type::BYTEA_ARRAY, hashes), |row| {
+            tokens.remove(&token_hash(row.get(0)?));
+            left -= 1;
+            verify(left > 0, "The tokens do not end.")
+        })?;
+        tokens.iter().for_each(|hash| {
+            replay.report.fault(None, None, format!("the token {} is missing or changed", hex::encode(hash)))
+        });
+
+        let ledger = &replay.directory.ledger;
+        let mut streams: Vec<StreamId> = ledger.listed.keys().chain(ledger.derived.keys()).copied().collect();
+        streams.sort_unstable();
+        self.compare_heads(session, state, &streams, &mut replay).map(|()| replay)
+    }
+
+    /// A head that does not verify ends its read and its snapshot, so it is looked for by halves
+    /// on other connections.
+    fn compare_heads(
+        &self,
+        session: &mut Session,
+        state: &State,
+        streams: &[StreamId],
+        replay: &mut Replay<'_>,
+    ) -> Result<()> {
+        let mut sound = Vec::new();
+        let mut left = vec![streams];
+        while let Some(some) = left.pop() {
+            match (Session::new(self.0.client()).heads(&self.0, some.to_vec()), some) {
+                (Ok(_), _) => sound.extend(some),
+                (Err(error), _) if error.kind() != ErrorKind::Unverified || some.is_empty() => return Err(error),
+                (Err(error), [stream]) => replay.report.fault(
+                    Some(state.directory.stream_name(*stream)),
+                    None,
+                    error.detail().unwrap_or_default(),
+                ),
+                (Err(_), _) => left.extend([&some[some.len() / 2..], &some[..some.len() / 2]]),
+            }
+        }
+        for (stream, shown) in sound.iter().zip(session.heads(&self.0, sound.clone())?.heads) {
+            if shown.map(|shown| shown.hash) != replay.heads.get(stream).map(|(_, hash)| *hash) {
+                replay.report.fault(
+                    Some(state.directory.stream_name(*stream)),
+                    None,
+                    "has a head that is not the last one of its history",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A snapshot, and the table as of then or later.
+    fn begin(&self) -> Result<(Session, State)> {
+        match self.0.extend_history() {
+            Err(error) if !matches!(error.kind(), ErrorKind::NotGranted | ErrorKind::Store) => return Err(error),
+            _ => {}
+        }
+        let mut session = Session::new(self.0.client());
+        session.isolate();
+        session.heads(&self.0, Vec::new()).map(|_| (session, self.0.state()))
+    }
+
+    /// Checks the whole table. With a checkpoint, also lists every change to what that covered.
+    ///
+    /// Faults are in the report. A directory that does not verify is an error, since nothing else
+    /// can be checked without it. This holds about 100 bytes for each record that was ever written.
+    pub fn audit(&self, checkpoint: Option<&Checkpoint>) -> Result<Report> {
+        match checkpoint {
+            Some(checkpoint) if checkpoint.table != self.0.id() => {
+                return Err(Error::unverified(
+                    "The checkpoint is of another table, or of one with this name that was dropped.",
+                ));
+            }
+            Some(checkpoint) if !checkpoint.is_signed() || !self.0.client().home().trusts(checkpoint.signer)? => {
+                return Err(Error::usage(format!(
+                    "the checkpoint is not signed by a trusted key, but by {}",
+                    checkpoint.signer
+                ))
+                .with_hint("If that key is right, run `timecrypt trust` with it."));
+            }
+            _ => {}
+        }
+        let (mut session, state) = self.begin()?;
+        let Replay { mut report, heads, rows, .. } = self.replay(&mut session, &state, checkpoint)?;
+        let mut heads: Vec<Head> = heads.into_values().map(|(head, _)| head).collect();
+        heads.sort_by_key(|head| head.stream);
+        for head in &heads {
+            let mut records = Records::new(&state, head, &rows, &mut report)?;
+            session
+                .query(self.0.call("read_stream($1, $2::uuid)").bind(Type::TEXT, head.stream.to_string()), |row| {
+                    records.row(&row)
+                })?;
+            records.finish();
+        }
+        Ok(report)
+    }
+
+    /// Checks the history, without the records, and signs it. Also gives the number of events that it
+    /// leaves out: those that wait for a role that may append to give them their places.
+    pub fn checkpoint(&self) -> Result<(Checkpoint, u64)> {
+        let (mut session, state) = self.begin()?;
+        let Replay { report, tree, .. } = self.replay(&mut session, &state, None)?;
+        report
+            .faults
+            .first()
+            .map_or(Ok(()), |fault| Err(Error::unverified(format!("The history has a fault: {fault}"))))?;
+        Ok((Checkpoint::sign(&self.0, report.events, tree.root())?, report.queued))
+    }
+}

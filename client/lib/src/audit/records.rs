@@ -1,0 +1,314 @@
+//! Checks all that the store keeps of one stream against the signed log.
+//!
+//! Rows are authenticated by their hashes and rollups by adding ciphertext, so no key is needed.
+//! That is also why a reader who can forge tags cannot get past it.
+
+use super::report::Report;
+use crate::crypto::prf::Label;
+use crate::data::extremes::Extremes;
+use crate::data::moments::Precision;
+use crate::data::points::{Points, Series};
+use crate::data::time::{SECOND, Timestamp};
+use crate::error::{ErrorKind, Result, verify};
+use crate::seal::cipher::{Scratch, StreamCipher};
+use crate::seal::{chunk, lanes};
+use crate::store::connection::Row;
+use crate::table::State;
+use crate::table::definition::Slot;
+use crate::table::log::record_leaf;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use timecrypt_core::codec::Reader;
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::digest;
+use timecrypt_core::head::{Head, Span};
+use timecrypt_core::ids::{ChainId, ColumnId, Hash, Window};
+use timecrypt_core::link::{Link, Run};
+use timecrypt_core::record::Summary;
+use timecrypt_core::sum::Sum;
+
+/// A stream may have this many more rows than its head accounts for, such as stale rollups.
+const SPARE_ROWS: u64 = 10_000_000;
+
+type Cells<'a> = Vec<&'a [u8]>;
+
+fn cells(row: &Row, column: usize) -> Result<Cells<'_>> {
+    let cells: Option<Vec<Option<&[u8]>>> = row.get(column)?;
+    Ok(cells.unwrap_or_default().into_iter().map(Option::unwrap_or_default).collect())
+}
+
+fn cell<'a>(cells: &[&'a [u8]], slot: &Slot) -> &'a [u8] {
+    cells.get(usize::from(slot.id.0)).copied().unwrap_or_default()
+}
+
+/// What a rollup row or a summary says, and what its records so far add up to.
+enum Claim {
+    Sums(Vec<(Vec<u8>, Sum)>),
+    Extremes(Vec<[Option<Extremes>; 2]>),
+}
+
+struct Cache {
+    runs: Vec<Run>,
+    /// How many of its records have come.
+    seen: u64,
+    claim: Claim,
+}
+
+pub struct Records<'a> {
+    state: &'a State,
+    head: &'a Head,
+    signed: &'a HashMap<Hash, u32>,
+    report: &'a mut Report,
+    stored: Vec<Slot>,
+    summed: Vec<Slot>,
+    /// Of the rows of chunks and of digests, for each span.
+    coverage: [Vec<Coverage>; 2],
+    /// By width, and by the chain and position of the first record.
+    caches: BTreeMap<i64, BTreeMap<(ChainId, u64), Cache>>,
+    ciphers: BTreeMap<(u32, u32), StreamCipher>,
+    scratch: Scratch,
+    rows_left: u64,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(
+        state: &'a State,
+        head: &'a Head,
+        signed: &'a HashMap<Hash, u32>,
+        report: &'a mut Report,
+    ) -> Result<Self> {
+        let coverage = [(); 2].map(|()| head.spans.iter().map(|span| Coverage::new(*span, Window::ALL)).collect());
+        let rows_left = SPARE_ROWS.saturating_add(signed.len() as u64 * 16);
+        let (stored, summed, (caches, ciphers)) =
+            (state.definition.stored(), state.definition.summed(), Default::default());
+        Ok(Self {
+            state,
+            head,
+            signed,
+            report,
+            stored,
+            summed,
+            coverage,
+            caches,
+            ciphers,
+            scratch: Scratch::new()?,
+            rows_left,
+        })
+    }
+
+    fn fault(&mut self, windows: Range<Window>, what: &str) {
+        let times = crate::data::time::intersect(&self.state.definition.window.times(&windows), &Timestamp::STORABLE);
+        self.report.fault(Some(self.state.directory.stream_name(self.head.stream)), Some(times), what);
+    }
+
+    /// Takes in a row of `read_stream`.
+    pub fn row(&mut self, row: &Row) -> Result<()> {
+        self.rows_left = self.rows_left.saturating_sub(1);
+        verify(self.rows_left > 0, "The rows of a stream do not end.")?;
+        let length = self.state.definition.window;
+        let (window, width) = (length.window(Timestamp(row.get::<i64>(1)?.saturating_mul(SECOND))), row.get::<i64>(2)?);
+        let (link, kind) = (row.get::<Option<&[u8]>>(3)?.unwrap_or_default(), row.get::<i32>(0)?);
+        let width = if kind == 0 { width / i64::from(length.seconds()) } else { width }.max(1);
+        let checked = match kind {
+            0 => self.rollup(width, &cells(row, 5)?),
+            1 => self.summary(link),
+            _ => self.record(window, link, [cells(row, 4)?, cells(row, 5)?, cells(row, 6)?]),
+        };
+        match checked {
+            Err(error) if error.kind() == ErrorKind::Unverified => {
+                self.fault(window..window.plus(width), error.detail().unwrap_or_default())
+            }
+            Err(error) if error.kind() != ErrorKind::NotGranted => return Err(error),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A cache with a dead record is stale, and readers pass it over.
+    fn cache(&mut self, width: i64, runs: Vec<Run>, claim: Claim) -> Result<()> {
+        let Some(first) = runs.first().filter(|_| runs.iter().all(|run| self.head.span_of(run).is_some())) else {
+            return Ok(());
+        };
+        verify(self.caches.len() < 64, "The rollups have too many levels.")?;
+        let key = (first.last.chain, first.first.node.seq);
+        let twice = self.caches.entry(width).or_default().insert(key, Cache { runs, seen: 0, claim }).is_some();
+        verify(!twice, "A rollup row is there twice.")
+    }
+
+    fn rollup(&mut self, width: i64, digests: &[&[u8]]) -> Result<()> {
+        let groups = digest::groups(digests.first().copied().unwrap_or_default())?;
+        let runs = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).collect();
+        self.cache(
+            width,
+            runs,
+            Claim::Sums(self.summed.iter().map(|slot| (cell(digests, slot).to_vec(), Sum::default())).collect()),
+        )
+    }
+
+    fn cipher(&mut self, span: &Span) -> Result<(&mut StreamCipher, &mut Scratch)> {
+        let cipher = match self.ciphers.entry((span.scheme.generation, span.fold)) {
+            Entry::Occupied(cipher) => cipher.into_mut(),
+            Entry::Vacant(place) => place.insert(
+                StreamCipher::new(self.state.directory.stream_keys(self.head.stream, span.scheme.generation)?)
+                    .folded(span.fold),
+            ),
+        };
+        Ok((cipher, &mut self.scratch))
+    }
+
+    /// The columns that a span's records have extremes of.
+    fn with_extremes(&self, span: &Span) -> Vec<Slot> {
+        self.summed.iter().filter(|slot| slot.since <= span.scheme.schema && slot.is_like_field()).cloned().collect()
+    }
+
+    fn summary(&mut self, bytes: &[u8]) -> Result<()> {
+        let summary = Reader::whole(bytes, Summary::read)?;
+        let Some(span) = self.head.span_of(&summary.run).map(|span| self.head.spans[span]) else { return Ok(()) };
+        let (slots, (cipher, scratch)) = (self.with_extremes(&span), self.cipher(&span)?);
+        let open = |slot: &Slot| Ok([cipher.open_summary(slot, &summary, cell(&summary.cells, slot), scratch)?, None]);
+        let claimed = slots.iter().map(open).collect::<Result<_>>()?;
+        // Summaries of one width can overlap, so they are kept apart from the rollups, and the latest counts.
+        self.caches.entry(-summary.width).or_default().remove(&(span.last.chain, summary.run.first.node.seq));
+        self.cache(-summary.width, vec![summary.run], Claim::Extremes(claimed))
+    }
+
+    /// Counts one of a record's rows as present if it is the one that was signed. Gives its span.
+    fn authenticate(&mut self, side: usize, window: Window, link: &Link, cells: [&[&[u8]]; 2]) -> Result<Span> {
+        let numbered = cells.into_iter().flat_map(|cells| (0..=u16::MAX).map(ColumnId).zip(cells.iter().copied()));
+        let writer =
+            self.signed.get(&record_leaf([Label::CHUNKS, Label::DIGESTS][side], self.head.stream, link, numbered));
+        let is_signed =
+            writer.is_some_and(|&writer| self.state.directory.ledger.may_write(writer, self.head.stream, u64::MAX));
+        let span = self.head.span_of(&Run::from(*link));
+        let is_new = span.is_some_and(|span| self.coverage[side][span].add(Run::from(*link)));
+        verify(
+            is_signed,
+            ["A chunk is not the one that its writer signed.", "A digest is not the one that its writer signed."][side],
+        )?;
+        verify(link.node.window == window, "A record is stored at another time than its own.")?;
+        span.filter(|_| is_new)
+            .map(|span| self.head.spans[span])
+            .ok_or_else(|| crate::Error::unverified("A record is dead, or is there twice."))
+    }
+
+    fn record(&mut self, window: Window, link: &[u8], [chunks, digests, extremes]: [Cells<'_>; 3]) -> Result<()> {
+        self.report.records += 1;
+        let of_chunks = (!link.is_empty()).then(|| {
+            let link = Link::decode(link)?;
+            self.authenticate(0, window, &link, [&chunks, &[]]).map(|_| link)
+        });
+        let Some(rows) = digests.first().filter(|rows| !rows.is_empty()) else {
+            return of_chunks.transpose().map(drop);
+        };
+        let link = digest::groups(rows)?[0].first_run().first;
+        let (span, of_chunks) = (self.authenticate(1, window, &link, [&digests, &extremes])?, of_chunks.transpose());
+
+        let slots = self.with_extremes(&span);
+        let opened = self.cipher(&span).and_then(|(cipher, scratch)| {
+            let open =
+                |slot: &Slot| cipher.open_extremes(slot.id, slot.column.kind, &link, cell(&extremes, slot), scratch);
+            slots.iter().map(open).collect::<Result<Vec<_>>>()
+        });
+        for caches in self.caches.values_mut() {
+            let Some((_, cache)) = caches.range_mut(..=(link.node.chain, link.node.seq)).next_back() else { continue };
+            let holds = |run: &Run| {
+                run.last.chain == link.node.chain && (run.first.node.seq..=run.last.seq).contains(&link.node.seq)
+            };
+            match (&mut cache.claim, &opened) {
+                _ if !cache.runs.iter().any(holds) => continue,
+                (Claim::Sums(sums), _) => {
+                    let cells = self.summed.iter().map(|slot| cell(&digests, slot));
+                    sums.iter_mut()
+                        .zip(cells)
+                        .filter(|(_, cell)| !cell.is_empty())
+                        .try_for_each(|((_, sum), cell)| sum.add(cell))?;
+                }
+                (Claim::Extremes(all), Ok(opened)) => {
+                    all.iter_mut().zip(opened).for_each(|([_, all], one)| Extremes::merge(all, one.clone()))
+                }
+                (Claim::Extremes(_), Err(_)) => continue,
+            }
+            cache.seen += 1;
+        }
+        of_chunks?.map_or(Ok(()), |chunk_link| {
+            verify(chunk_link == link, "A record's chunks and digests have different links.")?;
+            self.recompute(&span, &link, &chunks, &digests, opened?)
+        })
+    }
+
+    /// With the keys: checks that the writer's digests and extremes are those of its points.
+    fn recompute(
+        &mut self,
+        span: &Span,
+        link: &Link,
+        chunks: &[&[u8]],
+        digests: &[&[u8]],
+        extremes: Vec<Option<Extremes>>,
+    ) -> Result<()> {
+        let (stored, summed, mut extremes) = (self.stored.clone(), self.summed.clone(), extremes.into_iter());
+        let ((cipher, scratch), mut points) = (self.cipher(span)?, Points { columns: Vec::new() });
+        for slot in &stored {
+            let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
+            let series = match rows.filter(|_| slot.since > span.scheme.schema) {
+                Some(rows) => Series::of_nulls(kind, rows),
+                None => chunk::decode(kind, &cipher.open_chunk(slot.id, link, cell(chunks, slot), scratch)?)?,
+            };
+            verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
+            points.columns.push(series);
+        }
+        verify(
+            points.times().is_sorted() && points.rows_in(&Timestamp::STORABLE).len() == points.len(),
+            "A record's times are out of order.",
+        )?;
+        for slot in summed.iter().filter(|slot| slot.since <= span.scheme.schema) {
+            let tally = slot.tally((&stored, &points), 0..points.len(), Precision::Fixed, [true; 2]);
+            let sealed = cipher.open_digest(slot, &digest::groups(cell(digests, slot))?[0], true)?;
+            let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
+            verify(
+                parts.all(|part| slot.encode(&sealed, part) == slot.encode(&tally.moments, part)),
+                "A digest is not that of its points.",
+            )?;
+            let is_same = !slot.is_like_field() || same(&extremes.next().flatten(), &tally.extremes);
+            verify(is_same, "A record's extremes are not those of its points.")?;
+        }
+        self.report.recomputed += 1;
+        Ok(())
+    }
+
+    pub fn finish(mut self) {
+        let is_derived = self.state.directory.ledger.derived.contains_key(&self.head.stream);
+        for (side, coverage) in std::mem::take(&mut self.coverage).into_iter().enumerate() {
+            let is_owed = |span: &Span| if side == 0 { span.fold == 0 && !is_derived } else { !span.tail };
+            for windows in coverage.iter().filter(|coverage| is_owed(coverage.span())).flat_map(Coverage::missing) {
+                self.fault(
+                    windows,
+                    ["Chunks that the head calls live are missing.", "Digests that the head calls live are missing."]
+                        [side],
+                );
+            }
+        }
+        for cache in std::mem::take(&mut self.caches).into_values().flat_map(BTreeMap::into_values) {
+            // Where a record is missing or changed, that has been reported.
+            if cache.seen == cache.runs.iter().map(Run::records).fold(0, u64::saturating_add) {
+                self.report.rollups += 1;
+                let windows = cache.runs[0].first.node.window..cache.runs[cache.runs.len() - 1].last.window.plus(1);
+                match cache.claim {
+                    Claim::Sums(mut sums) => {
+                        if !sums.iter_mut().all(|(claimed, sum)| sum.encode().unwrap_or_default() == *claimed) {
+                            self.fault(windows, "A rollup row is not the sum of its digests.");
+                        }
+                    }
+                    Claim::Extremes(all) if all.iter().all(|[claimed, merged]| same(claimed, merged)) => {}
+                    Claim::Extremes(_) => self.fault(windows, "A summary is not that of its records."),
+                }
+            }
+        }
+    }
+}
+
+/// Of several rows at the first or last time, any may stand for them.
+fn same(a: &Option<Extremes>, b: &Option<Extremes>) -> bool {
+    let [a, b] = [a, b].map(|extremes| extremes.as_ref().map(|e| (&e.min, &e.max, e.first.0, e.last.0)));
+    a == b
+}

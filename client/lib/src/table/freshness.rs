@@ -1,0 +1,132 @@
+//! How recent a state is, and accepting an older one after a restore.
+
+use super::Table;
+use super::definition::Definition;
+use crate::client::Client;
+use crate::crypto::prf::{Label, hash};
+use crate::data::cut::describe_seconds;
+use crate::data::time::{SECOND, Timestamp};
+use crate::error::{Error, ErrorKind, Result};
+use crate::home::seen::{Memory, SHARED_BYTES, Sighting, went_back};
+use std::time::Duration;
+use timecrypt_core::fact::Fact;
+use timecrypt_core::ids::{Hash, StreamId};
+
+/// Stands for the latest reset among the streams that a home has seen.
+const RESETS: StreamId = StreamId([0xff; 16]);
+
+/// What a reset does with the grants and writers in the backup.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Restored {
+    /// Gives them all new keys, also one that was revoked after the backup was made.
+    KeepGrants,
+    /// Revokes them all. Views stay, and can be granted again.
+    RevokeGrants,
+}
+
+/// Fails if an answer that holds as of `as_of` is older than `max_age`.
+pub fn check_age(as_of: Option<Timestamp>, max_age: Option<Duration>) -> Result<()> {
+    match as_of.zip(max_age) {
+        Some((as_of, max_age)) if i128::from(Timestamp::now().0) - i128::from(as_of.0) > max_age.as_micros() as i128 => {
+            Err(Error::new(ErrorKind::Stale, format!("the answer is older than {}", describe_seconds(max_age.as_secs().max(1))))
+                .with_detail(format!("One of its streams was last signed at {as_of}."))
+                .with_hint("The store may be behind, or the stream idle. With a heartbeat, `timecrypt maintain` signs idle streams."))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Client {
+    /// What this home remembers a table's states under. Each reset starts afresh, and so does each
+    /// replica that the user has asked for as one, since that may rightly lag behind.
+    pub(crate) fn memory_of(&self, table: &Hash, reset: u32) -> Hash {
+        let replica = self.address().wants_replica().then(|| self.store_name()).unwrap_or_default();
+        let mut scope = hash(Label::CHECKSUM, &[&reset.to_le_bytes(), replica.as_bytes()]);
+        scope[..SHARED_BYTES].copy_from_slice(&table[..SHARED_BYTES]);
+        scope
+    }
+
+    /// Fails if a later reset has been seen, and remembers this one.
+    pub(crate) fn check_reset(&self, memory: &Memory, table: &Hash, reset: u32) -> Result<()> {
+        let scope = self.memory_of(table, 0);
+        match memory.get(&scope, Some(RESETS)).map_or(0, |seen| seen.version()).cmp(&reset.into()) {
+            std::cmp::Ordering::Less => {
+                self.home().seen.remember(&scope, vec![(Some(RESETS), Sighting::of_directory(reset.into(), *table))])
+            }
+            std::cmp::Ordering::Equal => Ok(()),
+            std::cmp::Ordering::Greater => Err(went_back("a directory")),
+        }
+    }
+
+    /// For the owner, after the store was restored from an older backup: signs that its state is now
+    /// the true one, so that every client accepts it, and moves all streams to new keys. Whatever came
+    /// after the backup is lost, revocations included.
+    pub fn reset(&self, table: &str, restored: Restored) -> Result<()> {
+        self.forget(table)?;
+        let table = self.table(table)?;
+        table.amend("reset it", |amendment| {
+            let directory = amendment.directory.clone();
+            // By the clock, since the backup may lack an earlier reset that others have seen.
+            let serial = u32::try_from(Timestamp::now().0 / SECOND / 2)
+                .unwrap_or(0)
+                .max(directory.ledger.reset.saturating_add(1));
+            amendment.add(Fact::Reset { serial })?;
+            for holder in
+                directory.ledger.holders().filter(|holder| holder.is_live() && restored == Restored::RevokeGrants)
+            {
+                let revoked = holder.grantees.iter().map(|grantee| Fact::Grant {
+                    holder: holder.number,
+                    grantee: grantee.clone(),
+                    is_granted: false,
+                });
+                revoked
+                    .chain(holder.writer().map(|_| Fact::End { holder: holder.number }))
+                    .try_for_each(|fact| amendment.add(fact))?;
+            }
+            amendment.rotate(true)
+        })
+    }
+}
+
+impl Table {
+    /// After a directory that does not follow the known one: whether that is because of a reset,
+    /// which is then taken in.
+    pub(crate) fn follows_reset(&self) -> bool {
+        let known = self.state().directory;
+        let fresh = Self::new(
+            self.client().clone(),
+            self.name(),
+            Some(known.table),
+            known.owner,
+            Definition::clone(&self.state().definition),
+        );
+        let fresh = fresh.and_then(|fresh| fresh.refresh().map(|()| fresh.state().directory));
+        fresh.is_ok_and(|fresh| fresh.ledger.reset > known.ledger.reset && self.advance(&fresh).is_ok())
+    }
+
+    /// How often [`Self::maintain`] signs the heads of idle streams again.
+    pub fn heartbeat(&self) -> Option<Duration> {
+        self.state().definition.heartbeat.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// Sets that, so that readers can require a maximum age of streams that are not being written.
+    pub fn set_heartbeat(&self, every: Option<Duration>) -> Result<()> {
+        let seconds = |every: Duration| u32::try_from(every.as_secs()).ok().filter(|&seconds| seconds > 0);
+        let heartbeat = every
+            .map(|every| seconds(every).ok_or_else(|| Error::usage("a heartbeat must be from 1 second to 100 years")))
+            .transpose()?;
+        self.refresh()?;
+        self.change_definition("set its heartbeat", |definition| Ok(Definition { heartbeat, ..definition.clone() }))
+    }
+
+    pub(crate) fn sign_heads_older_than(&self, age: Duration) -> Result<()> {
+        let limit = Timestamp(Timestamp::now().0 - age.as_micros() as i64);
+        self.for_streams_where(
+            |_, head| head.signed_at <= limit,
+            |batch, _| {
+                batch.locked.streams.values_mut().for_each(|chains| chains.is_changed = true);
+                Ok(())
+            },
+        )
+    }
+}
