@@ -1,5 +1,6 @@
 //! The gateway against a real store. Answers are compared with those of a plaintext hypertable.
 
+mod changes;
 mod ddl;
 mod generated;
 mod grafana;
@@ -7,6 +8,7 @@ mod identities;
 mod migration;
 mod outages;
 mod shapes;
+mod sharing;
 mod telegraf;
 mod twin;
 mod writing;

@@ -1,10 +1,14 @@
 //! The command as a user runs it, against a real store.
 
 mod admin;
+mod delete;
 mod export;
 mod follow;
 mod gateway;
 mod import;
+mod passphrase;
 mod query;
 mod real_files;
+mod sharing;
 mod user;
+mod walkthrough;

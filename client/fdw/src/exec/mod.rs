@@ -7,22 +7,24 @@ mod context;
 mod cuts;
 mod explain;
 mod groups;
+mod presence;
 mod rows;
 
 pub use cuts::fixed_micros;
 
-use crate::plan::recipe::{Recipe, Work};
+use crate::plan::recipe::{Output, Recipe, Rows, Work};
 use context::Context;
 use groups::Groups;
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{ExplainState, ForeignScan, ForeignScanState, TupleTableSlot};
 use pgrx::prelude::*;
 use rows::RowScan;
-use timecrypt::ReadCounts;
+use timecrypt::{ReadCounts, Role};
 
 enum Running {
     Rows(Box<RowScan>),
     Groups(Groups),
+    Deleted,
 }
 
 struct Execution {
@@ -37,11 +39,26 @@ struct Execution {
 impl Execution {
     #[cold]
     unsafe fn start(&self) -> Running {
+        let shape = &self.context.shape;
+        let are_tags = |columns: &[pg_sys::AttrNumber]| {
+            !columns.is_empty() && columns.iter().all(|&column| shape.role(column) == Some(Role::Tag))
+        };
         match &self.context.recipe.work {
+            // The query can use only which tags occur, and statistics show that too.
+            Work::Scan { columns, rows: Rows::Latest, .. } if are_tags(columns) && shape.lacks_points() => {
+                let width = (*(*self.context.slot.0).tts_tupleDescriptor).natts as pg_sys::AttrNumber;
+                let output =
+                    |column| if columns.contains(&column) { Output::Tag(column) } else { Output::Spare(column) };
+                Running::Groups(Groups::start(&self.context, &(1..=width).map(output).collect::<Vec<_>>(), None))
+            }
             Work::Scan { columns, rows, prefilters, .. } => {
                 Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters, self.memory)))
             }
             Work::Aggregate { outputs, required } => Running::Groups(Groups::start(&self.context, outputs, *required)),
+            Work::Delete { is_counted } => {
+                self.context.delete(*is_counted);
+                Running::Deleted
+            }
         }
     }
 
@@ -50,7 +67,7 @@ impl Execution {
         match &self.running {
             Some(Running::Rows(rows)) => read += rows.scan.read(),
             Some(Running::Groups(groups)) => read += groups.read,
-            None => {}
+            Some(Running::Deleted) | None => {}
         }
         read
     }
@@ -86,7 +103,7 @@ pub unsafe extern "C-unwind" fn iterate(node: *mut ForeignScanState) -> *mut Tup
         match &mut execution.running {
             Some(Running::Rows(rows)) => rows.next(&execution.context),
             Some(Running::Groups(groups)) => groups.next(&execution.context),
-            None => {}
+            Some(Running::Deleted) | None => {}
         }
     }
     (*node).ss.ss_ScanTupleSlot
@@ -111,7 +128,7 @@ pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain(node: *mut ForeignScanState, state: *mut ExplainState) {
     explain::plan(plan(node), &Recipe::from_list(plan(node).fdw_private), state);
-    if let Some(execution) = execution(node).filter(|_| (*state).analyze) {
+    if let Some(execution) = execution(node).filter(|_| (*state).analyze && plan(node).resultRelation == 0) {
         explain::counts(execution.read(), state);
     }
 }

@@ -24,6 +24,8 @@ pub struct RowScan {
     datums: Vec<Option<Datum>>,
     /// Holds those datums. The caller resets it when this is dropped.
     memory: pg_sys::MemoryContext,
+    /// How many rows it has returned. A rescan gives them in the same order.
+    returned: u64,
 }
 
 impl RowScan {
@@ -66,10 +68,12 @@ impl RowScan {
         let filter_tags: Vec<_> =
             context.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
         let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
+        let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| {
+            snapshot.scan(&context.shape.table, &selection, &names, order)
+        });
+        context.tell(scan.notes());
         Self {
-            scan: context.select(&filter_tags, must_be_exact, |snapshot, selection| {
-                snapshot.scan(&context.shape.table, &selection, &names, order)
-            }),
+            scan,
             time: with(Role::Time).map(|(index, _)| index).next(),
             tags: with(Role::Tag)
                 .map(|(index, attribute)| (index, attribute.column.name.clone(), attribute.codec))
@@ -81,6 +85,7 @@ impl RowScan {
             known: HashMap::new(),
             datums: Vec::new(),
             memory,
+            returned: 0,
         }
     }
 
@@ -126,5 +131,7 @@ impl RowScan {
             slot.set(*index, codec.datum(&row.field(field)));
         }
         slot.store();
+        (*slot.0).tts_tid = crate::modify::row_pointer(self.returned);
+        self.returned += 1;
     }
 }

@@ -354,7 +354,7 @@ impl Batch {
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();
         changed.iter_mut().for_each(|chains| chains.advance_head(writer));
-        let time = Timestamp::now();
+        let time = self.amendment.time;
         for chains in changed.iter().filter(|chains| chains.head.stream == chains.stream.id) {
             chains
                 .base
@@ -369,7 +369,7 @@ impl Batch {
             entries: directory.len(),
             writer,
             nonce: self.nonce,
-            time: Timestamp::now(),
+            time: self.amendment.time,
             root: tree.root(),
             intent: self.intent,
         };

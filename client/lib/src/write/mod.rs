@@ -1,12 +1,15 @@
 //! Writing. Rows gather in a [`spool::Spool`], and one batch seals and sends them.
 
 pub mod batch;
-mod chains;
+pub mod chains;
 mod doubt;
 pub mod envelopes;
 pub mod existing;
 pub mod live;
-mod rewrite;
+pub mod masks;
+pub mod removal;
+pub mod rewrite;
+mod sieve;
 pub mod sorted;
 mod spill;
 pub mod spool;
