@@ -56,6 +56,7 @@ struct Report {
     message: String,
     detail: Option<String>,
     hint: Option<String>,
+    is_temporary: bool,
 }
 
 /// The result of anything in this library.
@@ -64,7 +65,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// An error with a message in lower case and without a full stop.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { kind, message: message.into(), detail: None, hint: None }))
+        Self(Box::new(Report { kind, message: message.into(), detail: None, hint: None, is_temporary: false }))
     }
 
     /// Adds the facts behind the message, in whole sentences.
@@ -99,6 +100,16 @@ impl Error {
     /// What to do about it.
     pub fn hint(&self) -> Option<&str> {
         self.0.hint.as_deref()
+    }
+
+    /// Marks a refusal that someone else can lift, so that a live writer keeps its rows.
+    pub(crate) fn temporary(mut self) -> Self {
+        self.0.is_temporary = true;
+        self
+    }
+
+    pub(crate) fn may_pass(&self) -> bool {
+        self.0.is_temporary || matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::InDoubt)
     }
 
     #[cold]

@@ -104,7 +104,8 @@ impl Directory {
         match self.own_holders().into_iter().find(|holder| holder.writer().is_some()) {
             Some(holder) if Timestamp::now() <= holder.expiry(self.len()) => Ok(holder.number),
             Some(holder) => Err(refusal(format!("this writer's certificate expired at {}", holder.expiry(self.len())))
-                .with_hint("The table's owner renews it with `timecrypt maintain`.")),
+                .with_hint("The table's owner renews it with `timecrypt maintain`.")
+                .temporary()),
             None => Err(refusal("this identity is not, or no longer, a writer of the table".into())
                 .with_hint("Its owner can authorise it with `timecrypt writer add`.")),
         }

@@ -55,10 +55,6 @@ struct Shared {
     changed: Condvar,
 }
 
-fn may_pass(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::InDoubt)
-}
-
 impl Shared {
     fn wait<'a>(&self, state: MutexGuard<'a, State>, most: Duration) -> MutexGuard<'a, State> {
         self.changed.wait_timeout(state, most).unwrap_or_else(PoisonError::into_inner).0
@@ -87,7 +83,7 @@ impl Shared {
                     (state.done, state.failure) = (state.done + rows, None);
                 }
                 Err(error) => {
-                    let may_pass = may_pass(&error);
+                    let may_pass = error.may_pass();
                     (state.failure, state.failures) = (Some(error), state.failures + 1);
                     if !may_pass {
                         return;
@@ -101,9 +97,9 @@ impl Shared {
 
 /// Writes rows as they come. Each flush is atomic, and small ones go to the tail.
 ///
-/// While the store is out of reach, it keeps the rows and tries again every second. Any other
-/// failure stops it, and every later call returns that error. Call [`Self::close`] to learn that
-/// all rows have arrived: dropping it tries once, and cannot say.
+/// While the store is out of reach or its certificate has expired, it keeps the rows and tries
+/// again every second. Any other failure stops it, and every later call returns that error. Call
+/// [`Self::close`] to learn that all rows have arrived: dropping it tries once, and cannot say.
 pub struct LiveWriter {
     shared: Arc<Shared>,
     options: LiveOptions,
@@ -117,7 +113,7 @@ impl LiveWriter {
         loop {
             let is_full = state.waiting.rows() >= self.options.max_rows.max(self.options.flush_rows);
             match &state.failure {
-                Some(error) if is_full || !may_pass(error) => return Err(error.clone()),
+                Some(error) if is_full || !error.may_pass() => return Err(error.clone()),
                 _ if is_full => state = self.shared.wait(state, RETRY_PAUSE),
                 _ => break,
             }
@@ -144,7 +140,7 @@ impl LiveWriter {
         self.shared.changed.notify_all();
         while state.done < target {
             match &state.failure {
-                Some(error) if state.failures > failures || !may_pass(error) => return Err(error.clone()),
+                Some(error) if state.failures > failures || !error.may_pass() => return Err(error.clone()),
                 _ => state = self.shared.wait(state, RETRY_PAUSE),
             }
         }

@@ -126,6 +126,21 @@ fn a_hidden_revocation_lasts_only_until_the_certificate_expires() {
 }
 
 #[test]
+fn a_live_writer_keeps_its_rows_while_its_certificate_has_expired() {
+    let mut twin = Twin::with_hours(&["a"], 0..1);
+    let device = twin.guest(Access::Append);
+    twin.table.add_writer(device.key, &hosts(&["a"]), Duration::from_secs(2)).unwrap();
+    let (table, expires) = (device.table(), twin.table.writers().unwrap()[0].expires);
+    let live = table.live_writer(&table.columns()[..2], LiveOptions::default()).unwrap();
+    while Timestamp::now() <= expires {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    live.push(Timestamp::now(), &["a".into()], &[]).unwrap();
+    assert_has(&refusal(live.flush(), ErrorKind::NotGranted), "expired");
+    assert!((0..20).any(|_| twin.table.renew_writers().and_then(|()| live.flush()).is_ok_and(|done| done.rows == 1)));
+}
+
+#[test]
 fn maintenance_renews_a_certificate_that_is_half_spent() {
     let mut twin = Twin::with_hours(&["a"], 0..1);
     let (_, device) = (twin.writer(&hosts(&["a"])), twin.guest(Access::Append));
