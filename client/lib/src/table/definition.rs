@@ -103,6 +103,8 @@ pub struct TableSpec {
     pub chunk_bytes: Option<u32>,
     /// Histograms, trends and filters to keep in digests.
     pub statistics: Vec<Declaration>,
+    /// What is kept of old data. Without a policy, all of it.
+    pub retention: Option<Retention>,
     /// Makes the tags and fields *drafts*: a draft's kind and role can change until a value is
     /// written to it.
     pub drafts: bool,
@@ -118,8 +120,14 @@ impl TableSpec {
             epoch: None,
             chunk_bytes: None,
             statistics: Vec::new(),
+            retention: None,
             drafts: false,
         }
+    }
+
+    /// Fails where [`Client::create_table`](crate::Client::create_table) would for its terms, without an identity or a store.
+    pub fn check(&self) -> Result<()> {
+        Definition::new(self).map(drop)
     }
 
     /// Sets the window.
@@ -207,8 +215,10 @@ impl Definition {
             return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
         }
         let epoch = spec.epoch.map(windows).transpose()?;
-        let (slots, derived, tiers, retention) = Default::default();
+        let ((slots, derived, tiers), retention) = (Default::default(), spec.retention.clone());
         let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots, derived, tiers, retention };
+        // A policy must fit the window.
+        empty.aged(crate::Timestamp::now())?;
         empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)
     }
 
