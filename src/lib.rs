@@ -27,4 +27,5 @@ extension_sql_file!("sql/rollups.sql", name = "rollups", requires = ["catalog"])
 extension_sql_file!("sql/tables.sql", name = "tables", requires = ["rollups"]);
 extension_sql_file!("sql/batches.sql", name = "batches", requires = ["tables"]);
 extension_sql_file!("sql/sharing.sql", name = "sharing", requires = ["tables"]);
+extension_sql_file!("sql/columnstore.sql", name = "columnstore", requires = ["tables"]);
 extension_sql_file!("sql/monitoring.sql", name = "monitoring", finalize);

@@ -78,9 +78,11 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.append_entries IS 'extends a table''s directory, unless another writer did first';
 
--- Deletes the records that the stored heads hold and the new ones do not.
+-- Deletes the records that the stored heads hold and the new ones do not, however many of them
+-- are in the columnstore.
 CREATE FUNCTION timecrypt._delete_dead(t timecrypt.catalog, streams uuid[], heads bytea[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
 DECLARE
     deletion constant text := 'DELETE FROM %I.%I WHERE stream = $1 AND time >= $2 AND time < $3
                                AND chain = $4 AND seq BETWEEN $5 AND $6';

@@ -5,6 +5,7 @@
 //! bucket, in place of the old ones. Rollups are sums of digests and never the only copy of
 //! anything, so no refresh can lose history.
 
+mod columnstore;
 mod fold;
 pub mod retention;
 pub mod tiers;

@@ -3,6 +3,7 @@
 mod backup;
 mod changes;
 mod cohorts;
+mod columnstore;
 mod commits;
 mod concurrency;
 mod connecting;
