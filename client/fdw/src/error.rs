@@ -13,6 +13,8 @@ pub type SqlState = &'static [u8; 5];
 pub const UNVERIFIED: SqlState = b"TC001";
 /// A grant would open more than it says.
 pub const UNCONFIRMED: SqlState = b"TC002";
+/// The query needs more than is kept of a range that is rolled up.
+pub const DECAYED: SqlState = b"TC003";
 pub const NOTICE: SqlState = b"00000";
 pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
@@ -119,6 +121,7 @@ fn raise(error: &Error) -> ! {
             report(b"57014", "canceling statement due to statement timeout").raise()
         }
         ErrorKind::Unverified => UNVERIFIED,
+        ErrorKind::Decayed => DECAYED,
         ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
         ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
@@ -140,6 +143,10 @@ fn raise(error: &Error) -> ! {
 pub fn report_as(state: SqlState, error: &Error) -> Report {
     let report = error.detail().into_iter().fold(report(state, error.message()), Report::detail);
     error.hint().into_iter().fold(report, Report::hint)
+}
+
+pub fn required<T>(name: &str, argument: Option<T>) -> T {
+    argument.unwrap_or_else(|| report(b"22004", format!("the {name} must not be null")).raise())
 }
 
 pub trait OrRaise<T> {

@@ -11,7 +11,7 @@ CREATE FOREIGN DATA WRAPPER timecrypt_fdw HANDLER timecrypt.fdw_handler VALIDATO
 
 CREATE FUNCTION timecrypt.maintain(relation regclass) RETURNS bigint
     AS 'MODULE_PATHNAME', 'maintain_wrapper' LANGUAGE c STRICT;
-COMMENT ON FUNCTION timecrypt.maintain IS 'compacts all tails and refreshes the rollups now; returns the rows compacted';
+COMMENT ON FUNCTION timecrypt.maintain IS 'compacts all tails and does the worker''s round now; returns the rows compacted';
 
 -- In these schemas CREATE TABLE and DROP TABLE act on encrypted tables.
 CREATE TABLE timecrypt.encrypted_schemas (schema regnamespace PRIMARY KEY, server name NOT NULL);

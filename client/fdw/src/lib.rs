@@ -19,7 +19,9 @@
 mod ddl;
 mod error;
 mod exec;
+mod histogram;
 mod insert;
+mod life;
 mod modify;
 mod options;
 mod pg;
@@ -37,6 +39,7 @@ pgrx::pg_module_magic!();
 
 extension_sql_file!("extension.sql", name = "extension", bootstrap);
 extension_sql_file!("sharing.sql", name = "sharing");
+extension_sql_file!("statistics.sql", name = "statistics");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {

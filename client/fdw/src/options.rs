@@ -18,7 +18,7 @@ const SERVER: &[&str] = &[
     "sslcrl",
 ];
 const USER_MAPPING: &[&str] = &["identity", "passphrase_file", "user", "password", "passfile", "sslcert", "sslkey"];
-pub const TABLE: &[&str] = &["table_name", "window", "epoch", "chunk_bytes", "tags", "time"];
+pub const TABLE: &[&str] = &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention"];
 const COLUMN: &[&str] = &["column_name"];
 
 /// These name files on the gateway. Whoever could set `identity` could borrow another's keys.
@@ -57,6 +57,8 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
                     .raise()
             }
             "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
+            "statistics" => drop(timecrypt::Declaration::parse_list(value).or_raise()),
+            "retention" => drop(value.parse::<timecrypt::Retention>().or_raise()),
             "chunk_bytes" => _ = chunk_bytes(value),
             "passphrase_file" if !value.starts_with('/') => {
                 report(error::INVALID_PARAMETER, "\"passphrase_file\" must be an absolute path").raise()

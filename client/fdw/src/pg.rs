@@ -14,6 +14,7 @@ macro_rules! tagged {
 
 tagged! {
     Aggref = T_Aggref, AlterTableCmd = T_AlterTableCmd, AlterTableStmt = T_AlterTableStmt, CaseTestExpr = T_CaseTestExpr,
+    BoolExpr = T_BoolExpr, BooleanTest = T_BooleanTest,
     ColumnDef = T_ColumnDef, CommentStmt = T_CommentStmt, Const = T_Const, Constraint = T_Constraint, CopyStmt = T_CopyStmt,
     CreateForeignTableStmt = T_CreateForeignTableStmt, CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt,
     DropStmt = T_DropStmt, ExplainStmt = T_ExplainStmt, FuncExpr = T_FuncExpr, GroupingFunc = T_GroupingFunc, List = T_List,

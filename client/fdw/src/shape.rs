@@ -11,7 +11,7 @@ use crate::{pg, transaction};
 use pgrx::PgRelation;
 use pgrx::pg_sys::{self, AttrNumber, Oid};
 use std::rc::Rc;
-use timecrypt::{Column, Kind, Role, Table, TableSpec, View};
+use timecrypt::{Column, Declaration, Kind, Role, Table, TableSpec, View};
 
 pub struct Attribute {
     pub number: AttrNumber,
@@ -115,6 +115,8 @@ impl Declared {
         let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
         (spec.window, spec.epoch, spec.drafts) = (duration("window").unwrap_or(spec.window), duration("epoch"), true);
         spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(crate::options::chunk_bytes);
+        spec.statistics = Declaration::parse_list(pg::option(&options, "statistics").unwrap_or_default()).or_raise();
+        spec.retention = pg::option(&options, "retention").map(|policy| policy.parse().or_raise());
         Self { server: foreign.serverid, spec, attributes }
     }
 }
@@ -167,7 +169,7 @@ impl Shape {
 
     /// Whether rows would leave out a part of what this identity can read. This asks the store.
     pub fn lacks_points(&self) -> bool {
-        self.views().iter().any(|view| view.resolution.is_some())
+        !self.table.decayed().is_empty() || self.views().iter().any(|view| view.resolution.is_some())
     }
 
     pub fn attribute(&self, number: AttrNumber) -> Option<&Attribute> {

@@ -1,6 +1,6 @@
 //! The functions that create, grant, revoke and list views, as the identity of the caller's mapping.
 
-use crate::error::{self, OrRaise, SqlState, report};
+use crate::error::{self, OrRaise, SqlState, report, required};
 use crate::pg;
 use crate::remote::Remote;
 use pgrx::JsonB;
@@ -21,19 +21,9 @@ fn remote(server: Option<&str>) -> Rc<Remote> {
     Remote::of(server.unwrap_or(pg_sys::Oid::INVALID), pg::current_user())
 }
 
-/// For a change, which takes effect in the store at once and so could not be rolled back.
 fn remote_to_change(function: &str, server: Option<&str>) -> Rc<Remote> {
-    let name = pg::c_text(&format!("timecrypt.{function}()"));
-    // SAFETY: both only look at the state of the transaction, and may raise an error.
-    unsafe {
-        pg_sys::PreventCommandIfReadOnly(name);
-        pg_sys::PreventInTransactionBlock(true, name);
-    }
+    crate::transaction::check_immediate(function);
     remote(server)
-}
-
-fn required<T>(name: &str, argument: Option<T>) -> T {
-    argument.unwrap_or_else(|| report(b"22004", format!("the {name} must not be null")).raise())
 }
 
 /// Like `or_raise`, for a call in which what is missing or exists already is not a table.

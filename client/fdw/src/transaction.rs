@@ -77,6 +77,16 @@ pub fn record(change: Change) {
         .with_borrow_mut(|transaction| transaction.changes.push((subtransaction, crate::pg::current_user(), change)));
 }
 
+/// For a function that takes effect in the store at once, and so could not be rolled back.
+pub fn check_immediate(function: &str) {
+    let name = crate::pg::c_text(&format!("timecrypt.{function}()"));
+    // SAFETY: both only look at the state of the transaction, and may raise an error.
+    unsafe {
+        pg_sys::PreventCommandIfReadOnly(name);
+        pg_sys::PreventInTransactionBlock(true, name);
+    }
+}
+
 fn has_change(matches: impl Fn(&Change) -> bool) -> bool {
     TRANSACTION.with_borrow(|transaction| transaction.changes.iter().any(|(.., change)| matches(change)))
 }

@@ -1,8 +1,8 @@
-//! Maintenance in the background: compacts tails, seals buckets, renews certificates and refreshes rollups.
+//! Maintenance in the background: compacts tails, seals buckets, renews certificates, applies retention
+//! and refreshes rollups.
 //!
 //! A launcher starts a short-lived worker for each database in turn, so none is held open.
 
-use crate::error::{self, report};
 use crate::pg;
 use crate::remote::{self, Remote, Settings};
 use crate::shape::{self, Shape};
@@ -136,20 +136,7 @@ pub unsafe extern "C-unwind" fn timecrypt_worker(database: Datum) {
 
 #[pg_extern(sql = false)]
 fn maintain(relation: pgrx::PgRelation) -> i64 {
-    // SAFETY: the argument holds a lock on the relation.
-    let shape = unsafe {
-        if !remote::is_encrypted(relation.oid()) {
-            report(error::UNDEFINED_TABLE, format!("\"{}\" is not an encrypted table", relation.name())).raise();
-        } else if !pg_sys::has_privs_of_role(pg::current_user(), (*relation.rd_rel).relowner) {
-            report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
-        }
-        Shape::load(relation.oid(), pg::current_user())
-    };
-    let compacted = shape.remote.check(shape.table.compact(Due::All));
-    // A writer's role leaves the rollups to the owner.
-    let refreshed = shape.table.refresh_rollups();
-    if shape.table.is_own() || !refreshed.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotGranted) {
-        shape.remote.check(refreshed);
-    }
-    compacted.rows as i64
+    let Shape { remote, table, .. } = crate::life::owned(&relation);
+    let early = remote.check(table.compact(Due::All));
+    (early.rows + remote.check(table.maintain()).rows) as i64
 }

@@ -38,6 +38,17 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> boo
                 }
                 adds_columns = true;
             }
+            // They only say what the table was made with.
+            AlterTableType::AT_GenericOptions => {
+                let is_fixed =
+                    |option: *mut pg_sys::DefElem| matches!(&*pg::text((*option).defname), "statistics" | "retention");
+                if pg::items((*command).def.cast()).into_iter().any(is_fixed) {
+                    refuse(
+                        "alter the options \"statistics\" and \"retention\"",
+                        "Call timecrypt.add_statistics or timecrypt.set_retention.",
+                    );
+                }
+            }
             AlterTableType::AT_DropColumn => refuse("drop a column", "Hide it with a view."),
             AlterTableType::AT_AlterColumnType => {
                 refuse("change the type of a column", "Add a new column, or cast it in a view.")

@@ -60,7 +60,7 @@ unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
         let name = pg::text((*option).defname);
         if pg::text((*option).defnamespace) != "timecrypt" || !options::TABLE.contains(&name.as_str()) {
             report(error::INVALID_PARAMETER, format!("unrecognized parameter \"{name}\" for an encrypted table"))
-                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.tags, timecrypt.time and timecrypt.table_name.")
+                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
                 .raise();
         }
         options.retain(|(earlier, _)| *earlier != name);
@@ -110,7 +110,8 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
             .raise();
     }
     let remote = Remote::of(declared.server, pg::current_user());
-    remote.client.unstored_table(&declared.spec).or_raise();
+    crate::life::check_spec(&declared.spec);
+    let wanted = remote.client.unstored_table(&declared.spec).or_raise();
     let stored = if transaction::drops(&remote, &declared.spec.name) {
         None
     } else {
@@ -122,6 +123,7 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
         table.is_own()
             && table.streams().is_empty()
             && (table.window(), table.epoch(), table.chunk_bytes()) == (spec.window, spec.epoch, spec.chunk_bytes)
+            && (table.statistics(), table.retention()) == (wanted.statistics(), wanted.retention())
     };
     match stored {
         None => transaction::record(Change::Create(relation)),

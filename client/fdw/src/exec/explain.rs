@@ -3,6 +3,7 @@
 use crate::pg::{self, c_text};
 use crate::plan::recipe::{Comparison, Output, Recipe, Rows, Work};
 use pgrx::pg_sys::{self, AttrNumber, ExplainState, ForeignScan, Node};
+use std::collections::BTreeSet;
 use timecrypt::ReadCounts;
 
 pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState) {
@@ -50,7 +51,7 @@ pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState
             say("Aggregate Not Pushed Down", refusal.iter().cloned().collect(), "");
         }
         Work::Delete { .. } => say("Deletes", vec!["a range".into()], ""),
-        Work::Aggregate { outputs, .. } => {
+        Work::Aggregate { outputs, required } => {
             let targets = pg::items::<pg_sys::TargetEntry>(plan.fdw_scan_tlist);
             let shown = |is_wanted: fn(&Output) -> bool| {
                 outputs
@@ -61,8 +62,18 @@ pub unsafe fn plan(plan: &ForeignScan, recipe: &Recipe, state: *mut ExplainState
                     .collect()
             };
             say("Reads", vec![format!("statistics of {}", pg::relation_name(recipe.relation))], "");
-            say("Pushed Aggregates", shown(|output| matches!(output, Output::Statistic(..))), ", ");
+            say(
+                "Pushed Aggregates",
+                shown(|output| matches!(output, Output::Statistic(_) | Output::Histogram { .. })),
+                ", ",
+            );
             say("Pushed Groups", shown(|output| matches!(output, Output::Bucket(_) | Output::Tag(_))), ", ");
+            let measures = outputs
+                .iter()
+                .filter_map(|output| if let Output::Statistic(measure) = output { Some(measure) } else { None });
+            let conditions: BTreeSet<_> =
+                measures.chain(required).filter_map(|measure| measure.condition.clone()).collect();
+            say("Pushed Filters", conditions.into_iter().collect(), "; ");
         }
     }
     say("Time Range", recipe.bounds.iter().map(comparison).collect(), " AND ");
@@ -74,6 +85,7 @@ pub unsafe fn counts(read: ReadCounts, state: *mut ExplainState) {
         (c"Round Trips", read.requests),
         (c"Rollups Read", read.rollups),
         (c"Digests Read", read.digests),
+        (c"Summaries Read", read.summaries),
         (c"Extremes Read", read.extremes),
         (c"Chunks Read", read.chunks),
         (c"Bytes Received", read.bytes),

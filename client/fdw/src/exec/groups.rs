@@ -3,21 +3,38 @@
 use super::context::Context;
 use super::{cuts, presence};
 use crate::error::OrRaise;
-use crate::plan::recipe::{Bucket, Output};
+use crate::histogram;
+use crate::plan::recipe::{Bucket, Measure, Output};
 use crate::types::{self, Codec};
 use pgrx::pg_sys::{self, AttrNumber};
-use pgrx::{AnyNumeric, FromDatum, PgTupleDesc};
+use pgrx::{AnyNumeric, FromDatum, IntoDatum, PgTupleDesc};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
-use timecrypt::{Answer, AnswerRow, Buckets, Kind, Query, ReadCounts, Role, Statistic, Timestamp, Value};
+use timecrypt::{
+    Answer, AnswerRow, Bins, Buckets, Condition, Kind, Query, ReadCounts, Role, Statistic, Timestamp, Value,
+};
 
 /// Where an attribute of the scan tuple comes from.
 enum Source {
     Bucket(usize),
     Tag(usize, Codec),
     Statistic(usize, Codec),
+    /// With the type of the result.
+    Histogram(usize, pg_sys::Oid),
     Nothing,
+}
+
+/// A column, a statistic and a condition.
+type Asked<'a> = (&'a str, Statistic, Option<Condition>);
+
+fn asked<'a>(context: &'a Context, measure: &Measure) -> Asked<'a> {
+    let of = context.shape.planned(measure.of, &[Role::Time, Role::Field]);
+    (
+        &of.column.name,
+        measure.statistic.parse().or_raise(),
+        measure.condition.as_ref().map(|text| text.parse().or_raise()),
+    )
 }
 
 pub struct Groups {
@@ -66,10 +83,11 @@ impl Labeller<'_> {
 }
 
 impl Groups {
-    pub unsafe fn start(context: &Context, outputs: &[Output], required: Option<AttrNumber>) -> Self {
+    pub unsafe fn start(context: &Context, outputs: &[Output], required: Option<&Measure>) -> Self {
         let descriptor = PgTupleDesc::from_pg_unchecked((*context.slot.0).tts_tupleDescriptor);
         let (mut by, mut measures, mut filter_tags, mut sources, mut bucket) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), None);
+        let mut histograms = Vec::new();
         for (index, (output, attribute)) in outputs.iter().zip(descriptor.iter()).enumerate() {
             if let Output::Tag(tag) | Output::Spare(tag) = output {
                 filter_tags.extend(context.recipe.filter_tags.contains(tag).then_some((index, *tag)));
@@ -81,24 +99,25 @@ impl Groups {
                     by.push(tag.column.name.as_str());
                     Source::Tag(by.len() - 1, tag.codec)
                 }
-                Output::Statistic(of, statistic) => {
-                    let (of, statistic) =
-                        (context.shape.planned(*of, &[Role::Time, Role::Field]), statistic.parse().or_raise());
-                    measures.push((of.column.name.as_str(), statistic));
-                    let is_time = of.column.kind == Kind::Time && statistic != Statistic::Count;
+                Output::Statistic(measure) => {
+                    let (of, statistic, condition) = asked(context, measure);
+                    measures.push((of, statistic, condition));
+                    let is_time = measure.of == context.shape.time().number && statistic != Statistic::Count;
                     let kind = types::kind_of(attribute.atttypid).filter(|_| !is_time).unwrap_or(Kind::Time);
                     Source::Statistic(measures.len() - 1, Codec::new(attribute.atttypid, kind))
+                }
+                Output::Histogram { of, edges } => {
+                    let edges = || context.evaluate(*edges).and_then(|edges| FromDatum::from_datum(edges, false));
+                    let bins = context.briefly(|| histogram::bins_of(edges()));
+                    histograms.push((context.shape.planned(*of, &[Role::Field]).column.name.as_str(), bins));
+                    Source::Histogram(histograms.len() - 1, attribute.atttypid)
                 }
                 Output::Spare(_) => Source::Nothing,
             });
         }
-        measures.extend(
-            required.map(|of| {
-                (context.shape.planned(of, &[Role::Time, Role::Field]).column.name.as_str(), Statistic::Count)
-            }),
-        );
+        measures.extend(required.map(|measure| asked(context, measure)));
 
-        let Answer { mut rows, notes, read, .. } = ask(context, &filter_tags, &by, &measures, bucket);
+        let Answer { mut rows, notes, read, .. } = ask(context, &filter_tags, &by, &measures, &histograms, bucket);
         context.tell(&notes);
         rows.retain(|row| required.is_none() || row.values.last() != Some(&Value::Int(0)));
         Self { rows: rows.into_iter(), sources, read }
@@ -113,6 +132,7 @@ impl Groups {
                 Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time)),
                 Source::Tag(tag, codec) => codec.datum(&row.tags[*tag]),
                 Source::Statistic(measure, codec) => codec.datum(&row.values[*measure]),
+                Source::Histogram(at, oid) => histogram::counts(*oid, &row.histograms[*at]).into_datum(),
                 Source::Nothing => None,
             };
             context.slot.set(index, datum);
@@ -127,14 +147,20 @@ unsafe fn ask(
     context: &Context,
     filter_tags: &[(usize, AttrNumber)],
     by: &[&str],
-    measures: &[(&str, Statistic)],
+    measures: &[Asked<'_>],
+    histograms: &[(&str, Bins)],
     bucket: Option<Bucket>,
 ) -> Answer {
-    let probes = if measures.is_empty() { presence::probes(&context.shape) } else { Vec::new() };
+    let probes =
+        if measures.is_empty() && histograms.is_empty() { presence::probes(&context.shape) } else { Vec::new() };
     let run = |cut: Option<(Buckets, Name<'_>)>| {
         context.select(filter_tags, true, |snapshot, selection| {
             let query = by.iter().fold(Query::new(selection), |query, tag| query.by(tag));
-            let query = measures.iter().fold(query, |query, (of, statistic)| query.measure(of, *statistic));
+            let query = measures.iter().fold(query, |query, (of, statistic, condition)| match condition {
+                Some(condition) => query.measure_where(of, *statistic, condition.clone()),
+                None => query.measure(of, *statistic),
+            });
+            let query = histograms.iter().fold(query, |query, (of, bins)| query.histogram(of, Some(bins.clone())));
             let query = cut.into_iter().fold(query, |query, (buckets, label)| query.every(buckets).labelled(label));
             let ask = |query: &Query<'_>| snapshot.query(&context.shape.table, query);
             if probes.is_empty() {

@@ -54,7 +54,9 @@ impl Execution {
             Work::Scan { columns, rows, prefilters, .. } => {
                 Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters, self.memory)))
             }
-            Work::Aggregate { outputs, required } => Running::Groups(Groups::start(&self.context, outputs, *required)),
+            Work::Aggregate { outputs, required } => {
+                Running::Groups(Groups::start(&self.context, outputs, required.as_ref()))
+            }
             Work::Delete { is_counted } => {
                 self.context.delete(*is_counted);
                 Running::Deleted

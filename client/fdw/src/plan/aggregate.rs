@@ -2,6 +2,7 @@
 
 use super::bucket;
 use super::filters::{Expressions, Filters, column, is_constant};
+use super::measure::Restriction;
 use super::recipe::{Output, Work};
 use crate::pg;
 use crate::shape::Shape;
@@ -26,7 +27,14 @@ pub unsafe fn clause_expressions(clauses: *mut pg_sys::List, query: &Query) -> V
         .collect()
 }
 
-/// The column and the statistic that an aggregate is. Counting rows is counting times.
+pub unsafe fn check_plain(call: &Aggref) -> Result<(), Refusal> {
+    if !call.aggdistinct.is_null() || !call.aggorder.is_null() {
+        return Err(format!("{}() has DISTINCT or ORDER BY", pg::text(pg_sys::get_func_name(call.aggfnoid))));
+    }
+    Ok(())
+}
+
+/// The column and the statistic that an aggregate is, but for its FILTER. Counting rows is counting times.
 pub unsafe fn statistic(call: &Aggref, shape: &Shape) -> Result<(AttrNumber, Statistic), Refusal> {
     let name = pg::known_function(call.aggfnoid).unwrap_or_default();
     let shown = || pg::text(pg_sys::get_func_name(call.aggfnoid));
@@ -37,9 +45,7 @@ pub unsafe fn statistic(call: &Aggref, shape: &Shape) -> Result<(AttrNumber, Sta
         "last" => Statistic::LastRow,
         name => name.parse().map_err(|_| format!("{}() needs the rows", shown()))?,
     };
-    if !call.aggdistinct.is_null() || !call.aggorder.is_null() || !call.aggfilter.is_null() {
-        return Err(format!("{}() has DISTINCT, ORDER BY or FILTER", shown()));
-    }
+    check_plain(call)?;
     let arguments: Vec<*mut Node> =
         pg::items::<TargetEntry>(call.args).into_iter().map(|entry| (*entry).expr.cast()).collect();
     let time = shape.time().number;
@@ -82,9 +88,8 @@ impl Pushdown {
     pub unsafe fn of(query: &Query, grouped: &RelOptInfo, shape: &Shape, filters: &Filters) -> Result<Self, Refusal> {
         if !query.groupingSets.is_null() {
             return Err("it has grouping sets".into());
-        } else if filters.needs_rows {
-            return Err("a condition needs the rows".into());
         }
+        let restriction = Restriction::of(filters, shape)?;
         let (time, mut expressions) = (shape.time().number, filters.expressions.clone());
         let (mut outputs, mut targets) = (Vec::new(), Vec::<*mut Node>::new());
         let is_new = |targets: &[*mut Node], node: *mut Node| {
@@ -126,25 +131,11 @@ impl Pushdown {
         let having = pg::list(filters.on_buckets.iter().copied().chain(pg::items(query.havingQual.cast())));
 
         let needed = pg::list([query.targetList.cast::<Node>(), query.havingQual]);
-        let required = filters.not_null.first().copied();
         for call in aggregates(needed.cast(), &keys).ok_or("it uses a column outside its groups and aggregates")? {
-            let (of, statistic) = match (statistic(call, shape)?, required) {
-                (measure, None) => measure,
-                ((of, Statistic::Count), Some(field)) if of == time => (field, Statistic::Count),
-                ((of, Statistic::FirstRow), _) => (of, Statistic::First),
-                ((of, Statistic::LastRow), _) => (of, Statistic::Last),
-                (measure, _) => measure,
-            };
-            if filters.not_null.iter().any(|&field| field != of) {
-                return Err("IS NOT NULL is on another field than an aggregate".into());
-            }
             if is_new(&targets, std::ptr::from_mut(call).cast()) {
-                outputs.push(Output::Statistic(of, statistic.to_string()));
+                outputs.push(restriction.output(call, &mut expressions)?);
                 targets.push(std::ptr::from_mut(call).cast());
             }
-        }
-        if filters.not_null.iter().any(|&field| Some(field) != required) {
-            return Err("IS NOT NULL is on several fields".into());
         }
 
         // The filters on tags are evaluated on the scan tuple, so it needs room for what they use.
@@ -160,9 +151,11 @@ impl Pushdown {
                 is_missing
             });
         }
-        // Groups by tag or bucket exist only where there are rows. Those by a constant need telling.
+        // Groups by tag or bucket exist only where there are rows. Those by a constant need telling,
+        // and so do those whose rows may all fail a condition.
         let is_keyed = keys.iter().any(|&key| !is_constant(key));
-        let required = required.or((!is_keyed).then_some(time)).filter(|_| !keys.is_empty());
+        let needs_telling = !keys.is_empty() && (!is_keyed || !restriction.is_empty());
+        let required = needs_telling.then(|| restriction.rows()).transpose()?;
         Ok(Self { work: Work::Aggregate { outputs, required }, targets, expressions, having })
     }
 }

@@ -22,7 +22,7 @@ const LABEL_TYPES: [pg_sys::Oid; 7] = [
 ];
 
 /// Whether `expression` is `extract(epoch FROM time)`.
-unsafe fn is_epoch(expression: *mut Node, time: AttrNumber) -> bool {
+pub unsafe fn is_epoch(expression: *mut Node, time: AttrNumber) -> bool {
     let Some(Call { function, arguments }) = Call::of(expression) else { return false };
     let [unit, source] = arguments[..] else { return false };
     let is_epoch = |unit: &mut pg_sys::Const| {

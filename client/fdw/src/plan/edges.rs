@@ -17,7 +17,7 @@ unsafe fn of_aggregates(query: &Query, shape: &Shape) -> Option<Rows> {
         return None;
     }
     let needed = pg::list([query.targetList.cast::<Node>(), query.havingQual]);
-    let edge = |call: &mut pg_sys::Aggref| match statistic(call, shape).ok()? {
+    let edge = |call: &mut pg_sys::Aggref| match statistic(call, shape).ok().filter(|_| call.aggfilter.is_null())? {
         (_, Statistic::LastRow) => Some(Rows::Latest),
         (_, Statistic::FirstRow) => Some(Rows::Earliest),
         (of, Statistic::Max) if of == shape.time().number => Some(Rows::Latest),
@@ -56,7 +56,7 @@ pub unsafe fn of(root: &PlannerInfo, shape: &Shape, filters: &Filters) -> Option
         query.commandType == pg_sys::CmdType::CMD_SELECT && query.groupingSets.is_null() && !query.hasTargetSRFs;
     if !is_plain
         || pg_sys::bms_num_members(root.all_baserels) != 1
-        || filters.needs_rows
+        || !filters.on_values.is_empty()
         || !filters.not_null.is_empty()
         || !filters.on_buckets.is_empty()
     {

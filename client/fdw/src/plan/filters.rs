@@ -62,8 +62,8 @@ pub struct Filters {
     pub local: Vec<*mut RestrictInfo>,
     /// Those of them that are bounds on a bucket of the time.
     pub on_buckets: Vec<*mut Node>,
-    /// Whether one of them is more than a bound or a test for NULL.
-    pub needs_rows: bool,
+    /// Those of them that are more than a bound or a test for NULL.
+    pub on_values: Vec<*mut Node>,
 }
 
 impl Filters {
@@ -99,7 +99,7 @@ impl Filters {
                 }
                 prefilter => {
                     self.prefilters.extend(prefilter);
-                    self.needs_rows = true;
+                    self.on_values.push(clause);
                 }
             },
         }

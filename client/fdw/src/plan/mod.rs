@@ -2,9 +2,11 @@
 
 mod aggregate;
 mod bucket;
+mod condition;
 mod direct;
 mod edges;
 mod filters;
+mod measure;
 pub mod recipe;
 
 pub use direct::plan_deletion;

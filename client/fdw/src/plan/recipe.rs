@@ -74,13 +74,24 @@ pub struct Bucket {
     pub in_session_zone: bool,
 }
 
+/// A statistic of a column. It and its condition are as the library writes them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Measure {
+    pub of: AttrNumber,
+    pub statistic: String,
+    pub condition: Option<String>,
+}
+
 /// What one attribute of an aggregate's scan tuple holds.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Output {
     Bucket(Bucket),
     Tag(AttrNumber),
-    /// A statistic by the library's name for it.
-    Statistic(AttrNumber, String),
+    Statistic(Measure),
+    Histogram {
+        of: AttrNumber,
+        edges: usize,
+    },
     /// A column that is NULL in the result, such as a tag that only a filter uses.
     Spare(AttrNumber),
 }
@@ -97,8 +108,8 @@ pub enum Work {
     },
     Aggregate {
         outputs: Vec<Output>,
-        /// With GROUP BY, a group exists only if this column has a value in it.
-        required: Option<AttrNumber>,
+        /// With GROUP BY, a group exists only if this count is not 0 in it.
+        required: Option<Measure>,
     },
     /// Deletes all that the bounds and the filters on tags select.
     Delete {

@@ -1,0 +1,164 @@
+//! The functions that declare statistics, set retention and roll ranges up, and those that list them.
+
+use crate::error::{self, OrRaise, report, required};
+use crate::remote::is_encrypted;
+use crate::shape::Shape;
+use crate::types::{datum_time, time_datum};
+use crate::{pg, transaction};
+use pgrx::PgRelation;
+use pgrx::datetime::{Interval, TimestampWithTimeZone};
+use pgrx::prelude::*;
+use std::time::Duration;
+use timecrypt::{Decayed, Declaration, ErrorKind, Retention, TableSpec, Timestamp};
+
+fn check_encrypted(relation: &PgRelation) {
+    if !is_encrypted(relation.oid()) {
+        report(error::UNDEFINED_TABLE, format!("\"{}\" is not an encrypted table", relation.name())).raise();
+    }
+}
+
+/// Fails unless the caller owns the foreign table.
+pub fn owned(relation: &PgRelation) -> Shape {
+    check_encrypted(relation);
+    // SAFETY: the argument holds a lock on the relation.
+    unsafe {
+        if !pg_sys::has_privs_of_role(pg::current_user(), (*relation.rd_rel).relowner) {
+            report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
+        }
+        Shape::load(relation.oid(), pg::current_user())
+    }
+}
+
+/// The table as the store has it now, for a caller who may read it.
+fn current(relation: &PgRelation) -> Shape {
+    check_encrypted(relation);
+    // SAFETY: the argument holds a lock on the relation.
+    let shape = unsafe {
+        let access = pg_sys::pg_class_aclcheck(relation.oid(), pg::current_user(), pg_sys::ACL_SELECT as _);
+        if access != pg_sys::AclResult::ACLCHECK_OK {
+            report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied for table {}", relation.name())).raise();
+        }
+        Shape::load(relation.oid(), pg::current_user())
+    };
+    shape.remote.check(shape.table.refresh());
+    shape
+}
+
+fn change<T>(function: &str, relation: &PgRelation, work: impl FnOnce(&Shape) -> timecrypt::Result<T>) -> T {
+    transaction::check_immediate(function);
+    let shape = owned(relation);
+    let result = shape.remote.check(work(&shape));
+    // SAFETY: this only marks cached plans as stale, since another way to read may be better now.
+    unsafe { pg_sys::CacheInvalidateRelcacheByRelid(relation.oid()) };
+    result
+}
+
+/// What is not found here is a column that a statistic names.
+pub fn check_spec(spec: &TableSpec) {
+    match spec.check() {
+        Err(error) if error.kind() == ErrorKind::NotFound => error::report_as(b"42703", &error).raise(),
+        checked => checked.or_raise(),
+    }
+}
+
+#[pg_extern(sql = false)]
+fn add_statistics(relation: PgRelation, statistics: &str) {
+    let declarations = Declaration::parse_list(statistics).or_raise();
+    change("add_statistics", &relation, |Shape { table, attributes, drafts, .. }| {
+        let columns: Vec<_> = attributes.iter().map(|attribute| attribute.column.clone()).collect();
+        check_spec(&declarations.iter().cloned().fold(TableSpec::new(table.name(), columns), TableSpec::statistic));
+        // The store may not know yet that a comment has made a column a field.
+        table.add_drafts(drafts)?;
+        table.add_statistics(&declarations)?;
+        table.refresh_rollups()
+    });
+}
+
+#[pg_extern(sql = false)]
+fn statistics(relation: PgRelation) -> SetOfIterator<'static, String> {
+    SetOfIterator::new(current(&relation).table.statistics().into_iter().map(|declaration| declaration.to_string()))
+}
+
+/// As an aggregate's argument it is called for each row, so it asks the store only once.
+#[pg_extern(sql = false)]
+fn edges_of_field(relation: pg_sys::Oid, field: &str, call: pg_sys::FunctionCallInfo) -> Vec<f64> {
+    // SAFETY: nothing else uses this function's `fn_extra`.
+    let mut known = unsafe { pgrx::pg_func_extra(call, Vec::<(pg_sys::Oid, String, Vec<f64>)>::new) };
+    if let Some((.., edges)) = known.iter().find(|(of, name, _)| (*of, name.as_str()) == (relation, field)) {
+        return edges.clone();
+    }
+    // SAFETY: this takes the lock, or raises an error.
+    let opened = unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as _) };
+    let edges = current(&opened).table.statistics().into_iter().rev().find_map(|declaration| match declaration {
+        Declaration::Histogram(of, bins) if of == field => Some(bins.edges().to_vec()),
+        _ => None,
+    });
+    let edges = edges.unwrap_or_else(|| {
+        report(b"42704", format!("no histogram is declared for \"{field}\" of \"{}\"", opened.name()))
+            .hint("Declare one with timecrypt.add_statistics, or give the edges.")
+            .raise()
+    });
+    known.push((relation, field.to_owned(), edges.clone()));
+    edges
+}
+
+#[pg_extern(sql = false)]
+fn set_retention(relation: Option<PgRelation>, policy: Option<&str>) {
+    let policy = policy.map(|policy| policy.parse::<Retention>().or_raise());
+    change("set_retention", &required("table", relation), |shape| shape.table.set_retention(policy.as_ref()));
+}
+
+#[pg_extern(sql = false)]
+fn retention(relation: PgRelation) -> Option<String> {
+    current(&relation).table.retention().map(|policy| policy.to_string())
+}
+
+/// The start of what can be stored stands for no bound.
+fn bound(time: Timestamp) -> Option<TimestampWithTimeZone> {
+    let datum = if time <= Timestamp::STORABLE.start { i64::MIN.into() } else { time_datum(time) };
+    // SAFETY: any time that can be stored is a `timestamptz`, and so is the least integer.
+    unsafe { TimestampWithTimeZone::from_datum(datum, false) }
+}
+
+#[pg_extern(sql = false)]
+fn roll_up(
+    relation: Option<PgRelation>,
+    from_time: Option<TimestampWithTimeZone>,
+    to_time: Option<TimestampWithTimeZone>,
+    every: Option<Interval>,
+) -> TableIterator<
+    'static,
+    (name!(from_time, Option<TimestampWithTimeZone>), name!(to_time, Option<TimestampWithTimeZone>)),
+> {
+    let [from, to] = [from_time, to_time].map(|time| datum_time(required("bounds", time.into_datum())));
+    let every = every.map(|every| {
+        let micros = u64::try_from(every.as_micros()).ok().filter(|_| every.months() == 0);
+        Duration::from_micros(micros.unwrap_or_else(|| {
+            report(error::INVALID_PARAMETER, "the buckets' length must be positive, and have no months or years")
+                .raise()
+        }))
+    });
+    let times = change("roll_up", &required("table", relation), |Shape { table, .. }| {
+        let times = table.roll_up(from..to, every)?;
+        table.refresh_rollups().map(|()| times)
+    });
+    TableIterator::once((bound(times.start), bound(times.end)))
+}
+
+#[pg_extern(sql = false)]
+fn rolled_up(
+    relation: PgRelation,
+) -> TableIterator<
+    'static,
+    (
+        name!(from_time, Option<TimestampWithTimeZone>),
+        name!(to_time, Option<TimestampWithTimeZone>),
+        name!(every, Option<Interval>),
+    ),
+> {
+    let row = |Decayed { times, every, .. }: Decayed| {
+        let (days, seconds) = (every.as_secs() / 86_400, every.as_secs() % 86_400);
+        (bound(times.start), bound(times.end), Interval::new(0, days as i32, seconds as i64 * 1_000_000).ok())
+    };
+    TableIterator::new(current(&relation).table.decayed().into_iter().map(row))
+}
