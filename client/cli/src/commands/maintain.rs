@@ -1,5 +1,7 @@
 //! `timecrypt maintain`
 
+use std::time::Duration;
+
 use timecrypt::{Client, Closing, Due, ErrorKind};
 
 use super::share::cohort;
@@ -15,6 +17,9 @@ pub struct Maintain {
     /// Compact every small write, also the most recent ones
     #[arg(long)]
     all: bool,
+    /// Also move the store's partitions of this age to the columnstore (TimescaleDB's Community edition)
+    #[arg(long, value_name = "AGE", value_parser = timecrypt::parse_duration)]
+    columnstore_after: Option<Duration>,
 }
 
 impl Maintain {
@@ -42,6 +47,10 @@ impl Maintain {
         let table = client.table(name)?;
         let early = if self.all { table.compact(Due::All)?.rows } else { 0 };
         say(format_args!("{}: compacted {}", printable(name), counted(early + table.maintain()?.rows, "row")));
+        if let Some(age) = self.columnstore_after {
+            let moved = counted(table.move_to_columnstore(age)?, "partition");
+            say(format_args!("{}: moved {moved} to the columnstore", printable(name)));
+        }
         Ok(())
     }
 }

@@ -4,12 +4,16 @@ mod decrypt;
 mod delete;
 mod export;
 mod gateway;
+mod histogram;
 mod import;
 mod keygen;
 mod maintain;
 mod passphrase;
 mod query;
+mod retention;
+mod roll_up;
 mod share;
+mod statistics;
 mod store;
 mod tables;
 mod trust;
@@ -39,11 +43,19 @@ pub enum Command {
     /// Encrypt and store the rows of a CSV or JSON Lines file
     Import(Box<import::Import>),
     /// Compute verified statistics
-    Query(query::Query),
+    Query(Box<query::Query>),
     /// Print a table's rows
     Export(export::Export),
     /// Delete a range of time, some streams or all rows
     Delete(delete::Delete),
+    /// Keep histograms, trends and filters in digests
+    #[command(subcommand)]
+    Statistics(statistics::Statistics),
+    /// Say how long points and statistics are kept
+    #[command(subcommand)]
+    Retention(retention::Retention),
+    /// Delete the points of a range for good, and keep their statistics
+    RollUp(roll_up::RollUp),
     /// Replace the digests in the output of `psql --csv` with verified statistics
     Decrypt(decrypt::Decrypt),
     /// Share a part of a table: some streams, fields, times, statistics or a resolution
@@ -64,7 +76,7 @@ pub enum Command {
     Reseal(share::rewrite::Reseal),
     /// Rewrite the rows that revoked keys still open
     Rekey(share::rewrite::Rekey),
-    /// Compact small writes, seal buckets, renew certificates, refresh rollups and publish to cohorts
+    /// Compact small writes, seal buckets, renew certificates, apply retention, refresh rollups and publish to cohorts
     Maintain(maintain::Maintain),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
@@ -83,6 +95,9 @@ impl Command {
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
             Self::Delete(command) => command.run(context),
+            Self::Statistics(command) => command.run(context),
+            Self::Retention(command) => command.run(context),
+            Self::RollUp(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
             Self::View(command) => command.run(context),
             Self::Writer(command) => command.run(context),

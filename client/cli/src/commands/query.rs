@@ -3,8 +3,9 @@
 use std::cmp::Ordering;
 
 use jiff::tz::TimeZone;
-use timecrypt::{AnswerRow, Buckets, Column, Kind, Role, Selection, Statistic, Table, Value};
+use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, Role, Selection, Statistic, Table, Value};
 
+use super::histogram::Histograms;
 use crate::allowance::{Allowance, readable_fields};
 use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
@@ -22,7 +23,7 @@ pub struct Query {
     /// The fields [default: all that hold numbers]
     #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
     fields: Vec<String>,
-    /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first and last
+    /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first, last, slope, intercept and r2
     /// [default: the first five, or avg for --plot, as far as a reader's views allow]
     #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',')]
     statistics: Vec<String>,
@@ -34,15 +35,20 @@ pub struct Query {
     by: Vec<String>,
     #[command(flatten)]
     filter: Filter,
+    /// Only rows that meet a condition on fields, such as 'bpm > 100 and bpm <= 160'
+    #[arg(long = "filter", value_name = "CONDITION")]
+    condition: Option<String>,
     /// How to print the answer
     #[arg(long, default_value = "table")]
     format: Format,
-    /// Draw each statistic over time instead
+    /// Draw each statistic over time, or the histogram, instead
     #[arg(long, conflicts_with = "format")]
     plot: bool,
     /// Print text in CSV byte for byte, even if a spreadsheet would run it as a formula
     #[arg(long)]
     exact: bool,
+    #[command(flatten)]
+    histograms: Histograms,
 }
 
 /// A statistic of a field.
@@ -72,11 +78,23 @@ impl Query {
         let statistics =
             self.statistics.iter().map(|name| name.trim().parse()).collect::<timecrypt::Result<Vec<_>>>()?;
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
+        let condition = self.condition.as_deref().map(str::parse::<Condition>).transpose()?;
         let table = context.client()?.table(&self.table)?;
         let selection = self.filter.selection(&table)?;
-        let allowance = Allowance::of(&table)?;
-        let (measures, by) = (self.measures(&table, &allowance, &statistics)?, pick(&table, Role::Tag, &self.by)?);
+        let by = pick(&table, Role::Tag, &self.by)?;
         let mut zone = self.filter.times.timezone.clone().unwrap_or(TimeZone::UTC);
+        if let Some((field, bins)) = self.histograms.wanted(&table)? {
+            let query = timecrypt::Query::new(selection).histogram(&field.name, bins);
+            let mut rows = answer(&table, query, &by, buckets, &zone)?;
+            rows.retain(|row| row.histograms[0].count() > 0);
+            return if self.plot {
+                self.histograms.draw(&rows, &field, &by, &zone)
+            } else {
+                self.print_histograms(&rows, &by)
+            };
+        }
+        let allowance = Allowance::of(&table)?;
+        let measures = self.measures(&table, &allowance, &statistics)?;
         if self.plot && buckets.is_none() {
             let fields: Vec<_> = measures.iter().map(|measure| measure.field.name.as_str()).collect();
             let (resolution, own_zone) = allowance.resolution(&fields).unzip();
@@ -88,12 +106,21 @@ impl Query {
             buckets = Some(length.parse()?);
         }
 
-        let mut query = timecrypt::Query::new(selection);
-        query = measures.iter().fold(query, |query, measure| query.measure(&measure.field.name, measure.statistic));
-        query = by.iter().fold(query, |query, tag| query.by(&tag.name));
-        query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
-        let timecrypt::Answer { mut rows, notes, .. } = table.query(&query)?;
-        notes.iter().for_each(|text| note(text.to_string()));
+        let (query, is_grouped) = (timecrypt::Query::new(selection), buckets.is_some() || !by.is_empty());
+        let mut asked: Vec<_> = measures.iter().map(|measure| (&measure.field.name, measure.statistic)).collect();
+        if condition.is_some() && is_grouped {
+            // These show which groups have nothing that meets the condition.
+            asked.extend(measures.iter().map(|measure| (&measure.field.name, Statistic::Count)));
+        }
+        let query = asked.iter().fold(query, |query, &(field, statistic)| match &condition {
+            Some(condition) => query.measure_where(field, statistic, condition.clone()),
+            None => query.measure(field, statistic),
+        });
+        let mut rows = answer(&table, query, &by, buckets, &zone)?;
+        rows.retain_mut(|row| {
+            let counts = row.values.split_off(measures.len());
+            counts.is_empty() || counts.iter().any(|count| *count != Value::Int(0))
+        });
         if self.plot {
             rows.sort_by(by_tags);
             return draw(&rows, &measures, &by, &zone);
@@ -101,7 +128,6 @@ impl Query {
         if let ([totals], Format::Table, None, []) = (&rows[..], self.format, &self.every, &by[..]) {
             return print_totals(totals, &measures);
         }
-        rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
         self.print(&rows, &measures, &by)
     }
 
@@ -139,18 +165,51 @@ impl Query {
         Ok(measures)
     }
 
-    fn print(&self, rows: &[AnswerRow], measures: &[Measure], by: &[Column]) -> Result<()> {
+    /// For the time, the tags and then these columns.
+    fn printer(&self, by: &[Column], columns: impl Iterator<Item = String>) -> Printer {
         let names = self.every.iter().map(|_| "time".into()).chain(by.iter().map(|tag| tag.name.clone()));
-        let names = names.chain(measures.iter().map(Measure::name)).collect();
-        let (mut printer, mut line) = (Printer::new(self.format, names, self.exact), Line::default());
+        Printer::new(self.format, names.chain(columns).collect(), self.exact)
+    }
+
+    fn start_line(&self, row: &AnswerRow, by: &[Column]) -> Line {
+        let mut line = Line::default();
+        row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.times.timezone.as_ref(), None));
+        row.tags.iter().zip(by).for_each(|(value, tag)| line.push_tag(value, tag.kind));
+        line
+    }
+
+    fn print(&self, rows: &[AnswerRow], measures: &[Measure], by: &[Column]) -> Result<()> {
+        let mut printer = self.printer(by, measures.iter().map(Measure::name));
         for row in rows {
-            row.time.iter().for_each(|time| line.push_time(time.micros(), self.filter.times.timezone.as_ref(), None));
-            row.tags.iter().zip(by).for_each(|(value, tag)| line.push_tag(value, tag.kind));
+            let mut line = self.start_line(row, by);
             row.values.iter().zip(measures).for_each(|(value, measure)| line.push_value(value, measure.kind()));
             printer.row(&mut line)?;
         }
         printer.finish()
     }
+
+    fn print_histograms(&self, rows: &[AnswerRow], by: &[Column]) -> Result<()> {
+        let mut printer = self.printer(by, self.histograms.names());
+        rows.iter()
+            .try_for_each(|row| self.histograms.print(&row.histograms[0], &self.start_line(row, by), &mut printer))?;
+        printer.finish()
+    }
+}
+
+/// The groups of `query`, in the order of time and then of their tags.
+fn answer(
+    table: &Table,
+    query: timecrypt::Query,
+    by: &[Column],
+    buckets: Option<Buckets>,
+    zone: &TimeZone,
+) -> Result<Vec<AnswerRow>> {
+    let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
+    let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
+    let timecrypt::Answer { mut rows, notes, .. } = table.query(&query)?;
+    notes.iter().for_each(|text| note(text.to_string()));
+    rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
+    Ok(rows)
 }
 
 /// Prints an answer of one row with a line for each field, which is easier to read than one long line.
@@ -215,8 +274,14 @@ fn length_to_plot<'a>(
     let span = if let [first, last] = ends[..] { last.micros().abs_diff(first.micros()) } else { 0 };
 
     let micros = |length: &str| timecrypt::parse_duration(length).ok().map(|length| length.as_micros());
+    // Where rows are rolled up, a finer plot would leave them out.
+    let is_met =
+        |times: &std::ops::Range<_>| matches!(ends[..], [first, last] if first < times.end && times.start <= last);
+    let kept =
+        table.decayed().into_iter().filter(|range| is_met(&range.times)).map(|range| range.every.as_micros()).max();
     let is_whole = |length: &str| {
-        resolution.is_none_or(|unit| micros(length).zip(micros(unit)).is_some_and(|(a, b)| a.is_multiple_of(b)))
+        let holds = |unit: Option<u128>| micros(length).zip(unit).is_some_and(|(a, b)| a.is_multiple_of(b));
+        resolution.is_none_or(|unit| holds(micros(unit))) && (kept.is_none() || holds(kept))
     };
     let fits =
         |length: &&str| is_whole(length) && micros(length).is_some_and(|length| u128::from(span) <= length * 400);
@@ -224,21 +289,29 @@ fn length_to_plot<'a>(
     Ok(resolution.into_iter().chain(LENGTHS).find(fits).unwrap_or(longest))
 }
 
+pub fn check_plots(count: usize) -> Result<()> {
+    if count > MAX_PLOTS {
+        return Err(Error::usage(format!("that is {count} plots, and the limit is {MAX_PLOTS}"))
+            .hint("Choose fewer fields, statistics or groups."));
+    }
+    Ok(())
+}
+
+pub fn plot_width() -> usize {
+    terminal_size::terminal_size_of(std::io::stdout()).map_or(80, |(width, _)| usize::from(width.0))
+}
+
+pub fn tags_title(row: &AnswerRow, by: &[Column]) -> String {
+    by.iter().zip(&row.tags).map(|(tag, value)| format!("  {}={}", tag.name, text::value(value))).collect()
+}
+
 /// Draws a plot for each group and measure. `rows` are in the order of their tags and then of time.
 fn draw(rows: &[AnswerRow], measures: &[Measure], by: &[Column], zone: &TimeZone) -> Result<()> {
     let groups: Vec<_> = rows.chunk_by(|a, b| a.tags == b.tags).collect();
-    if groups.len() * measures.len() > MAX_PLOTS {
-        return Err(Error::usage(format!(
-            "that is {} plots, and the limit is {MAX_PLOTS}",
-            groups.len() * measures.len()
-        ))
-        .hint("Choose fewer with --field, --stat or --where."));
-    }
-    let width = terminal_size::terminal_size_of(std::io::stdout()).map_or(80, |(width, _)| usize::from(width.0));
-    let mut plots = Vec::new();
+    check_plots(groups.len() * measures.len())?;
+    let (width, mut plots) = (plot_width(), Vec::new());
     for group in groups {
-        let tags = by.iter().zip(&group[0].tags).map(|(tag, value)| format!("  {}={}", tag.name, text::value(value)));
-        let tags: String = tags.collect();
+        let tags = tags_title(&group[0], by);
         for (index, measure) in measures.iter().enumerate() {
             let point = |row: &AnswerRow| Some((row.time?.micros(), row.values[index].as_f64()?));
             let points: Vec<_> = group.iter().filter_map(point).collect();

@@ -1,9 +1,9 @@
 //! `timecrypt tables`
 
-use timecrypt::{Client, Role, Table};
+use timecrypt::{Client, Declaration, Role, Table};
 
 use crate::allowance::readable_fields;
-use crate::context::{Context, columns};
+use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer, Sort, text};
 use crate::terminal::{note, quoted};
@@ -21,7 +21,7 @@ pub struct Tables {
 enum Action {
     /// List the tables of this identity and of the owners that it trusts [default]
     List,
-    /// List the columns of a table that this identity can read
+    /// List the columns of a table that this identity can read, its statistics, retention and rolled-up ranges
     Show { table: String },
     /// Have the store delete a table with all its rows
     Drop { table: String },
@@ -78,11 +78,20 @@ fn list(client: &Client, format: Format) -> Result<()> {
 fn show(table: &Table, format: Format) -> Result<()> {
     let (mut printer, mut line) =
         (Printer::new(format, ["name", "role", "kind"].map(String::from).into(), false), Line::default());
-    for column in table.readable_columns() {
-        for cell in [&column.name, text::role(column.role), column.kind.name()] {
-            line.push(Sort::Text, cell);
+    let (columns, time) = (table.readable_columns(), time_name(table));
+    let mut row = |cells: [&str; 3]| {
+        cells.iter().for_each(|cell| line.push(Sort::Text, cell));
+        printer.row(&mut line)
+    };
+    columns.iter().try_for_each(|column| row([&column.name, text::role(column.role), column.kind.name()]))?;
+    for statistic in table.statistics() {
+        if let Declaration::Histogram(field, _) | Declaration::Trend(field) | Declaration::Filter(field, _) = &statistic
+            && columns.iter().any(|column| column.name == *field)
+        {
+            row([field, "statistic", &statistic.to_string()])?;
         }
-        printer.row(&mut line)?;
     }
+    table.retention().iter().try_for_each(|policy| row([&time, "retention", &policy.to_string()]))?;
+    table.decayed().iter().try_for_each(|range| row([&time, "rolled up", &range.to_string()]))?;
     printer.finish()
 }

@@ -1,5 +1,6 @@
 //! Results on standard output: an aligned table, CSV, JSON or a plot.
 
+pub mod bars;
 mod csv;
 pub mod plot;
 mod table;

@@ -10,5 +10,6 @@ mod passphrase;
 mod query;
 mod real_files;
 mod sharing;
+mod statistics;
 mod user;
 mod walkthrough;

@@ -53,6 +53,9 @@ pub struct Import {
     /// A new table's fixed chunk size: chunks are padded to it, so that their size does not show activity
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(16..=65536))]
     chunk_bytes: Option<u32>,
+    /// Keep a statistic in digests: 'trend(bpm)', 'histogram(bpm, linear 40 200 16)' or 'filter(bpm > 160)'
+    #[arg(long = "statistic", value_name = "STATISTIC")]
+    statistics: Vec<String>,
     #[command(flatten)]
     read: ReadOptions,
 }
@@ -91,6 +94,7 @@ impl Import {
             Converter::new(&survey, survey.plan(&self.read, &stored, false)?, Some(&source), &self.read)?;
         rejects.set_header(survey.layout.header.as_deref());
 
+        target.check_statistics(&converter.plan)?;
         let mut spool = Spool::new(&target::columns(&converter.plan))?;
         let (tags, mut preview) = (converter.plan.tags.len(), Preview::new(&converter.plan));
         converter.convert_all(&source, &progress("reading", source.size()), rejects, |time, values| {
@@ -128,7 +132,7 @@ impl Import {
         let (kind, mut error) = match written {
             Ok(written) => {
                 say(format_args!("imported {}", report::written(written)));
-                if written.rows > 0 {
+                if written.rows > 0 || !self.statistics.is_empty() {
                     super::refresh_rollups(&table);
                 }
                 return Ok(());

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use timecrypt::{Client, Column, Role, Table, TableSpec};
+use timecrypt::{Client, Column, Declaration, Role, Table, TableSpec};
 
 use super::Import;
+use crate::commands::statistics::declarations;
 use crate::context::{self, Context};
 use crate::error::{Error, Result};
 use crate::input::infer::extent::Extent;
@@ -18,6 +19,7 @@ pub struct Target<'a> {
     pub import: &'a Import,
     context: &'a Context,
     client: Option<Client>,
+    statistics: Vec<Declaration>,
     pub table: Option<Table>,
 }
 
@@ -38,9 +40,10 @@ impl<'a> Target<'a> {
         if import.epoch.is_some_and(|epoch| !epoch.as_micros().is_multiple_of(unit.as_micros())) {
             return Err(Error::usage("--epoch must be a multiple of the window"));
         }
+        let statistics = declarations(&import.statistics)?;
         if import.dry_run && !context.names_store() {
             note("no store is named, so the table is taken to be new");
-            return Ok(Self { import, context, client: None, table: None });
+            return Ok(Self { import, context, client: None, statistics, table: None });
         }
         let client = context.client()?;
         let table = client.table_if_exists(&import.table)?;
@@ -61,7 +64,7 @@ impl<'a> Target<'a> {
                     .hint(format!("Leave out --{what}, or import into a new table.")));
             }
         }
-        Ok(Self { import, context, client: Some(client), table })
+        Ok(Self { import, context, client: Some(client), statistics, table })
     }
 
     pub fn stored(&self) -> Stored {
@@ -83,16 +86,32 @@ impl<'a> Target<'a> {
         })
     }
 
-    /// Creates the table, or adds the columns that it lacks.
+    /// Refuses a statistic that does not suit the columns, before the rows are read.
+    pub fn check_statistics(&self, plan: &Plan) -> Result<()> {
+        if self.statistics.is_empty() {
+            return Ok(());
+        }
+        let mut all = columns(plan);
+        let stored = self.table.iter().flat_map(Table::columns);
+        all.extend(stored.filter(|stored| !all.iter().any(|column| column.name == stored.name)).collect::<Vec<_>>());
+        let spec = self.statistics.iter().cloned().fold(TableSpec::new(&self.import.table, all), TableSpec::statistic);
+        Ok(spec.check()?)
+    }
+
+    /// Creates the table, or adds the columns and statistics that it lacks.
     pub fn prepare(&mut self, plan: &Plan, window: Duration) -> Result<Table> {
         let columns = columns(plan);
         if let Some(table) = &self.table {
             table.add_columns(&columns[1..])?;
+            if !self.statistics.is_empty() {
+                table.add_statistics(&self.statistics)?;
+            }
             return Ok(table.clone());
         }
         let spec = TableSpec::new(&self.import.table, columns).window(window);
         let spec = self.import.epoch.into_iter().fold(spec, TableSpec::epoch);
         let spec = self.import.chunk_bytes.into_iter().fold(spec, TableSpec::chunk_bytes);
+        let spec = self.statistics.iter().cloned().fold(spec, TableSpec::statistic);
         let client = self.client.clone().map_or_else(|| self.context.client(), Ok)?;
         Ok(self.table.insert(client.create_table(&spec)?).clone())
     }
