@@ -67,13 +67,21 @@ impl Bench {
     ) -> Result<[Samples; 2]> {
         let expected = peer()?;
         encrypted()?.assert_agrees(&expected);
+        self.rivals([&mut encrypted, &mut peer], [&expected; 2])
+    }
+
+    /// Times two queries in turn, each of which must give its expected answer.
+    pub fn rivals(
+        &self,
+        mut sides: [&mut dyn FnMut() -> Result<Answer>; 2],
+        expected: [&Answer; 2],
+    ) -> Result<[Samples; 2]> {
         let mut both = [Unit::Seconds; 2].map(Samples::new);
-        let sides: &mut [&mut dyn FnMut() -> Result<Answer>] = &mut [&mut encrypted, &mut peer];
         for _ in 0..self.effort.queries {
-            for (query, samples) in sides.iter_mut().zip(&mut both) {
+            for ((query, samples), expected) in sides.iter_mut().zip(&mut both).zip(expected) {
                 for _ in 0..REPEATS {
                     let (seconds, answer) = timed(&mut **query)?;
-                    answer.assert_agrees(&expected);
+                    answer.assert_agrees(expected);
                     samples.add(seconds);
                     if seconds > QUICK_SECONDS {
                         break;

@@ -84,6 +84,14 @@ impl Plain {
         timed_load(|| copy(&mut self.connection, &format!("COPY {} FROM STDIN ({options})", self.table), data))
     }
 
+    /// Loads quickly, for queries that read every row and so have no use for the index.
+    pub fn fill_for_scans(&mut self, options: &str, data: impl BufRead) -> Result {
+        self.empty()?;
+        self.connection.batch_execute(&format!("DROP INDEX {}_time_idx", self.table))?;
+        self.timed_copy(options, data)?;
+        settle(&self.database)
+    }
+
     pub fn answer(&mut self, sql: &str) -> Result<Answer> {
         Answer::of_sql(&mut self.connection, sql)
     }

@@ -1,9 +1,11 @@
 //! A suite loads a workload beside its peer and reports rows. To add one, write a file and list it here.
 
+mod disorder;
 mod gateway;
 mod import;
 mod library;
 mod sharing;
+mod statistics;
 
 use crate::Result;
 use crate::bench::Bench;
@@ -18,6 +20,8 @@ pub const ALL: &[Suite] = &[
     Suite { name: "gateway", run: gateway::run },
     Suite { name: "import", run: import::run },
     Suite { name: "sharing", run: sharing::run },
+    Suite { name: "statistics", run: statistics::run },
+    Suite { name: "disorder", run: disorder::run },
 ];
 
 #[cfg(test)]

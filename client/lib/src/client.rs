@@ -46,7 +46,7 @@ struct Inner {
     home: Home,
     address: StoreAddress,
     interrupt: Interrupt,
-    idle: Mutex<Vec<Connection>>,
+    idle: Arc<Mutex<Vec<Connection>>>,
 }
 
 impl Client {
@@ -62,13 +62,20 @@ impl Client {
         address: StoreAddress,
         interrupt: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Inner { home, address, interrupt: Arc::new(interrupt), idle: Mutex::default() }))
+        Self(Arc::new(Inner { home, address, interrupt: Arc::new(interrupt), idle: Arc::default() }))
     }
 
     /// The client for the default home and the store in `TIMECRYPT_STORE` or the `PG*` variables.
     pub fn from_environment() -> Result<Self> {
         let address = StoreAddress::parse(&std::env::var("TIMECRYPT_STORE").unwrap_or_default())?;
         Ok(Self::new(Home::open(Home::default_folder()?)?, address))
+    }
+
+    /// A client for another home that shares this one's connections, and so its role in the store.
+    #[must_use]
+    pub fn with_home(&self, home: Home) -> Self {
+        let Inner { address, interrupt, idle, .. } = &*self.0;
+        Self(Arc::new(Inner { home, address: address.clone(), interrupt: interrupt.clone(), idle: idle.clone() }))
     }
 
     /// Its identity.
