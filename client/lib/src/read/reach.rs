@@ -140,10 +140,12 @@ impl<'a> Reach<'a> {
         range: &Range<Timestamp>,
         needs: &Needs<'_>,
     ) -> Result<(Vec<Leg>, Vec<Note>)> {
-        let (ledger, definition) = (&self.directory.ledger, self.directory.definition()?);
-        if self.is_whole && definition.tiers.is_empty() {
+        let ledger = &self.directory.ledger;
+        // The directory of a table that is not stored has no definition.
+        if !table.is_stored() || (self.is_whole && self.directory.definition()?.tiers.is_empty()) {
             return Ok((vec![Leg::new(ledger, streams, range.clone(), Grain::Points)], Vec::new()));
         }
+        let definition = self.directory.definition()?;
         let mut by_holders = BTreeMap::<Vec<usize>, Vec<Arc<Stream>>>::new();
         for stream in streams {
             let holders = (0..self.holders.len()).filter(|&at| self.holders[at].held.contains_key(&stream.id));
