@@ -209,9 +209,8 @@ impl Table {
     }
 
     /// Compacts what is ripe and seals the envelopes that are due. For the owner, it also renews
-    /// certificates, brings groups and tokens up to date, applies the retention policy and refreshes
-    /// the rollups. Run it every
-    /// few minutes.
+    /// certificates, brings groups and tokens up to date, finishes adding statistics, applies the
+    /// retention policy and refreshes the rollups. Run it every few minutes.
     pub fn maintain(&self) -> Result<Compacted> {
         if self.is_own() {
             self.maintain_sharing()?;
@@ -220,7 +219,6 @@ impl Table {
         self.seal_envelopes(&Filter::all(), Closing::Passed)?;
         if self.is_own() {
             self.decay(Timestamp::now())?;
-            self.backfill()?;
         }
         self.heartbeat().map_or(Ok(()), |every| self.sign_heads_older_than(every))?;
         self.extend_history()?;
