@@ -247,6 +247,7 @@ impl<'a> Records<'a> {
         extremes: Vec<Option<Extremes>>,
     ) -> Result<()> {
         let (stored, summed, mut extremes) = (self.stored.clone(), self.summed.clone(), extremes.into_iter());
+        let head = self.head;
         let ((cipher, scratch), mut points) = (self.cipher(span)?, Points { columns: Vec::new() });
         for slot in &stored {
             let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
@@ -263,7 +264,7 @@ impl<'a> Records<'a> {
         )?;
         for slot in summed.iter().filter(|slot| slot.since <= span.scheme.schema) {
             let tally = slot.tally((&stored, &points), 0..points.len(), Precision::Fixed, [true; 2]);
-            let sealed = cipher.open_digest(slot, &digest::groups(cell(digests, slot))?[0], true)?;
+            let sealed = cipher.open_digest(slot, &digest::groups(cell(digests, slot))?[0], head, true)?;
             let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
             verify(
                 parts.all(|part| slot.encode(&sealed, part) == slot.encode(&tally.moments, part)),
