@@ -78,9 +78,11 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.append_entries IS 'extends a table''s directory, unless another writer did first';
 
--- Deletes the records that the stored heads hold and the new ones do not.
+-- Deletes the records that the stored heads hold and the new ones do not, however many of them
+-- are in the columnstore.
 CREATE FUNCTION timecrypt._delete_dead(t timecrypt.catalog, streams uuid[], heads bytea[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
 DECLARE
     deletion constant text := 'DELETE FROM %I.%I WHERE stream = $1 AND time >= $2 AND time < $3
                                AND chain = $4 AND seq BETWEEN $5 AND $6';
@@ -122,8 +124,9 @@ BEGIN
         RAISE serialization_failure USING MESSAGE = format('a stream of "%s" has changed', t.name),
             DETAIL = 'A head of the batch does not follow the stored one.';
     END IF;
-    EXECUTE format('INSERT INTO %I.batches (nonce, batch, leaves) VALUES ($1, $2, $3)', t.schema_name)
-    USING nonce, batch, leaves;
+    EXECUTE format('WITH queued AS (INSERT INTO %1$I.queued (nonce) VALUES ($1))
+                    INSERT INTO %1$I.batches (nonce, batch, leaves, heads) VALUES ($1, $2, $3, $4)', t.schema_name)
+    USING nonce, batch, leaves, ARRAY(SELECT timecrypt._head_body(head) FROM unnest(heads) AS head);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.append_batch IS 'swaps in a batch''s heads, and deletes the records that they drop';

@@ -3,7 +3,7 @@
 use super::tiers::Tier;
 use crate::data::time::{hull, intersect};
 use crate::error::Result;
-use crate::table::log::VerifiedHead;
+use crate::table::log::{Intent, VerifiedHead};
 use crate::table::{State, Table};
 use crate::write::batch::Batch;
 use crate::write::rewrite::{LogCheck, count_and_tile};
@@ -47,6 +47,7 @@ impl Batch {
         )?;
         let Some(times) = occupied.map(around) else { return Ok(()) };
 
+        self.intent = Intent::Retention;
         self.drop_windows(vec![(stream, cut.windows(&times))], |_, _| {})?;
         self.append_folded(stream, cut.windows(&times), tier.width, log)
     }
@@ -55,7 +56,8 @@ impl Batch {
 impl Table {
     /// Folds whatever is finer than its tier or, with `rekeys`, of an earlier generation.
     pub(crate) fn fold(&self, rekeys: bool) -> Result<()> {
-        for tier in &self.state().definition.tiers {
+        let definition = self.state().definition;
+        for tier in definition.tiers.iter().filter(|_| definition.append_only.is_none()) {
             let is_due = |state: &State, VerifiedHead { head, .. }: &VerifiedHead| {
                 !state.directory.ledger.derived.contains_key(&head.stream) && !due(state, head, tier, rekeys).is_empty()
             };

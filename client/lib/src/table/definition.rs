@@ -103,6 +103,8 @@ pub struct TableSpec {
     pub chunk_bytes: Option<u32>,
     /// Histograms, trends and filters to keep in digests.
     pub statistics: Vec<Declaration>,
+    /// What is kept of old data. Without a policy, all of it.
+    pub retention: Option<Retention>,
     /// Makes the tags and fields *drafts*: a draft's kind and role can change until a value is
     /// written to it.
     pub drafts: bool,
@@ -118,8 +120,14 @@ impl TableSpec {
             epoch: None,
             chunk_bytes: None,
             statistics: Vec::new(),
+            retention: None,
             drafts: false,
         }
+    }
+
+    /// Fails where [`Client::create_table`](crate::Client::create_table) would for its terms, without an identity or a store.
+    pub fn check(&self) -> Result<()> {
+        Definition::new(self).map(drop)
     }
 
     /// Sets the window.
@@ -186,6 +194,9 @@ pub(crate) struct Definition {
     /// In order.
     pub tiers: Vec<Tier>,
     pub retention: Option<Retention>,
+    /// The grace period, and the time between signatures of an idle stream, in seconds.
+    pub append_only: Option<u32>,
+    pub heartbeat: Option<u32>,
 }
 
 impl Definition {
@@ -207,8 +218,21 @@ impl Definition {
             return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
         }
         let epoch = spec.epoch.map(windows).transpose()?;
-        let (slots, derived, tiers, retention) = Default::default();
-        let empty = Self { window, epoch, chunk_bytes: spec.chunk_bytes, schema: 0, slots, derived, tiers, retention };
+        let ((slots, derived, tiers, append_only, heartbeat), retention) = (Default::default(), spec.retention.clone());
+        let empty = Self {
+            window,
+            epoch,
+            chunk_bytes: spec.chunk_bytes,
+            schema: 0,
+            slots,
+            derived,
+            tiers,
+            retention,
+            append_only,
+            heartbeat,
+        };
+        // A policy must fit the window.
+        empty.aged(crate::Timestamp::now())?;
         empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)
     }
 
@@ -315,6 +339,9 @@ impl Definition {
         self.write_derived(out);
         self.write_tiers(out);
         out.put_bytes(self.retention.as_ref().map(Retention::to_string).unwrap_or_default().as_bytes());
+        [self.append_only, self.heartbeat]
+            .iter()
+            .for_each(|seconds| out.put_unsigned(seconds.map_or(0, |n| u64::from(n) + 1)));
     }
 
     pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
@@ -339,12 +366,19 @@ impl Definition {
             require(slot.column.check().is_ok() && has_its_id, "definition").map(|()| slot)
         })?;
         require(slots.iter().any(|slot| slot.id == ColumnId::TIME), "definition")?;
-        let (derived, tiers, retention) = Default::default();
-        let mut definition = Self { window, epoch, chunk_bytes, schema, slots, derived, tiers, retention };
+        let (derived, tiers, retention, append_only, heartbeat) = Default::default();
+        let mut definition =
+            Self { window, epoch, chunk_bytes, schema, slots, derived, tiers, retention, append_only, heartbeat };
         definition.read_derived(reader)?;
         definition.read_tiers(reader)?;
         let retention = Some(reader.text()?).filter(|text| !text.is_empty()).map(str::parse);
-        Ok(Self { retention: retention.transpose().map_err(|_| invalid)?, ..definition })
+        let mut seconds = || reader.unsigned()?.checked_sub(1).map(u32::try_from).transpose().map_err(|_| invalid);
+        Ok(Self {
+            append_only: seconds()?,
+            heartbeat: seconds()?,
+            retention: retention.transpose().map_err(|_| invalid)?,
+            ..definition
+        })
     }
 }
 

@@ -104,7 +104,8 @@ impl Directory {
         match self.own_holders().into_iter().find(|holder| holder.writer().is_some()) {
             Some(holder) if Timestamp::now() <= holder.expiry(self.len()) => Ok(holder.number),
             Some(holder) => Err(refusal(format!("this writer's certificate expired at {}", holder.expiry(self.len())))
-                .with_hint("The table's owner renews it with `timecrypt maintain`.")),
+                .with_hint("The table's owner renews it with `timecrypt maintain`.")
+                .temporary()),
             None => Err(refusal("this identity is not, or no longer, a writer of the table".into())
                 .with_hint("Its owner can authorise it with `timecrypt writer add`.")),
         }
@@ -134,7 +135,12 @@ impl Directory {
     pub(super) fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
         if let Fact::Definition(bytes) = fact {
             let mut reader = Reader::new(bytes);
-            self.definition = Some(Arc::new(Definition::read(&mut reader)?));
+            let definition = Definition::read(&mut reader)?;
+            verify(
+                definition.keeps_promises(self.definition.as_deref()),
+                "A definition goes back on being append-only.",
+            )?;
+            self.definition = Some(Arc::new(definition));
             reader.finish()?;
         }
         let definition = self.definition()?;
