@@ -30,9 +30,15 @@ SELECT failure($$SELECT timecrypt.put_piece(id('b'), 'n', 0, '', '\x01',
                                             '\x01' || uuid_send(stream(1)) || link(11) || '\x0102010000')$$);
 SELECT * FROM stored;
 
--- Records that a head drops are deleted.
+-- A summary replaces the one with the same bucket and first record.
+SELECT timecrypt.put_summaries(id('b'), stream(1), '{4,4}', '{0,4}', '{7,7}', '{1,5}', '{4,6}', '{early,stale}');
+SELECT timecrypt.put_summaries(id('b'), stream(1), '{4}', '{4}', '{7}', '{5}', '{8}', '{late}');
+SELECT time, seq, last_seq, encode(summary, 'escape') FROM tc_b.summaries ORDER BY 1;
+
+-- Records that a head drops are deleted, and so are the summaries that hold one.
 SELECT append('b', 1, 2, 11, 20, live => 4);
 SELECT * FROM stored;
+SELECT encode(summary, 'escape') FROM tc_b.summaries;
 SELECT number, batch, leaves FROM timecrypt.read_log(id('b'), ARRAY[word(1) || word(2) || word(20), 'other']);
 
 -- Points, a total, buckets, a range after the records, an unknown stream, and a small budget.

@@ -92,6 +92,7 @@ fn send_streams(layout: &Layout, request: &Request, frames: &mut Frames) -> Item
         if request.plan.windows().is_empty() {
             continue;
         }
+        layout.check_snapshot();
         if reading.send_chunks(&mut budget).is_break() {
             return Item::OverBudget;
         }

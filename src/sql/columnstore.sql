@@ -1,5 +1,11 @@
 -- Moving old partitions to TimescaleDB's columnstore, which only the Community edition has.
 
+CREATE FUNCTION timecrypt._has_columnstore(t timecrypt.catalog, hypertable name) RETURNS boolean
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT compression_enabled FROM timescaledb_information.hypertables
+    WHERE hypertable_schema = t.schema_name AND hypertable_name = hypertable
+$$;
+
 CREATE FUNCTION timecrypt._move_to_columnstore(t timecrypt.catalog, older_than timestamptz, at_most integer)
 RETURNS integer
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = error AS $$
@@ -17,8 +23,7 @@ BEGIN
         CONTINUE WHEN _timescaledb_functions.chunk_status(p.partition) & 9 = 1;
         -- Readers and writers come to the heads first, so this waits for them without a deadlock.
         EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
-        IF NOT (SELECT compression_enabled FROM timescaledb_information.hypertables h
-                WHERE (h.hypertable_schema, h.hypertable_name) = (t.schema_name, p.hypertable_name)) THEN
+        IF NOT timecrypt._has_columnstore(t, p.hypertable_name) THEN
             EXECUTE format('ALTER TABLE %I.%I SET (timescaledb.compress, timescaledb.compress_segmentby = ''stream'',
                                                    timescaledb.compress_orderby = ''time, seq'')',
                            t.schema_name, p.hypertable_name);
@@ -26,6 +31,11 @@ BEGIN
         EXECUTE format('SELECT %s.compress_chunk($1)', timecrypt._timescaledb()) USING p.partition;
         moved := moved + 1;
     END LOOP;
+    -- An older snapshot now misses rows, which its reader would take for tampering. It misses the
+    -- row of a table that has been truncated as well, and that is how timecrypt.read can tell.
+    IF moved > 0 THEN
+        EXECUTE format('TRUNCATE %1$I.placed; INSERT INTO %1$I.placed VALUES (now())', t.schema_name);
+    END IF;
     RETURN moved;
 END
 $$;

@@ -43,6 +43,7 @@ BEGIN
                                      PRIMARY KEY (stream, width, time, chain, seq)) WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.dirty (stream uuid NOT NULL, time timestamptz NOT NULL);
         CREATE TABLE %1$I.refreshed (started timestamptz NOT NULL);
+        CREATE TABLE %1$I.placed AS SELECT now() AS time;
         ALTER TABLE %1$I.directory ALTER entry SET STORAGE EXTERNAL;
         ALTER TABLE %1$I.tokens ALTER token SET STORAGE EXTERNAL;
         ALTER TABLE %1$I.batches ALTER leaves SET STORAGE EXTERNAL;
@@ -79,8 +80,11 @@ BEGIN
             c.name := 'field_' || cardinality(t.columns);
         END IF;
         IF c.name IS NOT NULL THEN
-            EXECUTE format('ALTER TABLE %1$I.chunks ADD %2$I bytea; ALTER TABLE %1$I.chunks ALTER %2$I SET STORAGE EXTERNAL',
-                           t.schema_name, c.name);
+            EXECUTE format('ALTER TABLE %I.chunks ADD %I bytea', t.schema_name, c.name);
+            -- TimescaleDB refuses this beside a columnstore. All it saves is a vain try at compressing.
+            IF NOT timecrypt._has_columnstore(t, 'chunks') THEN
+                EXECUTE format('ALTER TABLE %I.chunks ALTER %I SET STORAGE EXTERNAL', t.schema_name, c.name);
+            END IF;
             IF c.summed THEN
                 EXECUTE format('ALTER TABLE %I.digests ADD %I timecrypt.digest', t.schema_name, c.name);
             END IF;
@@ -124,7 +128,7 @@ DECLARE
 BEGIN
     -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
-                    %1$I.refreshed, %1$I.tokens, %1$I.summaries', t.schema_name);
+                    %1$I.refreshed, %1$I.tokens, %1$I.summaries, %1$I.placed', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);

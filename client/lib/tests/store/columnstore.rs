@@ -5,8 +5,24 @@ use crate::twin::{Question, Twin};
 use std::time::Duration;
 use timecrypt::Statistic::*;
 use timecrypt::*;
+use timecrypt_testkit::text;
 
 const DAY: Duration = Duration::from_secs(86_400);
+
+/// Moves what is due while a reader, whose snapshot is older than that, waits for it.
+fn move_past_a_reader(twin: &mut Twin) {
+    let (truth, mut owner) = (format!("{:?}", twin.check(&totals()).rows), twin.store.owner.sql());
+    let moved = text(&mut owner, "BEGIN; SELECT timecrypt.move_to_columnstore(timecrypt.table_id('t'), '1 day')");
+    assert_eq!(moved, "2");
+    let table = twin.table.clone();
+    let reader = std::thread::spawn(move || table.query(&totals().query()));
+    let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = '$.heads'::regclass";
+    while twin.store_says(waiting) == "0" && !reader.is_finished() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    owner.batch_execute("COMMIT").unwrap();
+    assert_eq!(format!("{:?}", reader.join().unwrap().unwrap().rows), truth);
+}
 
 #[test]
 fn old_partitions_move_and_go_on_working() {
@@ -26,7 +42,8 @@ fn old_partitions_move_and_go_on_working() {
     twin.table.set_access(&reader.role, Access::Read).unwrap();
     let moved = "SELECT count(*) FROM timescaledb_information.chunks WHERE is_compressed";
     assert_eq!(twin.table.move_to_columnstore(DAY * 365 * 100).unwrap(), 0);
-    assert_eq!((twin.table.move_to_columnstore(DAY).unwrap(), twin.store_says(moved)), (2, "2".into()));
+    move_past_a_reader(&mut twin);
+    assert_eq!(twin.store_says(moved), "2");
     assert_eq!(twin.table.move_to_columnstore(DAY).unwrap(), 0);
     assert_eq!(twin.truth(), truth);
     let in_another_role =
@@ -37,7 +54,7 @@ fn old_partitions_move_and_go_on_working() {
     twin.write(&[rows("a", 600..700), rows("c", 0..100)].concat());
     twin.table.compact(Due::All).unwrap();
     twin.truth();
-    assert_eq!(twin.table.move_to_columnstore(DAY).unwrap(), 2);
+    move_past_a_reader(&mut twin);
 
     twin.table.delete(&Filter::all(), minute(3010)..minute(3500)).unwrap();
     twin.store_does(&format!("DELETE FROM plain WHERE time >= '{}' AND time < '{}'", minute(3010), minute(3500)));
@@ -47,7 +64,7 @@ fn old_partitions_move_and_go_on_working() {
     twin.add_column(&Column::field("more", Kind::Integer));
     twin.table.add_statistics(&["trend(load)".parse().unwrap()]).unwrap();
     twin.check_all();
-    twin.table.move_to_columnstore(DAY).unwrap();
+    assert_eq!(twin.table.move_to_columnstore(DAY).unwrap(), 2);
 
     twin.table.roll_up(minute(0)..minute(48 * 60), Some(DAY)).unwrap();
     twin.table.maintain().unwrap();
@@ -56,5 +73,17 @@ fn old_partitions_move_and_go_on_working() {
     assert_eq!(twin.store_says(&format!("SELECT count(*) FROM $.digests WHERE time < '{}'", minute(48 * 60))), "5");
     twin.table.move_to_columnstore(DAY).unwrap();
     twin.check(&daily);
-    twin.store.owner.client().drop_table("t").unwrap();
+
+    // A snapshot that has read another table cannot start again, and must not cry tampering.
+    let client = twin.store.owner.client();
+    let (table, other) =
+        (client.table("t").unwrap(), client.create_table(&TableSpec::new("u", [Column::time("time")])).unwrap());
+    twin.write(&rows("c", 5000..5100));
+    let snapshot = client.snapshot();
+    snapshot.query(&other, &Query::new(Selection::all())).unwrap();
+    assert_eq!(twin.table.move_to_columnstore(DAY).unwrap(), 2);
+    assert_eq!(snapshot.query(&table, &daily.query()).unwrap_err().kind(), ErrorKind::Unavailable);
+    drop(snapshot);
+    twin.check_on(&table, &daily);
+    client.drop_table("t").unwrap();
 }
