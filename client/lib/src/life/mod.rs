@@ -7,13 +7,14 @@
 
 mod columnstore;
 mod fold;
+mod frozen;
 pub mod retention;
 mod signed;
 pub mod tiers;
 
 use crate::data::time::Timestamp;
 use crate::error::Result;
-use crate::table::log::VerifiedHead;
+use crate::table::log::{Intent, VerifiedHead};
 use crate::table::{State, Table};
 use retention::Retention;
 use std::ops::Range;
@@ -69,6 +70,7 @@ impl Table {
                 verified.head.windows().is_some_and(|windows| state.definition.window.start(windows.start) < expired)
             };
             self.for_streams_where(has_expired, |batch, streams| {
+                batch.intent = Intent::Retention;
                 batch.delete_all(streams, &(Timestamp::STORABLE.start..expired)).map(drop)
             })?;
         }
