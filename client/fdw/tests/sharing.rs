@@ -83,6 +83,34 @@ fn fill(twin: &mut Twin) {
 }
 
 #[test]
+fn a_reader_without_points_gets_the_declared_statistics_of_its_view() {
+    let mut twin = Twin::empty();
+    fill(&mut twin);
+    twin.run(
+        "SELECT timecrypt.add_statistics('heart', 'trend(bpm); histogram(bpm, linear 60 70 5); filter(bpm > 68)')",
+    );
+    let (mut doctor, mut nurse) = (Guest::new(&mut twin), Guest::new(&mut twin));
+    doctor.is_granted(&mut twin, "doctor", r#""fields": ["bpm"], "to": "2025-03-04", "resolution": "1d""#);
+    nurse.is_granted(&mut twin, "nurse", r#""fields": ["bpm"], "resolution": "1d", "stats": ["avg"]"#);
+    [&mut doctor, &mut nurse].into_iter().for_each(Guest::import);
+    for (aggregate, filter) in [
+        ("round(1e9 * regr_slope(bpm, extract(epoch FROM time)))", ""),
+        ("timecrypt.histogram(bpm, timecrypt.edges('heart', 'bpm'))", ""),
+        ("count(*), sum(bpm), min(bpm)", "WHERE bpm > 68"),
+    ] {
+        let sql = format!("SELECT patient, {aggregate} FROM heart {filter} GROUP BY 1 ORDER BY 1");
+        doctor.agrees(&mut twin, "time < '2025-03-04Z'", &sql);
+        assert_fails(nurse.sql.batch_execute(&sql), "42501", "does not allow");
+    }
+    assert_fails(doctor.sql.batch_execute("SELECT count(*) FROM heart WHERE bpm > 67"), "42501", "needs its rows");
+    assert_fails(
+        doctor.sql.batch_execute("SELECT timecrypt.set_retention('heart', 'points 1d')"),
+        "42501",
+        "only the owner",
+    );
+}
+
+#[test]
 fn a_reader_without_points_gets_aggregates_and_no_rows() {
     let mut twin = Twin::empty();
     fill(&mut twin);

@@ -78,7 +78,7 @@ fn old_partitions_move_and_go_on_working() {
     let client = twin.store.owner.client();
     let (table, other) =
         (client.table("t").unwrap(), client.create_table(&TableSpec::new("u", [Column::time("time")])).unwrap());
-    twin.write(&rows("c", 5000..5100));
+    twin.write(&[(minute(5000), vec!["c".into(), 1.5.into(), 2.into(), 3.into()])]);
     let snapshot = client.snapshot();
     snapshot.query(&other, &Query::new(Selection::all())).unwrap();
     assert_eq!(twin.table.move_to_columnstore(DAY).unwrap(), 2);
