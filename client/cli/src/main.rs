@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod age;
 mod allowance;
 mod commands;
 mod context;

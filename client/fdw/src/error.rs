@@ -13,6 +13,8 @@ pub type SqlState = &'static [u8; 5];
 pub const UNVERIFIED: SqlState = b"TC001";
 /// A grant would open more than it says.
 pub const UNCONFIRMED: SqlState = b"TC002";
+/// The answer is older than `timecrypt.max_age`.
+pub const STALE: SqlState = b"TC004";
 pub const NOTICE: SqlState = b"00000";
 pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
@@ -120,6 +122,7 @@ fn raise(error: &Error) -> ! {
         }
         ErrorKind::Unverified => UNVERIFIED,
         ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
+        ErrorKind::Stale => STALE,
         ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,

@@ -50,6 +50,7 @@ extern "C-unwind" fn _PG_init() {
         }
         ddl::install_hooks();
         transaction::install_callbacks();
+        exec::age::register();
         worker::register();
     }
 }

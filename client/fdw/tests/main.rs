@@ -1,5 +1,6 @@
 //! The gateway against a real store. Answers are compared with those of a plaintext hypertable.
 
+mod age;
 mod changes;
 mod ddl;
 mod generated;

@@ -2,6 +2,7 @@
 
 use timecrypt::{Column, Kind, Order, Role};
 
+use crate::age::Age;
 use crate::allowance::Allowance;
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
@@ -17,6 +18,8 @@ pub struct Export {
     fields: Vec<String>,
     #[command(flatten)]
     filter: Filter,
+    #[command(flatten)]
+    age: Age,
     /// How to print the rows
     #[arg(long, default_value = "csv")]
     format: Format,
@@ -34,7 +37,7 @@ impl Export {
             pick(&table, Role::Field, &self.fields)?
         };
         let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
-        let mut scan = table.scan(&self.filter.selection(&table)?, &wanted, Order::Ascending)?;
+        let mut scan = table.scan(&self.age.limit(self.filter.selection(&table)?)?, &wanted, Order::Ascending)?;
         scan.notes().iter().for_each(|text| note(text.to_string()));
         let tags = columns(&table, Role::Tag);
 

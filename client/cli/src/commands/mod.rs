@@ -1,5 +1,6 @@
 //! The commands, one in each file.
 
+mod audit;
 mod decrypt;
 mod delete;
 mod export;
@@ -8,6 +9,7 @@ mod import;
 mod keygen;
 mod maintain;
 mod passphrase;
+mod promise;
 mod query;
 mod share;
 mod store;
@@ -46,6 +48,14 @@ pub enum Command {
     Delete(delete::Delete),
     /// Replace the digests in the output of `psql --csv` with verified statistics
     Decrypt(decrypt::Decrypt),
+    /// Check everything that the store keeps of a table against its signed history
+    Audit(audit::Audit),
+    /// Sign a table's history so far, for someone else to keep and audit against
+    Checkpoint(audit::Checkpoint),
+    /// Promise for good that a table's rows never change once they reach an age
+    AppendOnly(promise::AppendOnly),
+    /// Have idle streams signed regularly, so that readers can require a maximum age
+    Heartbeat(promise::Heartbeat),
     /// Share a part of a table: some streams, fields, times, statistics or a resolution
     #[command(subcommand)]
     View(share::view::View),
@@ -84,6 +94,10 @@ impl Command {
             Self::Export(command) => command.run(context),
             Self::Delete(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
+            Self::Audit(command) => command.run(context),
+            Self::Checkpoint(command) => command.run(context),
+            Self::AppendOnly(command) => command.run(context),
+            Self::Heartbeat(command) => command.run(context),
             Self::View(command) => command.run(context),
             Self::Writer(command) => command.run(context),
             Self::Group(command) => command.run(context),

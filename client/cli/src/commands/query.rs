@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use jiff::tz::TimeZone;
 use timecrypt::{AnswerRow, Buckets, Column, Kind, Role, Selection, Statistic, Table, Value};
 
+use crate::age::{self, Age};
 use crate::allowance::{Allowance, readable_fields};
 use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
@@ -34,6 +35,8 @@ pub struct Query {
     by: Vec<String>,
     #[command(flatten)]
     filter: Filter,
+    #[command(flatten)]
+    age: Age,
     /// How to print the answer
     #[arg(long, default_value = "table")]
     format: Format,
@@ -73,7 +76,7 @@ impl Query {
             self.statistics.iter().map(|name| name.trim().parse()).collect::<timecrypt::Result<Vec<_>>>()?;
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
         let table = context.client()?.table(&self.table)?;
-        let selection = self.filter.selection(&table)?;
+        let selection = self.age.limit(self.filter.selection(&table)?)?;
         let allowance = Allowance::of(&table)?;
         let (measures, by) = (self.measures(&table, &allowance, &statistics)?, pick(&table, Role::Tag, &self.by)?);
         let mut zone = self.filter.times.timezone.clone().unwrap_or(TimeZone::UTC);
@@ -92,7 +95,8 @@ impl Query {
         query = measures.iter().fold(query, |query, measure| query.measure(&measure.field.name, measure.statistic));
         query = by.iter().fold(query, |query, tag| query.by(&tag.name));
         query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
-        let timecrypt::Answer { mut rows, notes, .. } = table.query(&query)?;
+        let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
+        age::tell(&read);
         notes.iter().for_each(|text| note(text.to_string()));
         if self.plot {
             rows.sort_by(by_tags);

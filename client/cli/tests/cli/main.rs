@@ -1,6 +1,7 @@
 //! The command as a user runs it, against a real store.
 
 mod admin;
+mod audit;
 mod delete;
 mod export;
 mod follow;

@@ -202,7 +202,7 @@ impl Context {
                     .all(|&filter| self.evaluate(filter).is_some_and(|holds| holds.value() as u8 != 0))
             })
         };
-        let mut selection = Selection::all().with_drafts(&self.shape.drafts);
+        let mut selection = super::age::limit(Selection::all()).with_drafts(&self.shape.drafts);
         if !self.recipe.tag_filters.is_empty() {
             selection = selection.streams(&filter);
         }

@@ -81,4 +81,7 @@ pub unsafe fn counts(read: ReadCounts, state: *mut ExplainState) {
     for (label, count) in counts {
         pg_sys::ExplainPropertyUInteger(label.as_ptr(), std::ptr::null(), count, state);
     }
+    if let Some(time) = read.as_of {
+        pg_sys::ExplainPropertyText(c"As Of".as_ptr(), c_text(&time.to_string()), state);
+    }
 }

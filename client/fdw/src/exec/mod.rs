@@ -3,6 +3,7 @@
 //! A scan starts at its first row and again after each rescan. That is when parameters, `now()`
 //! and the time zone are evaluated, and when streams are chosen.
 
+pub mod age;
 mod context;
 mod cuts;
 mod explain;

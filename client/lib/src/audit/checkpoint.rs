@@ -23,7 +23,7 @@ pub struct Checkpoint {
     pub events: u64,
     /// The root of their tree.
     pub root: Hash,
-    /// By its signer's clock.
+    /// Until when it covers every batch, by its signer's clock.
     pub time: Timestamp,
     /// Whoever checked that history and signed this.
     pub signer: PublicKey,
@@ -35,16 +35,10 @@ pub struct Checkpoint {
 pub struct Proof(pub Vec<Hash>);
 
 impl Checkpoint {
-    pub(super) fn sign(table: &Table, events: u64, root: Hash) -> Result<Self> {
+    pub(super) fn sign(table: &Table, events: u64, root: Hash, time: Timestamp) -> Result<Self> {
         let identity = table.client().home().identity();
-        let unsigned = Self {
-            table: table.id(),
-            events,
-            root,
-            time: Timestamp::now(),
-            signer: identity.public_key(),
-            signature: Vec::new(),
-        };
+        let unsigned =
+            Self { table: table.id(), events, root, time, signer: identity.public_key(), signature: Vec::new() };
         Ok(Self { signature: identity.sign(Label::CHECKPOINT, unsigned.statement().as_bytes())?, ..unsigned })
     }
 

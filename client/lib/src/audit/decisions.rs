@@ -3,7 +3,7 @@
 use crate::crypto::identity::PublicKey;
 use crate::data::cut::describe_seconds;
 use crate::data::time::Timestamp;
-use crate::table::definition::Definition;
+use crate::table::definition::{Definition, Slot};
 use crate::table::directory::Directory;
 use timecrypt_core::fact::{Fact, Grantee, Terms};
 
@@ -15,11 +15,22 @@ fn holder(directory: &Directory, number: u32) -> String {
     }
 }
 
-fn policies(before: Option<&Definition>, after: &Definition) -> Option<String> {
+/// Whether `after` gives the stored records the meaning that they had.
+pub fn keeps_meaning(before: &Definition, after: &Definition) -> bool {
+    let is_alike = |a: &Slot, b: &Slot| a.id != b.id || a == b;
+    (before.window, before.epoch) == (after.window, after.epoch)
+        && before.settled().into_iter().all(|slot| after.slots.contains(slot))
+        && before.derived.iter().all(|old| after.derived.iter().all(|new| is_alike(old, new)))
+}
+
+fn policies(before: Option<&Definition>, after: &Definition, time: Timestamp) -> Option<String> {
     let retention = (before.and_then(|before| before.retention.as_ref()) != after.retention.as_ref()).then(|| {
         format!("set the retention to {}", after.retention.as_ref().map_or("none".into(), ToString::to_string))
     });
-    let tiers = before.filter(|before| before.tiers != after.tiers && after.retention.is_none());
+    // What the policy calls for by then is no new decision.
+    let time = time.min(Timestamp::now()).max(Timestamp::STORABLE.start);
+    let is_due = |before: &Definition| before.aged(time).is_ok_and(|(aged, _)| aged.tiers == after.tiers);
+    let tiers = before.filter(|before| before.tiers != after.tiers && !is_due(before));
     let tiers = tiers.map(|_| {
         format!("rolled up: {}", after.decayed().iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))
     });
@@ -29,9 +40,9 @@ fn policies(before: Option<&Definition>, after: &Definition) -> Option<String> {
 }
 
 /// `directory` has the fact, and `before` is the definition without it.
-pub fn describe(fact: &Fact, before: Option<&Definition>, directory: &Directory) -> Option<String> {
+pub fn describe(fact: &Fact, time: Timestamp, before: Option<&Definition>, directory: &Directory) -> Option<String> {
     Some(match fact {
-        Fact::Definition(_) => return policies(before, directory.definition().ok()?),
+        Fact::Definition(_) => return policies(before, directory.definition().ok()?, time),
         Fact::Holder { terms: Terms::View(view), .. } => {
             format!("created view {:?}: {}", view.name, directory.describe(view).ok()?)
         }

@@ -3,14 +3,18 @@
 //! It takes no key, only a role that may read the table and the owner's public key. With the keys
 //! of a stream, its digests are computed again from its points as well.
 
+mod changes;
 pub mod checkpoint;
 mod decisions;
+mod envelopes;
+mod lineage;
 mod records;
 mod replay;
 pub mod report;
 pub mod tree;
 
 use crate::client::Client;
+use crate::data::time::Timestamp;
 use crate::error::{Error, ErrorKind, Result, verify};
 use crate::session::Session;
 use crate::table::token::token_hash;
@@ -59,11 +63,11 @@ impl Auditor {
         verify(is_whole, "The history does not lead to the directory that readers are shown.")?;
         let (events, mut stored) = (replay.report.events, Frontier::default());
         if checkpoint.is_some_and(|checkpoint| checkpoint.events > events) {
-            replay.report.fault(None, None, "the history is shorter than the one that the checkpoint covers");
+            replay.report.fault(None, None, "The history is shorter than the one that the checkpoint covers.");
         }
         stored.extend(0..events, &mut session.subtrees(table, [0..events, 0..0])?.0.into_iter());
         if stored.root() != replay.tree.root() {
-            replay.report.fault(None, None, "the store's tree of the history is not that of its events");
+            replay.report.fault(None, None, "The store's tree of the history is not that of its events.");
         }
 
         let mut tokens: HashSet<Hash> = replay.tokens.iter().copied().collect();
@@ -74,7 +78,7 @@ impl Auditor {
             verify(left > 0, "The tokens do not end.")
         })?;
         tokens.iter().for_each(|hash| {
-            replay.report.fault(None, None, format!("the token {} is missing or changed", hex::encode(hash)))
+            replay.report.fault(None, None, format!("The token {} is missing or changed.", hex::encode(hash)))
         });
 
         let ledger = &replay.directory.ledger;
@@ -107,11 +111,11 @@ impl Auditor {
             }
         }
         for (stream, shown) in sound.iter().zip(session.heads(&self.0, sound.clone())?.heads) {
-            if shown.map(|shown| shown.hash) != replay.heads.get(stream).map(|(_, hash)| *hash) {
+            if shown.map(|shown| shown.hash) != replay.heads.get(stream).map(|latest| latest.hash) {
                 replay.report.fault(
                     Some(state.directory.stream_name(*stream)),
                     None,
-                    "has a head that is not the last one of its history",
+                    "Its head is not the last one of its history.",
                 );
             }
         }
@@ -132,7 +136,7 @@ impl Auditor {
     /// Checks the whole table. With a checkpoint, also lists every change to what that covered.
     ///
     /// Faults are in the report. A directory that does not verify is an error, since nothing else
-    /// can be checked without it. This holds about 100 bytes for each record that was ever written.
+    /// can be checked without it. This holds the hashes of all records ever written in memory.
     pub fn audit(&self, checkpoint: Option<&Checkpoint>) -> Result<Report> {
         match checkpoint {
             Some(checkpoint) if checkpoint.table != self.0.id() => {
@@ -150,16 +154,26 @@ impl Auditor {
             _ => {}
         }
         let (mut session, state) = self.begin()?;
-        let Replay { mut report, heads, rows, .. } = self.replay(&mut session, &state, checkpoint)?;
-        let mut heads: Vec<Head> = heads.into_values().map(|(head, _)| head).collect();
+        let Replay { mut report, heads, lineage, .. } = self.replay(&mut session, &state, checkpoint)?;
+        let mut heads: Vec<Head> = heads.into_values().map(|latest| latest.head).collect();
         heads.sort_by_key(|head| head.stream);
         for head in &heads {
-            let mut records = Records::new(&state, head, &rows, &mut report)?;
+            let mut records = Records::new(&state, head, &lineage, &mut report)?;
             session
                 .query(self.0.call("read_stream($1, $2::uuid)").bind(Type::TEXT, head.stream.to_string()), |row| {
                     records.row(&row)
                 })?;
             records.finish();
+        }
+        // These are ordinary reads, which a fault would end.
+        let (directory, signer) = (&state.directory, state.directory.signer().ok().filter(|_| report.fault_count == 0));
+        for envelopes in heads.iter().filter(|head| directory.ledger.derived.contains_key(&head.stream)) {
+            let source = directory.ledger.source(envelopes.stream);
+            if let Ok(rows) = heads.binary_search_by_key(&source, |head| head.stream)
+                && signer.is_some_and(|signer| directory.ledger.may_write(signer, source, u64::MAX))
+            {
+                report.compare_envelopes((&self.0, &state, &mut session), [&heads[rows], envelopes])?;
+            }
         }
         Ok(report)
     }
@@ -167,12 +181,13 @@ impl Auditor {
     /// Checks the history, without the records, and signs it. Also gives the number of events that it
     /// leaves out: those that wait for a role that may append to give them their places.
     pub fn checkpoint(&self) -> Result<(Checkpoint, u64)> {
-        let (mut session, state) = self.begin()?;
-        let Replay { report, tree, .. } = self.replay(&mut session, &state, None)?;
-        report
-            .faults
-            .first()
-            .map_or(Ok(()), |fault| Err(Error::unverified(format!("The history has a fault: {fault}"))))?;
-        Ok((Checkpoint::sign(&self.0, report.events, tree.root())?, report.queued))
+        let (began, (mut session, state)) = (Timestamp::now(), self.begin()?);
+        let Replay { report, tree, waiting_since, .. } = self.replay(&mut session, &state, None)?;
+        if let Some(fault) = report.faults.first() {
+            return Err(Error::unverified(fault.to_string()).with_hint("`timecrypt audit` lists all faults."));
+        }
+        // An audit takes every later batch to be no older than the checkpoint.
+        let time = waiting_since.map_or(began, |since| since.clamp(Timestamp(0), began.max(Timestamp(0))));
+        Ok((Checkpoint::sign(&self.0, report.events, tree.root(), time)?, report.queued))
     }
 }

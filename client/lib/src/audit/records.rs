@@ -3,21 +3,23 @@
 //! Rows are authenticated by their hashes and rollups by adding ciphertext, so no key is needed.
 //! That is also why a reader who can forge tags cannot get past it.
 
-use super::report::Report;
-use crate::crypto::prf::Label;
+use super::lineage::Lineage;
+use super::report::{Change, Reason, Report};
+use crate::crypto::prf::{Label, hash};
 use crate::data::extremes::Extremes;
 use crate::data::moments::Precision;
 use crate::data::points::{Points, Series};
-use crate::data::time::{SECOND, Timestamp};
-use crate::error::{ErrorKind, Result, verify};
+use crate::data::time::{SECOND, Timestamp, hull, intersect};
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::read::tally::Tally;
 use crate::seal::cipher::{Scratch, StreamCipher};
 use crate::seal::{chunk, lanes};
 use crate::store::connection::Row;
 use crate::table::State;
 use crate::table::definition::Slot;
 use crate::table::log::record_leaf;
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use timecrypt_core::codec::Reader;
 use timecrypt_core::coverage::Coverage;
@@ -44,7 +46,8 @@ fn cell<'a>(cells: &[&'a [u8]], slot: &Slot) -> &'a [u8] {
 
 /// What a rollup row or a summary says, and what its records so far add up to.
 enum Claim {
-    Sums(Vec<(Vec<u8>, Sum)>),
+    /// Only the hash of each claimed sum is kept, whatever size the store gives it.
+    Sums(Vec<(Hash, Sum)>),
     Extremes(Vec<[Option<Extremes>; 2]>),
 }
 
@@ -58,7 +61,7 @@ struct Cache {
 pub struct Records<'a> {
     state: &'a State,
     head: &'a Head,
-    signed: &'a HashMap<Hash, u32>,
+    lineage: &'a Lineage,
     report: &'a mut Report,
     stored: Vec<Slot>,
     summed: Vec<Slot>,
@@ -69,23 +72,25 @@ pub struct Records<'a> {
     ciphers: BTreeMap<(u32, u32), StreamCipher>,
     scratch: Scratch,
     rows_left: u64,
+    /// The report's count of faults before this stream.
+    earlier_faults: u64,
+    /// Around the chunks that came without their digests.
+    unpaired: Option<Range<Window>>,
+    /// By the event that added them.
+    late: BTreeMap<u64, Change>,
 }
 
 impl<'a> Records<'a> {
-    pub fn new(
-        state: &'a State,
-        head: &'a Head,
-        signed: &'a HashMap<Hash, u32>,
-        report: &'a mut Report,
-    ) -> Result<Self> {
+    pub fn new(state: &'a State, head: &'a Head, lineage: &'a Lineage, report: &'a mut Report) -> Result<Self> {
         let coverage = [(); 2].map(|()| head.spans.iter().map(|span| Coverage::new(*span, Window::ALL)).collect());
-        let rows_left = SPARE_ROWS.saturating_add(signed.len() as u64 * 16);
+        let rows_left = SPARE_ROWS.saturating_add(lineage.leaves.len() as u64 * 16);
         let (stored, summed, (caches, ciphers)) =
             (state.definition.stored(), state.definition.summed(), Default::default());
         Ok(Self {
             state,
             head,
-            signed,
+            lineage,
+            earlier_faults: report.fault_count,
             report,
             stored,
             summed,
@@ -94,11 +99,13 @@ impl<'a> Records<'a> {
             ciphers,
             scratch: Scratch::new()?,
             rows_left,
+            unpaired: None,
+            late: BTreeMap::new(),
         })
     }
 
     fn fault(&mut self, windows: Range<Window>, what: &str) {
-        let times = crate::data::time::intersect(&self.state.definition.window.times(&windows), &Timestamp::STORABLE);
+        let times = self.state.definition.window.times(&windows);
         self.report.fault(Some(self.state.directory.stream_name(self.head.stream)), Some(times), what);
     }
 
@@ -131,6 +138,7 @@ impl<'a> Records<'a> {
             return Ok(());
         };
         verify(self.caches.len() < 64, "The rollups have too many levels.")?;
+        self.rows_left = self.rows_left.saturating_sub(runs.len() as u64 - 1);
         let key = (first.last.chain, first.first.node.seq);
         let twice = self.caches.entry(width).or_default().insert(key, Cache { runs, seen: 0, claim }).is_some();
         verify(!twice, "A rollup row is there twice.")
@@ -139,11 +147,8 @@ impl<'a> Records<'a> {
     fn rollup(&mut self, width: i64, digests: &[&[u8]]) -> Result<()> {
         let groups = digest::groups(digests.first().copied().unwrap_or_default())?;
         let runs = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).collect();
-        self.cache(
-            width,
-            runs,
-            Claim::Sums(self.summed.iter().map(|slot| (cell(digests, slot).to_vec(), Sum::default())).collect()),
-        )
+        let claimed = |slot| (hash(Label::CHECKSUM, &[cell(digests, slot)]), Sum::default());
+        self.cache(width, runs, Claim::Sums(self.summed.iter().map(claimed).collect()))
     }
 
     fn cipher(&mut self, span: &Span) -> Result<(&mut StreamCipher, &mut Scratch)> {
@@ -168,38 +173,57 @@ impl<'a> Records<'a> {
         let (slots, (cipher, scratch)) = (self.with_extremes(&span), self.cipher(&span)?);
         let open = |slot: &Slot| Ok([cipher.open_summary(slot, &summary, cell(&summary.cells, slot), scratch)?, None]);
         let claimed = slots.iter().map(open).collect::<Result<_>>()?;
-        // Summaries of one width can overlap, so they are kept apart from the rollups, and the latest counts.
-        self.caches.entry(-summary.width).or_default().remove(&(span.last.chain, summary.run.first.node.seq));
+        // Under negative widths, apart from the rollups.
         self.cache(-summary.width, vec![summary.run], Claim::Extremes(claimed))
     }
 
     /// Counts one of a record's rows as present if it is the one that was signed. Gives its span.
     fn authenticate(&mut self, side: usize, window: Window, link: &Link, cells: [&[&[u8]]; 2]) -> Result<Span> {
         let numbered = cells.into_iter().flat_map(|cells| (0..=u16::MAX).map(ColumnId).zip(cells.iter().copied()));
-        let writer =
-            self.signed.get(&record_leaf([Label::CHUNKS, Label::DIGESTS][side], self.head.stream, link, numbered));
-        let is_signed =
-            writer.is_some_and(|&writer| self.state.directory.ledger.may_write(writer, self.head.stream, u64::MAX));
+        let (stream, node) = (self.head.stream, &link.node);
+        let leaf = record_leaf([Label::CHUNKS, Label::DIGESTS][side], stream, link, numbered);
         let span = self.head.span_of(&Run::from(*link));
         let is_new = span.is_some_and(|span| self.coverage[side][span].add(Run::from(*link)));
-        verify(
-            is_signed,
-            ["A chunk is not the one that its writer signed.", "A digest is not the one that its writer signed."][side],
-        )?;
-        verify(link.node.window == window, "A record is stored at another time than its own.")?;
-        span.filter(|_| is_new)
-            .map(|span| self.head.spans[span])
-            .ok_or_else(|| crate::Error::unverified("A record is dead, or is there twice."))
+        let unsigned =
+            ["A chunk is not the one that its writer signed.", "A digest is not the one that its writer signed."];
+        let birth = self.lineage.birth(stream, node, leaf).ok_or_else(|| Error::unverified(unsigned[side]))?;
+        verify(node.window == window, "A record is stored at another time than its own.")?;
+        let span = span.filter(|_| is_new).map(|span| self.head.spans[span]);
+        let span = span.ok_or_else(|| Error::unverified("A record is dead, or is there twice."))?;
+        // Readers would pass the span over there.
+        let is_within =
+            if node.seq == span.first_seq { window == span.first_window } else { span.windows().contains(&window) };
+        verify(is_within, "A record is not where its head says.")?;
+
+        let windows = window..window.plus(span.fold.max(1).into());
+        let counts = side == usize::from(!span.tail);
+        if let Some(unplaced) = birth.unplaced.as_ref().filter(|unplaced| counts && unplaced.is_late(&windows)) {
+            let times = self.state.definition.window.times(&windows);
+            let late = self.late.entry(birth.event).or_insert_with(|| Change {
+                time: unplaced.time,
+                signer: unplaced.signer,
+                stream: self.state.directory.stream_name(stream),
+                times: times.clone(),
+                records: 0,
+                reason: Reason::LateRows,
+            });
+            (late.times, late.records) = (hull(late.times.clone(), times), late.records + 1);
+        }
+        Ok(span)
     }
 
     fn record(&mut self, window: Window, link: &[u8], [chunks, digests, extremes]: [Cells<'_>; 3]) -> Result<()> {
         self.report.records += 1;
         let of_chunks = (!link.is_empty()).then(|| {
             let link = Link::decode(link)?;
-            self.authenticate(0, window, &link, [&chunks, &[]]).map(|_| link)
+            self.authenticate(0, window, &link, [&chunks, &[]]).map(|span| (link, span.tail))
         });
         let Some(rows) = digests.first().filter(|rows| !rows.is_empty()) else {
-            return of_chunks.transpose().map(drop);
+            if let Some((_, false)) = of_chunks.transpose()? {
+                self.unpaired =
+                    self.unpaired.take().into_iter().chain(std::iter::once(window..window.plus(1))).reduce(hull);
+            }
+            return Ok(());
         };
         let link = digest::groups(rows)?[0].first_run().first;
         let (span, of_chunks) = (self.authenticate(1, window, &link, [&digests, &extremes])?, of_chunks.transpose());
@@ -210,8 +234,14 @@ impl<'a> Records<'a> {
                 |slot: &Slot| cipher.open_extremes(slot.id, slot.column.kind, &link, cell(&extremes, slot), scratch);
             slots.iter().map(open).collect::<Result<Vec<_>>>()
         });
-        for caches in self.caches.values_mut() {
-            let Some((_, cache)) = caches.range_mut(..=(link.node.chain, link.node.seq)).next_back() else { continue };
+        // Summaries of one bucket can overlap.
+        let around = self.caches.iter_mut().flat_map(|(width, caches)| {
+            let before = caches.range_mut((link.node.chain, 0)..=(link.node.chain, link.node.seq)).rev();
+            before
+                .map(|(_, cache)| cache)
+                .take_while(|cache| window < cache.runs[0].first.node.window.plus(width.abs()))
+        });
+        for cache in around {
             let holds = |run: &Run| {
                 run.last.chain == link.node.chain && (run.first.node.seq..=run.last.seq).contains(&link.node.seq)
             };
@@ -231,7 +261,7 @@ impl<'a> Records<'a> {
             }
             cache.seen += 1;
         }
-        of_chunks?.map_or(Ok(()), |chunk_link| {
+        of_chunks?.map_or(Ok(()), |(chunk_link, _)| {
             verify(chunk_link == link, "A record's chunks and digests have different links.")?;
             self.recompute(&span, &link, &chunks, &digests, opened?)
         })
@@ -247,6 +277,7 @@ impl<'a> Records<'a> {
         extremes: Vec<Option<Extremes>>,
     ) -> Result<()> {
         let (stored, summed, mut extremes) = (self.stored.clone(), self.summed.clone(), extremes.into_iter());
+        let length = self.state.definition.window;
         let ((cipher, scratch), mut points) = (self.cipher(span)?, Points { columns: Vec::new() });
         for slot in &stored {
             let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
@@ -257,20 +288,18 @@ impl<'a> Records<'a> {
             verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
             points.columns.push(series);
         }
-        verify(
-            points.times().is_sorted() && points.rows_in(&Timestamp::STORABLE).len() == points.len(),
-            "A record's times are out of order.",
-        )?;
+        let (window, rows) = (link.node.window, 0..points.len());
+        let times = intersect(&length.times(&(window..window.plus(1))), &Timestamp::STORABLE);
+        let is_in_order = !rows.is_empty() && points.times().is_sorted() && points.rows_in(&times) == rows;
+        verify(is_in_order, "A record's times are out of order, or outside its window.")?;
         for slot in summed.iter().filter(|slot| slot.since <= span.scheme.schema) {
-            let tally = slot.tally((&stored, &points), 0..points.len(), Precision::Fixed, [true; 2]);
-            let sealed = cipher.open_digest(slot, &digest::groups(cell(digests, slot))?[0], true)?;
-            let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
-            verify(
-                parts.all(|part| slot.encode(&sealed, part) == slot.encode(&tally.moments, part)),
-                "A digest is not that of its points.",
-            )?;
-            let is_same = !slot.is_like_field() || same(&extremes.next().flatten(), &tally.extremes);
-            verify(is_same, "A record's extremes are not those of its points.")?;
+            let groups = digest::groups(cell(digests, slot))?;
+            let is_its_own = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).eq([Run::from(*link)]);
+            verify(is_its_own, "A digest is not that of its record alone.")?;
+            let moments = cipher.open_digest(slot, &groups[0], true)?;
+            let sealed = Tally { moments, extremes: slot.is_like_field().then(|| extremes.next()).flatten().flatten() };
+            let tally = slot.tally((&stored, &points), rows.clone(), Precision::Fixed, [true; 2]);
+            verify(same_tally(slot, &[sealed, tally]), "A record's digests or extremes are not those of its points.")?;
         }
         self.report.recomputed += 1;
         Ok(())
@@ -288,23 +317,37 @@ impl<'a> Records<'a> {
                 );
             }
         }
-        for cache in std::mem::take(&mut self.caches).into_values().flat_map(BTreeMap::into_values) {
-            // Where a record is missing or changed, that has been reported.
-            if cache.seen == cache.runs.iter().map(Run::records).fold(0, u64::saturating_add) {
-                self.report.rollups += 1;
-                let windows = cache.runs[0].first.node.window..cache.runs[cache.runs.len() - 1].last.window.plus(1);
-                match cache.claim {
-                    Claim::Sums(mut sums) => {
-                        if !sums.iter_mut().all(|(claimed, sum)| sum.encode().unwrap_or_default() == *claimed) {
-                            self.fault(windows, "A rollup row is not the sum of its digests.");
-                        }
-                    }
-                    Claim::Extremes(all) if all.iter().all(|[claimed, merged]| same(claimed, merged)) => {}
-                    Claim::Extremes(_) => self.fault(windows, "A summary is not that of its records."),
+        std::mem::take(&mut self.late).into_values().for_each(|late| self.report.change(late));
+        // A record that is missing or changed has been reported, and what follows from that need not be.
+        let is_sound = self.report.fault_count == self.earlier_faults;
+        if let Some(windows) = self.unpaired.take().filter(|_| is_sound) {
+            self.fault(windows, "A record's chunks and digests are stored under different positions.");
+        }
+        for mut cache in std::mem::take(&mut self.caches).into_values().flat_map(BTreeMap::into_values) {
+            let is_whole = cache.seen == cache.runs.iter().map(Run::records).fold(0, u64::saturating_add);
+            let is_sum = |(claimed, sum): &mut (Hash, Sum)| {
+                *claimed == hash(Label::CHECKSUM, &[&sum.encode().unwrap_or_default()])
+            };
+            let (is_right, what) = match &mut cache.claim {
+                Claim::Sums(sums) if is_whole || is_sound => {
+                    (is_whole && sums.iter_mut().all(is_sum), "A rollup row is not the sum of its digests.")
                 }
-            }
+                Claim::Extremes(all) if is_whole => {
+                    (all.iter().all(|[claimed, merged]| same(claimed, merged)), "A summary is not that of its records.")
+                }
+                _ => continue,
+            };
+            self.report.rollups += 1;
+            let windows = cache.runs.iter().map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull);
+            windows.into_iter().filter(|_| !is_right).for_each(|windows| self.fault(windows, what));
         }
     }
+}
+
+/// Whether two tallies seal to the same.
+pub fn same_tally(slot: &Slot, [a, b]: &[Tally; 2]) -> bool {
+    let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
+    parts.all(|part| slot.encode(&a.moments, part) == slot.encode(&b.moments, part)) && same(&a.extremes, &b.extremes)
 }
 
 /// Of several rows at the first or last time, any may stand for them.

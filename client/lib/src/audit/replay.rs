@@ -1,24 +1,28 @@
 //! Goes through a table's whole history, and checks that each head follows from the one before.
 
+use super::changes::{Step, Unplaced, count, span_of};
 use super::checkpoint::Checkpoint;
 use super::decisions;
+use super::lineage::{Lineage, restated};
 use super::report::{Change, Decision, Reason, Report};
 use super::tree::{Event, Frontier};
+use crate::crypto::identity::PublicKey;
 use crate::crypto::merkle;
-use crate::data::time::{Timestamp, intersect};
+use crate::data::time::{Timestamp, hull, intersect};
 use crate::error::{Result, verify};
+use crate::life::frozen::MARGIN;
 use crate::table::definition::Definition;
 use crate::table::directory::Directory;
-use crate::table::log::{Intent, SignedBatch, decode_leaves, head_leaf, signed_head_hash};
+use crate::table::log::{SignedBatch, decode_leaves, head_leaf, signed_head_hash};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::fact::{Entry, Fact};
-use timecrypt_core::head::{Head, SignedHead};
+use timecrypt_core::head::{Dead, Head, SignedHead};
 use timecrypt_core::ids::{Hash, StreamId, Window};
 
 /// A history with more than this many rows that do not belong is not read to its end.
-const MAX_FAULTS: u64 = 10_000_000;
+const MAX_FAULTS: u64 = 100_000;
 
 /// The batch whose parts are coming.
 struct Open {
@@ -27,6 +31,26 @@ struct Open {
     tree: Option<merkle::Tree>,
     /// The leaves that no piece or head has claimed yet, with their indices.
     unclaimed: HashMap<Hash, usize>,
+    /// How many rows its pieces sign, and how many its heads add.
+    rows: [u64; 2],
+}
+
+/// A stream's latest head.
+pub struct Latest {
+    pub head: Head,
+    /// Of its signed form.
+    pub hash: Hash,
+    /// The length of the directory that its batch names.
+    entries: u64,
+}
+
+/// The table as the checkpoint saw it.
+struct Covered {
+    time: Timestamp,
+    entries: u64,
+    windows: HashMap<StreamId, Range<Window>>,
+    /// The last window of any stream.
+    last: Option<Window>,
 }
 
 pub struct Replay<'a> {
@@ -36,29 +60,47 @@ pub struct Replay<'a> {
     /// The table's verified directory, which may know streams' tags.
     names: &'a Directory,
     checkpoint: Option<&'a Checkpoint>,
-    /// Once the checkpoint has been passed, the windows that each stream had then.
-    covered: Option<HashMap<StreamId, Range<Window>>>,
+    /// Set once the checkpoint has been passed.
+    covered: Option<Covered>,
     pub tree: Frontier,
     /// The definition as of each entry.
     definitions: Vec<Arc<Definition>>,
     open: Option<Open>,
-    /// Each stream's latest head, and the hash of its signed form.
-    pub heads: HashMap<StreamId, (Head, Hash)>,
-    /// The leaf of every row that was ever signed, and its writer.
-    pub rows: HashMap<Hash, u32>,
+    pub heads: HashMap<StreamId, Latest>,
+    pub lineage: Lineage,
     pub tokens: Vec<Hash>,
+    /// When the earliest batch without a place was signed.
+    pub waiting_since: Option<Timestamp>,
 }
 
 impl<'a> Replay<'a> {
     pub fn new(names: &'a Directory, checkpoint: Option<&'a Checkpoint>) -> Result<Self> {
         let directory = Directory::new(names.table, names.owner, names.keys.identity.clone())?;
-        let (report, covered, tree, definitions, open, heads, rows, tokens) = Default::default();
-        Ok(Self { report, directory, names, checkpoint, covered, tree, definitions, open, heads, rows, tokens })
+        let (report, covered, tree, definitions, open, heads, lineage, tokens, waiting_since) = Default::default();
+        Ok(Self {
+            report,
+            directory,
+            names,
+            checkpoint,
+            covered,
+            tree,
+            definitions,
+            open,
+            heads,
+            lineage,
+            tokens,
+            waiting_since,
+        })
+    }
+
+    /// The number of the current event.
+    fn event(&self) -> u64 {
+        (self.report.events + self.report.queued).saturating_sub(1)
     }
 
     /// Takes in a row of `read_history`. Only what makes the rest meaningless is an error.
     pub fn row(&mut self, is_placed: bool, kind: i32, body: &[u8]) -> Result<()> {
-        if kind < 2 {
+        if matches!(kind, 0 | 1) {
             self.end_event();
             verify(!is_placed || self.report.queued == 0, "The history is out of order.")?;
             if is_placed {
@@ -70,34 +112,36 @@ impl<'a> Replay<'a> {
         let checked = match kind {
             0 => return self.entry(body),
             1 => SignedBatch::verify(body, &self.directory).map(|batch| {
-                self.open = Some(Open { batch, bytes: body.to_vec(), tree: None, unclaimed: HashMap::new() });
+                self.waiting_since = self.waiting_since.into_iter().chain((!is_placed).then_some(batch.time)).min();
+                self.open =
+                    Some(Open { batch, bytes: body.to_vec(), tree: None, unclaimed: HashMap::new(), rows: [0; 2] });
             }),
             _ => self.part(kind, body),
         };
         if let Err(error) = checked {
-            let what = format!(
-                "event {} of the history: {}",
-                self.report.events + self.report.queued - 1,
-                error.detail().unwrap_or_default()
-            );
+            let what = format!("Event {} of the history: {}", self.event(), error.detail().unwrap_or_default());
             self.report.fault(None, None, what);
         }
-        verify(self.report.fault_count < MAX_FAULTS, "The history does not end.")
+        verify(self.report.fault_count < MAX_FAULTS, "The history has too many faults to be read to its end.")
     }
 
     /// Call after the last row too.
     pub fn end_event(&mut self) {
-        if let Some(open) = self.open.take().filter(|open| open.tree.is_none() || !open.unclaimed.is_empty()) {
-            self.report.fault(
-                None,
-                None,
-                format!("the log of the batch that was signed at {} is incomplete", open.batch.time),
-            );
+        if let Some(Open { batch, tree, unclaimed, rows: [signed, added], .. }) = self.open.take() {
+            if tree.is_none() || !unclaimed.is_empty() {
+                self.report.fault(None, None, format!("The log of the batch of {} is incomplete.", batch.time));
+            } else if signed > added {
+                // A spare leaf could be a second version of a record, for the store to swap in later.
+                self.report.fault(None, None, format!("The batch of {} signs more rows than it adds.", batch.time));
+            }
         }
         if let Some(checkpoint) = self.checkpoint.filter(|c| self.covered.is_none() && c.events == self.report.events) {
-            self.covered = Some(self.heads.iter().filter_map(|(id, (head, _))| Some((*id, head.windows()?))).collect());
+            let windows: HashMap<_, _> =
+                self.heads.iter().filter_map(|(id, latest)| Some((*id, latest.head.windows()?))).collect();
+            let last = windows.values().map(|windows| windows.end.plus(-1)).max();
+            self.covered = Some(Covered { time: checkpoint.time, entries: self.directory.len(), windows, last });
             if self.tree.root() != checkpoint.root {
-                self.report.fault(None, None, "the history that the checkpoint covers has been rewritten");
+                self.report.fault(None, None, "The history that the checkpoint covers has been rewritten.");
             }
         }
     }
@@ -105,19 +149,24 @@ impl<'a> Replay<'a> {
     fn entry(&mut self, bytes: &[u8]) -> Result<()> {
         self.directory.apply(bytes)?;
         let (entry, before) = (Entry::decode(bytes)?, self.definitions.last().cloned());
+        let (time, is_after_checkpoint) = (Timestamp(entry.time), self.covered.is_some());
         for fact in entry.facts() {
             let fact = fact?;
             self.tokens.extend(if let Fact::Token { hash, .. } = fact { Some(hash) } else { None });
-            let what = decisions::describe(&fact, before.as_deref(), &self.directory);
-            self.report.decisions.extend(what.map(|what| Decision { time: Timestamp(entry.time), what }));
+            let what = decisions::describe(&fact, time, before.as_deref(), &self.directory);
+            self.report.decisions.extend(what.map(|what| Decision { time, what, is_after_checkpoint }));
         }
-        self.definitions.push(self.directory.definition()?.clone());
+        let after = self.directory.definition()?;
+        if before.is_some_and(|before| !decisions::keeps_meaning(&before, after)) {
+            self.report.fault(None, None, format!("The definition of {time} changes what the stored records mean."));
+        }
+        self.definitions.push(after.clone());
         Ok(())
     }
 
     fn part(&mut self, kind: i32, body: &[u8]) -> Result<()> {
         let stray = || crate::Error::unverified("A part of the log is not in its batch.");
-        let open = self.open.as_mut().ok_or_else(stray)?;
+        let (event, open) = (self.event(), self.open.as_mut().ok_or_else(stray)?);
         match (kind, &open.tree) {
             (2, None) => {
                 let leaves = decode_leaves(body)?;
@@ -128,7 +177,8 @@ impl<'a> Replay<'a> {
             (3, Some(_)) => {
                 let leaves = decode_leaves(body)?;
                 open.unclaimed.remove(&merkle::Tree::new(leaves).root()).ok_or_else(stray)?;
-                self.rows.extend(leaves.iter().map(|leaf| (*leaf, open.batch.writer)));
+                open.rows[0] += leaves.len() as u64;
+                self.lineage.leaves.extend(leaves.iter().map(|leaf| (*leaf, event)));
             }
             (4, Some(tree)) => {
                 let proof = tree.proof(open.unclaimed.remove(&head_leaf(body)).ok_or_else(stray)?);
@@ -143,71 +193,102 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
+    fn fault(&mut self, stream: StreamId, times: Option<Range<Timestamp>>, what: String) {
+        self.report.fault(Some(self.names.stream_name(stream)), times, what);
+    }
+
     fn head(&mut self, head: Head, hash: Hash, batch: &SignedBatch) -> Result<()> {
-        let (stream, ledger) = (head.stream, &self.directory.ledger);
+        let (stream, time) = (head.stream, batch.time);
         batch.check_stream(stream, &self.directory)?;
-        let (old, previous) = self.heads.remove(&stream).unwrap_or((Head::empty(stream), Hash::default()));
-        if (head.previous, head.version()) != (previous, old.version() + 1) {
-            let what = format!("has a head, signed at {}, that does not follow the one before", batch.time);
-            self.report.fault(Some(self.names.stream_name(stream)), None, what);
+        let is_listed = self.directory.ledger.renewed_at(stream, batch.entries).is_some();
+        verify(is_listed, "A head is of a stream that is not listed.")?;
+        let signer = self.directory.writer(batch.writer, batch.entries, time)?;
+        let empty = || Latest { head: Head::empty(stream), hash: Hash::default(), entries: 0 };
+        let old = self.heads.remove(&stream).unwrap_or_else(empty);
+        if (head.previous, head.version()) != (old.hash, old.head.version() + 1) {
+            self.fault(stream, None, format!("The head of {time} does not follow the one before."));
+        } else if batch.entries < old.entries {
+            self.fault(stream, None, format!("{signer} signed the head of {time} under a superseded directory."));
         }
-        if !ledger.derived.contains_key(&stream) {
-            self.changes(&old, &head, batch)?;
+
+        // A signer cannot evade a rule by naming a directory from before it.
+        let entries = batch.entries.max(old.entries).max(self.covered.as_ref().map_or(0, |covered| covered.entries));
+        let definition = self.definitions[entries as usize - 1].clone();
+        for span in restated(&old.head, &head) {
+            let what = format!("{signer} restated records in the head of {time}.");
+            self.fault(stream, Some(definition.window.times(&span.windows())), what);
         }
-        self.heads.insert(stream, (head, hash));
+        // What the old head lacks of the new one is what was added.
+        let (dead, added) = (old.head.dead_in(&head), head.dead_in(&old.head));
+        let step = Step { definition: &definition, batch, old: &old.head, new: &head, added: &added };
+        let change = |records: &Dead, stream, reason| Change {
+            time,
+            signer,
+            stream,
+            times: definition.window.times(&records.windows),
+            records: count(records),
+            reason,
+        };
+        self.dropped(&step, &dead, change);
+        self.added(&step, &dead, signer, change);
+        self.heads.insert(stream, Latest { head, hash, entries: batch.entries });
         Ok(())
     }
 
-    fn changes(&mut self, old: &Head, new: &Head, batch: &SignedBatch) -> Result<()> {
-        // An owner could sign under an earlier directory, or with an earlier time, to evade the rules.
-        let renewed = self.directory.ledger.renewed_at(new.stream, u64::MAX).unwrap_or(0);
-        let definition =
-            self.definitions[(batch.entries.max(renewed + 1).min(self.directory.len()) - 1) as usize].clone();
-        let time = self
-            .checkpoint
-            .filter(|_| self.covered.is_some())
-            .map_or(batch.time, |checkpoint| checkpoint.time.max(batch.time));
-        let (signer, dead) = (self.directory.writer(batch.writer, batch.entries, batch.time)?, old.dead_in(new));
-        let covered = self.covered.as_ref().and_then(|covered| covered.get(&new.stream));
-        let mut found = Vec::new();
-        for dead in &dead {
-            let times = definition.window.times(&dead.windows);
-            let is_decayed = definition.tiers.iter().any(|tier| tier.times.contains(&times.start))
-                || definition.aged(batch.time).is_ok_and(|(_, expired)| Some(times.start) < expired);
-            let reason = match batch.intent {
-                Intent::Compaction => Reason::Compaction,
-                Intent::Retention if is_decayed => Reason::Retention,
-                _ => Reason::Correction,
-            };
-            if definition.frozen_before(time).is_some_and(|frozen| dead.windows.start < frozen) {
-                let what = format!("was changed by {signer} at {}, although the table is append-only", batch.time);
-                self.report.fault(Some(self.names.stream_name(new.stream)), Some(times.clone()), what);
+    fn dropped(&mut self, step: &Step<'_>, dead: &[Dead], change: impl Fn(&Dead, String, Reason) -> Change) {
+        let stream = step.new.stream;
+        let is_derived = self.directory.ledger.derived.contains_key(&stream);
+        // Nor by naming a time before the checkpoint, but for a batch that was under way then.
+        let earliest = self.covered.as_ref().map(|covered| Timestamp(covered.time.0.saturating_sub(MARGIN)));
+        let frozen = step.definition.frozen_before(step.batch.time.max(earliest.unwrap_or(step.batch.time)));
+        for dead in dead {
+            let reason = if is_derived { Reason::Envelopes } else { step.reason(dead) };
+            let change = change(dead, self.names.stream_name(stream), reason);
+            if !is_derived && frozen.is_some_and(|frozen| dead.windows.start < frozen) {
+                let what =
+                    format!("{} changed it at {}, although the table is append-only.", change.signer, change.time);
+                self.fault(stream, Some(change.times.clone()), what);
             }
+            let covered = self.covered.as_ref().and_then(|covered| covered.windows.get(&stream));
             let matters = match self.checkpoint {
                 Some(_) => covered.is_some_and(|covered| !intersect(covered, &dead.windows).is_empty()),
-                None => reason != Reason::Compaction,
+                None => !matches!(reason, Reason::Compaction | Reason::Envelopes),
             };
-            found.extend(matters.then_some((times, dead.seqs.end() - dead.seqs.start() + 1, reason)));
+            if matters {
+                self.report.change(change);
+            }
         }
-        // What the old head lacks of the new one is what was added.
-        let is_late = |windows: &Range<Window>| covered.is_some_and(|covered| windows.start < covered.end.plus(-1));
-        for added in new.dead_in(old).into_iter().filter(|added| dead.is_empty() && is_late(&added.windows)) {
-            found.push((
-                definition.window.times(&added.windows),
-                added.seqs.end() - added.seqs.start() + 1,
-                Reason::LateRows,
-            ));
+    }
+
+    fn added(
+        &mut self,
+        step: &Step<'_>,
+        dead: &[Dead],
+        signer: PublicKey,
+        change: impl Fn(&Dead, String, Reason) -> Change,
+    ) {
+        let (stream, time, event) = (step.new.stream, step.batch.time, self.event());
+        let is_derived = self.directory.ledger.derived.contains_key(&stream);
+        // The rows of a stream that is new since are late wherever the table had got further.
+        let horizon = self
+            .covered
+            .as_ref()
+            .filter(|_| !is_derived)
+            .and_then(|covered| covered.windows.get(&stream).map(|windows| windows.end.plus(-1)).or(covered.last));
+        let replaced = dead.iter().map(|dead| dead.windows.clone()).reduce(hull);
+        for (added, span) in step.added.iter().filter_map(|added| Some((added, span_of(step.new, added)?))) {
+            let horizon = horizon.filter(|&horizon| added.windows.start < horizon);
+            let is_all_late = dead.is_empty() && horizon.is_some_and(|horizon| added.windows.end <= horizon);
+            if is_all_late {
+                self.report.change(change(added, self.names.stream_name(stream), Reason::LateRows));
+            }
+            let unplaced = |horizon| Box::new(Unplaced { time, signer, horizon, replaced: replaced.clone() });
+            if !self.lineage.add(stream, added, event, horizon.filter(|_| !is_all_late).map(unplaced)) {
+                let what = format!("{signer} used the positions of earlier records again at {time}.");
+                self.fault(stream, Some(step.definition.window.times(&added.windows)), what);
+            }
+            let rows = count(added) * if span.tail || span.fold > 0 || is_derived { 1 } else { 2 };
+            self.open.iter_mut().for_each(|open| open.rows[1] = open.rows[1].saturating_add(rows));
         }
-        for (times, records, reason) in found {
-            self.report.change(Change {
-                time: batch.time,
-                signer,
-                stream: self.names.stream_name(new.stream),
-                times,
-                records,
-                reason,
-            });
-        }
-        Ok(())
     }
 }

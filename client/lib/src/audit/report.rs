@@ -2,7 +2,7 @@
 
 use crate::crypto::identity::PublicKey;
 use crate::data::ranges::describe;
-use crate::data::time::Timestamp;
+use crate::data::time::{Timestamp, intersect};
 use crate::table::directory::Directory;
 use std::ops::Range;
 use timecrypt_core::ids::StreamId;
@@ -18,14 +18,14 @@ pub struct Fault {
     pub stream: Option<String>,
     /// The times that it concerns.
     pub times: Option<Range<Timestamp>>,
-    /// What is wrong.
+    /// What is wrong, as a sentence.
     pub what: String,
 }
 
 impl std::fmt::Display for Fault {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.stream.iter().try_for_each(|stream| write!(f, "stream {stream} "))?;
-        self.times.iter().try_for_each(|times| write!(f, "{} ", describe(std::slice::from_ref(times))))?;
+        self.stream.iter().try_for_each(|stream| write!(f, "stream {stream}: "))?;
+        self.times.iter().try_for_each(|times| write!(f, "{}: ", describe(std::slice::from_ref(times))))?;
         f.write_str(&self.what)
     }
 }
@@ -40,8 +40,26 @@ pub enum Reason {
     Correction,
     /// Rows were rolled up or have expired, in a range for which the owner had signed that.
     Retention,
+    /// Signed as retention, but the heads leave room for rows outside the owner's range to have gone
+    /// too. A gap in the rows beside that range looks the same.
+    ClaimedRetention,
     /// Rows were sealed again. That they are the same rows is their signer's word.
     Compaction,
+    /// Envelopes were sealed again or dropped.
+    Envelopes,
+}
+
+impl std::fmt::Display for Reason {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::LateRows => "late rows",
+            Self::Correction => "correction",
+            Self::Retention => "retention",
+            Self::ClaimedRetention => "claimed retention",
+            Self::Compaction => "compaction",
+            Self::Envelopes => "envelopes",
+        })
+    }
 }
 
 /// A signed change to rows that were there before.
@@ -62,6 +80,14 @@ pub struct Change {
     pub reason: Reason,
 }
 
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self { time, signer, stream, records, reason, .. }, times) = (self, std::slice::from_ref(&self.times));
+        let plural = if *records == 1 { "" } else { "s" };
+        write!(f, "{time} {reason}: stream {stream} {}, {records} record{plural}, by {signer}", describe(times))
+    }
+}
+
 /// A signed decision about who may read or write, or about what is kept.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -70,6 +96,8 @@ pub struct Decision {
     pub time: Timestamp,
     /// What was decided, in words.
     pub what: String,
+    /// Whether it follows the checkpoint in the history, whatever its time says.
+    pub is_after_checkpoint: bool,
 }
 
 /// The result of an audit. The table is sound if it has no faults.
@@ -86,6 +114,8 @@ pub struct Report {
     pub recomputed: u64,
     /// Rollup rows and summaries that were computed again from their records.
     pub rollups: u64,
+    /// Envelopes that were compared with their rows.
+    pub envelopes: u64,
     /// The first faults.
     pub faults: Vec<Fault>,
     /// How many there are.
@@ -100,11 +130,13 @@ pub struct Report {
 
 impl Report {
     pub(super) fn fault(&mut self, stream: Option<String>, times: Option<Range<Timestamp>>, what: impl Into<String>) {
+        let times = times.map(|times| intersect(&times, &Timestamp::STORABLE));
         self.fault_count += 1;
         self.faults.extend((self.faults.len() < LISTED).then(|| Fault { stream, times, what: what.into() }));
     }
 
     pub(super) fn change(&mut self, change: Change) {
+        let change = Change { times: intersect(&change.times, &Timestamp::STORABLE), ..change };
         self.change_count += 1;
         self.changes.extend((self.changes.len() < LISTED).then_some(change));
     }

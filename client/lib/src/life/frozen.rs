@@ -10,7 +10,7 @@ use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::Window;
 
 /// Upkeep leaves records alone this long before they freeze, so that it ends in time.
-const MARGIN: i64 = 60 * SECOND;
+pub const MARGIN: i64 = 60 * SECOND;
 
 impl Definition {
     /// The first window whose records may still be dropped at `time`.

@@ -6,7 +6,7 @@
 //! anything, so no refresh can lose history.
 
 mod fold;
-mod frozen;
+pub mod frozen;
 pub mod retention;
 pub mod tiers;
 

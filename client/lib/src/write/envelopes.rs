@@ -21,6 +21,7 @@ use crate::seal::{extremes, lanes};
 use crate::session::Session;
 use crate::share::Leaks;
 use crate::table::Table;
+use crate::table::definition::Definition;
 use crate::table::directory::Directory;
 use crate::table::filter::Filter;
 use crate::table::ledger::Resolution;
@@ -60,11 +61,11 @@ impl Closing {
 /// Buckets whose envelopes may have reached the store, and the hash of their totals.
 type Promise = (Range<Timestamp>, Hash);
 
-fn closed_until(head: &Head) -> Timestamp {
+pub fn closed_until(head: &Head) -> Timestamp {
     Timestamp(head.sealed.as_ref().map_or(Timestamp::STORABLE.start.0, |sealed| sealed.until))
 }
 
-fn marks(head: &Head) -> Ranges {
+pub fn marks(head: &Head) -> Ranges {
     let marks = head.sealed.iter().flat_map(|sealed| &sealed.incomplete);
     union(marks.map(|times| intersect(&(Timestamp(times.start)..Timestamp(times.end)), &Timestamp::STORABLE)))
 }
@@ -78,6 +79,14 @@ fn set_state(head: &mut Head, until: Timestamp, mut marks: Ranges) {
     }
     head.sealed =
         Some(Sealed { until: until.0, incomplete: marks.iter().map(|times| times.start.0..times.end.0).collect() });
+}
+
+impl Definition {
+    /// The first bucket after which every tier is fine enough for a resolution.
+    pub fn first_kept(&self, cut: &Cut) -> Timestamp {
+        let last = self.tiers.iter().rfind(|tier| !self.fold_cut(tier.width).divides(&cut.buckets, &tier.times));
+        last.map_or(Timestamp::STORABLE.start, |tier| cut.ceil(tier.times.end))
+    }
 }
 
 impl Directory {
@@ -191,14 +200,6 @@ impl Batch {
         hash(Label::TOTALS, &[&bytes])
     }
 
-    /// The first bucket after which every tier is fine enough for a resolution.
-    fn first_kept(&self, cut: &Cut) -> Timestamp {
-        let definition = &self.state.definition;
-        let last =
-            definition.tiers.iter().rfind(|tier| !definition.fold_cut(tier.width).divides(&cut.buckets, &tier.times));
-        last.map_or(Timestamp::STORABLE.start, |tier| cut.ceil(tier.times.end))
-    }
-
     fn latest_row(&mut self, stream: StreamId) -> Result<Option<Timestamp>> {
         let Some(windows) = self.chains(stream).head.windows() else { return Ok(None) };
         let (is_it, time) = (|other: &Stream| other.id == stream, self.state.definition.time().column.name);
@@ -243,7 +244,7 @@ impl Batch {
             }
             reached = times.end;
         }
-        let from = reached.max(closable.start).max(self.first_kept(&resolution.cut).min(until));
+        let from = reached.max(closable.start).max(self.state.definition.first_kept(&resolution.cut).min(until));
         marks.push(reached.max(closable.start)..from);
         for times in slices(&resolution.cut, from..until.max(from), rows.spans.iter().map(Span::records).sum()) {
             let totals = self.totals(envelopes, times.clone(), true)?;
@@ -278,7 +279,7 @@ impl Batch {
         self.chains(envelopes).drop_chains(|_| true);
         for times in slices(&resolution.cut, all, records) {
             let mut totals = self.totals(envelopes, times.clone(), false)?;
-            let kept = intersect(&times, &(self.first_kept(cut)..times.end));
+            let kept = intersect(&times, &(self.state.definition.first_kept(cut)..times.end));
             if !unfilled.is_empty() && !kept.is_empty() {
                 // A bucket whose rows have not changed can show more of the same rows.
                 let (fresh, marks) = (self.totals(envelopes, kept, true)?, marks(&head));

@@ -1,7 +1,9 @@
 //! The library against a real store. Answers are compared with those of a plaintext table.
 
+mod audits;
 mod backup;
 mod changes;
+mod checkpoints;
 mod cohorts;
 mod commits;
 mod concurrency;
@@ -10,6 +12,7 @@ mod envelopes;
 mod examples;
 mod existing;
 mod forgery;
+mod freshness;
 mod groups;
 mod histories;
 mod journal;
@@ -19,6 +22,7 @@ mod live;
 mod queries;
 mod replays;
 mod replies;
+mod rogue;
 mod scale;
 mod scene;
 mod sharing;
