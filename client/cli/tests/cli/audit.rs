@@ -12,8 +12,8 @@ fn with_rows() -> User {
 
 #[test]
 fn an_audit_lists_grants_changes_and_faults() {
-    let (user, auditor) = (with_rows(), |user: &User| user.store.add_user());
-    let (auditor, owner) = (auditor(&user), user.run("whoami").ok());
+    let user = with_rows();
+    let (auditor, owner) = (user.store.add_user(), user.run("whoami").ok());
     let third_party = |line: &str| {
         Run::new(user.command(line).env("TIMECRYPT_HOME", auditor.home()).env("TIMECRYPT_STORE", &auditor.url), "")
     };

@@ -26,17 +26,19 @@ impl Report {
         let (cut, stored) = (&ledger.resolution(number).cut, rows.windows().into_iter().chain(envelopes.windows()));
         let (Some(source), Some(stored)) = (directory.stream(rows.stream), stored.reduce(hull)) else { return Ok(()) };
         let stored = cut.around(&intersect(&definition.window.times(&stored), &Timestamp::STORABLE));
-        let closed = intersect(&stored, &(definition.first_kept(cut)..closed_until(envelopes)));
+        let closed = intersect(&stored, &(Timestamp::STORABLE.start..closed_until(envelopes)));
         let records = rows.spans.iter().chain(&envelopes.spans).map(Span::records).fold(0, u64::saturating_add);
 
         // A statistic that was declared later may have reached only one side so far.
         let (slots, spans) = (definition.summed(), || rows.spans.iter().chain(&envelopes.spans));
         let is_on_both = |at: &usize| {
             let is_filled = |span: &Span| !span.tail && slots[*at].since <= span.scheme.schema;
-            slots[*at].derivation.is_none() || spans().all(is_filled)
+            slots[*at].derivation.as_ref().is_none_or(|of| of.lacks.is_empty() && spans().all(is_filled))
         };
         let compared: Vec<usize> = (0..slots.len()).filter(is_on_both).collect();
-        let complete = without(&[closed], &marks(envelopes)).into_iter().map(|times| cut.within(&times));
+        let complete = without(&[closed], &[marks(envelopes), definition.lost(cut)].concat())
+            .into_iter()
+            .map(|times| cut.within(&times));
         for times in complete.filter(|times| !times.is_empty()).flat_map(|times| slices(cut, times, records)) {
             let mut buckets = BTreeMap::<Timestamp, [Vec<Tally>; 2]>::new();
             for (side, grain) in [Grain::Points, Grain::Envelopes(number, cut.clone())].into_iter().enumerate() {

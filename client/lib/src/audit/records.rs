@@ -278,6 +278,7 @@ impl<'a> Records<'a> {
     ) -> Result<()> {
         let (stored, summed, mut extremes) = (self.stored.clone(), self.summed.clone(), extremes.into_iter());
         let length = self.state.definition.window;
+        let head = self.head;
         let ((cipher, scratch), mut points) = (self.cipher(span)?, Points { columns: Vec::new() });
         for slot in &stored {
             let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
@@ -296,7 +297,7 @@ impl<'a> Records<'a> {
             let groups = digest::groups(cell(digests, slot))?;
             let is_its_own = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).eq([Run::from(*link)]);
             verify(is_its_own, "A digest is not that of its record alone.")?;
-            let moments = cipher.open_digest(slot, &groups[0], true)?;
+            let moments = cipher.open_digest(slot, &groups[0], head, true)?;
             let sealed = Tally { moments, extremes: slot.is_like_field().then(|| extremes.next()).flatten().flatten() };
             let tally = slot.tally((&stored, &points), rows.clone(), Precision::Fixed, [true; 2]);
             verify(same_tally(slot, &[sealed, tally]), "A record's digests or extremes are not those of its points.")?;

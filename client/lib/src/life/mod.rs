@@ -5,9 +5,11 @@
 //! bucket, in place of the old ones. Rollups are sums of digests and never the only copy of
 //! anything, so no refresh can lose history.
 
+mod columnstore;
 mod fold;
 pub mod frozen;
 pub mod retention;
+mod signed;
 pub mod tiers;
 
 use crate::data::time::Timestamp;
@@ -33,6 +35,8 @@ impl Table {
         if times.is_empty() {
             return Err(crate::Error::usage("the range holds no whole bucket of the past"));
         }
+        self.check_own("roll it up")?;
+        self.backfill()?;
         self.change_definition("roll it up", |definition| definition.with_tier(&times, width))?;
         self.fold(false).map(|()| times)
     }
@@ -70,6 +74,8 @@ impl Table {
                 batch.delete_all(streams, &(Timestamp::STORABLE.start..expired)).map(drop)
             })?;
         }
+        // Envelopes can get a new statistic only while the points are there.
+        self.backfill()?;
         self.change_definition("apply its retention", |definition| definition.aged(now).map(|(aged, _)| aged))?;
         self.fold(false)
     }

@@ -103,7 +103,7 @@ fn an_owner_cannot_change_records_and_keep_their_positions() {
     let restatements: [fn(&mut Draft); 5] = [
         |draft| draft.head.spans[0].fold = 1,
         |draft| draft.head.spans[0].tail = true,
-        |draft| draft.head.spans[0].scheme.schema = 1,
+        |draft| draft.head.spans[0].scheme.schema -= 1,
         |draft| draft.head.spans[0].first_window.0 += 5,
         |draft| draft.head.spans[0].last.nonce.0[0] ^= 1,
     ];

@@ -19,7 +19,7 @@ pub const RETENTION: u8 = 2;
 
 fn framed(label: &str, inputs: &[&[u8]]) -> Vec<u8> {
     let frame = |input: &&[u8]| match u8::try_from(input.len()) {
-        Ok(length @ ..0xff) => [&[length], *input].concat(),
+        Ok(length @ ..=0xfe) => [&[length], *input].concat(),
         _ => [&[0xff], &(input.len() as u64).to_le_bytes()[..], input].concat(),
     };
     [&[label.as_bytes()], inputs].concat().iter().flat_map(frame).collect()
