@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 fn with_rows() -> User {
     let user = User::new();
     let rows = "time,h,v\n2024-01-01T00:10Z,x,1\n2024-01-01T01:20Z,x,2\n2024-01-02T00:00Z,y,3\n";
-    user.pipe(rows, "import t - --tag h").ok();
+    user.pipe(rows, "import t - --tag h --window 1h").ok();
     user
 }
 

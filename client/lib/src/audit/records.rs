@@ -48,7 +48,27 @@ fn cell<'a>(cells: &[&'a [u8]], slot: &Slot) -> &'a [u8] {
 enum Claim {
     /// Only the hash of each claimed sum is kept, whatever size the store gives it.
     Sums(Vec<(Hash, Sum)>),
-    Extremes(Vec<[Option<Extremes>; 2]>),
+    Extremes(Vec<Summed>),
+}
+
+/// One column of a summary.
+struct Summed {
+    claimed: Option<Extremes>,
+    merged: Option<Extremes>,
+    /// Whether some record has the claimed first point, and the last.
+    has_ends: [bool; 2],
+}
+
+impl Summed {
+    fn add(&mut self, record: &Option<Extremes>) {
+        let is_end = same_ends(&self.claimed, record);
+        self.has_ends = [0, 1].map(|end| self.has_ends[end] || is_end[end]);
+        Extremes::merge(&mut self.merged, record.clone());
+    }
+
+    fn is_right(&self) -> bool {
+        same(&self.claimed, &self.merged) && self.has_ends == [true; 2]
+    }
 }
 
 struct Cache {
@@ -171,7 +191,10 @@ impl<'a> Records<'a> {
         let summary = Reader::whole(bytes, Summary::read)?;
         let Some(span) = self.head.span_of(&summary.run).map(|span| self.head.spans[span]) else { return Ok(()) };
         let (slots, (cipher, scratch)) = (self.with_extremes(&span), self.cipher(&span)?);
-        let open = |slot: &Slot| Ok([cipher.open_summary(slot, &summary, cell(&summary.cells, slot), scratch)?, None]);
+        let open = |slot: &Slot| {
+            let claimed = cipher.open_summary(slot, &summary, cell(&summary.cells, slot), scratch)?;
+            Ok(Summed { claimed, merged: None, has_ends: [false; 2] })
+        };
         let claimed = slots.iter().map(open).collect::<Result<_>>()?;
         // Under negative widths, apart from the rollups.
         self.cache(-summary.width, vec![summary.run], Claim::Extremes(claimed))
@@ -254,9 +277,7 @@ impl<'a> Records<'a> {
                         .filter(|(_, cell)| !cell.is_empty())
                         .try_for_each(|((_, sum), cell)| sum.add(cell))?;
                 }
-                (Claim::Extremes(all), Ok(opened)) => {
-                    all.iter_mut().zip(opened).for_each(|([_, all], one)| Extremes::merge(all, one.clone()))
-                }
+                (Claim::Extremes(all), Ok(opened)) => all.iter_mut().zip(opened).for_each(|(all, one)| all.add(one)),
                 (Claim::Extremes(_), Err(_)) => continue,
             }
             cache.seen += 1;
@@ -300,7 +321,9 @@ impl<'a> Records<'a> {
             let moments = cipher.open_digest(slot, &groups[0], head, true)?;
             let sealed = Tally { moments, extremes: slot.is_like_field().then(|| extremes.next()).flatten().flatten() };
             let tally = slot.tally((&stored, &points), rows.clone(), Precision::Fixed, [true; 2]);
-            verify(same_tally(slot, &[sealed, tally]), "A record's digests or extremes are not those of its points.")?;
+            let is_same =
+                same_ends(&sealed.extremes, &tally.extremes) == [true; 2] && same_tally(slot, &[sealed, tally]);
+            verify(is_same, "A record's digests or extremes are not those of its points.")?;
         }
         self.report.recomputed += 1;
         Ok(())
@@ -334,7 +357,7 @@ impl<'a> Records<'a> {
                     (is_whole && sums.iter_mut().all(is_sum), "A rollup row is not the sum of its digests.")
                 }
                 Claim::Extremes(all) if is_whole => {
-                    (all.iter().all(|[claimed, merged]| same(claimed, merged)), "A summary is not that of its records.")
+                    (all.iter().all(Summed::is_right), "A summary is not that of its records.")
                 }
                 _ => continue,
             };
@@ -349,6 +372,12 @@ impl<'a> Records<'a> {
 pub fn same_tally(slot: &Slot, [a, b]: &[Tally; 2]) -> bool {
     let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
     parts.all(|part| slot.encode(&a.moments, part) == slot.encode(&b.moments, part)) && same(&a.extremes, &b.extremes)
+}
+
+/// Whether the first points are the same, and whether the last are.
+fn same_ends(a: &Option<Extremes>, b: &Option<Extremes>) -> [bool; 2] {
+    let [a, b] = [a, b].map(|extremes| extremes.as_ref().map(|e| (&e.first, &e.last)).unzip());
+    [a.0 == b.0, a.1 == b.1]
 }
 
 /// Of several rows at the first or last time, any may stand for them.

@@ -116,8 +116,9 @@ fn every_kind_of_honest_history_is_sound() {
     }
     let stored = "SELECT count(*) FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) r";
     assert_eq!(reports[27].records.to_string(), twin.store_says(stored));
+    // Only "b" has envelopes at first, since the device seals those of "a".
     let [keyless, keyed] = [&reports[0], &reports[1]].map(|r| (r.recomputed, r.envelopes, r.rollups > 0, r.queued > 0));
-    assert_eq!((keyless, keyed), ((0, 0, true, true), (160, 26, true, false)));
+    assert_eq!((keyless, keyed), ((0, 0, true, true), (160, 13, true, false)));
 
     let decisions: Vec<_> = reports[27].decisions.iter().map(|d| (d.what.clone(), d.is_after_checkpoint)).collect();
     for (verb, is_after) in [("granted view \"doctor\" to", false), ("revoked view \"doctor\" from", true)] {
@@ -221,6 +222,12 @@ fn what_a_reader_forges_with_the_store_passes_a_query_and_not_an_audit() {
         assert_eq!(sum, (hours.end - hours.start + 6).to_string());
         assert_fault(&twin.try_audit(&outsider.user, None).unwrap(), what, Some(&id.to_string()), Some(hours));
     });
+
+    // No signature covers a summary, so this takes keys.
+    twin.forge_last(&format!("{} AND width = 24", twin.place("a", 24)));
+    let last = crate::twin::Question::of("bytes", &[Statistic::Last]).during(24..48);
+    assert_eq!(twin.table.query(&last.query()).unwrap().rows[0].values, [Value::Int(7)]);
+    assert_fault(&twin.audit(None), "A summary is not", Some("host=a"), Some(24..48));
 }
 
 #[test]

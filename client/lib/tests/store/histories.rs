@@ -434,6 +434,7 @@ fn random_histories_agree_with_a_plaintext_table() {
              FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) AS records",
         );
         assert_eq!(live, stored, "dead records are deleted");
+        assert_eq!(history.twin.store.owner.client().auditor("history").unwrap().audit(None).unwrap().faults, []);
         for (Range { start, end }, _) in history.rolled {
             let points = format!("SELECT count(*) FROM $.chunks WHERE time >= '{start}' AND time < '{end}'");
             assert_eq!(history.twin.store_says(&points), "0");

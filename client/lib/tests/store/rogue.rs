@@ -3,14 +3,15 @@
 use crate::twin::Twin;
 use openssl::pkey::{PKey, Private};
 use openssl::sign::Signer;
-use openssl::symm::{Cipher, encrypt_aead};
+use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
 use timecrypt::Timestamp;
-use timecrypt_core::codec::Writer;
+use timecrypt_core::codec::{Reader, Writer};
 use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::field::Element;
 use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::Hash;
 use timecrypt_core::link::Link;
+use timecrypt_core::record::Summary;
 
 /// The id of the column `bytes`.
 const BYTES: [u8; 2] = [3, 0];
@@ -81,6 +82,29 @@ impl Twin {
         let forged = encrypt_aead(Cipher::aes_256_gcm(), &key, Some(&[0; 12]), &link, &plain, &mut tag).unwrap();
         let forged = hex::encode([&[1], &forged[..], &tag].concat());
         self.store_does(&format!("UPDATE $.chunks SET bytes = '\\x{forged}' WHERE {place}"));
+    }
+
+    /// Changes the last value of `bytes` in a summary from 1 to 7, as every reader of extremes can.
+    pub fn forge_last(&mut self, place: &str) {
+        let stored = self.bytes(&format!("SELECT summary FROM $.summaries WHERE {place}"));
+        let (summary, mut run) = (Reader::whole(&stored, Summary::read).unwrap(), Vec::new());
+        summary.run.write(&mut run);
+        let tree = prf(self.stream_key(), "1 tree", &[&BYTES, &[1]]);
+        let [mut next, end] = [summary.bucket().start, summary.bucket().end].map(|window| window.0 + (1 << 39));
+        let mut key = [0; 32];
+        while next < end {
+            let height = next.trailing_zeros().min((end - next).ilog2());
+            let node = (height..40).rev().fold(tree, |key, bit| prf(key, "1 child", &[&[(next >> bit) as u8 & 1]]));
+            (key, next) = (prf(node, "1 range", &[&key]), next + (1 << height));
+        }
+        let (key, cipher, nonce) = (prf(key, "1 summary", &[&summary.salt]), Cipher::aes_256_gcm(), Some(&[0; 12][..]));
+        let (sealed, &(mut tag)) = summary.cells[3][1..].split_last_chunk::<16>().unwrap();
+        let mut plain = decrypt_aead(cipher, &key, nonce, &run, sealed, &tag).unwrap();
+        *plain.iter_mut().rfind(|byte| **byte != 0).unwrap() *= 7;
+        let forged = hex::encode(encrypt_aead(cipher, &key, nonce, &run, &plain, &mut tag).unwrap());
+        // That cell is the last.
+        let (kept, tag) = (hex::encode(&stored[..stored.len() - plain.len() - 16]), hex::encode(tag));
+        self.store_does(&format!("UPDATE $.summaries SET summary = '\\x{kept}{forged}{tag}' WHERE {place}"));
     }
 
     /// Adds to the sum of `bytes` in one digest, and mends its tag. Every reader of sums has the key for that.
