@@ -15,6 +15,8 @@ pub const UNVERIFIED: SqlState = b"TC001";
 pub const UNCONFIRMED: SqlState = b"TC002";
 /// The query needs more than is kept of a range that is rolled up.
 pub const DECAYED: SqlState = b"TC003";
+/// The answer is older than `timecrypt.max_age`.
+pub const STALE: SqlState = b"TC004";
 pub const NOTICE: SqlState = b"00000";
 pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
@@ -123,6 +125,7 @@ fn raise(error: &Error) -> ! {
         ErrorKind::Unverified => UNVERIFIED,
         ErrorKind::Decayed => DECAYED,
         ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
+        ErrorKind::Stale => STALE,
         ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,

@@ -6,6 +6,7 @@ use jiff::tz::TimeZone;
 use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, Role, Selection, Statistic, Table, Value};
 
 use super::histogram::Histograms;
+use crate::age::{self, Age};
 use crate::allowance::{Allowance, readable_fields};
 use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
@@ -38,6 +39,8 @@ pub struct Query {
     /// Only rows that meet a condition on fields, such as 'bpm > 100 and bpm <= 160'
     #[arg(long = "filter", value_name = "CONDITION")]
     condition: Option<String>,
+    #[command(flatten)]
+    age: Age,
     /// How to print the answer
     #[arg(long, default_value = "table")]
     format: Format,
@@ -80,7 +83,7 @@ impl Query {
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
         let condition = self.condition.as_deref().map(str::parse::<Condition>).transpose()?;
         let table = context.client()?.table(&self.table)?;
-        let selection = self.filter.selection(&table)?;
+        let selection = self.age.limit(self.filter.selection(&table)?)?;
         let by = pick(&table, Role::Tag, &self.by)?;
         let mut zone = self.filter.times.timezone.clone().unwrap_or(TimeZone::UTC);
         if let Some((field, bins)) = self.histograms.wanted(&table)? {
@@ -206,7 +209,8 @@ fn answer(
 ) -> Result<Vec<AnswerRow>> {
     let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
     let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
-    let timecrypt::Answer { mut rows, notes, .. } = table.query(&query)?;
+    let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
+    age::tell(&read);
     notes.iter().for_each(|text| note(text.to_string()));
     rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
     Ok(rows)

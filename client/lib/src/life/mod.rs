@@ -7,7 +7,7 @@
 
 mod columnstore;
 mod fold;
-mod frozen;
+pub mod frozen;
 pub mod retention;
 mod signed;
 pub mod tiers;

@@ -22,6 +22,7 @@ use crate::seal::{extremes, lanes};
 use crate::session::Session;
 use crate::share::Leaks;
 use crate::table::Table;
+use crate::table::definition::Definition;
 use crate::table::directory::Directory;
 use crate::table::filter::Filter;
 use crate::table::ledger::Resolution;
@@ -61,11 +62,11 @@ impl Closing {
 /// Buckets whose envelopes may have reached the store, and the hash of their totals.
 type Promise = (Range<Timestamp>, Hash);
 
-fn closed_until(head: &Head) -> Timestamp {
+pub fn closed_until(head: &Head) -> Timestamp {
     Timestamp(head.sealed.as_ref().map_or(Timestamp::STORABLE.start.0, |sealed| sealed.until))
 }
 
-fn marks(head: &Head) -> Ranges {
+pub fn marks(head: &Head) -> Ranges {
     let marks = head.sealed.iter().flat_map(|sealed| &sealed.incomplete);
     union(marks.map(|times| intersect(&(Timestamp(times.start)..Timestamp(times.end)), &Timestamp::STORABLE)))
 }
@@ -79,6 +80,14 @@ fn set_state(head: &mut Head, until: Timestamp, mut marks: Ranges) {
     }
     head.sealed =
         Some(Sealed { until: until.0, incomplete: marks.iter().map(|times| times.start.0..times.end.0).collect() });
+}
+
+impl Definition {
+    /// The buckets of a resolution that cannot be made from what is kept of their rows.
+    pub fn lost(&self, cut: &Cut) -> Ranges {
+        let is_coarse = |tier: &&Tier| !self.fold_cut(tier.width).divides(&cut.buckets, &tier.times);
+        union(self.tiers.iter().filter(is_coarse).map(|tier| cut.around(&tier.times)))
+    }
 }
 
 impl Directory {
@@ -165,7 +174,8 @@ impl Batch {
         let ((number, resolution), source) =
             (self.amendment.directory.resolution_of(envelopes), self.chains(envelopes).stream.clone());
         let grain = if of_rows { Grain::Points } else { Grain::Envelopes(number, resolution.cut.clone()) };
-        let (lost, mut totals) = (if of_rows { self.lost(&resolution.cut) } else { Vec::new() }, Totals::new());
+        let (lost, mut totals) =
+            (if of_rows { self.state.definition.lost(&resolution.cut) } else { Vec::new() }, Totals::new());
         for times in without(&[intersect(&times, &Timestamp::STORABLE)], &lost) {
             let leg = Leg::new(&self.state.directory.ledger, std::slice::from_ref(&source), times, grain.clone());
             totals.extend(self.session.totals(&self.table, &self.state, leg, &resolution.cut.buckets)?);
@@ -194,13 +204,6 @@ impl Batch {
             }
         }
         hash(Label::TOTALS, &[&bytes])
-    }
-
-    /// The buckets of a resolution that cannot be made from what is kept of their rows.
-    fn lost(&self, cut: &Cut) -> Ranges {
-        let definition = &self.state.definition;
-        let is_coarse = |tier: &&Tier| !definition.fold_cut(tier.width).divides(&cut.buckets, &tier.times);
-        union(definition.tiers.iter().filter(is_coarse).map(|tier| cut.around(&tier.times)))
     }
 
     /// Gives sealed `totals` the `unfilled` columns, and returns the buckets that are left without.
@@ -286,7 +289,7 @@ impl Batch {
             self.append_totals(envelopes, &totals)?;
             (reached, count) = (times.end, count + totals.len() as u64);
         }
-        marks.extend(common(&self.lost(&resolution.cut), &[closable.start..reached]));
+        marks.extend(common(&self.state.definition.lost(&resolution.cut), &[closable.start..reached]));
         let chains = self.chains(envelopes);
         set_state(&mut chains.head, reached, union(marks));
         chains.is_changed = true;
@@ -299,7 +302,7 @@ impl Batch {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         let (head, source) = (self.chains(envelopes).head.clone(), self.chains(envelopes).stream.id);
         let (cut, changed, mut incomplete) = (&resolution.cut, marks(&head), marks(&head));
-        let stale = if reseal { without(&changed, &self.lost(cut)) } else { Vec::new() };
+        let stale = if reseal { without(&changed, &self.state.definition.lost(cut)) } else { Vec::new() };
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
         let records = head.spans.iter().chain(&self.chains(source).head.spans).map(Span::records).sum();

@@ -1,7 +1,9 @@
 //! The library against a real store. Answers are compared with those of a plaintext table.
 
+mod audits;
 mod backup;
 mod changes;
+mod checkpoints;
 mod cohorts;
 mod columnstore;
 mod commits;
@@ -13,6 +15,7 @@ mod envelopes;
 mod examples;
 mod existing;
 mod forgery;
+mod freshness;
 mod groups;
 mod histories;
 mod journal;
@@ -23,6 +26,7 @@ mod queries;
 mod replays;
 mod replies;
 mod retention;
+mod rogue;
 mod scale;
 mod scene;
 mod sharing;
