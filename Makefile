@@ -3,7 +3,7 @@
 
 export PG_CONFIG FILE ARGS
 
-.PHONY: build setup demo test lint bench install up down env clean
+.PHONY: build setup demo test soak lint bench install up down env clean
 
 build: setup
 	@scripts/build.sh
@@ -14,9 +14,14 @@ setup:
 demo: up
 	@scripts/demo.sh
 
-test: setup
+test:
+	@scripts/setup.sh test
 	@scripts/build.sh tests
 	@scripts/test.sh
+
+soak: setup
+	@scripts/build.sh tests
+	@scripts/soak.sh
 
 lint:
 	@scripts/setup.sh lint

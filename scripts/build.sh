@@ -16,13 +16,11 @@ if [ "${1:-}" = tests ]; then targets=(--lib --bins --tests --examples); fi
 # Lays out the extension $1 from its crate's folder $2. All its SQL is written by hand, in the files
 # that lib.rs lists in order, so this gives what `cargo pgrx package` would without building that tool.
 stage_extension() {
-  local extension=$STAGE$PG_SHARE/extension file
+  local extension=$STAGE$PG_SHARE/extension
   install -D -m 755 "$TARGET/release/lib$1.so" "$STAGE$PG_LIB/$1.so"
   mkdir -p "$extension"
   sed "s/@CARGO_VERSION@/$VERSION/" "$2/$1.control" >"$extension/$1.control"
-  sed -n 's/^extension_sql_file!("\([^"]*\)".*/\1/p' "$2/src/lib.rs" | while read -r file; do
-    cat "$2/src/$file"
-  done >"$extension/$1--$VERSION.sql"
+  extension_script "$2" >"$extension/$1--$VERSION.sql"
 }
 
 # Replaces changed files instead of overwriting them, since a running server has them mapped.

@@ -13,6 +13,9 @@ TIMESCALEDB_ROOT=${TIMESCALEDB_ROOT:-}
 # shellcheck disable=SC2034
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/pg_timecrypt
+PGSPOT_VERSION=0.9.4
+# shellcheck disable=SC2034
+PGSPOT=$CACHE/pgspot-$PGSPOT_VERSION
 export PATH=$PATH:$HOME/.cargo/bin
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -61,6 +64,14 @@ as_server() {
 server_folder() {
   (umask 022 && mkdir -p "$(dirname "$1")")
   install -d -m 700 -o "$SERVER_USER" "$1"
+}
+
+# Prints the script of the extension in the folder $1: the files that its lib.rs lists, in order.
+extension_script() {
+  local file
+  sed -n 's/^extension_sql_file!("\([^"]*\)".*/\1/p' "$1/src/lib.rs" | while read -r file; do
+    cat "$1/src/$file"
+  done
 }
 
 has_community_edition() {

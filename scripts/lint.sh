@@ -7,6 +7,14 @@ find_postgres
 cd "$ROOT"
 
 shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
+# PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
+# its path in each transaction.
+for extension in . client/fdw; do
+  extension_script "$extension" >"$CACHE/pgspot-$$.sql"
+  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" \
+    --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$CACHE/pgspot-$$.sql"
+  rm "$CACHE/pgspot-$$.sql"
+done
 cargo fmt --all --check
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
 cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the build needs: packages and TimescaleDB. Does nothing twice.
-# With the argument "lint", also the linters.
+# With the argument "lint", also the linters; with "test", also what only the tests use.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -38,11 +38,23 @@ install_tools() {
   [ -d /usr/share/zoneinfo ] || missing+=(tzdata)
   if [ "${1:-}" = lint ]; then
     command -v shellcheck >/dev/null || missing+=(shellcheck)
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+  fi
+  # Without it, the tests of clocks that jump say that they are skipped.
+  if [ "${1:-}" = test ] && can_use_apt; then
+    compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1' >/dev/null || missing+=(libfaketime)
   fi
   # The bindings to PostgreSQL are formatted as they are generated.
   cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
   [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+install_pgspot() {
+  [ -x "$PGSPOT/bin/pgspot" ] && return
+  say "Installing pgspot in $PGSPOT"
+  logged "$CACHE/pip.log" python3 -m venv --clear "$PGSPOT"
+  logged "$CACHE/pip.log" "$PGSPOT/bin/pip" install "pgspot==$PGSPOT_VERSION"
 }
 
 has_postgres() {
@@ -117,6 +129,7 @@ install_timescaledb() {
 command -v cargo >/dev/null || die "missing: Rust. Get it from https://rustup.rs and run this again."
 mkdir -p "$CACHE"
 install_tools "$@"
+if [ "${1:-}" = lint ]; then install_pgspot; fi
 install_postgres
 find_postgres
 case $PG_MAJOR in

@@ -30,7 +30,10 @@ pub struct Gateway {
 impl Gateway {
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
-        let (database, store) = (Database::new("TIMECRYPT_TEST_GATEWAY"), Store::new());
+        Self::within(Database::new("TIMECRYPT_TEST_GATEWAY"), Store::new())
+    }
+
+    pub fn within(database: Database, store: Store) -> Self {
         let settings = store.owner.address().settings();
         let server = settings.iter().filter(|(key, _)| ["host", "port", "dbname", "sslmode"].contains(&key.as_str()));
         let options: Vec<_> = server.map(|(key, value)| format!("{key} '{value}'")).collect();

@@ -1,6 +1,9 @@
 //! Databases, roles and identities on the servers that `scripts/test.sh` starts.
 
+pub mod cluster;
 pub mod proxy;
+
+pub use postgres;
 
 use postgres::{NoTls, SimpleQueryMessage};
 use std::path::{Path, PathBuf};
@@ -55,9 +58,14 @@ pub struct Database {
 impl Database {
     /// On the server whose superuser's URL is in the variable `server`.
     pub fn new(server: &str) -> Self {
+        Self::at(variable(server))
+    }
+
+    /// On the server with this superuser's URL.
+    pub fn at(server: String) -> Self {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _guard = ONE_AT_A_TIME.lock();
-        let (server, name) = (variable(server), format!("test_{}", &admin::random_password().unwrap()[..12]));
+        let name = format!("test_{}", &admin::random_password().unwrap()[..12]);
         connect(&server).batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")).unwrap();
         Self { server, name }
     }
@@ -129,7 +137,10 @@ pub struct Store {
 impl Store {
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
-        let database = Database::new("TIMECRYPT_TEST_STORE");
+        Self::within(Database::new("TIMECRYPT_TEST_STORE"))
+    }
+
+    pub fn within(database: Database) -> Self {
         let is_community = admin::init(&StoreAddress::parse(&database.admin_url()).unwrap()).unwrap().community;
         Self { owner: add_user(&database), database, is_community }
     }

@@ -256,7 +256,7 @@ impl Client {
 
     /// Forgets which table `name` is and which of its states were seen, and says whether there was
     /// anything to forget. The store is then believed once more, so this is for after a table was
-    /// dropped elsewhere or the store was restored from a backup.
+    /// dropped elsewhere. After a restore from a backup, [`Self::reset`] does it for all clients.
     pub fn forget(&self, name: &str) -> Result<bool> {
         let Some(id) = self.home().pinned(&self.store_name(), name)? else { return Ok(false) };
         self.home().seen.forget(&id)?;

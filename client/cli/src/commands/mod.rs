@@ -9,6 +9,7 @@ mod keygen;
 mod maintain;
 mod passphrase;
 mod query;
+mod reset;
 mod share;
 mod store;
 mod tables;
@@ -66,6 +67,8 @@ pub enum Command {
     Rekey(share::rewrite::Rekey),
     /// Compact small writes, seal buckets, renew certificates, refresh rollups and publish to cohorts
     Maintain(maintain::Maintain),
+    /// Accept a table as it was restored from an older backup, for all its clients
+    Reset(reset::Reset),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
 }
@@ -92,6 +95,7 @@ impl Command {
             Self::Reseal(command) => command.run(context),
             Self::Rekey(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
+            Self::Reset(command) => command.run(context),
             Self::Gateway(command) => command.run(context),
         }
     }

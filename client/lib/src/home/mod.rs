@@ -99,7 +99,7 @@ impl Home {
             ),
             _ => Error::file(&path, cause),
         })?;
-        Self::with_identity(folder, identity)
+        Ok(Self::with_identity(folder, Arc::new(identity)))
     }
 
     /// Opens the identity in `folder`. If it has a passphrase, `TIMECRYPT_PASSPHRASE_FILE` must name
@@ -129,7 +129,7 @@ impl Home {
             );
         }
         let explain = |cause: Error| cause.hint().into_iter().fold(Error::file(&path, &cause), Error::with_hint);
-        Self::with_identity(folder, Identity::from_file(&text, &mut ask).map_err(explain)?)
+        Ok(Self::with_identity(folder, Arc::new(Identity::from_file(&text, &mut ask).map_err(explain)?)))
     }
 
     /// Writes the identity anew with another passphrase, or with none.
@@ -138,8 +138,8 @@ impl Home {
             .map_err(|cause| Error::file(&self.folder.join("identity"), cause))
     }
 
-    fn with_identity(folder: &Path, identity: Identity) -> Result<Self> {
-        Ok(Self {
+    fn with_identity(folder: &Path, identity: Arc<Identity>) -> Self {
+        Self {
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
             seen: seen::Seen::new(KeyedLog::cached(folder.join("seen"))),
             journal: Journal::open(folder),
@@ -148,8 +148,16 @@ impl Home {
             memberships: Mutex::new(KeyedLog::durable(folder.join("cohorts"))),
             published: Mutex::new(KeyedLog::unique(folder.join("published"))),
             folder: folder.to_owned(),
-            identity: Arc::new(identity),
-        })
+            identity,
+        }
+    }
+
+    /// This home as if it had seen no state of any table. It keeps what it sees to itself.
+    pub(crate) fn without_memory(&self) -> Self {
+        Self {
+            seen: seen::Seen::new(KeyedLog::stamped(None)),
+            ..Self::with_identity(&self.folder, self.identity.clone())
+        }
     }
 
     /// Keeps the journal in this process alone. Its first write to each stream starts a new chain.

@@ -262,11 +262,7 @@ impl Session {
         let was_read = reply.directory.len() > 0;
         if let Err(error) = self.query(call, |row| reply.frame(row.get(0)?)) {
             let is_reset = error.kind() == crate::ErrorKind::Unverified && was_read && table.follows_reset();
-            return Err(if is_reset {
-                Error::new(crate::ErrorKind::Unavailable, "the table has just been reset")
-            } else {
-                error
-            });
+            return Err(if is_reset { crate::table::freshness::just_reset() } else { error });
         }
         if reply.lacks_tokens {
             Arc::make_mut(&mut reply.directory).fetch_tokens(table, self)?;

@@ -214,6 +214,7 @@ impl Amendment {
         if self.entries.is_empty() {
             return Ok(());
         }
+        table.check_tip(session, self.base, self.directory.hash_at(self.base).unwrap_or_default())?;
         let call = table.call("append_entries($1, $2, $3)").bind(Type::INT8, self.base as i64);
         session.queue(call.bind(Type::BYTEA_ARRAY, self.entries.clone()))
     }

@@ -2,22 +2,38 @@
 
 use super::Table;
 use super::definition::Definition;
+use super::ledger::Holder;
 use crate::client::Client;
 use crate::crypto::prf::{Label, hash};
 use crate::data::cut::describe_seconds;
 use crate::data::time::{SECOND, Timestamp};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, verify};
 use crate::home::seen::{Memory, SHARED_BYTES, Sighting, went_back};
+use crate::session::Session;
+use std::sync::Arc;
 use std::time::Duration;
-use timecrypt_core::fact::Fact;
+use timecrypt_core::codec::Reader;
+use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::reply::Item;
+use timecrypt_core::request::Request;
 
 /// Stands for the latest reset among the streams that a home has seen.
 const RESETS: StreamId = StreamId([0xff; 16]);
 
+/// One entry, the directory's length and the end of the reply.
+const TIP_FRAMES: usize = 3;
+
+/// For a call that began on the abandoned state. The next one will work.
+pub fn just_reset() -> Error {
+    Error::new(ErrorKind::Unavailable, "the table has just been reset")
+}
+
 /// What a reset does with the grants and writers in the backup.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Restored {
+    /// Fails with [`ErrorKind::Unconfirmed`] if there are any.
+    RefuseGrants,
     /// Gives them all new keys, also one that was revoked after the backup was made.
     KeepGrants,
     /// Revokes them all. Views stay, and can be granted again.
@@ -46,10 +62,15 @@ impl Client {
         scope
     }
 
+    fn latest_reset(&self, memory: &Memory, table: &Hash) -> u32 {
+        let seen = memory.get(&self.memory_of(table, 0), Some(RESETS));
+        seen.map_or(0, |seen| seen.version().try_into().unwrap_or(u32::MAX))
+    }
+
     /// Fails if a later reset has been seen, and remembers this one.
     pub(crate) fn check_reset(&self, memory: &Memory, table: &Hash, reset: u32) -> Result<()> {
         let scope = self.memory_of(table, 0);
-        match memory.get(&scope, Some(RESETS)).map_or(0, |seen| seen.version()).cmp(&reset.into()) {
+        match self.latest_reset(memory, table).cmp(&reset) {
             std::cmp::Ordering::Less => {
                 self.home().seen.remember(&scope, vec![(Some(RESETS), Sighting::of_directory(reset.into(), *table))])
             }
@@ -61,19 +82,28 @@ impl Client {
     /// For the owner, after the store was restored from an older backup: signs that its state is now
     /// the true one, so that every client accepts it, and moves all streams to new keys. Whatever came
     /// after the backup is lost, revocations included.
-    pub fn reset(&self, table: &str, restored: Restored) -> Result<()> {
-        self.forget(table)?;
-        let table = self.table(table)?;
+    pub fn reset(&self, name: &str, restored: Restored) -> Result<()> {
+        // This home forgets nothing, so a reset that fails leaves it as wary as it was.
+        let client = self.clone();
+        let home = self.home().without_memory();
+        let table = Self::interruptible(home, self.address().clone(), move || client.is_interrupted());
+        let table = table.table_without_keys(name)?;
+        // The backup may lack an earlier reset that others have seen, hence also the clock.
+        let seen = self.latest_reset(&self.home().seen.recall()?, &table.id());
+        let by_clock = u32::try_from(Timestamp::now().0 / SECOND / 2).unwrap_or(0);
         table.amend("reset it", |amendment| {
             let directory = amendment.directory.clone();
-            // By the clock, since the backup may lack an earlier reset that others have seen.
-            let serial = u32::try_from(Timestamp::now().0 / SECOND / 2)
-                .unwrap_or(0)
-                .max(directory.ledger.reset.saturating_add(1));
-            amendment.add(Fact::Reset { serial })?;
-            for holder in
-                directory.ledger.holders().filter(|holder| holder.is_live() && restored == Restored::RevokeGrants)
-            {
+            let is_held = |holder: &&Arc<Holder>| holder.writer().is_some() || !holder.grantees.is_empty();
+            let held: Vec<_> = directory.ledger.holders().filter(|holder| holder.is_live()).filter(is_held).collect();
+            if restored == Restored::RefuseGrants && !held.is_empty() {
+                return Err(Error::new(
+                    ErrorKind::Unconfirmed,
+                    format!("the restored table {name:?} has grants or writers"),
+                )
+                .with_detail("Keeping them also gives new keys to anyone who was revoked after the backup was made."));
+            }
+            amendment.add(Fact::Reset { serial: by_clock.max(seen.max(directory.ledger.reset).saturating_add(1)) })?;
+            for holder in held.into_iter().filter(|_| restored == Restored::RevokeGrants) {
                 let revoked = holder.grantees.iter().map(|grantee| Fact::Grant {
                     holder: holder.number,
                     grantee: grantee.clone(),
@@ -84,7 +114,9 @@ impl Client {
                     .try_for_each(|fact| amendment.add(fact))?;
             }
             amendment.rotate(true)
-        })
+        })?;
+        // Reading it is what makes this home refuse the abandoned state.
+        self.table(name).map(drop)
     }
 }
 
@@ -102,6 +134,28 @@ impl Table {
         );
         let fresh = fresh.and_then(|fresh| fresh.refresh().map(|()| fresh.state().directory));
         fresh.is_ok_and(|fresh| fresh.ledger.reset > known.ledger.reset && self.advance(&fresh).is_ok())
+    }
+
+    /// Fails unless the store's directory, which `session` has locked, has `tip` as its entry number
+    /// `length`. After a reset it can be as long as the known one and still be another, and an entry
+    /// that does not follow it would make the table unreadable.
+    pub(super) fn check_tip(&self, session: &mut Session, length: u64, tip: Hash) -> Result<()> {
+        let Some(before) = length.checked_sub(1) else { return Ok(()) };
+        let (mut frames, mut is_same) = (0, false);
+        session.query(self.call("read($1, $2)").bytes(Request::heads(Vec::new()).encode(before)), |row| {
+            frames += 1;
+            if frames == 1
+                && let Item::Entry(entry) = Item::read(&mut Reader::versioned(row.get(0)?)?)?
+            {
+                is_same = hash(Label::ENTRY, &[Entry::decode(entry)?.signed]) == tip;
+            }
+            verify(frames <= TIP_FRAMES, "The directory has grown while it was locked.")
+        })?;
+        match is_same {
+            true => Ok(()),
+            false if self.follows_reset() => Err(just_reset()),
+            false => Err(went_back("a directory")),
+        }
     }
 
     /// How often [`Self::maintain`] signs the heads of idle streams again.

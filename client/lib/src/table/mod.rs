@@ -161,7 +161,9 @@ impl Table {
 
     /// Fetches new columns and streams. Queries, scans and writes do that themselves.
     pub fn refresh(&self) -> Result<()> {
-        Session::new(self.client()).heads(self, Vec::new()).map(drop)
+        let (reset, read) =
+            (self.state().directory.ledger.reset, || Session::new(self.client()).heads(self, Vec::new()));
+        read().or_else(|error| if self.state().directory.ledger.reset > reset { read() } else { Err(error) }).map(drop)
     }
 
     /// Adds the tags and fields that it lacks. They are NULL in the rows that it has.

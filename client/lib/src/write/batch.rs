@@ -417,10 +417,9 @@ impl Signed {
     /// Once the store has acknowledged the batch, it is held to it.
     pub fn acknowledged(self) -> Result<()> {
         let client = self.table.client();
-        client
-            .home()
-            .seen
-            .remember(&client.memory_of(&self.directory.table, self.directory.ledger.reset), self.sightings)?;
+        let scope = client.memory_of(&self.directory.table, self.directory.ledger.reset);
+        // A full disk must not make a committed batch look failed. The next read remembers it, or fails.
+        let _ = client.home().seen.remember(&scope, self.sightings);
         self.table.advance(&self.directory)
     }
 }

@@ -3,7 +3,7 @@
 use super::batch::Batch;
 use super::envelopes::Closing;
 use crate::data::time::{SECOND, Timestamp};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, verify};
 use crate::session::Session;
 use crate::store::connection::Statement;
 use crate::table::definition::Definition;
@@ -208,6 +208,19 @@ impl Table {
         }
     }
 
+    /// The earlier of this machine's time and the store's, so that one clock that jumps ahead expires
+    /// nothing. A store that lies can only keep data longer, which it can anyway.
+    fn agreed_time(&self) -> Result<Timestamp> {
+        let mut stores = None;
+        if self.retention().is_some() {
+            let sql = "SELECT (extract(epoch FROM pg_catalog.clock_timestamp()) * 1000000)::bigint";
+            Session::new(self.client()).query(Statement::new(sql), |row| {
+                verify(stores.replace(Timestamp(row.get(0)?)).is_none(), "A call has more than one result.")
+            })?;
+        }
+        Ok(stores.into_iter().fold(Timestamp::now(), Timestamp::min).max(Timestamp::STORABLE.start))
+    }
+
     /// Compacts what is ripe and seals the envelopes that are due. For the owner, it also renews
     /// certificates, brings groups and tokens up to date, applies the retention policy and refreshes
     /// the rollups. Run it every
@@ -219,7 +232,7 @@ impl Table {
         let compacted = self.compact(Due::Ripe)?;
         self.seal_envelopes(&Filter::all(), Closing::Passed)?;
         if self.is_own() {
-            self.decay(Timestamp::now())?;
+            self.decay(self.agreed_time()?)?;
             self.backfill()?;
         }
         self.heartbeat().map_or(Ok(()), |every| self.sign_heads_older_than(every))?;

@@ -1,0 +1,12 @@
+//! Honest servers and machines that fail, with real processes. Answers are compared with those of a
+//! plaintext table that holds what was acknowledged.
+
+mod clocks;
+mod crowds;
+mod disks;
+mod kills;
+mod outages;
+mod replicas;
+mod restores;
+mod roles;
+mod scene;

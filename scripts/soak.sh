@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# The seeded tests at length, once for each edition: kills of real processes, and mutated replies.
+# TIMECRYPT_KILLS and TIMECRYPT_MUTATIONS say how many. TIMECRYPT_SEED repeats a run.
+
+# shellcheck source=scripts/common.sh
+. "$(dirname "$0")/common.sh"
+find_postgres
+cd "$ROOT"
+
+export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-200} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-100000}
+export TIMECRYPT_SEED=${TIMECRYPT_SEED:-$RANDOM}
+mkdir -p "$TARGET"
+
+# Runs the one test whose name has $2, in the test program $1. Its whole output goes to a log.
+soak() {
+  local log=$TARGET/soak-$1.log start=$SECONDS
+  logged "$log" scripts/test.sh cargo test --release --quiet "${WORKSPACE[@]}" --test "$1" "$2" -- --nocapture
+  # Cargo is content with a name that matches nothing.
+  grep -q '^test result: ok. 1 passed' "$log" || die "no test $2 ran; see $log"
+  grep -v -e '^seed .*: killed' -e '^running' -e '^test result' -e '^\.*$' "$log"
+  say "That took $((SECONDS - start)) s"
+}
+
+say "Killing processes $TIMECRYPT_KILLS times, with TIMECRYPT_SEED=$TIMECRYPT_SEED"
+soak faults kills::
+say "Mutating $TIMECRYPT_MUTATIONS replies"
+soak store replies::mutated
