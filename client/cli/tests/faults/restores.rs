@@ -50,7 +50,7 @@ fn open(user: &User) -> Table {
 fn a_dump_and_the_identity_bring_back_everything() {
     let (store, mut truth) = (Store::new(), Truth::new());
     let (table, member) = (create(&store.owner), store.add_user());
-    table.add_statistics(&Declaration::parse_list("histogram(n, linear 0 1000 4), filter(n > 500)").unwrap()).unwrap();
+    table.add_statistics(&Declaration::parse_list("histogram(n, linear 0 1000 4); filter(n > 500)").unwrap()).unwrap();
     truth.write(&table, &rows(START, &["a", "b"], 700));
     let device = add_device(&store, &table);
     let policy = r#"{"name": "daily", "table": "t", "resolution": "1d", "stats": ["sum"]}"#;
