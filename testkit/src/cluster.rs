@@ -83,9 +83,10 @@ impl Cluster {
         Self::new(&Self::scratch(), "")
     }
 
+    /// It keeps no rows, so it need not sync.
     pub fn gateway() -> Self {
-        let settings = "shared_preload_libraries = 'timescaledb, timecrypt_fdw'\ntimecrypt.maintenance_interval = 0";
-        Self::new(&Self::scratch(), settings)
+        let preload = "shared_preload_libraries = 'timescaledb, timecrypt_fdw'";
+        Self::new(&Self::scratch(), &format!("{preload}\ntimecrypt.maintenance_interval = 0\nfsync = off"))
     }
 
     /// In a new folder within `parent`, with further lines for postgresql.conf.
@@ -99,7 +100,9 @@ impl Cluster {
         run(as_server(program("initdb")).args(options.split(' ')).arg("--pwfile").arg(password).arg(cluster.data()));
         let shared = fs::read_to_string(shared_store().join("data/postgresql.conf")).unwrap();
         cluster.configure(&format!("{shared}\nfsync = on\nssl = off\nshared_buffers = 32MB\nmax_connections = 40"));
-        // Recovery replays all since the last checkpoint, and a replica that lags needs its log kept.
+        // Syncing file by file would take seconds at each recovery.
+        cluster.configure("recovery_init_sync_method = syncfs");
+        // A small log suits a small disk, and a replica that lags needs some of it kept.
         cluster.configure(&format!("min_wal_size = 2MB\nmax_wal_size = 64MB\nwal_keep_size = 32MB\n{settings}"));
         cluster.start();
         cluster

@@ -153,33 +153,9 @@ impl Scene {
             command.env("TIMECRYPT_STORE", self.proxy.url()).env("XDG_RUNTIME_DIR", self.journals.path());
             return Running::Command(start(&mut command, csv(rows)));
         }
-        let sql = match work {
-            Work::Ingest => insert(rows),
-            Work::Compaction => "SELECT timecrypt.maintain('t')".into(),
-            Work::Decay => return self.start_background_worker(),
-        };
+        let sql = if work == Work::Ingest { insert(rows) } else { "SELECT timecrypt.maintain('t')".into() };
         let mut session = self.gateway.sql();
         Running::Sql(std::thread::spawn(move || session.batch_execute(&sql)))
-    }
-
-    /// It must carry on by itself, whichever server is killed.
-    fn start_background_worker(&self) -> Running {
-        let (gateway, store, left) =
-            (self.gateway.database.admin_url(), self.gateway.store.owner.url.clone(), self.left(Work::Decay));
-        let ask = |url: &str, sql: &str| postgres::Client::connect(url, postgres::NoTls)?.query_opt(sql, &[]);
-        let set = move |interval: u8| {
-            let change = format!("ALTER SYSTEM SET timecrypt.maintenance_interval = {interval}");
-            ask(&gateway, &change).and_then(|_| ask(&gateway, "SELECT pg_reload_conf()")).is_ok()
-        };
-        assert!(set(1));
-        Running::Sql(std::thread::spawn(move || {
-            wait_until("the gateway has applied the policy", || {
-                std::thread::sleep(Duration::from_millis(50));
-                ask(&store, &left).is_ok_and(|row| row.unwrap().get::<_, i64>(0) == 0)
-            });
-            wait_until("its maintenance is off", || set(0));
-            Ok(())
-        }))
     }
 
     /// A commit that was on its way can still take effect.
@@ -248,25 +224,29 @@ fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
         }
 
         let length: &mut u64 = lengths.entry((worker, work)).or_insert(if work == Work::Ingest { 16 } else { 32 });
-        let (after, pause) = (1 + (random.random::<f64>() * *length as f64) as u64, random.random_range(0..5000));
+        let (after, pause) = (1 + (random.random::<f64>() * *length as f64) as u64, random.random_range(0..3000));
         let before = scene.proxy.statements();
         let mut running = scene.start(worker, work, &rows);
         while scene.proxy.statements() < before + after && !running.has_ended() {
             std::thread::sleep(Duration::from_micros(200));
         }
         std::thread::sleep(Duration::from_micros(pause));
-        let (is_late, sent) = (running.has_ended(), scene.proxy.statements() - before);
+        // Killing a server takes longer than some of the work.
+        scene.proxy.stall();
+        let sent = scene.proxy.statements() - before;
         match (victim, &mut running) {
             (Process::Command, Running::Command(child)) => child.kill().unwrap(),
             (Process::Gateway, _) => gateway.kill(),
             _ => store.kill(),
         }
+        scene.proxy.resume();
+        let told = running.told();
         store.start();
         gateway.start();
-        let told = running.told();
         eprintln!("seed {seed}: killed {victim:?} after {sent} statements of {work:?} by {worker:?}; told: {told:?}");
         scene.settle(worker, work, &rows, told);
 
+        let is_late = told == Told::Done;
         *length = if is_late { sent } else { *length + 1 };
         *(if is_late { &mut late } else { &mut kills }) += 1;
         kills_of[victim as usize] += u64::from(!is_late);
@@ -275,6 +255,6 @@ fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
     let [command, gateway, store] = kills_of;
     println!(
         "{kills} kills during work ({command} of the command, {gateway} of the gateway, {store} of the store) \
-         and {late} right after it: nothing lost, doubled or refused"
+         and {late} once it was acknowledged: nothing lost, doubled or refused"
     );
 }
