@@ -1,5 +1,8 @@
 -- The type timecrypt.digest and its aggregate.
 
+-- For the whole script, so that no name in it can mean an object that another role made.
+SET LOCAL search_path = pg_catalog, pg_temp;
+
 -- Created here, and not through the control file, so that a schema which another role made first
 -- is an error.
 CREATE SCHEMA timecrypt;

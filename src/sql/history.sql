@@ -54,9 +54,9 @@ $$;
 COMMENT ON FUNCTION timecrypt.read_tree IS 'the hashes of whole subtrees of the history, which make up proofs';
 
 -- Kinds: 0 an entry, 1 a batch, and after each batch 2 its leaves, 3 each piece's leaves, 4 each head.
--- What has no place yet comes last, with a NULL position.
+-- What has no place yet comes last, with NULL there.
 CREATE FUNCTION timecrypt.read_history(table_id bytea, only_position bigint DEFAULT NULL)
-RETURNS TABLE ("position" bigint, kind integer, body bytea)
+RETURNS TABLE (place bigint, kind integer, body bytea)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 BEGIN
     RETURN QUERY EXECUTE format($sql$

@@ -75,7 +75,7 @@ CREATE FUNCTION timecrypt._add_columns(table_id bytea, column_names text[], has_
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     reserved constant text[] := '{time,stream,chain,seq,link,extremes,tableoid,xmin,cmin,xmax,cmax,ctid}';
-    t timecrypt.catalog := timecrypt._own_table(table_id);
+    t record := timecrypt._own_table(table_id);
     c record;
 BEGIN
     FOR c IN SELECT * FROM unnest(column_names, has_digests) AS new(name, summed) LOOP

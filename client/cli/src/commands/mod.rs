@@ -12,6 +12,7 @@ mod maintain;
 mod passphrase;
 mod promise;
 mod query;
+mod reset;
 mod retention;
 mod roll_up;
 mod share;
@@ -88,6 +89,8 @@ pub enum Command {
     Rekey(share::rewrite::Rekey),
     /// Compact small writes, seal buckets, renew certificates, apply retention, refresh rollups and publish to cohorts
     Maintain(maintain::Maintain),
+    /// Accept a table as it was restored from an older backup, for all its clients
+    Reset(reset::Reset),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
 }
@@ -121,6 +124,7 @@ impl Command {
             Self::Reseal(command) => command.run(context),
             Self::Rekey(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
+            Self::Reset(command) => command.run(context),
             Self::Gateway(command) => command.run(context),
         }
     }
