@@ -4,8 +4,8 @@ use crate::error::{OrRaise, malformed};
 use pgrx::prelude::*;
 use pgrx::{Internal, PgSqlErrorCode};
 use std::ffi::{CStr, CString};
-use timecrypt_core::codec::{FormatError, Result};
-use timecrypt_core::digest::{TEXT_PREFIX, for_each_group};
+use timecrypt_core::codec::Result;
+use timecrypt_core::digest::{TEXT_PREFIX, for_each_group, from_text};
 
 pub fn validate(bytes: &[u8]) -> Result<()> {
     for_each_group(bytes, |_| Ok(()))
@@ -13,10 +13,7 @@ pub fn validate(bytes: &[u8]) -> Result<()> {
 
 #[pg_extern(sql = false)]
 fn digest_in(text: &CStr) -> Vec<u8> {
-    let digits = text.to_bytes().trim_ascii().strip_prefix(TEXT_PREFIX.as_bytes());
-    let bytes = digits.and_then(|digits| hex::decode(digits).ok()).ok_or(FormatError::Invalid("text form"));
-    bytes
-        .and_then(|bytes| validate(&bytes).map(|()| bytes))
+    from_text(text.to_bytes())
         .unwrap_or_else(|error| malformed(PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION, "digest", error))
 }
 

@@ -4,7 +4,7 @@
 //! group has the lanes and tag of each of its parts, and the runs of records that were summed.
 //! Each run carries one wrapped seed for each part.
 
-use crate::codec::{self, Reader, Result, Writer, require};
+use crate::codec::{self, FormatError, Reader, Result, Writer, require};
 use crate::field::Element;
 use crate::ids::{ColumnId, Scheme, StreamId};
 use crate::link::Run;
@@ -121,6 +121,13 @@ pub fn groups(bytes: &[u8]) -> Result<SmallVec<[Group<'_>; 1]>> {
         Ok(())
     })?;
     Ok(groups)
+}
+
+/// The bytes of a well-formed digest, from its text form.
+pub fn from_text(text: &[u8]) -> Result<Vec<u8>> {
+    let digits = text.trim_ascii().strip_prefix(TEXT_PREFIX.as_bytes());
+    let bytes = digits.and_then(|digits| hex::decode(digits).ok()).ok_or(FormatError::Invalid("text form"))?;
+    for_each_group(&bytes, |_| Ok(())).map(|()| bytes)
 }
 
 /// Starts an encoded digest. Call [`write_group`] `groups` times, in the order of their keys.
