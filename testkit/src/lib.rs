@@ -1,6 +1,7 @@
 //! Databases, roles and identities on the servers that `scripts/test.sh` starts.
 
 pub mod proxy;
+pub mod tape;
 
 use postgres::{NoTls, SimpleQueryMessage};
 use std::path::{Path, PathBuf};

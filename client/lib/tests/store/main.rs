@@ -16,6 +16,8 @@ mod journal;
 mod leaks;
 mod limits;
 mod live;
+mod mutations;
+mod probes;
 mod queries;
 mod replays;
 mod replies;

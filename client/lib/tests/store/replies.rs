@@ -1,143 +1,170 @@
 //! Real replies are changed on their way, so that nothing depends on the store's own checks.
 
-use crate::scene::refusals;
-use crate::twin::Twin;
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
-use timecrypt_core::codec::{self, Reader};
-use timecrypt_core::reply::Item;
-use timecrypt_core::sum::Sum;
+use crate::mutations::{self, Items, KINDS, MUTATIONS, Mutation, flip, frames, items};
+use crate::probes::{self, Probe, Start};
+use crate::scene::kind;
+use rand::prelude::*;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+use timecrypt::{ErrorKind, Result};
+use timecrypt_testkit::tape::{Reply, Served};
 
-const ROUNDS: usize = 14;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Mutation {
-    Drop,
-    Repeat,
-    Reorder,
-    Flip,
-    Truncate,
-    /// Gives an item to the other stream.
-    Reassign,
-    /// Exchanges the cells of two items.
-    SwapCells,
-    /// Adds one sum to another, as the store can.
-    Add,
-    /// Puts in an item of an earlier reply to another request, in the place of one of its kind.
-    Replay,
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
-fn items(frames: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let mut items = Vec::new();
-    for frame in frames {
-        let mut reader = Reader::versioned(frame).unwrap();
-        while !reader.rest().is_empty() {
-            items.push(encode(&Item::read(&mut reader).unwrap()));
-        }
-    }
-    items
+fn subject(reply: &Reply) -> &'static str {
+    ["read_tokens", "catalog"].into_iter().find(|name| reply.sql.contains(name)).unwrap_or("read")
 }
 
-fn encode(item: &Item) -> Vec<u8> {
-    let mut out = Vec::new();
-    item.write(&mut out);
-    out
-}
-
-fn decode(item: &[u8]) -> Item<'_> {
-    Item::read(&mut Reader::new(item)).unwrap()
-}
-
-/// `item` with the cells of `other`, or with their sum.
-fn with_cells(item: &[u8], other: &[u8], adds: bool) -> Vec<u8> {
-    let add = |(a, b): (&&[u8], &&[u8])| {
-        let mut sum = Sum::default();
-        sum.add(a).and_then(|()| sum.add(b)).ok().and_then(|()| sum.encode()).unwrap_or_default()
-    };
-    match (decode(item), decode(other)) {
-        (Item::Sums { stream, cells }, Item::Sums { cells: others, .. }) if adds => {
-            let sums: Vec<_> = cells.iter().zip(&others).map(add).collect();
-            encode(&Item::Sums { stream, cells: sums.iter().map(Vec::as_slice).collect() })
-        }
-        (Item::Sums { stream, .. }, Item::Sums { cells, .. }) => encode(&Item::Sums { stream, cells }),
-        (Item::Chunks { stream, link, .. }, Item::Chunks { cells, .. }) => {
-            encode(&Item::Chunks { stream, link, cells })
-        }
-        (Item::Extremes { stream, link, .. }, Item::Extremes { cells, .. }) => {
-            encode(&Item::Extremes { stream, link, cells })
-        }
-        _ => other.to_vec(),
-    }
-}
-
-fn mutate(mutation: Mutation, items: &mut Vec<Vec<u8>>, earlier: &[Vec<u8>], rng: &mut StdRng) {
-    // The kind first, so that rare kinds are hit as often as common ones. The last item is advice.
-    let mut kinds: Vec<u8> = items[..items.len() - 1].iter().map(|item| item[0]).collect();
-    kinds.sort_unstable();
-    kinds.dedup();
-    let kind = kinds[rng.random_range(0..kinds.len())];
-    let mut pick = |items: &[Vec<u8>]| {
-        let like: Vec<_> = (0..items.len()).filter(|&index| items[index][0] == kind).collect();
-        like.get(rng.random_range(0..like.len().max(1))).copied()
-    };
-    let (a, b, old) = (pick(items).unwrap(), pick(items).unwrap(), pick(earlier));
-    match mutation {
-        Mutation::Drop => drop(items.remove(a)),
-        Mutation::Repeat => items.insert(b, items[a].clone()),
-        Mutation::Reorder => {
-            let item = items.remove(a);
-            items.insert(rng.random_range(0..=items.len()), item);
-        }
-        Mutation::Flip => {
-            let at = rng.random_range(0..items[a].len());
-            items[a][at] ^= 1 << rng.random_range(0..8);
-        }
-        Mutation::Truncate => items.truncate(a),
-        Mutation::Reassign => items[a][1] ^= 1,
-        Mutation::SwapCells => {
-            (items[a], items[b]) = (with_cells(&items[a], &items[b], false), with_cells(&items[b], &items[a], false));
-        }
-        Mutation::Add => {
-            items[a] = with_cells(&items[a], &items[b], true);
-            items.remove(b);
-        }
-        Mutation::Replay => old.into_iter().for_each(|old| items[a] = earlier[old].clone()),
-    }
-}
-
-#[test]
-fn a_changed_reply_gives_the_right_answer_or_none() {
-    use Mutation::*;
-    let mut twin = Twin::eventful();
-    let truth = twin.truth();
-    let (proxy, table) = twin.behind_proxy();
-    // With the share of reads that must be refused. A reader takes many orders, and an item can
-    // meet itself.
-    let mutations = [
-        (Drop, 100),
-        (Repeat, 100),
-        (Truncate, 100),
-        (Reassign, 90),
-        (Flip, 85),
-        (Add, 70),
-        (Reorder, 25),
-        (SwapCells, 10),
-        (Replay, 25),
-    ];
-    for (seed, (mutation, percent)) in (0..).zip(mutations) {
-        let (mut rng, mut earlier) = (StdRng::seed_from_u64(seed), Vec::new());
-        proxy.rewrite_results(move |frames| {
-            let mut changed = items(&frames);
-            mutate(mutation, &mut changed, &earlier, &mut rng);
-            earlier.extend(items(&frames));
-            vec![[codec::versioned(), changed.concat()].concat()]
+impl Probe {
+    /// Runs with `served` for its reply number `at`. Fails the test on any line that is not the truth's.
+    fn run_with(&self, at: usize, served: impl FnOnce() -> Served + Send + 'static, what: &str) -> Result<()> {
+        let (mut served, mut numbers, was_served) = (Some(served), 0.., Arc::new(AtomicBool::new(false)));
+        let flag = was_served.clone();
+        self.seat.tape.play(move |_| {
+            let served = served.take_if(|_| numbers.next() == Some(at))?;
+            flag.store(true, SeqCst);
+            Some(served())
         });
-        let refused: usize = (0..ROUNDS).map(|_| refusals(&format!("{mutation:?}"), twin.read(&table), &truth)).sum();
-        println!("{mutation:?}: {refused} of {} refused", ROUNDS * truth.len());
-        assert!(100 * refused >= percent * ROUNDS * truth.len(), "{mutation:?}: only {refused} were refused");
+        let mut lines = Vec::new();
+        let result = self.run(&mut lines);
+        assert!(was_served.load(SeqCst), "{what}: it was not asked for: {result:?}");
+        let is_right =
+            if result.is_ok() { lines == self.truth } else { lines.iter().all(|line| self.truth.contains(line)) };
+        assert!(is_right, "{what}: a wrong answer:\n{lines:?}\nfor\n{:?}", self.truth);
+        result
     }
 
-    proxy
-        .rewrite_results(|frames| items(&frames).into_iter().map(|item| [codec::versioned(), item].concat()).collect());
-    assert_eq!(refusals("one item in each frame", twin.read(&table), &truth), 0);
+    /// Nothing that it has refused may have stayed with it.
+    fn check_recovers(&self, after: &str) {
+        let mut lines = Vec::new();
+        self.seat.tape.play(|_| None);
+        self.run(&mut lines).unwrap_or_else(|error| panic!("{} after {after}: {error}", self.name));
+        assert_eq!(lines, self.truth, "{} after {after}", self.name);
+    }
+}
+
+/// What to send for `reply`, and what in it was changed. `None` if nothing was.
+fn mutated(
+    mutation: Mutation,
+    reply: &Reply,
+    other: &Reply,
+    more: usize,
+    rng: &mut StdRng,
+) -> Option<(Served, &'static str)> {
+    if mutation == Mutation::Garble {
+        let mut bytes = reply.bytes();
+        // Most of the protocol's own bytes are at the start.
+        let end = if rng.random() { bytes.len() } else { bytes.len().min(100) };
+        if rng.random_ratio(1, 4) {
+            bytes.truncate(rng.random_range(0..end))
+        } else {
+            flip(&mut bytes[..end], rng)
+        }
+        return Some((Served::LastBytes(bytes), "protocol"));
+    }
+    if subject(reply) != "read" {
+        let mut rows = reply.rows.clone();
+        mutations::mutate_rows(mutation, &mut rows, &other.rows, rng)?;
+        return (rows != reply.rows).then(|| (Served::Bytes(reply.with_rows(&rows)), subject(reply)));
+    }
+    let (genuine, other): (Items, Items) = (items(&reply.rows), items(&other.rows));
+    let mut changed = genuine.clone();
+    let target = mutations::mutate(mutation, &mut changed, &other, rng)?;
+    for _ in 0..more {
+        mutations::mutate(*MUTATIONS.choose(rng)?, &mut changed, &other, rng);
+    }
+    let rows = frames(&changed, *[3, usize::MAX].choose(rng)?);
+    (changed != genuine).then(|| (Served::Bytes(reply.with_rows(&rows)), target))
+}
+
+/// `TIMECRYPT_MUTATIONS` is the number of replies, and `TIMECRYPT_SEED` picks them.
+#[test]
+fn mutated_replies_give_the_right_answer_or_none() {
+    let (wanted, seed) = (setting("TIMECRYPT_MUTATIONS", 2000), setting("TIMECRYPT_SEED", 0));
+    let ((_twin, probes), mut rng) = (probes::eventful(), StdRng::seed_from_u64(seed));
+    // How many were refused, and how many answered rightly.
+    let (mut total, mut counts) = ([0; 2], BTreeMap::<String, [u64; 2]>::new());
+    while total[0] + total[1] < wanted {
+        // Opening a table checks each signature of its directory, which costs ten reads.
+        let probe = probes.choose_weighted(&mut rng, |probe| if probe.start == Start::Open { 3 } else { 1 }).unwrap();
+        let (at, mutation) = (rng.random_range(0..probe.replies.len()), *MUTATIONS.choose(&mut rng).unwrap());
+        let (reply, remembers) = (&probe.replies[at], probe.start != Start::Blank);
+        let lender = if rng.random_ratio(1, 3) { probes.choose(&mut rng).unwrap() } else { probe };
+        let others = if remembers && rng.random_ratio(3, 4) { &lender.past } else { &lender.replies };
+        let Some(other) = others.iter().filter(|other| subject(other) == subject(reply)).choose(&mut rng) else {
+            continue;
+        };
+        let more = if remembers && rng.random_ratio(1, 4) { rng.random_range(1..=3) } else { 0 };
+        let Some((served, target)) = mutated(mutation, reply, other, more, &mut rng) else { continue };
+
+        let number = total[0] + total[1];
+        let what = format!("seed {seed}, number {number}: {mutation:?} and {more} more of {target} in {}", probe.name);
+        let result = probe.run_with(at, || served, &what);
+        if let Err(error) = &result {
+            let is_apt = match error.kind() {
+                ErrorKind::Unverified => true,
+                ErrorKind::Interrupted | ErrorKind::Local => false,
+                // A record outside a view has no key there, and is refused for that.
+                ErrorKind::NotGranted => !probe.name.starts_with("owner"),
+                // A scan believes a store that says that even one window is over its budget.
+                ErrorKind::Limit => mutation == Mutation::GiveUp || more > 0 || target == "protocol",
+                _ => ["protocol", "catalog"].contains(&target),
+            };
+            assert!(is_apt, "{what}: {:?}: {error}", error.kind());
+        }
+        let outcome = usize::from(result.is_ok());
+        total[outcome] += 1;
+        for key in [format!("by {mutation:?}"), format!("of {target}"), format!("to {}", probe.name)] {
+            counts.entry(key).or_default()[outcome] += 1;
+        }
+        if number % 50 == 0 {
+            probe.check_recovers(&what);
+        }
+    }
+    stalls_and_floods_are_errors(probes.iter().find(|probe| probe.start == Start::Closed).unwrap());
+    probes.iter().for_each(|probe| probe.check_recovers("all"));
+
+    println!("{:26}{:>9}{:>9}", "", "refused", "right");
+    counts.iter().for_each(|(key, [refused, right])| println!("{key:26}{refused:9}{right:9}"));
+    println!("{wanted} mutated replies served: {} refused, {} answered rightly, none wrong", total[0], total[1]);
+    if wanted >= 2000 {
+        let targets = KINDS.iter().chain(&["read_tokens", "catalog", "protocol"]).map(|kind| format!("of {kind}"));
+        for key in targets.chain(MUTATIONS.map(|mutation| format!("by {mutation:?}"))) {
+            let is_refused = counts.get(&key).is_some_and(|[refused, _]| *refused > 0);
+            assert!(is_refused || key == "of end" || key == "of over budget", "no mutation {key} was refused");
+        }
+    }
+}
+
+fn stalls_and_floods_are_errors(probe: &Probe) {
+    for (at, reply) in probe.replies.iter().enumerate() {
+        let (bytes, deadline) = (reply.bytes(), probe.seat.deadline.clone());
+        let stalls = move || {
+            *deadline.lock().unwrap() = Instant::now() + Duration::from_millis(100);
+            Served::Bytes(bytes[..bytes.len() / 2].to_vec())
+        };
+        assert_eq!(kind(probe.run_with(at, stalls, "a stall")), Some(ErrorKind::Interrupted));
+
+        let flood =
+            reply.with_rows(&vec![reply.rows[0].clone(); if subject(reply) == "catalog" { 100_001 } else { 2000 }]);
+        // Of a reply that names new tokens, the rest is passed over and asked for again.
+        let is_used = probe.replies.get(at + 1).is_none_or(|next| subject(next) != "read_tokens");
+        assert_eq!(
+            kind(probe.run_with(at, || Served::Bytes(flood), "a flood")),
+            is_used.then_some(ErrorKind::Unverified)
+        );
+        probe.check_recovers("a stall and a flood");
+    }
+
+    let (at, reply) = (probe.replies.len() - 1, probe.replies.last().unwrap());
+    let huge = reply.with_rows(&[vec![vec![0; 160 << 20]]]);
+    let error = probe.run_with(at, || Served::Bytes(huge), "a huge row").unwrap_err();
+    assert!(error.to_string().contains("larger than any"), "{error}");
+
+    let singly = reply.with_rows(&frames(&items(&reply.rows), 1));
+    probe.run_with(at, || Served::Bytes(singly), "one item in each frame").unwrap();
 }
