@@ -3,7 +3,7 @@
 
 export PG_CONFIG FILE ARGS
 
-.PHONY: build setup demo test lint bench install up down env clean
+.PHONY: build setup demo test fuzz lint bench install up down env clean
 
 build: setup
 	@scripts/build.sh
@@ -17,6 +17,9 @@ demo: up
 test: setup
 	@scripts/build.sh tests
 	@scripts/test.sh
+
+fuzz:
+	@scripts/fuzz.sh $(ARGS)
 
 lint:
 	@scripts/setup.sh lint

@@ -8,6 +8,7 @@ cd "$ROOT"
 
 shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
 cargo fmt --all --check
+rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
 cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --release --quiet "${WORKSPACE[@]}" --lib --no-deps

@@ -28,7 +28,7 @@ pub struct Listing {
     pub id: Hash,
 }
 
-fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
+pub(crate) fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
     hash(Label::TABLE_ID, &[&owner.0, name.as_bytes(), salt])
 }
 

@@ -50,6 +50,8 @@ mod crypto;
 mod data;
 mod derived;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod home;
 mod life;
 pub mod limits;

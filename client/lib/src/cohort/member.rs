@@ -47,7 +47,7 @@ pub struct Membership {
 
 /// The buckets before `until` have been sealed, and `unsent` may not have reached the store.
 #[derive(Default)]
-struct Progress {
+pub struct Progress {
     until: i64,
     unsent: Vec<(i64, Vec<u8>)>,
 }
@@ -63,7 +63,7 @@ impl Progress {
         out
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes);
         Some(Self {
             until: reader.signed().ok()?,
@@ -87,7 +87,7 @@ impl Membership {
         out
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let value = |r: &mut Reader<'_>| {
             Ok((r.flag()?, r.text()?.to_owned())).map(|(is_null, text)| if is_null { Value::Null } else { text.into() })
         };

@@ -95,7 +95,7 @@ impl Identity {
         Self::from_keys(PKey::generate_ed25519()?, PKey::generate_x25519()?)
     }
 
-    fn from_keys(signing: PKey<Private>, exchange: PKey<Private>) -> Result<Self> {
+    pub(crate) fn from_keys(signing: PKey<Private>, exchange: PKey<Private>) -> Result<Self> {
         let public = [signing.raw_public_key()?, exchange.raw_public_key()?].concat().try_into().ok();
         let public = public.filter(|_| signing.id() == Id::ED25519 && exchange.id() == Id::X25519);
         let public = public.ok_or_else(|| Error::new(ErrorKind::Local, "it holds other kinds of key"))?;

@@ -69,7 +69,7 @@ fn encode<K: AsRef<[u8]>>(changes: impl ExactSizeIterator<Item = (K, K)>, out: &
     out.extend(&hash(Label::CHECKSUM, &[&update])[..8]);
 }
 
-fn decode<'a>(reader: &mut Reader<'a>) -> codec::Result<Vec<(&'a [u8], &'a [u8])>> {
+pub fn decode<'a>(reader: &mut Reader<'a>) -> codec::Result<Vec<(&'a [u8], &'a [u8])>> {
     let update = reader.bytes()?;
     codec::require(reader.take(8)? == &hash(Label::CHECKSUM, &[update])[..8], "checksum")?;
     Reader::new(update).list(|reader| Ok((reader.bytes()?, reader.bytes()?)))

@@ -22,7 +22,7 @@ impl Sighting {
         Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))] }
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes);
         Some(Self { hash: reader.array().ok()?, counters: reader.list(|r| Ok((r.number()?, r.number()?))).ok()? })
     }

@@ -43,7 +43,7 @@ impl Group {
         out
     }
 
-    fn verified(bytes: &[u8], owner: PublicKey) -> Option<Self> {
+    pub(crate) fn verified(bytes: &[u8], owner: PublicKey) -> Option<Self> {
         let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_BYTES>()?;
         let read = |r: &mut Reader<'_>| {
             Ok(Self {

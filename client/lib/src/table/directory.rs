@@ -132,7 +132,7 @@ impl Directory {
     }
 
     /// Takes in a fact of the next entry.
-    pub(super) fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
+    pub fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
         if let Fact::Definition(bytes) = fact {
             let mut reader = Reader::new(bytes);
             let definition = Definition::read(&mut reader)?;

@@ -1,0 +1,323 @@
+//! Every decoder as a function of bytes, for `fuzz/` and the test vectors. Not part of the API.
+//!
+//! Each says whether it accepts its input, then uses the value as a reader would. It panics only on
+//! a bug, such as a value that has a second encoding. Where a signature or a seal comes first, the
+//! input is what lies inside: a writer may be hostile too.
+
+#[cfg(test)]
+mod vectors;
+
+use crate::crypto::identity::Identity;
+use crate::crypto::keys::{Purpose, StreamKeys};
+use crate::crypto::merkle;
+use crate::crypto::prf::{Label, hash};
+use crate::data::extremes::Extremes;
+use crate::data::moments::{Moments, Precision};
+use crate::home::{keyed_log, seen::Sighting};
+use crate::seal::cipher::{Scratch, StreamCipher};
+use crate::seal::{chunk, extremes};
+use crate::table::definition::Definition;
+use crate::table::directory::Directory;
+use crate::table::log::{HeadVerifier, decode_leaves};
+use crate::table::stream::TagColumns;
+use crate::*;
+use openssl::pkey::{Id, PKey};
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+use timecrypt_core::codec::{self, Reader};
+use timecrypt_core::coverage::Coverage;
+use timecrypt_core::digest;
+use timecrypt_core::fact::{Entry, Fact};
+use timecrypt_core::field::Element;
+use timecrypt_core::head::{Head, SignedHead};
+use timecrypt_core::ids::{ChainId, Nonce, Window};
+use timecrypt_core::link::{Link, Node};
+use timecrypt_core::record::{Row, Summary};
+use timecrypt_core::reply::Item;
+use timecrypt_core::request::Request;
+use timecrypt_core::sum::Sum;
+
+/// `None` if it refuses the bytes.
+pub type Decoder = fn(&[u8]) -> Option<()>;
+
+const DECODERS: &[(&str, Decoder)] = &[
+    ("link", |bytes| same(&Link::decode(bytes).ok()?.encode(), bytes)),
+    ("digest", sums),
+    ("digest-text", |bytes| sums(&digest::from_text(bytes).ok()?)),
+    ("sealed-digest", sealed_digest),
+    ("lanes", lanes),
+    ("chunk", points),
+    ("sealed-chunk", |bytes| {
+        cipher().open_chunk(field().id, &link(2), bytes, &mut Scratch::new().ok()?).ok().map(drop)
+    }),
+    ("extremes", sealed_extremes),
+    ("summary", |bytes| series(bytes, Summary::read, Summary::write)),
+    ("piece", |bytes| series(bytes, Row::read, Row::write)),
+    ("reply", |bytes| series(bytes, Item::read, Item::write)),
+    ("request", request),
+    ("head", head),
+    ("signed-head", signed_head),
+    ("leaves", |bytes| Some(merkle::Tree::new(decode_leaves(bytes).ok()?).root()).map(drop)),
+    ("entry", |bytes| empty_directory().apply(bytes).ok()),
+    ("facts", facts),
+    ("definition", definition),
+    ("tags", |bytes| whole(bytes, |reader| Stream::read_tags(reader, &TagColumns::of(&DEFINITION))).map(drop)),
+    ("keys", keys),
+    ("group", |bytes| Group::verified(&signed(Label::GROUP, bytes), OWNER.public_key()).map(drop)),
+    ("home-log", home_log),
+    ("identity", |bytes| Identity::from_file(text(bytes)?, &mut || Err(Error::usage("no passphrase"))).ok().map(drop)),
+    ("public-key", printed::<PublicKey>),
+    ("checkpoint", printed::<Checkpoint>),
+    ("policy", |bytes| text(bytes)?.parse::<Policy>().ok().map(drop)),
+    ("cohort", |bytes| text(bytes)?.parse::<Cohort>().ok().map(drop)),
+    ("retention", retention),
+    ("declaration", declarations),
+    ("buckets", |bytes| Some(text(bytes)?.parse::<Buckets>().ok()?.start(NOW)).map(drop)),
+    ("time", |bytes| Some(text(bytes)?.parse::<Timestamp>().ok()?.to_string()).map(drop)),
+    ("address", |bytes| Some(StoreAddress::parse_with(text(bytes)?, |_| None).ok()?.to_string()).map(drop)),
+];
+
+/// The decoder of this name.
+pub fn decoder(name: &str) -> Option<Decoder> {
+    DECODERS.iter().find(|(known, _)| *known == name).map(|&(_, decoder)| decoder)
+}
+
+const NOW: Timestamp = Timestamp(1_700_000_000_000_000);
+
+/// Its Ed25519 secret is 32 ones, and its X25519 secret 32 times 0x40.
+static OWNER: LazyLock<Arc<Identity>> = LazyLock::new(|| {
+    let key = |byte, id| PKey::private_key_from_raw_bytes(&[byte; 32], id).unwrap();
+    Arc::new(Identity::from_keys(key(1, Id::ED25519), key(0x40, Id::X25519)).unwrap())
+});
+
+static DEFINITION: LazyLock<Definition> = LazyLock::new(|| {
+    let fields =
+        [("n", Kind::BigInt), ("x", Kind::Float8), ("d", Kind::Numeric)].map(|(n, kind)| Column::field(n, kind));
+    let spec = TableSpec::new("t", [&[Column::time("time"), Column::tag("host", Kind::Text)][..], &fields].concat());
+    let statistics = Declaration::parse_list("histogram(x, edges 1 2); trend(x); filter(n > 0)").unwrap();
+    Definition::new(&statistics.into_iter().fold(spec, TableSpec::statistic)).unwrap()
+});
+
+/// That of the stream with the tag `host=a`, in a table with one entry.
+static DIRECTORY: LazyLock<(Directory, StreamId)> = LazyLock::new(|| {
+    let mut directory = empty_directory();
+    let stream = directory.keys.stream_id(TAGS).unwrap();
+    directory.apply(&first_entry()).unwrap();
+    (directory, stream)
+});
+
+const TAGS: &[u8] = b"\x01\x01\x01a";
+
+fn empty_directory() -> Directory {
+    Directory::new(crate::client::table_id(OWNER.public_key(), "t", &[3; 32]), OWNER.public_key(), OWNER.clone())
+        .unwrap()
+}
+
+fn signed(label: Label, message: &[u8]) -> Vec<u8> {
+    [message, &OWNER.sign(label, message).unwrap()].concat()
+}
+
+fn written(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = Vec::new();
+    write(&mut out);
+    out
+}
+
+fn first_entry() -> Vec<u8> {
+    let (directory, salt) = (empty_directory(), [4; 16]);
+    let key = directory.keys.tags_key(0, &salt).unwrap();
+    let tags =
+        crate::crypto::aead::Aead::new().unwrap().seal_padded(&key, &directory.table, &mut TAGS.to_vec()).unwrap();
+    let ids = vec![directory.keys.stream_id(TAGS).unwrap()];
+    let facts = [Fact::Definition(written(|out| DEFINITION.write(out))), Fact::Streams { ids, salt, tags }];
+    signed(Label::ENTRY, &Entry::unsigned(directory.table, 0, NOW.0, &facts))
+}
+
+fn field() -> &'static crate::table::definition::Slot {
+    DEFINITION.slot("n").unwrap()
+}
+
+fn cipher() -> StreamCipher {
+    StreamCipher::new(DIRECTORY.0.stream_keys(DIRECTORY.1, 0).unwrap())
+}
+
+fn node(seq: u64) -> Node {
+    Node { chain: ChainId(5), seq, window: Window(472_220 + seq as i64), nonce: Nonce([6; 12]) }
+}
+
+fn link(seq: u64) -> Link {
+    cipher().keys.link(node(seq - 1), node(seq), false)
+}
+
+fn same(encoded: &[u8], bytes: &[u8]) -> Option<()> {
+    assert_eq!(encoded, bytes, "a value has two encodings");
+    Some(())
+}
+
+fn text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok()
+}
+
+fn whole<'a, T>(bytes: &'a [u8], read: impl FnOnce(&mut Reader<'a>) -> codec::Result<T>) -> Option<T> {
+    let mut reader = Reader::new(bytes);
+    read(&mut reader).ok().filter(|_| reader.finish().is_ok())
+}
+
+/// A version, and any number of values.
+fn series<'a, T>(
+    bytes: &'a [u8],
+    read: fn(&mut Reader<'a>) -> codec::Result<T>,
+    write: fn(&T, &mut Vec<u8>),
+) -> Option<()> {
+    let (mut reader, mut out) = (Reader::versioned(bytes).ok()?, codec::versioned());
+    while !reader.rest().is_empty() {
+        write(&read(&mut reader).ok()?, &mut out);
+    }
+    same(&out, bytes)
+}
+
+/// Text that is read must print as text that reads the same.
+fn printed<T: FromStr + Display + Debug + PartialEq>(bytes: &[u8]) -> Option<()> {
+    let value: T = text(bytes)?.parse().ok()?;
+    assert_eq!(value.to_string().parse().ok(), Some(value));
+    Some(())
+}
+
+fn sums(bytes: &[u8]) -> Option<()> {
+    let mut sum = Sum::default();
+    sum.add(bytes).ok()?;
+    let once = sum.encode().unwrap();
+    sum.add(&once).unwrap();
+    assert_eq!(digest::groups(&sum.encode().unwrap()).unwrap().len(), digest::groups(bytes).unwrap().len());
+    Some(())
+}
+
+fn finish(moments: &Moments, kind: Kind) {
+    moments.clone().merge(moments.clone(), kind);
+    let _ = (moments.has_sum(), moments.has_variance(), moments.sum(kind), moments.average(kind));
+    let _ = moments.variance(kind, true, true);
+}
+
+/// Of the field `n`, whose record at each position holds that number.
+fn sealed_digest(bytes: &[u8]) -> Option<()> {
+    let group = digest::groups(bytes).ok()?[0];
+    let moments = cipher().open_digest(field(), &group, true).ok()?;
+    let sum: u64 = group.runs().flat_map(|(run, _)| run.first.node.seq..=run.last.seq).sum();
+    assert_eq!(moments.sum, sum.into(), "a forged digest verifies");
+    Some(())
+}
+
+/// The index of a column with digests, and then its opened lanes.
+fn lanes(bytes: &[u8]) -> Option<()> {
+    let (mut reader, slots) = (Reader::new(bytes), DEFINITION.summed());
+    let (slot, mut parts) = (slots.get(usize::from(reader.byte().ok()?))?, [(); 2].map(|()| Default::default()));
+    for (part, count) in parts.iter_mut().zip(slot.shape()) {
+        *part = (0..count).map(|_| reader.array().ok().map(Element::from_bytes)).collect::<Option<_>>()?;
+    }
+    let moments = slot.decode(1, &parts).ok()?;
+    if slot.column.kind.is_number() && slot.is_like_field() && moments.count > 0 {
+        finish(&moments, slot.column.kind);
+    }
+    reader.finish().ok()
+}
+
+/// The number of a kind, and then a plaintext.
+fn of_kind(bytes: &[u8]) -> Option<(Kind, &[u8])> {
+    bytes.split_first().and_then(|(&kind, plain)| Some((Kind::ALL.get(usize::from(kind))?.0, plain)))
+}
+
+fn points(bytes: &[u8]) -> Option<()> {
+    let (kind, plain) = of_kind(bytes)?;
+    let series = chunk::decode(kind, plain).ok()?;
+    // A few bytes can stand for 65,536 rows, and the first show as much.
+    let rows = 0..series.len().min(64);
+    rows.clone().for_each(|row| drop(series.get(row).to_string()));
+    if kind.is_number() {
+        drop(Extremes::of(&[0; 64], &series, rows.clone()));
+        let all = [Precision::Fixed, Precision::Exact].map(|precision| Moments::of(&series, rows.clone(), precision));
+        all.iter().filter(|moments| moments.count > 0).for_each(|moments| finish(moments, kind));
+    }
+    Some(())
+}
+
+fn sealed_extremes(bytes: &[u8]) -> Option<()> {
+    let (kind, plain) = of_kind(bytes).filter(|(kind, _)| kind.is_number() || *kind == Kind::Time)?;
+    let mut extremes = extremes::decode(kind, plain).ok()?;
+    let other = extremes.clone().map(|e| Extremes { min: e.max, max: e.min, first: e.last, last: e.first });
+    Extremes::merge(&mut extremes, other);
+    extremes.inspect(|extremes| drop(format!("{} {}", extremes.min, extremes.first.0)));
+    Some(())
+}
+
+fn request(bytes: &[u8]) -> Option<()> {
+    let (directory, request) = Request::decode(bytes).ok()?;
+    for (stretch, _) in request.plan.stretches(Window::ALL) {
+        assert!(request.plan.cell(stretch.start).is_none_or(|cell| cell.contains(&stretch.start)));
+    }
+    same(&request.encode(directory), bytes)
+}
+
+fn head(bytes: &[u8]) -> Option<()> {
+    let mut head = Head::decode(bytes).ok()?;
+    assert!(head.dead_in(&head).is_empty());
+    assert_eq!(head.dead_in(&Head::empty(head.stream)).len(), head.spans.len());
+    assert!(head.spans.iter().all(|span| !Coverage::new(*span, Window::ALL).missing().is_empty()));
+    head.normalize();
+    same(&head.encode(), bytes)
+}
+
+fn signed_head(bytes: &[u8]) -> Option<()> {
+    same(&SignedHead::decode(bytes).ok()?.encode(), bytes);
+    HeadVerifier::default().verify(bytes, DIRECTORY.1, (&DIRECTORY.0, 1), None).ok().map(drop)
+}
+
+/// Those of a second entry, by the owner.
+fn facts(bytes: &[u8]) -> Option<()> {
+    let mut directory = DIRECTORY.0.clone();
+    let entry = [&Entry::unsigned(directory.tip(), 0, 0, &[])[..], bytes, &[0; 64]].concat();
+    let facts: Vec<Fact> = Entry::decode(&entry).ok()?.facts().collect::<codec::Result<_>>().ok()?;
+    same(&Entry::unsigned(directory.tip(), 0, 0, &facts), &entry[..entry.len() - 64]);
+    facts.iter().try_for_each(|fact| directory.take(fact, 0)).ok()
+}
+
+fn definition(bytes: &[u8]) -> Option<()> {
+    let definition = whole(bytes, Definition::read)?;
+    let _ = (definition.width(), definition.summed(), definition.decayed(), definition.aged(NOW));
+    let again = written(|out| definition.write(out));
+    same(&written(|out| whole(&again, Definition::read).unwrap().write(out)), &again)
+}
+
+fn keys(bytes: &[u8]) -> Option<()> {
+    let mut keys = whole(bytes, StreamKeys::read)?;
+    keys.join(keys.clone());
+    if let Ok(mut tree) = keys.tree(field().id, Purpose::Totals) {
+        let _ = tree.range(&(node(1).window..node(9).window));
+        [node(2).window, Window::ALL.start].into_iter().for_each(|window| drop(tree.leaf(window)));
+    }
+    Some(())
+}
+
+/// One update, which gets its length and checksum here. Its values are read as those of each file.
+fn home_log(bytes: &[u8]) -> Option<()> {
+    let _ = keyed_log::decode(&mut Reader::new(bytes));
+    let mut file = written(|out| codec::Writer::put_bytes(out, bytes));
+    file.extend(&hash(Label::CHECKSUM, &[bytes])[..8]);
+    for (_, value) in keyed_log::decode(&mut Reader::new(&file)).ok()? {
+        let _ = (Sighting::decode(value).map(|seen| seen.version()), Membership::decode(value));
+        let _ = (crate::cohort::member::Progress::decode(value), Reader::new(value).list::<_, Vec<_>>(Node::read));
+    }
+    Some(())
+}
+
+fn retention(bytes: &[u8]) -> Option<()> {
+    let _ = Definition { retention: text(bytes)?.parse().ok(), ..DEFINITION.clone() }.aged(NOW);
+    printed::<Retention>(bytes)
+}
+
+/// A definition that takes them must be one that its readers can read.
+fn declarations(bytes: &[u8]) -> Option<()> {
+    let definition = DEFINITION.with_statistics(&Declaration::parse_list(text(bytes)?).ok()?).ok()?;
+    let bytes = written(|out| definition.write(out));
+    same(&written(|out| whole(&bytes, Definition::read).unwrap().write(out)), &bytes)
+}
