@@ -202,7 +202,7 @@ fn finish(moments: &Moments, kind: Kind) {
 /// Of the field `n`, whose record at each position holds that number.
 fn sealed_digest(bytes: &[u8]) -> Option<()> {
     let group = digest::groups(bytes).ok()?[0];
-    let moments = cipher().open_digest(field(), &group, true).ok()?;
+    let moments = cipher().open_digest(field(), &group, &Head::empty(DIRECTORY.1), true).ok()?;
     let sum: u64 = group.runs().flat_map(|(run, _)| run.first.node.seq..=run.last.seq).sum();
     assert_eq!(moments.sum, sum.into(), "a forged digest verifies");
     Some(())
