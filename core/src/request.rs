@@ -215,7 +215,11 @@ impl Request {
             let columns: Vec<ColumnId> = reader.list(|reader| reader.number().map(ColumnId))?;
             require(columns.is_sorted_by(|a, b| a < b), "order of columns").map(|()| columns)
         };
-        let option = |reader: &mut Reader<'_>| if reader.rest().is_empty() { Ok(0) } else { reader.number::<u32>() };
+        // Options at the end are left out if they are 0.
+        let option = |reader: &mut Reader<'_>, most: u32| match reader.rest() {
+            [] => Ok(0),
+            rest => reader.number().and_then(|n| require(n <= most && rest != [0], "option").map(|()| n)),
+        };
         let (directory, request) = Reader::whole(bytes, |reader| {
             Ok((
                 reader.unsigned()?,
@@ -227,9 +231,9 @@ impl Request {
                     extremes: columns(reader)?,
                     chunks: columns(reader)?,
                     budget: reader.unsigned()?,
-                    digests_since: Some(option(reader)?).filter(|&schema| schema > 0),
-                    points_before: option(reader)?,
-                    takes_summaries: option(reader)? > 0,
+                    digests_since: Some(option(reader, u32::MAX)?).filter(|&schema| schema > 0),
+                    points_before: option(reader, u32::MAX)?,
+                    takes_summaries: option(reader, 1)? > 0,
                 },
             ))
         })?;
