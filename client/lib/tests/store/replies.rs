@@ -89,17 +89,21 @@ fn mutated_replies_give_the_right_answer_or_none() {
     // How many were refused, and how many answered rightly.
     let (mut total, mut counts) = ([0; 2], BTreeMap::<String, [u64; 2]>::new());
     while total[0] + total[1] < wanted {
-        // Opening a table checks each signature of its directory, which costs ten reads.
-        let probe = probes.choose_weighted(&mut rng, |probe| if probe.start == Start::Open { 3 } else { 1 }).unwrap();
-        let (at, mutation) = (rng.random_range(0..probe.replies.len()), *MUTATIONS.choose(&mut rng).unwrap());
+        // Opening a table checks each signature of its directory, which costs many reads.
+        let probe = probes.choose_weighted(&mut rng, |probe| if probe.start == Start::Open { 2 } else { 1 }).unwrap();
+        let at = rng.random_range(0..probe.replies.len());
         let (reply, remembers) = (&probe.replies[at], probe.start != Start::Blank);
         let lender = if rng.random_ratio(1, 3) { probes.choose(&mut rng).unwrap() } else { probe };
         let others = if remembers && rng.random_ratio(3, 4) { &lender.past } else { &lender.replies };
-        let Some(other) = others.iter().filter(|other| subject(other) == subject(reply)).choose(&mut rng) else {
-            continue;
-        };
+        let other = others.iter().filter(|other| subject(other) == subject(reply)).choose(&mut rng).unwrap_or(reply);
         let more = if remembers && rng.random_ratio(1, 4) { rng.random_range(1..=3) } else { 0 };
-        let Some((served, target)) = mutated(mutation, reply, other, more, &mut rng) else { continue };
+        // Several tries, or mutations that suit few items would be rare.
+        let (mutation, (served, target)) = loop {
+            let mutation = *MUTATIONS.choose(&mut rng).unwrap();
+            if let Some(changed) = (0..4).find_map(|_| mutated(mutation, reply, other, more, &mut rng)) {
+                break (mutation, changed);
+            }
+        };
 
         let number = total[0] + total[1];
         let what = format!("seed {seed}, number {number}: {mutation:?} and {more} more of {target} in {}", probe.name);
