@@ -245,7 +245,7 @@ fn files_and_texts(lines: &mut Lines) {
     let declarations =
         r#"histogram("n", log 1 1e3 4); histogram(d, linear -1 1 2); filter(x, d <= 1.5 and n != 2); trend(d)"#;
     lines.both("declaration", ("", declarations), ("edges out of order", "histogram(x, edges 2 1)"));
-    lines.both("buckets", ("", "15 minutes"), ("empty", "0s"));
+    lines.both("buckets", ("", "15m"), ("empty", "0s"));
     lines.both("time", ("", "2024-03-01T00:00:00.5+01:00"), ("no such day", "2023-02-29T00:00:00Z"));
     lines.both("address", ("", "postgresql://u:p%40@[::1]:5,h/d?sslmode=require"), ("an open quote", "host='h"));
     lines.add("valid", "address", "", br"host=h port=5 user='a b'");
