@@ -252,7 +252,7 @@ pub fn mutate(mutation: Mutation, items: &mut Items, other: &Items, rng: &mut St
                 items[a] = other.iter().filter(is_its).find(is_head)?.clone();
             }
             items.retain(|item| !is_its(&item) || is_head(&item));
-            let end = items.len() - 1;
+            let end = items.len().saturating_sub(1);
             items.splice(end..end, other.iter().filter(|item| is_its(item) && !is_head(item)).cloned());
         }
         GoBack => *items = other.clone(),
