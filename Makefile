@@ -3,7 +3,7 @@
 
 export PG_CONFIG FILE ARGS
 
-.PHONY: build setup demo test soak lint bench install up down env clean
+.PHONY: build setup demo test soak fuzz lint bench install up down env clean
 
 build: setup
 	@scripts/build.sh
@@ -22,6 +22,9 @@ test:
 soak: setup
 	@scripts/build.sh tests
 	@scripts/soak.sh
+
+fuzz:
+	@scripts/fuzz.sh $(ARGS)
 
 lint:
 	@scripts/setup.sh lint

@@ -16,6 +16,7 @@ for extension in . client/fdw; do
   rm "$CACHE/pgspot-$$.sql"
 done
 cargo fmt --all --check
+rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
 cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --release --quiet "${WORKSPACE[@]}" --lib --no-deps
