@@ -14,18 +14,18 @@ $$;
 CREATE TEMP VIEW nodes AS
 SELECT level, count(*), bool_and(hash = pg_temp.tree_hash(ARRAY(
            SELECT byte(kind) || body FROM timecrypt.read_history(id('h'))
-           WHERE kind < 2 AND position >> level = index ORDER BY position)))
+           WHERE kind < 2 AND place >> level = index ORDER BY place)))
 FROM tc_h.tree GROUP BY 1 ORDER BY 1;
 
 -- Events wait without a position, and entries go before batches.
 SELECT timecrypt.extend_history(id('h'));
 SELECT append('h', 1, 1, 1, 30);
 SELECT timecrypt.append_entries(id('h'), 0, '{first,second}');
-SELECT position, kind, length(body) FROM timecrypt.read_history(id('h'));
+SELECT place, kind, length(body) FROM timecrypt.read_history(id('h'));
 SELECT timecrypt.extend_history(id('h')), timecrypt.extend_history(id('h'));
 SELECT append('h', 2, 1, 1, 2);
-SELECT position, kind, length(body) FROM timecrypt.read_history(id('h'));
-SELECT position, kind, encode(body, 'escape') FROM timecrypt.read_history(id('h'), 1);
+SELECT place, kind, length(body) FROM timecrypt.read_history(id('h'));
+SELECT place, kind, encode(body, 'escape') FROM timecrypt.read_history(id('h'), 1);
 
 -- Every whole subtree has its node, however the history grew.
 SELECT timecrypt.extend_history(id('h'))
