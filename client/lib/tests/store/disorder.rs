@@ -38,9 +38,13 @@ fn a_newest_first_backfill_of_2000_days() {
 
 #[test]
 fn one_row_from_each_of_5000_processes_without_a_journal() {
+    // They share a connection, since making one costs more than the write.
+    let connected = std::cell::OnceCell::new();
     compare_with_order((0..5000).map(|n| rows("a", [2 * n])).collect(), |twin, spool| {
         let owner = &twin.store.owner;
-        let client = Client::new(Home::open(owner.home()).unwrap().with_private_journal(), owner.address());
+        let client = connected
+            .get_or_init(|| owner.client())
+            .with_home(Home::open(owner.home()).unwrap().with_private_journal());
         client.table("t").unwrap().write(spool).unwrap();
     });
 }
