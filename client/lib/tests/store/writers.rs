@@ -127,7 +127,7 @@ fn a_hidden_revocation_lasts_only_until_the_certificate_expires() {
 
 #[test]
 fn a_live_writer_keeps_its_rows_while_its_certificate_has_expired() {
-    let mut twin = Twin::with_hours(&["a"], 0..1);
+    let twin = Twin::with_hours(&["a"], 0..1);
     let device = twin.guest(Access::Append);
     twin.table.add_writer(device.key, &hosts(&["a"]), Duration::from_secs(2)).unwrap();
     let (table, expires) = (device.table(), twin.table.writers().unwrap()[0].expires);
