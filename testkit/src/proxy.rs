@@ -1,5 +1,5 @@
-//! A proxy on loopback between clients and a test server. It can stall, cut, lose a commit and
-//! change replies. It reads PostgreSQL's protocol, so clients must not use TLS.
+//! A proxy on loopback between clients and a test server. It can stall, cut and lose a commit.
+//! It reads PostgreSQL's protocol, so clients must not use TLS.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -16,8 +16,6 @@ pub enum Loss {
     Acknowledgement,
 }
 
-type Rewrite = Box<dyn FnMut(Vec<Vec<u8>>) -> Vec<Vec<u8>> + Send>;
-
 #[derive(Default)]
 struct State {
     is_stalled: bool,
@@ -25,7 +23,6 @@ struct State {
     is_closed: bool,
     /// The loss that awaits the next commit, and whether the proxy is down after it.
     loss: Option<(Loss, bool)>,
-    rewrite: Option<Rewrite>,
     statements: u64,
     sockets: Vec<TcpStream>,
 }
@@ -85,25 +82,14 @@ impl Shared {
     }
 
     fn pass_replies(&self, server: &TcpStream, client: &mut TcpStream) -> io::Result<()> {
-        let (mut server, mut values) = (BufReader::new(server), Vec::new());
+        let mut server = BufReader::new(server);
         loop {
             let (kind, body) = read_message(&mut server, true)?;
             let mut state = self.flowing();
             if kind == b'C' && body == b"COMMIT\0" {
                 state.lose(Loss::Acknowledgement)?;
             }
-            if let Some(rewrite) = &mut state.rewrite {
-                if kind == b'D' && body.starts_with(&[0, 1]) && body.len() > 6 {
-                    values.push(body[6..].to_vec());
-                    continue;
-                } else if !values.is_empty() {
-                    values = rewrite(values);
-                }
-            }
             drop(state);
-            for value in values.drain(..) {
-                write_message(client, b'D', &[&[0, 1][..], &(value.len() as u32).to_be_bytes(), &value].concat())?;
-            }
             write_message(client, kind, &body)?;
         }
     }
@@ -192,11 +178,6 @@ impl Proxy {
     /// Whether a commit is still to be lost.
     pub fn awaits_commit(&self) -> bool {
         self.shared.state.lock().unwrap().loss.is_some()
-    }
-
-    /// Passes the values of each result of one column through `rewrite`.
-    pub fn rewrite_results(&self, rewrite: impl FnMut(Vec<Vec<u8>>) -> Vec<Vec<u8>> + Send + 'static) {
-        self.change(|state| state.rewrite = Some(Box::new(rewrite)));
     }
 
     /// How many statements clients have sent.

@@ -86,7 +86,7 @@ pub fn audit(user: &User) {
 
 /// Past the harness, which would hide it.
 pub fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 /// What a table should hold, on a server that no test disturbs.

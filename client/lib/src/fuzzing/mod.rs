@@ -58,7 +58,7 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("request", request),
     ("head", head),
     ("signed-head", signed_head),
-    ("leaves", |bytes| Some(merkle::Tree::new(decode_leaves(bytes).ok()?).root()).map(drop)),
+    ("leaves", |bytes| decode_leaves(bytes).ok().map(|leaves| merkle::Tree::new(leaves).root()).map(drop)),
     ("entry", |bytes| empty_directory().apply(bytes).ok()),
     ("facts", facts),
     ("definition", definition),
@@ -73,9 +73,9 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("cohort", |bytes| text(bytes)?.parse::<Cohort>().ok().map(drop)),
     ("retention", retention),
     ("declaration", declarations),
-    ("buckets", |bytes| Some(text(bytes)?.parse::<Buckets>().ok()?.start(NOW)).map(drop)),
-    ("time", |bytes| Some(text(bytes)?.parse::<Timestamp>().ok()?.to_string()).map(drop)),
-    ("address", |bytes| Some(StoreAddress::parse_with(text(bytes)?, |_| None).ok()?.to_string()).map(drop)),
+    ("buckets", |bytes| text(bytes)?.parse::<Buckets>().ok().map(|buckets| buckets.start(NOW)).map(drop)),
+    ("time", |bytes| text(bytes)?.parse::<Timestamp>().ok().map(|time| time.to_string()).map(drop)),
+    ("address", |bytes| StoreAddress::parse_with(text(bytes)?, |_| None).ok().map(|to| to.to_string()).map(drop)),
 ];
 
 /// The decoder of this name.

@@ -100,7 +100,7 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
     fn frame(&mut self, bytes: &[u8]) -> Result<()> {
         let mut reader = Reader::versioned(bytes)?;
         self.outcome.counts.bytes += bytes.len() as u64;
-        // Every item has a bounded number of times that it can come, so a reply cannot go on for ever.
+        // Every item has a bounded number of times that it can come, so a reply that counts cannot go on for ever.
         verify(!reader.rest().is_empty(), "A reply has an empty frame.")?;
         while !reader.rest().is_empty() {
             self.item(Item::read(&mut reader)?)?;

@@ -56,7 +56,7 @@ impl Client {
     /// What this home remembers a table's states under. Each reset starts afresh, and so does each
     /// replica that the user has asked for as one, since that may rightly lag behind.
     pub(crate) fn memory_of(&self, table: &Hash, reset: u32) -> Hash {
-        let replica = self.address().wants_replica().then(|| self.store_name()).unwrap_or_default();
+        let replica = if self.address().wants_replica() { self.store_name() } else { String::new() };
         let mut scope = hash(Label::CHECKSUM, &[&reset.to_le_bytes(), replica.as_bytes()]);
         scope[..SHARED_BYTES].copy_from_slice(&table[..SHARED_BYTES]);
         scope

@@ -74,7 +74,8 @@ fn every_kind_of_honest_history_is_sound() {
     let second = twin.checkpoint();
 
     let replace = WriteOptions::new().existing(Existing::Replace);
-    let steps: [&dyn Fn(&mut Twin) -> Result<()>; 14] = [
+    type Step<'a> = &'a dyn Fn(&mut Twin) -> Result<()>;
+    let steps: [Step<'_>; 14] = [
         &|twin| twin.table.write_with(&mut twin.spool(&rows("a", [4900, 4901])), &WriteOptions::new().tail()).map(drop),
         &|twin| device.table().write(&mut twin.spool(&rows("a", [61, 2000, 5000]))).map(drop),
         &|twin| twin.table.compact(Due::All).map(drop),

@@ -28,7 +28,7 @@ fn an_answer_is_as_old_as_its_oldest_head_until_a_heartbeat() {
         twin.table.set_heartbeat(heartbeat).and_then(|()| twin.table.maintain()).unwrap();
         assert_eq!((twin.table.heartbeat(), outcomes("a", 4)), (heartbeat, expected));
     }
-    assert_eq!(kind(twin.table.set_heartbeat(Some(HOUR * 0))), Some(ErrorKind::Usage));
+    assert_eq!(kind(twin.table.set_heartbeat(Some(Duration::ZERO))), Some(ErrorKind::Usage));
     assert_eq!(twin.store_says("SELECT string_agg(version::text, ' ' ORDER BY version) FROM $.heads"), "2 3");
     assert_eq!(twin.assert_sound(None).changes, []);
 }

@@ -334,8 +334,9 @@ impl History {
             !["up", "note"].contains(&field.as_str()) && ![Slope, Intercept, R2].contains(statistic)
         };
         let is_whole = |(width, _, zone): (&str, &str, &str)| {
-            let divides =
-                |width: Duration| self.rolled.iter().all(|(_, every)| width.as_millis() % every.as_millis() == 0);
+            let divides = |width: Duration| {
+                self.rolled.iter().all(|(_, every)| width.as_millis().is_multiple_of(every.as_millis()))
+            };
             zone == "UTC" && parse_duration(width).is_ok_and(divides) && self.twin.table.window().as_secs() != 7
         };
         let is_plain = question.filtered.is_empty() && question.histograms.is_empty();
