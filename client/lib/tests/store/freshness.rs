@@ -4,6 +4,7 @@ use crate::audits::HOUR;
 use crate::scene::{kind, rows, totals};
 use crate::sharing::*;
 use crate::twin::Twin;
+use std::time::Duration;
 use timecrypt::*;
 
 #[test]
