@@ -274,8 +274,8 @@ fn no_reply_makes_an_auditor_panic() {
          CREATE TABLE $.bad_history AS TABLE $.good_history; CREATE TABLE $.bad_stream AS TABLE $.good_stream;
          GRANT SELECT ON $.bad_history, $.bad_stream TO PUBLIC;
          CREATE OR REPLACE FUNCTION timecrypt.read_history(table_id bytea, only_position bigint DEFAULT NULL)
-         RETURNS TABLE (\"position\" bigint, kind integer, body bytea) LANGUAGE sql
-         AS 'SELECT position, kind, body FROM $.bad_history ORDER BY ordinality';
+         RETURNS TABLE (place bigint, kind integer, body bytea) LANGUAGE sql
+         AS 'SELECT place, kind, body FROM $.bad_history ORDER BY ordinality';
          CREATE OR REPLACE FUNCTION timecrypt.read_stream(table_id bytea, stream uuid)
          RETURNS TABLE (kind integer, seconds bigint, width bigint, link bytea, chunks bytea[], digests bytea[], extremes bytea[])
          LANGUAGE sql AS 'SELECT kind, seconds, width, link, chunks, digests, extremes FROM $.bad_stream ORDER BY ordinality'"
@@ -284,7 +284,7 @@ fn no_reply_makes_an_auditor_panic() {
 
     let numbers = ["NULL", "0", "1", "2", "4", "-1", "2147483647", "9223372036854775807", "-9223372036854775807"];
     let columns = [
-        ("history", &["ordinality", "position", "kind"][..], &["body"][..]),
+        ("history", &["ordinality", "place", "kind"][..], &["body"][..]),
         (
             "stream",
             &["ordinality", "seconds", "width", "kind"],
