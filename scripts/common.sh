@@ -20,7 +20,10 @@ PG_MAJORS=(15 16 17 18)
 PGSPOT_VERSION=0.9.4
 # shellcheck disable=SC2034
 PGSPOT=$CACHE/pgspot-$PGSPOT_VERSION
-export PATH=$PATH:$HOME/.cargo/bin
+# `make env` puts a private PostgreSQL first on PATH, and nothing may be built for that copy.
+PATH=$(tr : '\n' <<<"$PATH" | while read -r folder; do
+  [[ $folder = */prefix/* && -e ${folder%%/prefix/*}/prefix/version ]] || printf %s: "$folder"
+done)$HOME/.cargo/bin
 # A server that inherits these adds a Rust backtrace to the detail of some SQL errors.
 unset RUST_BACKTRACE RUST_LIB_BACKTRACE
 

@@ -10,14 +10,15 @@ shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
 # PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
 # its path in each transaction.
 check_sql() {
-  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$1"
+  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$@"
 }
 for extension in . client/fdw; do
   extension_script "$extension" >"$CACHE/pgspot-$$.sql"
   check_sql "$CACHE/pgspot-$$.sql"
   rm "$CACHE/pgspot-$$.sql"
 done
-find sql/upgrades -name '*.sql' | while read -r script; do check_sql "$script"; done
+# PS002 is CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
+find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 "$script"; done
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.

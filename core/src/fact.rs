@@ -122,6 +122,8 @@ pub enum Fact {
     Keys { holder: u32, recipient: RawKey, sealed: Vec<u8> },
     /// The state so far replaces any later one, unless that has a reset with a higher serial.
     Reset { serial: u32 },
+    /// The owner has dropped its table of the same name that had this salt.
+    Succeeds { salt: Vec<u8> },
 }
 
 fn put_option<T>(out: &mut Vec<u8>, option: Option<T>, put: impl FnOnce(&mut Vec<u8>, T)) {
@@ -227,6 +229,10 @@ impl Fact {
                 out.put_signed(*time);
             }
             Self::Reset { serial } => start(11, Some(serial)),
+            Self::Succeeds { salt } => {
+                start(12, None);
+                out.put_bytes(salt);
+            }
             Self::End { holder } => start(7, Some(holder)),
             Self::Rotation { salt, holders, streams } => {
                 start(8, None);
@@ -265,6 +271,7 @@ impl Fact {
             9 => Self::Token { holder: r.number()?, streams: streams(r)?, hash: r.array()? },
             10 => Self::Keys { holder: r.number()?, recipient: r.array()?, sealed: r.bytes()?.to_vec() },
             11 => Self::Reset { serial: r.number()? },
+            12 => Self::Succeeds { salt: r.bytes()?.to_vec() },
             _ => return Err(FormatError::Invalid("kind of fact")),
         })
     }

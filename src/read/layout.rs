@@ -11,7 +11,7 @@ use timecrypt_core::ids::{ColumnId, StreamId, Window};
 use timecrypt_core::ladder;
 
 const MAX_WANTED: usize = 1 << 24;
-/// TimescaleDB makes the partitions of a continuous aggregate this many times as long as its source's.
+/// A plan for a rollup serves the time of this many partitions of the digests.
 const ROLLUP_PARTITIONS: i64 = 10;
 /// A plan takes memory for each partition, so a wider one is not kept.
 const MOST_KEPT_PARTITIONS: i64 = 16;
@@ -49,7 +49,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn load(table_id: &[u8]) -> Self {
-        let sql = "SELECT schema_name::text, window_seconds, columns FROM timecrypt.catalog WHERE id = $1";
+        let sql = "SELECT schema_name::text, window_seconds, columns FROM timecrypt.catalog \
+                   WHERE id = $1 AND timecrypt._is_ready()";
         let mut layout = None;
         Plan::Kept.for_all_rows(sql, &[Argument::new(table_id)], |row| {
             let columns: Vec<Option<String>> = row.get(2).unwrap_or_default();

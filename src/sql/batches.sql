@@ -9,6 +9,10 @@ DECLARE
     t timecrypt.catalog := timecrypt._table(table_id);
     known bigint;
 BEGIN
+    -- A writer that has been stopped, or whose machine is gone, must not hold its locks for good.
+    IF current_setting('idle_in_transaction_session_timeout') = '0' THEN
+        PERFORM set_config('idle_in_transaction_session_timeout', '60s', true);
+    END IF;
     EXECUTE format('SELECT count(*) FROM %I.heads WHERE stream = ANY ($1)', t.schema_name)
     INTO known USING streams;
     -- A new stream has no head to lock, and goes in the directory.
@@ -34,7 +38,7 @@ BEGIN
     EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
                    'bytea', timecrypt._columns(t, false, '%I bytea'))
     USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
-    IF digests <> '\x01' THEN
+    IF octet_length(digests) > 1 THEN
         EXECUTE timecrypt._marking_dirty(t, format(insertion, t.schema_name, 'digests', 'extremes', timecrypt._columns(t, true, '%I'),
                                                    'bytea[]', timecrypt._columns(t, true, '%I bytea')))
         USING digests, t.window_seconds, string_to_array(timecrypt._columns(t, true, '%2$s'), ',')::bigint[];

@@ -17,7 +17,6 @@ CREATE TABLE timecrypt.catalog (
     summed boolean[] NOT NULL DEFAULT '{true}'
 );
 COMMENT ON TABLE timecrypt.catalog IS 'the encrypted tables, and the schema of each';
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.catalog', '');
 
 ALTER TABLE timecrypt.catalog ENABLE ROW LEVEL SECURITY;
 CREATE POLICY anyone_lists ON timecrypt.catalog FOR SELECT USING (true);
@@ -26,12 +25,41 @@ CREATE POLICY owner_changes ON timecrypt.catalog USING (EXISTS (
     WHERE nspname = schema_name AND pg_catalog.pg_has_role(nspowner, 'USAGE')));
 GRANT SELECT, INSERT, UPDATE (columns, summed), DELETE ON timecrypt.catalog TO PUBLIC;
 
+-- A client that has seen a table's tombstone refuses that table from then on.
+CREATE TABLE timecrypt.tombstones (
+    id bytea CHECK (octet_length(id) = 32),
+    name text NOT NULL CHECK (octet_length(name) BETWEEN 1 AND 1024),
+    owner_key bytea NOT NULL CHECK (octet_length(owner_key) = 64),
+    salt bytea NOT NULL CHECK (octet_length(salt) <= 64),
+    role name DEFAULT current_user,
+    tombstone bytea NOT NULL CHECK (octet_length(tombstone) <= 256),
+    PRIMARY KEY (id, role)
+);
+COMMENT ON TABLE timecrypt.tombstones IS 'the tables that were dropped, each with its owner''s signature on that';
+ALTER TABLE timecrypt.tombstones ENABLE ROW LEVEL SECURITY;
+CREATE POLICY anyone_reads ON timecrypt.tombstones FOR SELECT USING (true);
+CREATE POLICY own_rows ON timecrypt.tombstones USING (role = current_user);
+GRANT SELECT, INSERT, DELETE ON timecrypt.tombstones TO PUBLIC;
+
+-- True, or an error. A session that began during a restore takes hypertables for plain tables until
+-- it ends, so no other would find what it writes.
+CREATE FUNCTION timecrypt._is_ready() RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_setting('timescaledb.restoring', true)::boolean THEN
+        RAISE cannot_connect_now USING MESSAGE = 'the store is being restored',
+            HINT = 'Connect again after timescaledb_post_restore().';
+    END IF;
+    RETURN true;
+END
+$$;
+
 CREATE FUNCTION timecrypt._table(table_id bytea) RETURNS timecrypt.catalog
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog;
 BEGIN
-    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id;
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id AND timecrypt._is_ready();
     IF NOT FOUND THEN
         RAISE undefined_table USING MESSAGE = 'encrypted table does not exist',
             DETAIL = format('No table has the id %s.', encode(table_id, 'hex'));
@@ -46,7 +74,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog;
 BEGIN
-    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id FOR UPDATE;
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id AND timecrypt._is_ready() FOR UPDATE;
     IF NOT FOUND THEN
         RAISE insufficient_privilege USING
             MESSAGE = format('must be owner of encrypted table "%s"', (timecrypt._table(table_id)).name);

@@ -21,17 +21,17 @@ BEGIN
         WITH taken AS (DELETE FROM %1$I.queued RETURNING id, nonce),
         events AS (
             SELECT $1 + row_number() OVER (ORDER BY kind, number) - 1 AS position, entry, nonce, kind, body
-            FROM (SELECT '\x00'::bytea AS kind, position AS number, position AS entry, NULL::bytea AS nonce, entry AS body
+            FROM (SELECT decode('00', 'hex') AS kind, position AS number, position AS entry, NULL::bytea AS nonce, entry AS body
                   FROM %1$I.directory WHERE position > (SELECT coalesce(max(entry), -1) FROM %1$I.history)
-                  UNION ALL SELECT '\x01', id, NULL, nonce, batch FROM taken JOIN %1$I.batches USING (nonce)) AS new),
+                  UNION ALL SELECT decode('01', 'hex'), id, NULL, nonce, batch FROM taken JOIN %1$I.batches USING (nonce)) AS new),
         listed AS (INSERT INTO %1$I.history SELECT position, entry, nonce FROM events)
-        INSERT INTO %1$I.tree SELECT 0, position, sha256('\x00'::bytea || kind || body) FROM events$sql$, s)
+        INSERT INTO %1$I.tree SELECT 0, position, sha256(decode('00', 'hex') || kind || body) FROM events$sql$, s)
     USING size;
     GET DIAGNOSTICS added = ROW_COUNT;
     joined := added;
     WHILE joined > 0 LOOP
         EXECUTE format($sql$
-            INSERT INTO %1$I.tree SELECT $1 + 1, l.index / 2, sha256('\x01'::bytea || l.hash || r.hash)
+            INSERT INTO %1$I.tree SELECT $1 + 1, l.index / 2, sha256(decode('01', 'hex') || l.hash || r.hash)
             FROM %1$I.tree AS l JOIN %1$I.tree AS r ON r.level = $1 AND r.index = l.index + 1 AND r.index > $2
             WHERE l.level = $1 AND l.index >= $2 AND l.index %% 2 = 0$sql$, s)
         USING level, (size >> level) / 2 * 2;

@@ -50,9 +50,6 @@ CREATE TABLE timecrypt.share_tokens (
 CREATE INDEX share_tokens_key_idx ON timecrypt.share_tokens (key, recipient);
 COMMENT ON TABLE timecrypt.share_tokens IS 'the current sharing token of each column key, for each reader and group';
 
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.column_keys', '');
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.reader_keys', '');
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.share_tokens', '');
 ALTER TABLE timecrypt.column_keys ENABLE ROW LEVEL SECURITY;
 ALTER TABLE timecrypt.reader_keys ENABLE ROW LEVEL SECURITY;
 ALTER TABLE timecrypt.share_tokens ENABLE ROW LEVEL SECURITY;

@@ -30,8 +30,23 @@ BEGIN
 END
 $$;
 
+-- A rollup has few rows for its time, and a partition for each would take longer to make than they do.
+CREATE FUNCTION timecrypt._widen_rollups(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format($sql$
+        SELECT count(%s.set_chunk_time_interval(
+                   format('%%I.%%I', materialization_hypertable_schema, materialization_hypertable_name)::regclass, $2))
+        FROM timescaledb_information.continuous_aggregates WHERE view_schema = $1 AND view_name ~ '^rollup_[0-9]+$'$sql$,
+        timecrypt._timescaledb())
+    USING t.schema_name, interval '365000 days';
+END
+$$;
+
+-- TimescaleDB keeps a bucket's origin and width as text, which other sessions must read alike.
 CREATE FUNCTION timecrypt._create_rollups(t timecrypt.catalog) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning
+SET DateStyle = 'ISO' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' AS $$
 DECLARE
     continuous boolean := current_setting('timescaledb.license') = 'timescale';
     l record;
@@ -71,7 +86,9 @@ BEGIN
     END LOOP;
 
     EXECUTE format('DELETE FROM %1$I.dirty; DELETE FROM %1$I.refreshed', t.schema_name);
-    IF NOT continuous THEN
+    IF continuous THEN
+        PERFORM timecrypt._widen_rollups(t);
+    ELSE
         PERFORM timecrypt._mark_all_dirty(t);
     END IF;
 END

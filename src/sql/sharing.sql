@@ -53,8 +53,6 @@ CREATE TABLE timecrypt.contributions (
 );
 COMMENT ON TABLE timecrypt.contributions IS 'the masked totals that members of cohorts have sealed to their analysts';
 
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.groups', '');
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.contributions', '');
 ALTER TABLE timecrypt.groups ENABLE ROW LEVEL SECURITY;
 ALTER TABLE timecrypt.contributions ENABLE ROW LEVEL SECURITY;
 CREATE POLICY own_rows ON timecrypt.groups USING (EXISTS (

@@ -8,6 +8,7 @@ DECLARE
     s name := 'tc_' || left(regexp_replace(lower(table_name), '[^a-z0-9_]+', '_', 'g'), 40);
     hypertable text;
 BEGIN
+    PERFORM timecrypt._is_ready();
     -- Two clients of one owner must not both find a name free.
     PERFORM pg_advisory_xact_lock(hashtext('timecrypt.create_table'), hashtext(s));
     IF EXISTS (SELECT FROM timecrypt.catalog c JOIN pg_namespace n ON n.nspname = c.schema_name

@@ -1,9 +1,10 @@
 //! The identity and the store that a command works with.
 
-use timecrypt::{Client, Column, ErrorKind, Home, Role, StoreAddress, Table};
+use timecrypt::{Client, Column, Home, Role, StoreAddress, Table};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::passphrase;
+use crate::terminal::note;
 
 #[derive(clap::Args)]
 pub struct Context {
@@ -34,17 +35,18 @@ impl Context {
     }
 
     pub fn client(&self) -> Result<Client> {
-        Ok(Client::new(self.home()?, self.address()?))
+        let tell =
+            |store: &str| note(format!("the store at {store} has not answered for 10 s; still waiting, Ctrl-C stops"));
+        Ok(Client::new(self.home()?, self.address()?).on_silence(tell))
     }
 }
 
-/// The tables for which this identity has any keys.
-pub fn open_tables(client: &Client) -> Result<Vec<Table>> {
-    let mut names: Vec<_> = client.tables()?.into_iter().map(|listing| listing.name).collect();
-    names.dedup();
-    let is_closed = |error: &timecrypt::Error| error.kind() == ErrorKind::NotGranted;
-    let opened = names.iter().map(|name| client.table(name)).filter(|table| !table.as_ref().is_err_and(is_closed));
-    Ok(opened.collect::<timecrypt::Result<_>>()?)
+/// Calls `work` with the tables for which this identity has any keys. One that cannot be opened
+/// fails the command once that is done.
+pub fn with_tables(client: &Client, work: impl FnOnce(&[Table]) -> Result<()>) -> Result<()> {
+    let opened = client.open_tables()?;
+    let done = work(&opened.iter().flatten().cloned().collect::<Vec<_>>());
+    Error::gravest(opened.into_iter().map(|table| Ok(table.map(drop)?)).chain([done]))
 }
 
 /// A table's columns of one role, in their order.

@@ -5,6 +5,7 @@
 
 mod age;
 mod allowance;
+mod calendar;
 mod commands;
 mod context;
 mod error;

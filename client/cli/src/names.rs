@@ -31,13 +31,18 @@ pub fn require<S: AsRef<str>>(names: &[S], wanted: &str, what: &str) -> Result<u
 
 /// `name`, or the first of `name_2`, `name_3`, ... that is not taken.
 pub fn unused(name: &str, taken: impl Fn(&str) -> bool) -> String {
-    let mut candidate = name.to_owned();
-    let mut number = 1;
-    while taken(&candidate) {
-        number += 1;
-        candidate = format!("{name}_{number}");
+    unused_from(name, &mut 1, taken)
+}
+
+/// Like [`unused`], where the numbers below `number` are known to be taken. It is left at the one that is not.
+pub fn unused_from(name: &str, number: &mut usize, taken: impl Fn(&str) -> bool) -> String {
+    loop {
+        let candidate = if *number <= 1 { name.to_owned() } else { format!("{name}_{number}") };
+        if !taken(&candidate) {
+            return candidate;
+        }
+        *number += 1;
     }
-    candidate
 }
 
 /// Splits `NAME=VALUE` at the first equals sign that ends a known name, since both may hold one.

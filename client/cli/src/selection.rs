@@ -5,6 +5,7 @@ use std::ops::Range;
 use jiff::tz::TimeZone;
 use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
 
+use crate::calendar::Calendar;
 use crate::context::columns;
 use crate::error::{Error, Result};
 use crate::input::value::boolean;
@@ -113,6 +114,7 @@ fn tag_values<'a>(tag: &Column, text: &'a str) -> Result<Vec<Value<'a>>> {
         Kind::Text if text.is_empty() => return Ok(vec![Value::Null, text.into()]),
         Kind::Text => Some(text.into()),
         _ if text.is_empty() => Some(Value::Null),
+        _ if let Some(calendar) = Calendar::of(tag) => Some(calendar.parse(text, Some(&TimeZone::UTC))?),
         Kind::Boolean => boolean(text).map(Value::Bool),
         _ => text.parse().ok().map(Value::Int),
     };

@@ -20,6 +20,7 @@ pub const STALE: SqlState = b"TC004";
 pub const NOTICE: SqlState = b"00000";
 pub const WARNING: SqlState = b"01000";
 pub const NOT_SUPPORTED: SqlState = b"0A000";
+pub const OUT_OF_RANGE: SqlState = b"22003";
 pub const TIME_OUT_OF_RANGE: SqlState = b"22008";
 pub const INVALID_PARAMETER: SqlState = b"22023";
 pub const NOT_NULL_VIOLATION: SqlState = b"23502";
@@ -129,12 +130,14 @@ fn raise(error: &Error) -> ! {
         ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,
+        ErrorKind::Overflow => OUT_OF_RANGE,
         ErrorKind::NotFound => UNDEFINED_TABLE,
         ErrorKind::AlreadyExists => DUPLICATE_TABLE,
         ErrorKind::Concurrent => b"40001",
         ErrorKind::NotOblivious => NOT_SUPPORTED,
         ErrorKind::Limit => b"54000",
         // Telegraf tries again after classes 53 and 57, and drops its batch after 08 and HV.
+        ErrorKind::Unavailable if error.sqlstate() == Some("53100") => b"53100",
         ErrorKind::Unavailable => b"57P03",
         ErrorKind::Local => b"53000",
         ErrorKind::InDoubt => b"08007",

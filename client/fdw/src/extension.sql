@@ -43,15 +43,6 @@ BEGIN
 END
 $$;
 
--- Another table in an encrypted schema, with the owner and server of this one, that shows "stored".
-CREATE FUNCTION timecrypt._namesake(relation oid, stored text) RETURNS text
-LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
-    SELECT min(c.oid::regclass::text)
-    FROM pg_class c JOIN pg_foreign_table t ON t.ftrelid = c.oid JOIN timecrypt._encrypted_schemas s ON s.id = c.relnamespace
-    WHERE c.oid <> relation AND ('table_name=' || stored) = ANY (t.ftoptions) AND (c.relowner, t.ftserver) = (
-        SELECT relowner, ftserver FROM pg_class JOIN pg_foreign_table ON ftrelid = oid WHERE oid = relation)
-$$;
-
 -- Whoever changes a schema's name or its row must see every other such change, or the two would part.
 CREATE FUNCTION timecrypt._lock_schemas() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -5,13 +5,13 @@ use crate::modify::Editor;
 use crate::shape::Shape;
 use crate::transaction::{self, Pending};
 use crate::types::{self, Codec};
-use crate::{major, pg};
+use crate::{major, origin, pg};
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{CmdType, EState, List, ModifyTableState, ResultRelInfo, TupleTableSlot};
 use pgrx::prelude::*;
 use std::cell::RefCell;
 use std::rc::Rc;
-use timecrypt::{Role, Spool, Timestamp, Value};
+use timecrypt::{Role, Spool, Table, Timestamp, Value};
 
 /// Where in the slot a column is, if the table has it.
 type Source = Option<(usize, Codec)>;
@@ -28,6 +28,7 @@ pub struct Sources {
 /// One statement's writing to one table.
 pub struct Writing {
     pub pending: Rc<RefCell<Pending>>,
+    pub table: Table,
     pub editor: Option<Editor>,
     sources: Sources,
     command: pg_sys::CommandId,
@@ -88,11 +89,21 @@ impl Sources {
 unsafe fn begin(state: &ModifyTableState, target: *mut ResultRelInfo, is_edit: bool) {
     let (estate, command) = (state.ps.state, pg_sys::GetCurrentCommandId(true));
     let shape = Shape::load((*(*target).ri_RelationDesc).rd_id, major::acting_user(estate, target));
-    let pending = transaction::start_writing(&shape);
+    if pg::node::<pg_sys::ModifyTable>(state.ps.plan)
+        .is_some_and(|plan| plan.onConflictAction != pg_sys::OnConflictAction::ONCONFLICT_NONE)
+    {
+        report(error::NOT_SUPPORTED, "ON CONFLICT is not supported on an encrypted table")
+            .detail("It has no unique key, so every row would be stored again.")
+            .hint("Use INSERT ... SELECT ... WHERE NOT EXISTS, or `timecrypt import`, which skips rows that are there.")
+            .raise();
+    } else if is_edit {
+        origin::check_own(shape.relation, "change rows of");
+    }
+    let (pending, table) = (transaction::start_writing(&shape), shape.table.clone());
     transaction::catch_up(&pending, command);
     let sources = Sources::new(&shape, &mut pending.borrow_mut().spool);
     let editor = is_edit.then(|| Editor::new(state, &*target, shape, &mut pending.borrow_mut()));
-    let writing = Writing { pending, editor, sources, command, subtransaction: pg::subtransaction() };
+    let writing = Writing { pending, table, editor, sources, command, subtransaction: pg::subtransaction() };
     (*target).ri_FdwState = PgMemoryContexts::For((*estate).es_query_cxt).leak_and_drop_on_delete(writing).cast();
 }
 

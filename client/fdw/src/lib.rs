@@ -17,6 +17,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod callback;
+mod commit;
 mod ddl;
 mod error;
 mod exec;
@@ -27,11 +28,15 @@ mod major;
 mod modify;
 mod oblivious;
 mod options;
+mod origin;
 mod pg;
 mod plan;
+mod redact;
 mod remote;
+mod scratch;
 mod shape;
 mod sharing;
+mod snapshots;
 mod transaction;
 mod types;
 mod version;
@@ -42,6 +47,7 @@ use pgrx::prelude::*;
 pgrx::pg_module_magic!();
 
 extension_sql_file!("extension.sql", name = "extension", bootstrap);
+extension_sql_file!("guards.sql", name = "guards");
 extension_sql_file!("sharing.sql", name = "sharing");
 extension_sql_file!("statistics.sql", name = "statistics");
 
@@ -56,6 +62,9 @@ extern "C-unwind" fn _PG_init() {
                 .raise();
         }
         ddl::install_hooks();
+        plan::install_hooks();
+        redact::install_hook();
+        scratch::install();
         transaction::install_callbacks();
         exec::age::register();
         worker::register();
@@ -82,6 +91,7 @@ fn handler() -> PgBox<pg_sys::FdwRoutine> {
     routine.ExecForeignUpdate = Some(modify::update);
     routine.ExecForeignDelete = Some(modify::delete);
     routine.EndForeignModify = Some(modify::end);
+    routine.EndForeignInsert = Some(modify::end);
     routine.ExecForeignTruncate = Some(modify::truncate);
     routine.PlanDirectModify = Some(plan::plan_deletion);
     routine.BeginDirectModify = Some(exec::begin);

@@ -4,7 +4,7 @@ use crate::error::{self, OrRaise, report, required};
 use crate::remote::is_encrypted;
 use crate::shape::Shape;
 use crate::types::{datum_time, time_datum};
-use crate::{pg, transaction};
+use crate::{origin, pg, transaction};
 use pgrx::PgRelation;
 use pgrx::datetime::{Interval, TimestampWithTimeZone};
 use pgrx::prelude::*;
@@ -21,12 +21,14 @@ fn check_encrypted(relation: &PgRelation) {
 pub fn owned(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
     // SAFETY: the argument holds a lock on the relation.
-    unsafe {
+    let shape = unsafe {
         if !pg_sys::has_privs_of_role(pg::current_user(), (*relation.rd_rel).relowner) {
             report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
         }
         Shape::load(relation.oid(), pg::current_user())
-    }
+    };
+    shape.remote.check_may_act();
+    shape
 }
 
 /// The table as the store has it now, for a caller who may read it.
@@ -40,7 +42,7 @@ fn current(relation: &PgRelation) -> Shape {
         }
         Shape::load(relation.oid(), pg::current_user())
     };
-    shape.remote.check(shape.table.refresh());
+    shape.remote.check(shape.remote.refresh(&shape.table));
     shape
 }
 
@@ -108,7 +110,10 @@ fn edges_of_field(relation: pg_sys::Oid, field: &str, call: pg_sys::FunctionCall
 #[pg_extern(sql = false)]
 fn set_retention(relation: Option<PgRelation>, policy: Option<&str>) {
     let policy = policy.map(|policy| policy.parse::<Retention>().or_raise());
-    change("set_retention", &required("table", relation), |shape| shape.table.set_retention(policy.as_ref()));
+    change("set_retention", &required("table", relation), |shape| {
+        origin::check_own(shape.relation, "set the retention of");
+        shape.table.set_retention(policy.as_ref())
+    });
 }
 
 #[pg_extern(sql = false)]
@@ -141,7 +146,8 @@ fn roll_up(
                 .raise()
         }))
     });
-    let times = change("roll_up", &required("table", relation), |Shape { table, .. }| {
+    let times = change("roll_up", &required("table", relation), |Shape { relation, table, .. }| {
+        origin::check_own(*relation, "roll up");
         let times = table.roll_up(from..to, every)?;
         refresh_rollups(table).map(|()| times)
     });

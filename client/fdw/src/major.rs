@@ -58,3 +58,11 @@ pub fn is_transaction_overdue() -> bool {
 pub fn is_virtual(column: &pg_sys::FormData_pg_attribute) -> bool {
     column.attgenerated as u8 == b'v'
 }
+
+/// Keeps the planner from relying on a table's `NOT NULL`s, as it does from version 17.
+pub fn forget_not_null(rel: &mut pg_sys::RelOptInfo) {
+    cfg_select! {
+        any(feature = "pg15", feature = "pg16") => _ = rel,
+        _ => rel.notnullattnums = std::ptr::null_mut(),
+    }
+}

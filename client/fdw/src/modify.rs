@@ -6,9 +6,9 @@
 
 use crate::error::{self, OrRaise, report};
 use crate::insert::{self, Sources, Writing};
-use crate::pg;
 use crate::shape::Shape;
 use crate::transaction::{self, Pending};
+use crate::{origin, pg, snapshots};
 use pgrx::pg_sys::{
     AttrNumber, CommandId, Datum, EState, ItemPointerData, ModifyTableState, ResultRelInfo, SubTransactionId,
     TupleTableSlot,
@@ -98,7 +98,7 @@ impl Editor {
         let open = Rc::new(RefCell::new(OpenEdit {
             command: pg_sys::GetCurrentCommandId(true),
             subtransaction: pg::subtransaction(),
-            snapshot: transaction::snapshot(&shape.remote, estate),
+            snapshot: snapshots::of(&shape.remote, (*estate).es_snapshot),
             shape,
             edit,
             is_broken: false,
@@ -231,10 +231,12 @@ pub unsafe extern "C-unwind" fn end(_estate: *mut EState, target: *mut ResultRel
         pending.edits.retain(|other| !Rc::ptr_eq(other, &open));
         open.borrow_mut().apply(&mut pending);
     }
+    writing.pending.borrow_mut().check_ahead(&writing.table);
 }
 
 /// Deletes a range of some streams as `command`, and gives the number of rows.
 pub fn delete_range(shape: &Shape, deletion: Deletion, command: CommandId) -> u64 {
+    origin::check_own(shape.relation, "delete rows of");
     let pending = transaction::start_writing(shape);
     let mut pending = pending.borrow_mut();
     if pending.visible_at(command) != Mark::END {
@@ -257,7 +259,7 @@ pub unsafe extern "C-unwind" fn truncate(
     for relation in pg::items::<pg_sys::RelationData>(relations) {
         let shape = Shape::load((*relation).rd_id, pg::current_user());
         let (pending, snapshot) =
-            (transaction::start_writing(&shape), transaction::snapshot(&shape.remote, std::ptr::null()));
+            (transaction::start_writing(&shape), snapshots::of(&shape.remote, pg_sys::GetActiveSnapshot()));
         let deletion =
             snapshot.deletion(&shape.table, &Selection::all().with_pending(&pending.borrow().spool, Mark::END));
         delete_range(&shape, shape.remote.check(deletion), pg_sys::GetCurrentCommandId(true));

@@ -12,7 +12,8 @@ const PREFIX: &str = "second_";
 
 /// Whether an option of a server or a user mapping says how to reach the first store.
 pub fn is_of_address(name: &str) -> bool {
-    !name.starts_with(PREFIX) && !["identity", "passphrase_file", "oblivious", "batch_pages"].contains(&name)
+    !name.starts_with(PREFIX)
+        && !["identity", "passphrase_file", "read_only", "oblivious", "batch_pages"].contains(&name)
 }
 
 /// What an option of the second store is called for the first.

@@ -16,15 +16,27 @@ const SERVER: &[&str] = &[
     "sslmode",
     "sslrootcert",
     "sslcrl",
+    "sslcrldir",
+    "sslsni",
+    "ssl_min_protocol_version",
+    "ssl_max_protocol_version",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+    "tcp_user_timeout",
     "oblivious",
     "batch_pages",
 ];
-const USER_MAPPING: &[&str] = &["identity", "passphrase_file", "user", "password", "passfile", "sslcert", "sslkey"];
-pub const TABLE: &[&str] = &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention"];
+const USER_MAPPING: &[&str] =
+    &["identity", "passphrase_file", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
+pub const TABLE: &[&str] =
+    &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention", crate::origin::OPTION];
 const COLUMN: &[&str] = &["column_name"];
 
 /// These name files on the gateway. Whoever could set `identity` could borrow another's keys.
-const PRIVILEGED: &[&str] = &["identity", "passphrase_file", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl"];
+const PRIVILEGED: &[&str] =
+    &["identity", "passphrase_file", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslcrldir"];
 
 /// PostgreSQL passes all options here, also those that an ALTER leaves as they are.
 #[pg_extern(sql = false)]
@@ -63,6 +75,9 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
             "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
             "statistics" => drop(timecrypt::Declaration::parse_list(value).or_raise()),
             "retention" => drop(value.parse::<timecrypt::Retention>().or_raise()),
+            "read_only" if !matches!(value, "true" | "false") => {
+                report(error::INVALID_PARAMETER, "\"read_only\" must be true or false").raise()
+            }
             "chunk_bytes" => _ = chunk_bytes(value),
             "passphrase_file" if !value.starts_with('/') => {
                 report(error::INVALID_PARAMETER, "\"passphrase_file\" must be an absolute path").raise()

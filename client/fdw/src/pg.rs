@@ -21,7 +21,7 @@ tagged! {
     ForeignScan = T_ForeignScan, MinMaxAggPath = T_MinMaxAggPath,
     NamedArgExpr = T_NamedArgExpr, NullTest = T_NullTest, OpExpr = T_OpExpr, PlaceHolderVar = T_PlaceHolderVar, Query = T_Query,
     Param = T_Param, RelabelType = T_RelabelType, RenameStmt = T_RenameStmt, ScalarArrayOpExpr = T_ScalarArrayOpExpr, Var = T_Var,
-    TableLikeClause = T_TableLikeClause,
+    ModifyTable = T_ModifyTable, PartitionCmd = T_PartitionCmd, TableLikeClause = T_TableLikeClause,
 }
 
 /// The node at `pointer`, if it is a `T`. It lives as long as its memory context.
@@ -90,6 +90,22 @@ pub unsafe fn walk(expression: *mut Node, mut descend: Visit<'_>) {
             && pg_sys::expression_tree_walker(node, Some(walker), context)
     }
     walker(expression, (&raw mut descend).cast());
+}
+
+/// Like [`walk`], through all parts of a query and its subqueries.
+pub unsafe fn walk_query(query: *mut pg_sys::Query, mut descend: Visit<'_>) {
+    #[pgrx::pg_guard]
+    unsafe extern "C-unwind" fn walker(pointer: *mut Node, context: *mut c_void) -> bool {
+        match node::<pg_sys::Query>(pointer) {
+            Some(query) => pg_sys::query_tree_walker(query, Some(walker), context, 0),
+            None if pointer.is_null() => false,
+            None => {
+                (*context.cast::<Visit<'_>>())(pointer)
+                    && pg_sys::expression_tree_walker(pointer, Some(walker), context)
+            }
+        }
+    }
+    walker(query.cast(), (&raw mut descend).cast());
 }
 
 /// Makes all of a slot's values readable.

@@ -1,7 +1,7 @@
 //! This backend's clients and open tables.
 
 use crate::error::{self, OrRaise, report};
-use crate::{major, oblivious, pg};
+use crate::{major, oblivious, pg, snapshots};
 use pgrx::pg_sys::{self, Oid};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -21,6 +21,9 @@ thread_local! {
 /// One identity at one store.
 pub struct Remote {
     pub client: Client,
+    is_read_only: bool,
+    /// Whether the last commit of rows failed.
+    pub has_failed: Cell<bool>,
     /// By foreign table and name in the store.
     tables: RefCell<HashMap<(Oid, String), Table>>,
 }
@@ -50,6 +53,11 @@ pub fn settings(server: Oid, user: Oid) -> Settings {
     }
 }
 
+/// Whether the mapping lends its identity for reading alone.
+pub fn is_read_only(settings: &Settings) -> bool {
+    pg::option(settings, "read_only") == Some("true")
+}
+
 impl Remote {
     /// Calls nothing of PostgreSQL's.
     pub fn open(settings: &Settings) -> Result<Self> {
@@ -64,10 +72,16 @@ impl Remote {
         let passphrase = || timecrypt::read_passphrase(pg::option(settings, "passphrase_file").ok_or_else(unset)?);
         let home = Home::open_with(pg::option(settings, "identity").unwrap_or_default(), passphrase)?;
         let client = oblivious::client(Client::interruptible(home, address, is_interrupted), settings)?;
-        Ok(Self { client, tables: RefCell::default() })
+        Ok(Self {
+            client,
+            is_read_only: is_read_only(settings),
+            has_failed: Cell::default(),
+            tables: RefCell::default(),
+        })
     }
 
     pub fn of(server: Oid, user: Oid) -> Rc<Self> {
+        snapshots::release_ended();
         let settings = settings(server, user);
         if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).cloned()) {
             return remote;
@@ -91,14 +105,32 @@ impl Remote {
         Self::of(pg::foreign_table(relation).0, user)
     }
 
+    /// Call before anything is signed, shared or listed in the identity's name.
+    pub fn check_may_act(&self) {
+        if self.is_read_only {
+            report(error::INSUFFICIENT_PRIVILEGE, "this role's user mapping is only for reading tables").raise();
+        }
+    }
+
     pub fn table(&self, relation: Oid, name: &str) -> Table {
+        self.try_table(relation, name).or_raise()
+    }
+
+    pub fn try_table(&self, relation: Oid, name: &str) -> Result<Table> {
         let key = (relation, name.to_owned());
-        let known = self.tables.borrow().get(&key).cloned();
-        known.unwrap_or_else(|| {
-            let table = self.client.table(name).or_raise();
-            self.tables.borrow_mut().insert(key, table.clone());
-            table
-        })
+        if let Some(table) = self.tables.borrow().get(&key) {
+            return Ok(table.clone());
+        }
+        // A snapshot may be older than the table.
+        let seen = snapshots::begun(self).and_then(|snapshot| snapshot.table(name).ok()?);
+        let table = seen.map_or_else(|| self.client.table(name), Ok)?;
+        self.tables.borrow_mut().insert(key, table.clone());
+        Ok(table)
+    }
+
+    /// Brings what is known of a table up to the state that the present statement sees.
+    pub fn refresh(&self, table: &Table) -> Result<()> {
+        snapshots::begun(self).map_or_else(|| table.refresh(), |snapshot| snapshot.refresh(table))
     }
 
     /// Like `or_raise`. If the table has been dropped or reset, the next statement looks it up again.
@@ -119,9 +151,13 @@ impl Remote {
 pub fn is_encrypted(relation: Oid) -> bool {
     // SAFETY: each look-up returns a valid struct or raises an error.
     unsafe {
-        pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE && {
-            let server = pg_sys::GetForeignServer((*pg_sys::GetForeignTable(relation)).serverid);
-            pg::text((*pg_sys::GetForeignDataWrapper((*server).fdwid)).fdwname) == "timecrypt_fdw"
-        }
+        pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE
+            && is_store(&*pg_sys::GetForeignServer((*pg_sys::GetForeignTable(relation)).serverid))
     }
+}
+
+/// Whether it is a server of this wrapper.
+pub fn is_store(server: &pg_sys::ForeignServer) -> bool {
+    // SAFETY: the look-up returns a valid struct or raises an error.
+    unsafe { pg::text((*pg_sys::GetForeignDataWrapper(server.fdwid)).fdwname) == "timecrypt_fdw" }
 }

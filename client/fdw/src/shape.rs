@@ -29,7 +29,7 @@ pub struct Declared {
 
 pub fn no_time_column(table: &str) -> ! {
     report(error::INVALID_TABLE_DEFINITION, format!("encrypted table \"{table}\" needs a time column"))
-        .hint("Add a timestamptz or timestamp column. In Telegraf, set tags_as_foreign_keys = false.")
+        .hint("Add a timestamptz or timestamp column. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
         .raise()
 }
 
@@ -155,7 +155,7 @@ impl Shape {
         let (mut declared, mut drafts) = load();
         // Another client may have settled them since. A store that is out of reach is reported by
         // whatever needs it next, which for a write is the commit.
-        if stored.as_ref().is_some_and(|table| !drafts.is_empty() && table.refresh().is_ok()) {
+        if stored.as_ref().is_some_and(|table| !drafts.is_empty() && remote.refresh(table).is_ok()) {
             (declared, drafts) = load();
         }
         let table = stored.unwrap_or_else(|| remote.client.unstored_table(&declared.spec).or_raise());
@@ -164,7 +164,11 @@ impl Shape {
 
     /// The views that this identity reads the table through. An owner has none.
     pub fn views(&self) -> Vec<View> {
-        if self.table.is_own() { Vec::new() } else { self.remote.check(self.table.views()) }
+        if self.table.is_own() {
+            Vec::new()
+        } else {
+            self.remote.check(self.remote.refresh(&self.table).and_then(|()| self.table.known_views()))
+        }
     }
 
     /// Whether rows would leave out a part of what this identity can read. This asks the store.

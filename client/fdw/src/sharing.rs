@@ -18,7 +18,9 @@ fn remote(server: Option<&str>) -> Rc<Remote> {
     let server =
         Spi::connect(|spi| spi.select("SELECT timecrypt._server($1)", None, &[server.into()])?.first().get_one());
     let server = server.unwrap_or_else(|cause| error!("cannot look up the server: {cause}"));
-    Remote::of(server.unwrap_or(pg_sys::Oid::INVALID), pg::current_user())
+    let remote = Remote::of(server.unwrap_or(pg_sys::Oid::INVALID), pg::current_user());
+    remote.check_may_act();
+    remote
 }
 
 fn remote_to_change(function: &str, server: Option<&str>) -> Rc<Remote> {
@@ -116,5 +118,12 @@ fn views(server: &str) -> JsonB {
             "stats": view.stats, "groups": view.groups, "grants": grants.collect::<Vec<_>>(),
         })
     };
-    JsonB(remote(Some(server)).client.views().or_raise().iter().map(describe).collect())
+    let mut views = Vec::new();
+    for table in remote(Some(server)).client.open_tables().or_raise() {
+        match table.and_then(|table| table.known_views()) {
+            Ok(found) => views.extend(found),
+            Err(error) => error::report_as(error::WARNING, &error).hint("Its views are left out.").warn(),
+        }
+    }
+    JsonB(views.iter().map(describe).collect())
 }

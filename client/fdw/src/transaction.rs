@@ -3,20 +3,21 @@
 //! Rows and changes wait in a spool, which bounds their memory and lets the transaction's own scans see them.
 //! No lock is held in the store meanwhile, and rolling back needs no network.
 
+use crate::commit::{self, Step};
 use crate::error::{self, OrRaise, report};
 use crate::modify::OpenEdit;
-use crate::pg;
 use crate::remote::{DEADLINE, Remote};
 use crate::shape::{Declared, Shape};
+use crate::{pg, snapshots};
 use pgrx::pg_sys::{self, CommandId, Oid, SubTransactionId, SubXactEvent, XactEvent};
 use pgrx::prelude::*;
 use std::cell::RefCell;
 use std::ffi::c_void;
-use std::rc::{Rc, Weak};
-use std::time::{Duration, Instant};
-use timecrypt::{Column, ErrorKind, Mark, Snapshot, Spool, WriteOptions};
+use std::rc::Rc;
+use timecrypt::{Column, ErrorKind, Mark, Spool, Table};
 
 /// A change to the tables of a store.
+#[derive(Clone)]
 pub enum Change {
     Create(Oid),
     /// Its columns or their comments changed.
@@ -33,6 +34,8 @@ pub struct Pending {
     commands: Vec<(CommandId, SubTransactionId, Mark)>,
     /// Of the statements that are running.
     pub edits: Vec<Rc<RefCell<OpenEdit>>>,
+    /// How many of the spool's streams are known to be writable.
+    checked: usize,
 }
 
 impl Pending {
@@ -45,6 +48,21 @@ impl Pending {
         }
     }
 
+    /// Call when a statement has given its rows, so that it fails where the commit would for good.
+    pub fn check_ahead(&mut self, table: &Table) {
+        // SAFETY: this only looks at the state of the transaction.
+        if !unsafe { pg_sys::IsTransactionBlock() } || creates(self.relation) || self.commands.is_empty() {
+            return;
+        }
+        // Only the store knows of a table that was dropped, or of a privilege that was taken.
+        let probed = if self.checked == 0 && self.remote.has_failed.get() { table.probe_write() } else { Ok(()) };
+        match probed.and_then(|()| table.check_write(&self.spool, self.checked)) {
+            Err(error) if error.is_temporary() || matches!(error.kind(), ErrorKind::Unverified | ErrorKind::Local) => {}
+            checked => self.remote.check(checked),
+        }
+        self.checked = self.spool.streams();
+    }
+
     /// The end of the rows that a snapshot taken at `command` sees.
     pub fn visible_at(&self, command: CommandId) -> Mark {
         self.commands.iter().find(|&&(later, ..)| later >= command).map_or(Mark::END, |&(.., mark)| mark)
@@ -55,9 +73,6 @@ impl Pending {
 struct Transaction {
     changes: Vec<(SubTransactionId, Oid, Change)>,
     pending: Vec<(Oid, Rc<Remote>, Rc<RefCell<Pending>>)>,
-    /// Each with its statement, or 0 if it serves the whole transaction.
-    snapshots: Vec<(usize, Rc<Remote>, Weak<Snapshot>)>,
-    kept_snapshots: Vec<Rc<Snapshot>>,
 }
 
 impl Transaction {
@@ -69,6 +84,18 @@ impl Transaction {
 
 thread_local! {
     static TRANSACTION: RefCell<Transaction> = RefCell::default();
+}
+
+/// PostgreSQL looks for a serialization failure only after the store has committed, and a client
+/// answers one by sending its rows again.
+pub fn check_may_change(remote: &Remote) {
+    remote.check_may_act();
+    // SAFETY: reads a variable.
+    if unsafe { pg_sys::XactIsoLevel } == pg_sys::XACT_SERIALIZABLE as i32 {
+        report(error::NOT_SUPPORTED, "cannot change an encrypted table in a SERIALIZABLE transaction")
+            .hint("Use REPEATABLE READ or READ COMMITTED.")
+            .raise();
+    }
 }
 
 pub fn record(change: Change) {
@@ -127,13 +154,21 @@ pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
 pub fn start_writing(shape: &Shape) -> Rc<RefCell<Pending>> {
     let (relation, remote) = (shape.relation, &shape.remote);
     crate::oblivious::refuse_writes(shape);
+    check_may_change(remote);
     pending(relation, remote).unwrap_or_else(|| {
+        // If the second commit failed, the first could not be taken back.
+        if TRANSACTION.with_borrow(|transaction| transaction.pending.iter().any(|(_, at, _)| !Rc::ptr_eq(at, remote))) {
+            report(error::NOT_SUPPORTED, "cannot write through two identities or stores in one transaction")
+                .hint("Commit the rows of one before writing those of the other.")
+                .raise();
+        }
         let pending = Pending {
             relation,
             remote: remote.clone(),
             spool: Spool::new(&[]).or_raise(),
             commands: Vec::new(),
             edits: Vec::new(),
+            checked: 0,
         };
         let pending = Rc::new(RefCell::new(pending));
         TRANSACTION
@@ -142,97 +177,46 @@ pub fn start_writing(shape: &Shape) -> Rc<RefCell<Pending>> {
     })
 }
 
-/// The state of the store that all scans of a statement see, or above READ COMMITTED, of the transaction.
-pub fn snapshot(remote: &Rc<Remote>, statement: *const pg_sys::EState) -> Rc<Snapshot> {
-    // SAFETY: reads a variable.
-    let is_repeatable = unsafe { pg_sys::XactIsoLevel } >= pg_sys::XACT_REPEATABLE_READ as i32;
-    let key = if is_repeatable { 0 } else { statement.addr() };
-    TRANSACTION.with_borrow_mut(|transaction| {
-        transaction.snapshots.retain(|(.., snapshot)| snapshot.strong_count() > 0);
-        let known = transaction.snapshots.iter().find(|(of, at, _)| *of == key && Rc::ptr_eq(at, remote));
-        // One is busy if a filter on tags calls a function that reads an encrypted table.
-        known.and_then(|(.., snapshot)| snapshot.upgrade()).filter(|snapshot| !snapshot.is_busy()).unwrap_or_else(
-            || {
-                let snapshot = Rc::new(remote.client.snapshot());
-                transaction.snapshots.push((key, remote.clone(), Rc::downgrade(&snapshot)));
-                transaction.kept_snapshots.extend(is_repeatable.then(|| snapshot.clone()));
-                snapshot
-            },
-        )
-    })
-}
-
-/// Lets go of the transaction's snapshots, whose locks in the store its own changes would wait for.
-fn release_snapshots() {
-    drop(TRANSACTION.with_borrow_mut(|transaction| std::mem::take(&mut transaction.kept_snapshots)));
-}
-
 fn exists(relation: Oid) -> bool {
     !pg::relation_name(relation).is_empty()
 }
 
 /// The transaction must still hold the lock that the change took.
-unsafe fn apply(user: Oid, change: Change) {
-    match change {
-        Change::Drop(remote, name) => match remote.client.drop_table(&name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            dropped => dropped.or_raise(),
-        },
+unsafe fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
+    match *change {
+        Change::Drop(ref remote, ref name) => Some((remote.clone(), Step::Drop(name.clone()))),
         Change::Create(relation) if exists(relation) => {
             let remote = Remote::of_table(relation, user);
             let spooled =
                 pending(relation, &remote).map(|pending| pending.borrow().spool.used_columns()).unwrap_or_default();
             let declared = Declared::load(relation, |name| spooled.iter().find(|column| column.name == name).cloned());
-            remote.client.create_table(&declared.spec).or_raise();
+            Some((remote, Step::Create(declared.spec)))
         }
-        Change::Alter(relation) if exists(relation) => {
-            let shape = Shape::load(relation, user);
-            shape.remote.check(shape.table.add_drafts(&shape.drafts));
+        Change::Alter(relation) if exists(relation) && !creates(relation) => {
+            let Shape { remote, table, drafts, .. } = Shape::load(relation, user);
+            Some((remote, Step::Alter(table, drafts)))
         }
-        _ => {}
+        _ => None,
     }
 }
 
 /// Call at pre-commit, while the catalogs can be read and an error still aborts.
 unsafe fn commit() {
-    release_snapshots();
-    let (changes, pending) = TRANSACTION.with_borrow_mut(|transaction| {
+    snapshots::release_all();
+    let (changes, pending): (_, Vec<_>) = TRANSACTION.with_borrow_mut(|transaction| {
         transaction.drop_empty_spools();
-        (
-            std::mem::take(&mut transaction.changes),
-            transaction.pending.iter().map(|(.., pending)| pending.clone()).collect::<Vec<_>>(),
-        )
+        (transaction.changes.clone(), transaction.pending.iter().map(|(.., pending)| pending.clone()).collect())
     });
     if changes.is_empty() && pending.is_empty() {
         return;
     }
-    if pg_sys::StatementTimeout > 0 {
-        let spent = Duration::from_micros(
-            (pg_sys::GetCurrentTimestamp() - pg_sys::GetCurrentStatementStartTimestamp()).max(0) as u64,
-        );
-        DEADLINE
-            .set(Some(Instant::now() + Duration::from_millis(pg_sys::StatementTimeout as u64).saturating_sub(spent)));
-    }
-    changes.into_iter().for_each(|(_, user, change)| apply(user, change));
-
+    commit::keep_deadline();
+    let steps = changes.iter().filter_map(|(_, user, change)| step(*user, change)).collect();
     let mut pending: Vec<_> =
         pending.iter().map(|pending| pending.borrow_mut()).filter(|pending| exists(pending.relation)).collect();
-    pending.sort_by_key(|pending| Rc::as_ptr(&pending.remote));
-    // All tables of one identity and store commit together.
-    for group in pending.chunk_by_mut(|a, b| Rc::ptr_eq(&a.remote, &b.remote)) {
-        let remote = group[0].remote.clone();
-        let tables: Vec<_> = group
-            .iter()
-            .map(|pending| remote.table(pending.relation, &crate::shape::stored_table_name(pending.relation)))
-            .collect();
-        for (table, pending) in tables.iter().zip(group.iter()) {
-            remote.check(table.add_columns(&pending.spool.used_columns()));
-        }
-        let writes = tables
-            .into_iter()
-            .zip(group.iter_mut().map(|pending| std::mem::replace(&mut pending.spool, Spool::new(&[]).or_raise())));
-        remote.check(remote.client.write_together(writes, &WriteOptions::new().tail()));
-    }
+    let remote = pending.first().map(|pending| pending.remote.clone());
+    let spools = pending.iter_mut().map(|pending| (pending.relation, &mut pending.spool)).collect();
+    commit::run(steps, remote.map(|remote| (remote, spools)));
 }
 
 #[pg_guard]
@@ -240,6 +224,7 @@ unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *m
     match event {
         XactEvent::XACT_EVENT_PRE_COMMIT => commit(),
         XactEvent::XACT_EVENT_PRE_PREPARE => {
+            snapshots::release_all();
             TRANSACTION.with_borrow_mut(Transaction::drop_empty_spools);
             if TRANSACTION.with_borrow(|transaction| !transaction.changes.is_empty() || !transaction.pending.is_empty())
             {
@@ -248,6 +233,7 @@ unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *m
         }
         _ => {
             DEADLINE.set(None);
+            snapshots::forget();
             drop(TRANSACTION.take());
         }
     }
@@ -280,6 +266,7 @@ unsafe extern "C-unwind" fn on_subtransaction(
                 Some(_) => pending.spool.clear(),
                 None => {}
             }
+            pending.checked = pending.checked.min(pending.spool.streams());
             pending.commands.truncate(kept);
         }
     });

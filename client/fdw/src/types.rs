@@ -96,6 +96,10 @@ impl Codec {
             (_, Value::Null) => None,
             (Kind::Time, &Value::Time(time)) => Some(time_datum(time)),
             (Kind::Float8, &Value::Float(x)) => x.into_datum(),
+            // A sum is made as a `float8`.
+            (Kind::Float4, &Value::Float(x)) if x.is_finite() && (x as f32).is_infinite() => {
+                report(error::OUT_OF_RANGE, "value out of range: overflow").raise()
+            }
             (Kind::Float4, &Value::Float(x)) => (x as f32).into_datum(),
             (Kind::SmallInt | Kind::Integer | Kind::BigInt, &Value::Int(n)) => n.into_datum(),
             (Kind::Boolean, &Value::Bool(b)) => b.into_datum(),

@@ -11,6 +11,9 @@ fn of_catalog() -> Option<String> {
     // SAFETY: this runs within a transaction. The row is a copy, and its column `extversion` is text.
     unsafe {
         let extension = pg_sys::get_extension_oid(c"timecrypt_fdw".as_ptr(), true);
+        if extension == pg_sys::Oid::INVALID {
+            return None;
+        }
         let catalog = pg_sys::table_open(pg_sys::ExtensionRelationId, pg_sys::AccessShareLock as i32);
         let row = pg_sys::get_catalog_object_by_oid(catalog, pg_sys::Anum_pg_extension_oid as i16, extension);
         let (column, mut is_null) = (pg_sys::Anum_pg_extension_extversion as i32, false);
@@ -18,6 +21,12 @@ fn of_catalog() -> Option<String> {
         pg_sys::table_close(catalog, pg_sys::AccessShareLock as i32);
         String::from_datum(datum?, is_null)
     }
+}
+
+/// Whether the database has the extension, with the objects that this library expects.
+pub fn is_current() -> bool {
+    // SAFETY: reads a variable. While an extension's script runs, its version is ahead of its objects.
+    !unsafe { pg_sys::creating_extension } && of_catalog().as_deref() == Some(LIBRARY)
 }
 
 /// Raises an error that says which of the two to upgrade.

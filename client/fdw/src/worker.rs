@@ -104,7 +104,11 @@ unsafe fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
         Ok::<_, pgrx::spi::Error>(())
     });
     listed.unwrap_or_else(|cause| error!("cannot list the encrypted tables: {cause}"));
-    tables.retain(|settings, _| pg::option(settings, "identity").is_some() && !crate::oblivious::is_on(settings));
+    tables.retain(|settings, _| {
+        pg::option(settings, "identity").is_some()
+            && !crate::oblivious::is_on(settings)
+            && !remote::is_read_only(settings)
+    });
     tables
 }
 

@@ -1,10 +1,9 @@
 //! Preparing a server to be a store. These calls need a superuser and no identity.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::connection::{Connection, Statement};
+use crate::store::connection::{Connection, Statement, Waiting};
 use crate::store::conninfo::StoreAddress;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use std::sync::Arc;
 
 /// What a store runs.
 #[derive(Debug, Clone)]
@@ -21,7 +20,7 @@ pub struct StoreVersions {
 }
 
 fn connect(address: &StoreAddress) -> Result<Connection> {
-    Connection::open(address, Arc::new(|| false))
+    Connection::open(address, Waiting::default())
 }
 
 /// Creates the extensions in the database of `address`, unless they are there, and updates

@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Usage,
     /// A value does not fit its column.
     BadValue,
+    /// A statistic is too large for its type.
+    Overflow,
     /// There is no such table, column or identity.
     NotFound,
     /// A table, column or identity of this name exists.
@@ -60,6 +62,7 @@ struct Report {
     message: String,
     detail: Option<String>,
     hint: Option<String>,
+    sqlstate: Option<String>,
     is_temporary: bool,
 }
 
@@ -69,7 +72,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// An error with a message in lower case and without a full stop.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { kind, message: message.into(), detail: None, hint: None, is_temporary: false }))
+        Self(Box::new(Report {
+            kind,
+            message: message.into(),
+            detail: None,
+            hint: None,
+            sqlstate: None,
+            is_temporary: false,
+        }))
     }
 
     /// Adds the facts behind the message, in whole sentences.
@@ -104,6 +114,28 @@ impl Error {
     /// What to do about it.
     pub fn hint(&self) -> Option<&str> {
         self.0.hint.as_deref()
+    }
+
+    /// The SQLSTATE with which the store refused, if it did. Only the store vouches for it.
+    pub fn sqlstate(&self) -> Option<&str> {
+        self.0.sqlstate.as_deref()
+    }
+
+    pub(crate) fn with_sqlstate(mut self, code: &str) -> Self {
+        self.0.sqlstate = Some(printable(code));
+        self
+    }
+
+    /// Says what it is about, in front of its message.
+    pub(crate) fn about(mut self, subject: fmt::Arguments<'_>) -> Self {
+        self.0.message = format!("{subject}: {}", self.0.message);
+        self
+    }
+
+    /// Whether the same call may succeed later, with no change at this client.
+    #[cfg(feature = "internals")]
+    pub fn is_temporary(&self) -> bool {
+        self.0.is_temporary || self.kind() == ErrorKind::Unavailable
     }
 
     /// Marks a refusal that someone else can lift, so that a live writer keeps its rows.

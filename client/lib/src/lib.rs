@@ -58,6 +58,7 @@
 
 pub mod admin;
 pub mod audit;
+mod catalog;
 mod client;
 mod cohort;
 mod crypto;
@@ -86,7 +87,8 @@ mod sync;
 mod table;
 mod write;
 
-pub use client::{Client, Listing};
+pub use catalog::Listing;
+pub use client::Client;
 pub use cohort::member::Membership;
 pub use cohort::{Cohort, CohortQuery};
 pub use crypto::identity::PublicKey;

@@ -1,8 +1,7 @@
 //! A round of maintenance: all that an owner, a writer or a member of cohorts does now and then.
 
-use crate::cohort::Cohort;
 use crate::data::time::Timestamp;
-use crate::error::{Error, ErrorKind, Result, verify};
+use crate::error::{ErrorKind, Result, verify};
 use crate::session::Session;
 use crate::store::connection::Statement;
 use crate::table::Table;
@@ -51,13 +50,6 @@ pub struct Published {
     pub times: Range<Timestamp>,
 }
 
-/// Says which cohort an error is about.
-fn about(cohort: &Cohort, cause: &Error) -> Error {
-    let error = Error::new(cause.kind(), format!("cohort {:?}: {}", cohort.name(), cause.message()));
-    let error = cause.detail().into_iter().fold(error, Error::with_detail);
-    cause.hint().into_iter().fold(error, Error::with_hint)
-}
-
 impl Table {
     /// Compacts what is ripe, seals the envelopes that are due and signs idle streams. For the owner,
     /// it also renews certificates, brings groups and tokens up to date, finishes adding statistics,
@@ -102,7 +94,7 @@ impl Table {
         for membership in self.client().memberships()? {
             if membership.is_of(self)? {
                 let (cohort, times) = (&membership.cohort, self.client().publish_unattended(&membership));
-                let times = times.map_err(|cause| about(cohort, &cause));
+                let times = times.map_err(|cause| cause.about(format_args!("cohort {:?}", cohort.name())));
                 outcomes.push(times.map(|times| Published { cohort: cohort.name().to_owned(), times }));
             }
         }

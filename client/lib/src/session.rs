@@ -82,6 +82,13 @@ impl Session {
         self.mode != Mode::Plain
     }
 
+    /// The address, if the user has said that it may be a replica; otherwise empty. No write builds
+    /// on a state that lags, whatever the address says.
+    pub fn replica(&self) -> String {
+        let may_lag = self.mode != Mode::Writing && self.client.address().wants_replica();
+        if may_lag { self.client.store_name() } else { String::new() }
+    }
+
     /// What had been seen before the state that the next read will show.
     pub fn memory(&mut self) -> Result<Memory> {
         let memory = self.memory.take().map_or_else(|| self.client.home().seen.recall(), Ok)?;
@@ -222,6 +229,25 @@ impl Snapshot {
     #[cfg(feature = "internals")]
     pub fn is_busy(&self) -> bool {
         matches!(self.0.try_lock(), Err(std::sync::TryLockError::WouldBlock))
+    }
+
+    /// Whether its state is fixed, and so whether it holds a connection.
+    #[cfg(feature = "internals")]
+    pub fn has_begun(&self) -> bool {
+        self.session().connection.is_some()
+    }
+
+    /// Like [`Client::table_if_exists`], on this snapshot's connection.
+    #[cfg(feature = "internals")]
+    pub fn table(&self, name: &str) -> Result<Option<crate::Table>> {
+        let mut session = self.session();
+        session.client.clone().table_in(&mut session, name)
+    }
+
+    /// Like [`Table::refresh`](crate::Table::refresh), on this snapshot's connection. That fixes its state.
+    #[cfg(feature = "internals")]
+    pub fn refresh(&self, table: &crate::Table) -> Result<()> {
+        table.refresh_in(&mut self.session())
     }
 
     pub(crate) fn session(&self) -> MutexGuard<'_, Session> {

@@ -4,6 +4,7 @@ use timecrypt::{Column, Kind, Order, Role};
 
 use crate::age::Age;
 use crate::allowance::Allowance;
+use crate::calendar::Calendar;
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer};
@@ -44,11 +45,12 @@ impl Export {
 
         let names = [time_name(&table)].into_iter().chain(tags.iter().chain(&fields).map(|column| column.name.clone()));
         let (mut printer, mut line) = (Printer::new(self.format, names.collect(), self.exact), Line::default());
+        let zone = self.rows.times.timezone.as_ref();
         while let Some(row) = scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))? {
             // pandas takes a column for times only if all have the same number of decimals.
-            line.push_time(row.time().micros(), self.rows.times.timezone.as_ref(), Some(6));
-            tags.iter().for_each(|tag| line.push_tag(row.stream().tag(&tag.name), tag.kind));
-            fields.iter().enumerate().for_each(|(index, field)| line.push_value(&row.field(index), field.kind));
+            line.push_time(row.time().micros(), zone, Some(6));
+            tags.iter().for_each(|tag| line.push_cell(row.stream().tag(&tag.name), tag, zone));
+            fields.iter().enumerate().for_each(|(index, field)| line.push_cell(&row.field(index), field, zone));
             printer.row(&mut line)?;
         }
         printer.finish()?;
@@ -63,7 +65,9 @@ impl Export {
 /// What CSV does not record: the tags, and the kinds that import does not choose by default.
 fn import_flags(tags: &[Column], fields: &[Column]) -> Vec<String> {
     let usual = |column: &Column| column.kind == if column.role == Role::Tag { Kind::Text } else { Kind::Float8 };
-    let kind = |column: &Column| format!("--type={}", shell_word(&format!("{}={}", column.name, column.kind)));
+    // An import makes no columns of dates.
+    let kind = |column: &Column| Calendar::of(column).map_or(column.kind, |_| Kind::Text);
+    let kind = |column: &Column| format!("--type={}", shell_word(&format!("{}={}", column.name, kind(column))));
     let kinds = tags.iter().chain(fields).filter(|column| !usual(column)).map(kind);
     tags.iter().map(|tag| format!("--tag={}", shell_word(&tag.name))).chain(kinds).collect()
 }

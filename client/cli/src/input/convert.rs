@@ -108,7 +108,7 @@ impl<'a> Converter<'a> {
         let time =
             self.time(row, stream).map_err(|error| error.at(format_args!("line {line}, {}", self.time_label)))?;
         for column in self.plan.tags.iter().chain(&self.plan.fields) {
-            let mut cell = row.cell(column.source);
+            let cell = row.cell(column.source);
             let blank = cell.text.is_empty() && (cell.form == Form::Bare || self.all_quoted);
             if blank || self.options.nulls.iter().any(|null| null == cell.text) {
                 values.push(Value::Null);
@@ -126,12 +126,18 @@ impl<'a> Converter<'a> {
             if column.kind == Kind::Text
                 && !self.options.exact
                 && cell.form != Form::JsonString
-                && let Some(text) = formula::unguarded(cell.text)
+                && let Some(text) = formula::unguarded(cell.text).filter(|text| !text.contains('\0'))
             {
                 self.unguarded.add(line, cell.text);
-                cell.text = text;
+                values.push(Value::Text(text.into()));
+                continue;
             }
-            match value(column, cell) {
+            let value = match column.calendar {
+                Some(_) if is_missing(cell.text.trim()) => Ok(Value::Null),
+                Some(calendar) => calendar.parse(cell.text.trim(), self.reader.zone.as_ref()),
+                None => value(column, cell),
+            };
+            match value {
                 Ok(value) => values.push(value),
                 Err(error) => return Err(error.at(format_args!("line {line}, column {}", quoted(&column.label)))),
             }
@@ -227,7 +233,11 @@ fn value<'r>(column: &Column, cell: Cell<'r>) -> Result<Value<'r>> {
             return Err(Error::failed("the text has a NUL character, which PostgreSQL cannot hold"));
         }
         Kind::Text => Some(Value::Text(cell.text.into())),
-        Kind::Json => json(cell).map(Value::Text),
+        Kind::Json => {
+            let value = json(cell).map(Value::Text);
+            value.iter().try_for_each(|value| Kind::Json.accept(value).map(drop))?;
+            value
+        }
         Kind::Boolean => boolean(text).map(Value::Bool),
         _ => match parse_number(column, cell.form, text)? {
             Some(number) => return numeric_value(column, text, number),
@@ -290,8 +300,8 @@ fn json(cell: Cell<'_>) -> Option<Cow<'_, str>> {
         Form::JsonNested | Form::JsonScalar => Some(cell.text.into()),
         Form::JsonString => serde_json::to_string(cell.text).ok().map(Cow::from),
         Form::Bare | Form::Quoted => {
-            let text = formula::unguarded(cell.text).unwrap_or(cell.text);
-            serde_json::from_str::<serde::de::IgnoredAny>(text).ok().map(|_| text.into())
+            let text = formula::unguarded(cell.text).map_or(cell.text.into(), Cow::from);
+            serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok().then_some(text)
         }
     }
 }

@@ -40,7 +40,7 @@ impl Survey {
         progress: &ProgressBar,
     ) -> Result<Option<Self>> {
         let head = source.head(1 << 16)?;
-        let encoding = encoding::declared(&head)?.or(options.encoding);
+        let encoding = encoding::choose(&head, options.encoding)?;
         let legacy = || encoding::legacy(source.read(&ProgressBar::hidden())?).map(Some);
         // An error with no length is a character that the head cuts in two.
         let encoding = match str::from_utf8(&head) {

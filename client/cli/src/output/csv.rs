@@ -28,9 +28,11 @@ impl Writer {
                 continue;
             }
             let mut text = if self.escape { printable(text) } else { Cow::from(text) };
-            if self.guard && formula::needs_guard(&text) {
+            if self.guard
+                && let Cow::Owned(guarded) = formula::guarded(&text)
+            {
                 self.guarded += 1;
-                text.to_mut().insert(0, '\'');
+                text = guarded.into();
             }
             if needs_quotes(&text) || (sort != Sort::Name && passes_for_other_kind(&text)) {
                 write!(out, "\"{}\"", text.replace('"', "\"\""))?;

@@ -9,7 +9,7 @@ pub mod text;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
 
 use crate::error::{Error, Result};
-use crate::terminal::{counted, note};
+use crate::terminal::{counted, is_obeyed, note};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -176,19 +176,28 @@ impl<W: Write> Printer<W> {
     }
 }
 
+/// Escapes the characters that JSON allows in a string, and that a terminal would obey.
+fn write_json(out: &mut impl Write, mut json: &str) -> io::Result<()> {
+    while let Some((at, c)) = json.char_indices().find(|&(_, c)| is_obeyed(c)) {
+        write!(out, "{}\\u{:04x}", &json[..at], u32::from(c))?;
+        json = &json[at + c.len_utf8()..];
+    }
+    out.write_all(json.as_bytes())
+}
+
 fn object(out: &mut impl Write, names: &[String], line: &Line) -> io::Result<()> {
     for (index, (name, (sort, text))) in names.iter().zip(line.cells()).enumerate() {
         out.write_all(if index == 0 { b"{" } else { b"," })?;
-        serde_json::to_writer(&mut *out, name)?;
+        write_json(out, &serde_json::to_string(name)?)?;
         out.write_all(b":")?;
         match sort {
             Sort::Null => out.write_all(b"null")?,
             // JSON has no NaN or infinity. PostgreSQL makes them strings too.
             Sort::Number if text.ends_with(|c: char| c.is_ascii_digit()) => out.write_all(text.as_bytes())?,
             Sort::Boolean => out.write_all(text.as_bytes())?,
-            // In valid JSON, a line end can only be white space.
-            Sort::Json => out.write_all(text.replace(['\n', '\r'], " ").as_bytes())?,
-            Sort::Number | Sort::Time | Sort::Text | Sort::Name => serde_json::to_writer(&mut *out, text)?,
+            // In valid JSON, a tab or a line end can only be white space.
+            Sort::Json => write_json(out, &text.replace(['\t', '\n', '\r'], " "))?,
+            Sort::Number | Sort::Time | Sort::Text | Sort::Name => write_json(out, &serde_json::to_string(text)?)?,
         }
     }
     out.write_all(b"}")

@@ -30,13 +30,6 @@ impl Line {
         }
     }
 
-    pub fn push_tag(&mut self, value: &Value, kind: Kind) {
-        match value {
-            Value::Text(text) => self.push(Sort::Name, text),
-            _ => self.push_value(value, kind),
-        }
-    }
-
     /// Adds a time in RFC 3339, with the given number of decimals or else as many as it needs.
     pub fn push_time(&mut self, micros: i64, zone: Option<&TimeZone>, decimals: Option<u8>) {
         self.push_with(Sort::Time, |text| write_time(text, micros, zone, decimals));

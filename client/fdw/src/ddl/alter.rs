@@ -1,8 +1,8 @@
 //! ALTER TABLE and COMMENT on encrypted tables.
 
 use super::create::constraints;
-use super::{Run, encrypted_table};
-use crate::error::{self, OrRaise, report};
+use super::{Run, encrypted_table, parameters};
+use crate::error::{self, report};
 use crate::shape::Shape;
 use crate::transaction::{self, Change};
 use crate::{major, pg};
@@ -14,9 +14,9 @@ fn refuse(what: &str, hint: &str) -> ! {
 
 /// Checks the table's columns now, and has them reach the store at commit. The caller holds a lock on it.
 unsafe fn changed(relation: Oid) {
-    pg_sys::CommandCounterIncrement();
     let shape = Shape::load(relation, pg::current_user());
-    shape.table.check_drafts(&shape.drafts).or_raise();
+    transaction::check_may_change(&shape.remote);
+    shape.remote.check(shape.table.check_drafts(&shape.drafts));
     transaction::record(Change::Alter(relation));
 }
 
@@ -28,9 +28,15 @@ unsafe fn is_serial(definition: *mut Node) -> bool {
 }
 
 pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> bool {
-    let Some(relation) = encrypted_table(statement.relation) else { return false };
-    let mut adds_columns = false;
-    for command in pg::items::<pg_sys::AlterTableCmd>(statement.cmds) {
+    let commands = pg::items::<pg_sys::AlterTableCmd>(statement.cmds);
+    let attached = commands.iter().filter(|&&command| (*command).subtype == AlterTableType::AT_AttachPartition);
+    let attached = attached
+        .filter_map(|&command| pg::node::<pg_sys::PartitionCmd>((*command).def))
+        .map(|attach| attach.name)
+        .next();
+    let Some(relation) = encrypted_table(attached.unwrap_or(statement.relation)) else { return false };
+    let (mut adds_columns, mut options) = (false, Vec::new());
+    for command in commands {
         match (*command).subtype {
             AlterTableType::AT_AddColumn => {
                 // The rows that exist would have to get the value, and would show NULL.
@@ -43,14 +49,16 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> boo
                 }
                 adds_columns = true;
             }
-            // They only say what the table was made with.
             AlterTableType::AT_GenericOptions => {
-                let is_fixed =
-                    |option: *mut pg_sys::DefElem| matches!(&*pg::text((*option).defname), "statistics" | "retention");
-                if pg::items((*command).def.cast()).into_iter().any(is_fixed) {
+                let names = pg::items::<pg_sys::DefElem>((*command).def.cast())
+                    .into_iter()
+                    .map(|option| pg::text((*option).defname));
+                options.extend(names.filter(|name| name != crate::origin::OPTION));
+                // They only say what the table was made with.
+                if let Some(name) = options.iter().find(|name| parameters::OF_STORE.contains(&name.as_str())) {
                     refuse(
-                        "alter the options \"statistics\" and \"retention\"",
-                        "Call timecrypt.add_statistics or timecrypt.set_retention.",
+                        &format!("alter the option \"{name}\""),
+                        "Call timecrypt.add_statistics or timecrypt.set_retention. The other options of the store never change.",
                     );
                 }
             }
@@ -65,10 +73,17 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> boo
             _ => {}
         }
     }
+    // A dump, which turns off the check of functions, is restored without the store.
+    let known = pg_sys::check_function_bodies.then(|| super::constraints::of(relation));
     run(std::ptr::from_mut(statement).cast());
+    pg_sys::CommandCounterIncrement();
     if adds_columns {
         changed(relation);
     }
+    if !options.is_empty() {
+        parameters::check(&Shape::load(relation, pg::current_user()), |name| options.iter().any(|given| given == name));
+    }
+    known.inspect(|known| super::constraints::validate(relation, known));
     true
 }
 

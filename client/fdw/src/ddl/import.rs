@@ -1,6 +1,6 @@
 //! IMPORT FOREIGN SCHEMA: a foreign table for each table that the identity can read.
 
-use crate::error::{OrRaise, report};
+use crate::error::{self, OrRaise, report};
 use crate::remote::Remote;
 use crate::{major, pg, types};
 use pgrx::prelude::*;
@@ -68,6 +68,9 @@ pub unsafe extern "C-unwind" fn import_schema(
             match remote.client.table(&name) {
                 Err(error) if error.kind() == ErrorKind::NotGranted => {
                     notice!("skipping \"{local}\": {}", error.message())
+                }
+                Err(error) if error.kind() == ErrorKind::Unverified => {
+                    error::report_as(error::WARNING, &error).hint(format!("The table \"{local}\" is left out.")).warn()
                 }
                 table => commands.push(pg::c_text(&definition(
                     &table.or_raise(),

@@ -1,15 +1,19 @@
 //! Makes ordinary DDL act on encrypted tables, and refuses what would silently do something else.
 
 mod alter;
+mod constraints;
 mod create;
 mod import;
+mod parameters;
+mod schemas;
 mod timescale;
 
 pub use import::import_schema;
+pub use timescale::guard_hypertable_calls;
 
 use crate::remote::{Remote, is_encrypted};
 use crate::transaction::{self, Change};
-use crate::{pg, shape};
+use crate::{origin, pg, shape};
 use pgrx::PgRelation;
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
 use pgrx::pg_sys::{Node, ObjectType, Oid, PlannedStmt, RangeVar};
@@ -24,13 +28,6 @@ static PREVIOUS: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 /// with the statement.
 type Run<'a> = &'a mut dyn FnMut(*mut Node);
 
-/// The server of an encrypted schema.
-fn server_of(schema: Oid) -> Option<String> {
-    let sql = "SELECT server::pg_catalog.text FROM timecrypt._encrypted_schemas WHERE id OPERATOR(pg_catalog.=) $1";
-    let found = Spi::connect(|spi| spi.select(sql, None, &[schema.into()])?.next().map_or(Ok(None), |row| row.get(1)));
-    found.unwrap_or_else(|cause| error!("cannot read timecrypt.encrypted_schemas: {cause}"))
-}
-
 /// The encrypted table of this name. It takes no lock: the statement does, once it has checked its rights.
 unsafe fn encrypted_table(name: *const RangeVar) -> Option<Oid> {
     let flags = pg_sys::RVROption::RVR_MISSING_OK;
@@ -39,17 +36,19 @@ unsafe fn encrypted_table(name: *const RangeVar) -> Option<Oid> {
     is_encrypted(relation).then_some(relation)
 }
 
-/// DROP TABLE in an encrypted schema drops the data too. DROP FOREIGN TABLE never does.
+/// Where CREATE TABLE encrypts, DROP TABLE drops the data too. DROP FOREIGN TABLE never does.
 unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) -> bool {
     let (mut encrypted, mut others, mut changes) = (Vec::new(), Vec::new(), Vec::new());
     for name in pg::items::<pg_sys::List>(statement.objects) {
         let table = encrypted_table(pg_sys::makeRangeVarFromNameList(name));
-        let Some(relation) = table.filter(|&relation| server_of(pg_sys::get_rel_namespace(relation)).is_some()) else {
+        let Some(relation) = table.filter(|&relation| schemas::guards(relation)) else {
             others.push(name);
             continue;
         };
         if !transaction::creates(relation) {
             let remote = Remote::of_table(relation, pg::current_user());
+            transaction::check_may_change(&remote);
+            origin::check_own(relation, "drop");
             changes.push(Change::Drop(remote, shape::stored_table_name(relation)));
         }
         encrypted.push(name);
@@ -92,6 +91,8 @@ unsafe fn copy_out(statement: &pg_sys::CopyStmt, relation: Oid) -> *mut Node {
 unsafe fn translate(statement: *mut Node, run: Run<'_>) -> Option<*mut Node> {
     let is_done = if let Some(create) = pg::node(statement) {
         create::table(create, run)
+    } else if let Some(create) = pg::node(statement) {
+        create::foreign_table(create, run)
     } else if let Some(drop) =
         pg::node::<pg_sys::DropStmt>(statement).filter(|drop| drop.removeType == ObjectType::OBJECT_TABLE)
     {
@@ -115,6 +116,7 @@ unsafe fn matters(statement: *mut Node) -> bool {
     // Any other statement may come in a failed transaction, where the catalogs cannot be read.
     let kinds = [
         T_CreateStmt,
+        T_CreateForeignTableStmt,
         T_CreateTableAsStmt,
         T_ExplainStmt,
         T_DropStmt,

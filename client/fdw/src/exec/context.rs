@@ -1,18 +1,20 @@
 //! What both kinds of scan need when they start: parameters, the range, the streams and a snapshot.
 
+use super::presence;
 use super::slot::Slot;
 use crate::callback::Callback;
 use crate::error::{self, report};
 use crate::plan::recipe::{Comparison, Operator, Recipe};
 use crate::shape::Shape;
 use crate::types::{Codec, time_datum};
-use crate::{pg, transaction};
+use crate::{pg, snapshots, transaction};
 use pgrx::pg_sys::{self, Datum, ExprState, ForeignScanState, Oid};
 use std::cell::RefCell;
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
-use timecrypt::{Note, Role, Selection, Snapshot, Stream, Timestamp};
+use timecrypt::{Note, Query, Role, Selection, Snapshot, Stream, Timestamp, Value};
 
 const MINUTE: i64 = 60_000_000;
 /// How far a change of the clocks can put times out of order.
@@ -47,17 +49,11 @@ impl Context {
             }
             true
         });
-        Self {
-            snapshot: transaction::snapshot(&shape.remote, (*state).state),
-            recipe,
-            shape,
-            slot,
-            node,
-            expressions,
-            subqueries,
-            scratch,
-            told: RefCell::default(),
+        let snapshot = snapshots::of(&shape.remote, (*(*state).state).es_snapshot);
+        if snapshots::is_of_cursor() && !snapshot.has_begun() {
+            shape.remote.check(snapshot.refresh(&shape.table));
         }
+        Self { snapshot, recipe, shape, slot, node, expressions, subqueries, scratch, told: RefCell::default() }
     }
 
     /// Sends each note as a notice, once however often the scan is repeated.
@@ -164,19 +160,47 @@ impl Context {
                 (index, attribute.column.name.as_str(), attribute.codec)
             })
             .collect();
-        let filter = |stream: &Stream| {
+        let hold = |filters: &[usize], values: &mut dyn Iterator<Item = &Value<'_>>| {
             self.briefly(|| {
-                tags.iter().for_each(|(index, name, codec)| self.slot.set(*index, codec.datum(stream.tag(name))));
+                tags.iter()
+                    .zip(values)
+                    .for_each(|((index, _, codec), value)| self.slot.set(*index, codec.datum(value)));
                 self.slot.store();
-                self.recipe
-                    .tag_filters
-                    .iter()
-                    .all(|&filter| self.evaluate(filter).is_some_and(|holds| holds.value() as u8 != 0))
+                filters.iter().all(|&filter| self.evaluate(filter).is_some_and(|holds| holds.value() as u8 != 0))
             })
         };
-        let filter = Callback(filter);
+        let hold_for =
+            |filters: &[usize], stream: &Stream| hold(filters, &mut tags.iter().map(|(_, name, _)| stream.tag(name)));
+        let Recipe { tag_filters, fallible, .. } = &self.recipe;
+        // A second query would show the store what an oblivious one is about.
+        if fallible.is_empty() || self.shape.remote.client.is_oblivious() {
+            return self.read(&|stream| hold_for(tag_filters, stream), Some(must_be_exact), read);
+        }
+
+        // A stream stays listed when its rows are gone, and a plaintext table would not try a condition on it.
+        let infallible: Vec<_> = tag_filters.iter().copied().filter(|filter| !fallible.contains(filter)).collect();
+        let (probes, bounds) = (presence::probes(&self.shape), self.shape.table.decayed().is_empty().then_some(false));
+        let present = self.read(&|stream| hold_for(&infallible, stream), bounds, |snapshot, selection| {
+            let query = tags.iter().fold(Query::new(selection), |query, (_, name, _)| query.by(name));
+            presence::ask(&probes, &query, |query| snapshot.query(&self.shape.table, query))
+        });
+        let groups = present.rows.into_iter().map(|row| row.tags);
+        let passed: BTreeSet<_> = groups.filter(|values| hold(fallible, &mut values.iter())).collect();
+        let values = |stream: &Stream| -> Vec<_> { tags.iter().map(|(_, name, _)| stream.tag(name).clone()).collect() };
+        self.read(&|stream| passed.contains(&values(stream)), Some(must_be_exact), read)
+    }
+
+    /// Calls `read` with the streams that pass `filter`. `bounds` says whether the range must be
+    /// exact, and without them it is all time.
+    unsafe fn read<T>(
+        &self,
+        filter: &dyn Fn(&Stream) -> bool,
+        bounds: Option<bool>,
+        read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
+    ) -> T {
+        let filter = Callback(|stream: &Stream| filter(stream));
         let filter = |stream: &Stream| filter.call(stream);
-        let mut selection = super::age::limit(Selection::all()).with_drafts(&self.shape.drafts);
+        let mut selection = super::age::limit(Selection::all()).whole().with_drafts(&self.shape.drafts);
         if !self.recipe.tag_filters.is_empty() {
             selection = selection.streams(&filter);
         }
@@ -184,7 +208,7 @@ impl Context {
             let tag = &self.shape.planned(listed.tag, &[Role::Tag]).column;
             selection = selection.tag(&tag.name, self.briefly(|| super::tags::values(self, listed, tag.kind)));
         }
-        for bound in &self.recipe.bounds {
+        for (bound, must_be_exact) in self.recipe.bounds.iter().filter_map(|bound| Some((bound, bounds?))) {
             let times = self.briefly(|| self.times(bound, must_be_exact));
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }

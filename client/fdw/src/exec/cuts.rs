@@ -103,9 +103,13 @@ pub unsafe fn guess(context: &Context, bucket: &Bucket) -> Option<Buckets> {
         .origin
         .and_then(|origin| context.evaluate(origin))
         .map_or(default_origin, |origin| on_local_clock(datum_time(origin)));
-    let offset = bucket
-        .offset
-        .and_then(|offset| context.evaluate(offset))
-        .map_or(Some(0), |offset| fixed_micros(pg_sys::INTERVALOID, offset))?;
+    let offset = bucket.offset.and_then(|offset| context.evaluate(offset));
+    // Without a zone of its own, the function counts an offset's days on the session's clocks.
+    let is_of_session = bucket.zone.is_none() && context.shape.time().codec.oid == pg_sys::TIMESTAMPTZOID;
+    let has_days = offset.is_some_and(|offset| (*offset.cast_mut_ptr::<pg_sys::Interval>()).day != 0);
+    if has_days && is_of_session && !has_steady_clock(context, &Bucket { in_session_zone: true, ..*bucket }) {
+        return None;
+    }
+    let offset = offset.map_or(Some(0), |offset| fixed_micros(pg_sys::INTERVALOID, offset))?;
     Some(buckets.ok()?.with_origin(Timestamp::from_micros(origin.checked_add(offset)?)).in_zone(zone))
 }

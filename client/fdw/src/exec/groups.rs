@@ -175,11 +175,7 @@ unsafe fn ask(
             let query =
                 cut.iter().fold(query, |query, (buckets, label)| query.every(Buckets::clone(buckets)).labelled(label));
             let query = latest.into_iter().fold(query, Query::latest);
-            let ask = |query: &Query<'_>| snapshot.query(&context.shape.table, query);
-            if probes.is_empty() {
-                return ask(&query);
-            }
-            presence::union(probes.iter().map(|(of, statistic)| ask(&query.clone().measure(of, *statistic))))
+            presence::ask(&probes, &query, |query| snapshot.query(&context.shape.table, query))
         })
     };
     let Some(bucket) = bucket else { return run(None, None) };

@@ -1,7 +1,7 @@
 //! Finds the groups that have rows, for a reader whose views may not open the number of rows.
 
 use crate::shape::Shape;
-use timecrypt::{Answer, ErrorKind, Result, Statistic, View};
+use timecrypt::{Answer, ErrorKind, Query, Result, Statistic, View};
 
 /// A column and a statistic that `view` opens wherever it holds a stream.
 fn probe(view: &View, shape: &Shape) -> Option<(String, Statistic)> {
@@ -34,8 +34,20 @@ pub fn probes(shape: &Shape) -> Vec<(String, Statistic)> {
     probes
 }
 
+/// The answer to `query`, or with `probes` the groups that any of them finds.
+pub fn ask(
+    probes: &[(String, Statistic)],
+    query: &Query<'_>,
+    run: impl Fn(&Query<'_>) -> Result<Answer>,
+) -> Result<Answer> {
+    if probes.is_empty() {
+        return run(query);
+    }
+    union(probes.iter().map(|(of, statistic)| run(&query.clone().measure(of, *statistic))))
+}
+
 /// The groups that any of `answers` has. A probe's view may lack the streams or times that were asked for.
-pub fn union(answers: impl Iterator<Item = Result<Answer>>) -> Result<Answer> {
+fn union(answers: impl Iterator<Item = Result<Answer>>) -> Result<Answer> {
     let is_refusal = |error: &timecrypt::Error| error.kind() == ErrorKind::NotGranted;
     let joined = answers.reduce(|all, more| match (all, more) {
         (Ok(mut all), Ok(more)) => {

@@ -115,7 +115,18 @@ unsafe fn rounding(expression: *mut Node, time: AttrNumber) -> Option<bool> {
         _ => return None,
     };
     let is_zoned = name == "date" || others.iter().any(|&argument| pg_sys::exprType(argument) == pg_sys::TEXTOID);
-    others.into_iter().all(|argument| is_constant(argument)).then_some(rounding(source, time)? || is_zoned)
+    // An offset is taken off before the rounding and put back after it. Months and days differ in
+    // length, so with those the buckets go back and forth.
+    let is_fixed = |&offset: &*mut Node| {
+        pg_sys::exprType(offset) != pg_sys::INTERVALOID
+            || pg::node::<pg_sys::Const>(offset).is_some_and(|offset| {
+                let interval = offset.constvalue.cast_mut_ptr::<pg_sys::Interval>();
+                let has_days = pg_sys::exprType(source) == pg_sys::TIMESTAMPTZOID && !is_zoned;
+                offset.constisnull || ((*interval).month == 0 && ((*interval).day == 0 || !has_days))
+            })
+    };
+    let rises = others.iter().skip(1).all(is_fixed) && others.iter().all(|&argument| is_constant(argument));
+    rises.then_some(rounding(source, time)? || is_zoned)
 }
 
 /// A bucket that grows with the time, as a view of an aggregate has it in a condition: its

@@ -70,7 +70,7 @@ pub fn check_declared(
     let name = &shape.planned(of, &[Role::Time, Role::Field]).column.name;
     let is_declared = || shape.table.has_filter(name, statistic, condition);
     // Another client may have declared it since. A store that is out of reach is reported by the scan.
-    if is_declared() || (shape.table.refresh().is_ok() && is_declared()) {
+    if is_declared() || (shape.remote.refresh(&shape.table).is_ok() && is_declared()) {
         return Ok(());
     }
     Err(format!("{} is not declared", Declaration::Filter(name.clone(), condition.clone())))

@@ -38,6 +38,50 @@ pub unsafe fn uses_only_tags(expression: *mut Node, shape: &Shape) -> bool {
         .is_some_and(|columns| columns.iter().all(|&column| shape.role(column) == Some(Role::Tag)))
 }
 
+/// Whether no tag's value can make `expression` fail, and it runs no code of a user's.
+unsafe fn is_infallible(expression: *mut Node) -> bool {
+    use pg_sys::NodeTag::*;
+    const OF_ANY_TEXT: [&str; 10] = [
+        "textlike",
+        "textnlike",
+        "texticlike",
+        "texticnlike",
+        "textregexeq",
+        "textregexne",
+        "texticregexeq",
+        "texticregexne",
+        "lower",
+        "upper",
+    ];
+    let mut holds = true;
+    pg::walk(expression, &mut |node| {
+        let any = pg::node::<pg_sys::ScalarArrayOpExpr>(node).map(|any| pg_sys::get_opcode(any.opno));
+        holds &= match any.or_else(|| pg::Call::of(node).map(|call| call.function)) {
+            Some(function) if function.to_u32() >= pg_sys::FirstGenbkiObjectId => false,
+            Some(function) => {
+                pg_sys::get_func_leakproof(function)
+                    || OF_ANY_TEXT.contains(&&*pg::function_name(function))
+                    || is_constant(node)
+            }
+            None => {
+                matches!(
+                    (*node).type_,
+                    T_Var
+                        | T_List
+                        | T_BoolExpr
+                        | T_NullTest
+                        | T_BooleanTest
+                        | T_RelabelType
+                        | T_CoalesceExpr
+                        | T_CollateExpr
+                ) || is_constant(node)
+            }
+        };
+        holds
+    });
+    holds
+}
+
 /// Expressions for the executor, each known by its index.
 #[derive(Clone, Default)]
 pub struct Expressions(pub Vec<*mut Node>);
@@ -54,6 +98,7 @@ pub struct Filters {
     pub expressions: Expressions,
     pub bounds: Vec<Comparison>,
     pub tag_filters: Vec<usize>,
+    pub fallible: Vec<usize>,
     pub filter_tags: Vec<AttrNumber>,
     pub listed: Vec<Listed>,
     pub prefilters: Vec<Comparison>,
@@ -71,7 +116,9 @@ impl Filters {
     pub unsafe fn of(rel: &RelOptInfo, shape: &Shape) -> Self {
         let mut filters = Self::default();
         for condition in pg::items::<RestrictInfo>(rel.baserestrictinfo) {
-            if !filters.take((*condition).clause.cast(), shape) {
+            // Streams are chosen before any row is read, and so before a security condition on rows.
+            let may_lead = (*condition).leakproof || (*condition).security_level <= rel.baserestrict_min_security;
+            if !filters.take((*condition).clause.cast(), may_lead, shape) {
                 filters.local.push(condition);
             }
         }
@@ -81,10 +128,12 @@ impl Filters {
     }
 
     /// Says whether a scan can rely on the library for all of `clause`.
-    unsafe fn take(&mut self, clause: *mut Node, shape: &Shape) -> bool {
-        if uses_only_tags(clause, shape) {
+    unsafe fn take(&mut self, clause: *mut Node, may_lead: bool, shape: &Shape) -> bool {
+        if may_lead && uses_only_tags(clause, shape) {
             self.filter_tags.extend(stable_columns(clause).unwrap_or_default());
-            self.tag_filters.push(self.expressions.add(clause));
+            let filter = self.expressions.add(clause);
+            self.tag_filters.push(filter);
+            self.fallible.extend((!is_infallible(clause)).then_some(filter));
             let listed = self.listed(clause, shape);
             self.listed.extend(listed);
             return true;

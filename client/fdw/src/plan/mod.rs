@@ -6,11 +6,13 @@ mod condition;
 mod direct;
 mod edges;
 mod filters;
+mod hooks;
 mod limit;
 mod measure;
 pub mod recipe;
 
 pub use direct::plan_deletion;
+pub use hooks::install_hooks;
 
 use crate::shape::Shape;
 use crate::{major, pg};
@@ -159,8 +161,9 @@ pub unsafe extern "C-unwind" fn get_plan(
 ) -> *mut ForeignScan {
     let (Planning { shape, filters, edge, pushdown }, rel) = (planning(rel), &*rel);
     let recipe = |work: Work| {
-        let Filters { bounds, tag_filters, filter_tags, listed, .. } = filters.clone();
-        Recipe { relation: shape.relation, user: user(rel), bounds, tag_filters, filter_tags, listed, work }.to_list()
+        let Filters { bounds, tag_filters, fallible, filter_tags, listed, .. } = filters.clone();
+        Recipe { relation: shape.relation, user: user(rel), bounds, tag_filters, fallible, filter_tags, listed, work }
+            .to_list()
     };
     let copies = |expressions: &[*mut Node]| pg::list(expressions.iter().map(|&expression| pg::copy(expression)));
     if let Some(Ok(pushdown)) = pushdown.as_ref().filter(|_| rel.reloptkind == pg_sys::RelOptKind::RELOPT_UPPER_REL) {

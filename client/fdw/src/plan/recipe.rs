@@ -126,6 +126,8 @@ pub struct Recipe {
     /// Conditions on tags alone, and the tags that they use.
     pub tag_filters: Vec<usize>,
     pub filter_tags: Vec<AttrNumber>,
+    /// Those of them that may fail or be seen to run, and so must be tried only on streams with rows.
+    pub fallible: Vec<usize>,
     /// Those of them that name their streams, so that no other is tried.
     pub listed: Vec<Listed>,
     pub work: Work,

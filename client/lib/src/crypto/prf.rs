@@ -55,6 +55,7 @@ impl Label {
     pub const TOKEN: Self = Self("1 token");
     pub const TOTALS: Self = Self("1 totals");
     pub const GROUP: Self = Self("1 group");
+    pub const TOMBSTONE: Self = Self("1 tombstone");
     pub const COHORT: Self = Self("1 cohort");
     pub const SALT: Self = Self("1 table salt");
     pub const TABLE_ID: Self = Self("1 table id");

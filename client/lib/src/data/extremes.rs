@@ -36,6 +36,15 @@ impl Extremes {
         Some(Self { min, max, first: point(first), last: point(last) })
     }
 
+    /// The sum of the values, if any is NaN or infinite. NaN is the greatest number.
+    pub fn non_finite(&self) -> Option<f64> {
+        let special = |value: &Value<'_>| match value {
+            Value::Numeric(text) if text.ends_with(|c: char| c.is_ascii_digit()) => None,
+            value => value.as_f64().filter(|x| !x.is_finite()),
+        };
+        [&self.min, &self.max].into_iter().filter_map(special).reduce(|a, b| a + b)
+    }
+
     pub fn merge(into: &mut Option<Self>, other: Option<Self>) {
         let Some(other) = other else { return };
         let Some(this) = into else { return *into = Some(other) };

@@ -4,6 +4,7 @@ pub mod buckets;
 pub mod cut;
 pub mod decimal;
 pub mod extremes;
+mod jsonb;
 pub mod moments;
 pub mod points;
 pub mod ranges;

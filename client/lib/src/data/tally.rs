@@ -90,6 +90,10 @@ impl Statistic {
         matches!(self, Self::Count | Self::Sum | Self::Avg) || self.needs_squares()
     }
 
+    pub(crate) fn is_of_sums(self) -> bool {
+        (self.needs_moments() && self != Self::Count) || self.is_of_trend()
+    }
+
     /// Whether moments from digests are close enough for it.
     pub(crate) fn follows_from(self, moments: &Moments) -> bool {
         match self {

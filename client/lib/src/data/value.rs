@@ -80,6 +80,10 @@ impl Kind {
             (Self::Float8, &Value::Float(x)) => Ok(Value::Float(x)),
             (Self::BigInt, &Value::Int(n)) => Ok(Value::Int(n)),
             (_, Value::Null) => Ok(Value::Null),
+            (Self::Json, Value::Text(text)) => match super::jsonb::check(text) {
+                Ok(()) => Ok(value.borrowed()),
+                Err(why) => Err(Error::new(ErrorKind::BadValue, format!("{}: {why}", self.refuse(value).message()))),
+            },
             _ => self.convert(value).ok_or_else(|| self.refuse(value)),
         }
     }
@@ -97,7 +101,7 @@ impl Kind {
             (Self::SmallInt, &Value::Int(n)) => i16::try_from(n).is_ok(),
             (Self::Integer, &Value::Int(n)) => i32::try_from(n).is_ok(),
             // PostgreSQL's text cannot hold a NUL.
-            (Self::Text | Self::Json, Value::Text(text)) => !text.contains('\0'),
+            (Self::Text, Value::Text(text)) => !text.contains('\0'),
             (Self::Numeric, Value::Numeric(text)) => return decimal::canonical(text).map(Value::Numeric),
             (Self::Numeric, Value::Int(n)) => return Some(Value::Numeric(n.to_string().into())),
             (Self::Float8, &Value::Int(n)) => return (n as f64 as i128 == n.into()).then_some(Value::Float(n as f64)),

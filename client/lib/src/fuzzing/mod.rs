@@ -120,7 +120,7 @@ static DIRECTORY: LazyLock<(Directory, StreamId)> = LazyLock::new(|| {
 const TAGS: &[u8] = b"\x01\x01\x01a";
 
 fn empty_directory() -> Directory {
-    Directory::new(crate::client::table_id(OWNER.public_key(), "t", &[3; 32]), OWNER.public_key(), OWNER.clone())
+    Directory::new(crate::catalog::table_id(OWNER.public_key(), "t", &[3; 32]), OWNER.public_key(), OWNER.clone())
         .unwrap()
 }
 

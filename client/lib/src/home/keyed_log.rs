@@ -137,7 +137,8 @@ impl KeyedLog {
     }
 
     fn append(&mut self, path: &Path, mut file: File, changes: &[Change]) -> io::Result<File> {
-        let mut bytes = if self.offset == 0 { codec::versioned() } else { Vec::new() };
+        let mut has_new_name = self.offset == 0;
+        let mut bytes = if has_new_name { codec::versioned() } else { Vec::new() };
         encode(changes.iter().map(|(key, value)| (key, value)), &mut bytes);
         file.set_len(self.offset)?;
         file.write_all_at(&bytes, self.offset)?;
@@ -153,11 +154,14 @@ impl KeyedLog {
             let _ = std::os::unix::fs::fchown(fresh.as_file(), Some(old.uid()), Some(old.gid()));
             fresh.write_all(&bytes)?;
             fresh.as_file().sync_data()?;
-            file = fresh.persist(path)?;
+            (file, has_new_name) = (fresh.persist(path)?, true);
             (self.file, self.offset, self.changes) = (Some(file.try_clone()?), bytes.len() as u64, self.map.len());
         }
         if matches!(self.trust, Trust::Durable | Trust::Unique) {
             file.sync_data()?;
+            if has_new_name {
+                super::sync_parent(path)?;
+            }
         }
         Ok(file)
     }

@@ -3,11 +3,11 @@
 pub mod journal;
 pub mod keyed_log;
 mod map;
+mod pins;
 pub mod seen;
 
 use crate::crypto::identity::{Identity, PublicKey};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::lock;
 use journal::Journal;
 use keyed_log::KeyedLog;
 use std::fs::DirBuilder;
@@ -15,14 +15,17 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use timecrypt_core::ids::Hash;
 use zeroize::Zeroizing;
 
-const TRUSTED: u8 = 0;
-const PINNED: u8 = 1;
+/// Makes the names in the folder that holds `path` outlast a crash.
+fn sync_parent(path: &Path) -> io::Result<()> {
+    std::fs::File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
+}
 
 fn create_folder(folder: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|cause| Error::file(folder, cause))
+    let new: Vec<_> = folder.ancestors().take_while(|path| !path.exists() && *path != Path::new("")).collect();
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.and_then(|()| new.into_iter().try_for_each(sync_parent)).map_err(|cause| Error::file(folder, cause))
 }
 
 /// Puts an identity's file in place, whole and readable by its owner alone.
@@ -120,9 +123,9 @@ impl Home {
                 _ => Error::file(&path, cause),
             }
         })?);
-        if path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o007 != 0) {
+        if path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0) {
             return Err(
-                Error::file(&path, "every user of this machine has access to it").with_hint("Run `chmod 600` on it.")
+                Error::file(&path, "other users of this machine have access to it").with_hint("Run `chmod 600` on it.")
             );
         }
         let explain = |cause: Error| cause.hint().into_iter().fold(Error::file(&path, &cause), Error::with_hint);
@@ -138,7 +141,7 @@ impl Home {
     fn with_identity(folder: &Path, identity: Arc<Identity>) -> Self {
         Self {
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
-            seen: seen::Seen::new(KeyedLog::cached(folder.join("seen"))),
+            seen: seen::Seen::new(KeyedLog::durable(folder.join("seen"))),
             journal: Journal::open(folder),
             summarised: Mutex::new(KeyedLog::cached(folder.join("summarised"))),
             promises: Mutex::new(KeyedLog::durable(folder.join("promises"))),
@@ -171,41 +174,5 @@ impl Home {
 
     pub(crate) fn identity(&self) -> &Arc<Identity> {
         &self.identity
-    }
-
-    /// Accepts tables that `owner` has signed.
-    pub fn trust(&self, owner: PublicKey) -> Result<()> {
-        self.set_pin([&[TRUSTED][..], &owner.0].concat(), vec![1])
-    }
-
-    /// Whether `owner` is this identity or one that it trusts.
-    pub fn trusts(&self, owner: PublicKey) -> Result<bool> {
-        Ok(owner == self.public_key()
-            || lock(&self.pins).read()?.contains_key(&[&[TRUSTED][..], &owner.0].concat()[..]))
-    }
-
-    fn set_pin(&self, key: Vec<u8>, value: Vec<u8>) -> Result<()> {
-        lock(&self.pins).update(|_| vec![(key, value)])
-    }
-
-    fn pin_key(store: &str, name: &str) -> Vec<u8> {
-        [&[PINNED], store.as_bytes(), &[0], name.as_bytes()].concat()
-    }
-
-    pub(crate) fn pinned(&self, store: &str, name: &str) -> Result<Option<Hash>> {
-        Ok(lock(&self.pins).read()?.get(&Self::pin_key(store, name)[..]).and_then(|id| id[..].try_into().ok()))
-    }
-
-    /// The name and id of each table that is pinned at `store`.
-    pub(crate) fn pinned_tables(&self, store: &str) -> Result<Vec<(String, Hash)>> {
-        let (pins, prefix) = (lock(&self.pins).read()?, Self::pin_key(store, ""));
-        let tables = pins.iter().filter_map(|(key, id)| {
-            Some((String::from_utf8_lossy(key.strip_prefix(&prefix[..])?).into_owned(), id[..].try_into().ok()?))
-        });
-        Ok(tables.collect())
-    }
-
-    pub(crate) fn pin(&self, store: &str, name: &str, table: Option<Hash>) -> Result<()> {
-        self.set_pin(Self::pin_key(store, name), table.map(Vec::from).unwrap_or_default())
     }
 }

@@ -10,6 +10,7 @@ mod fold;
 pub mod frozen;
 pub mod retention;
 mod signed;
+mod summable;
 pub mod tiers;
 
 use crate::data::time::Timestamp;
@@ -37,6 +38,7 @@ impl Table {
         }
         self.check_own("roll it up")?;
         self.backfill()?;
+        self.check_summable(&self.state().definition.with_tier(&times, width)?)?;
         self.change_definition("roll it up", |definition| definition.with_tier(&times, width))?;
         self.fold(false).map(|()| times)
     }
@@ -76,6 +78,7 @@ impl Table {
         }
         // Envelopes can get a new statistic only while the points are there.
         self.backfill()?;
+        self.check_summable(&self.state().definition.aged(now)?.0)?;
         self.change_definition("apply its retention", |definition| definition.aged(now).map(|(aged, _)| aged))?;
         self.fold(false)
     }

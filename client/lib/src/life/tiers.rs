@@ -65,6 +65,12 @@ impl Definition {
         ranges::union(self.tiers.iter().map(|tier| tier.times.clone()))
     }
 
+    /// The bucket that `time` is kept in, which is its window unless it has been rolled up.
+    pub fn kept_bucket(&self, time: Timestamp) -> Range<Timestamp> {
+        let width = self.tiers.iter().find(|tier| tier.times.contains(&time)).map_or(1, |tier| tier.width);
+        self.fold_cut(width).around(&(time..Timestamp(time.0 + 1)))
+    }
+
     /// The error for something that needs more of `times` than is kept.
     pub fn too_fine(&self, what: &str, times: &[Range<Timestamp>]) -> Error {
         let met = self

@@ -6,7 +6,8 @@
 use super::stores::{no_image, of_second};
 use super::walk::{Fetched, Pages};
 use super::{Image, StandIn};
-use crate::client::{Client, table_id};
+use crate::catalog::table_id;
+use crate::client::Client;
 use crate::crypto::prf::Label;
 use crate::data::cut::describe_seconds;
 use crate::error::{Error, ErrorKind, Result, verify};

@@ -19,6 +19,7 @@ use crate::session::Session;
 use crate::table::definition::Slot;
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use timecrypt_core::ids::Window;
@@ -206,13 +207,21 @@ impl<'a> Gathering<'a> {
         let (tags, none): (Vec<_>, _) = (self.groups.into_keys().collect(), Moments::default());
         let moments = |cell: usize, slot: usize| cells.moments(cell, slot).unwrap_or(&none);
 
+        // A digest counts NaN and the infinities without summing them, but the extremes show which there are.
+        let non_finite = |cell: usize, at: usize| {
+            let of = columns.slots[at].derivation.as_ref().filter(|_| !columns.slots[at].is_like_field());
+            let at = of.map_or(Some(at), |of| columns.slots.iter().position(|slot| slot.id == of.source))?;
+            cells.extremes(cell, at)?.non_finite()
+        };
         let (mut inexact, mut is_rounded) = (Vec::new(), false);
         for &(_, _, place) in &places {
             let is_inexact = |&&(at, statistic): &&(usize, Statistic)| !statistic.follows_from(moments(place, at));
             for &(at, statistic) in columns.measures.iter().filter(is_inexact) {
                 let cell = &cells.list[place];
                 let times = intersect(&cell.times, &query.selection.range);
-                if cell.can_refine {
+                if non_finite(place, at).is_some() {
+                    continue;
+                } else if cell.can_refine {
                     inexact.push(window.touched(&times));
                     break;
                 } else if moments(place, at).incomplete {
@@ -227,22 +236,32 @@ impl<'a> Gathering<'a> {
         notes.extend(is_rounded.then_some(Note::Rounded));
         let row = |(time, rank, cell): Place| {
             let value = |&(at, statistic): &(usize, Statistic)| {
-                let tally = (moments(cell, at), cells.extremes(cell, at));
-                Tally::value_of(tally, statistic, columns.slots[at].column.kind, cells.extremes(cell, 0))
+                let (column, mut sums) = (&columns.slots[at].column, Cow::Borrowed(moments(cell, at)));
+                if let Some(sum) = sums.incomplete.then(|| non_finite(cell, at)).flatten() {
+                    sums.to_mut().non_finite = sum;
+                }
+                let tally = (&*sums, cells.extremes(cell, at));
+                match Tally::value_of(tally, statistic, column.kind, cells.extremes(cell, 0)) {
+                    Value::Float(x) if x.is_infinite() && statistic.is_of_sums() && sums.non_finite == 0.0 => {
+                        Err(Error::new(ErrorKind::Overflow, "value out of range: overflow")
+                            .with_detail(format!("The {statistic} of {:?} is too large for a float8.", column.name)))
+                    }
+                    value => Ok(value),
+                }
             };
             let histogram = |&at: &usize| match (columns.slots[at].form(), moments(cell, at).extra.as_deref()) {
                 (Some(Form::Histogram(bins)), Some(Extra::Bins(counts))) => Some(Histogram::new(bins, counts)),
                 (Some(Form::Histogram(bins)), _) => Some(Histogram::new(bins, &[])),
                 _ => None,
             };
-            AnswerRow {
+            Ok(AnswerRow {
                 histograms: columns.histograms.iter().filter_map(histogram).collect(),
                 time,
                 tags: tags[rank].clone(),
-                values: columns.measures.iter().map(value).collect(),
-            }
+                values: columns.measures.iter().map(value).collect::<Result<_>>()?,
+            })
         };
-        Ok(Ok(Gathered { rows: places.into_iter().map(row).collect(), notes, extent }))
+        Ok(Ok(Gathered { rows: places.into_iter().map(row).collect::<Result<_>>()?, notes, extent }))
     }
 }
 

@@ -85,7 +85,12 @@ impl DigestOpener {
             let (mut failure, listings) = (None, self.client.tables()?);
             self.tables = listings
                 .iter()
-                .filter_map(|listing| self.client.open(listing).map_err(|error| failure = Some(error)).ok())
+                .filter_map(|listing| {
+                    self.client
+                        .open(&mut Session::new(&self.client), listing)
+                        .map_err(|error| failure = Some(error))
+                        .ok()
+                })
                 .collect();
             if let Some(error) = failure.filter(|_| !self.tables.iter().any(|table| has_it(&table))) {
                 return Err(error);

@@ -3,6 +3,7 @@
 mod cells;
 mod columns;
 mod gather;
+mod gone;
 pub mod inspect;
 mod latest;
 pub mod leg;

@@ -2,6 +2,9 @@
 //!
 //! A page is a range of whole windows and is verified by itself. Its links say where each stream
 //! goes on, so a gap costs nothing. All pages come from one transaction, and from one head.
+//!
+//! Readers have the key of links, so a link alone must not let the store skip records. Positions
+//! are counted: each page begins where the one before ended, and the last ends where the head does.
 
 use super::opener::{Event, Record, Wanted};
 use super::verify::ReadCounts;
@@ -36,6 +39,9 @@ pub struct Pager {
     pub streams: Vec<Arc<Stream>>,
     /// For each stream, windows that contain all its records that have not been read.
     left: Vec<Range<Window>>,
+    windows: Range<Window>,
+    /// For each stream that has been begun: where in each of its spans the next page must take up.
+    borders: Vec<Vec<Option<u64>>>,
     /// In windows. `None` tries everything at once, which answers a small scan in one round trip.
     width: Option<i64>,
     pub backward: bool,
@@ -76,10 +82,12 @@ fn hull_within(ranges: impl Iterator<Item = Range<Window>>, within: &Range<Windo
 
 impl Pager {
     pub fn new(table: &Table, columns: Vec<Slot>, streams: Vec<Arc<Stream>>, windows: Range<Window>) -> Self {
-        let (table, left, counts) = (table.clone(), vec![windows; streams.len()], ReadCounts::default());
+        let (table, left, counts) = (table.clone(), vec![windows.clone(); streams.len()], ReadCounts::default());
         Self {
             table,
             columns,
+            windows,
+            borders: vec![Vec::new(); streams.len()],
             streams,
             left,
             width: None,
@@ -151,6 +159,36 @@ impl Pager {
         }
     }
 
+    /// Checks that what a page has of a span follows on `border`, and gives the border after it. A
+    /// border is the position of the record above it.
+    fn join(
+        &self,
+        coverage: &Coverage,
+        border: Option<u64>,
+        page: &Range<Window>,
+        is_last: bool,
+    ) -> Result<Option<u64>> {
+        let span = coverage.span();
+        let ends = [(span.first_seq, span.first_window), (span.last.seq + 1, span.last.window)];
+        let mut ends = ends.map(|(position, window)| self.windows.contains(&window).then_some(position));
+        let above = coverage.successor().map_or(span.last.seq + 1, |link| link.node.seq);
+        let mut sides = [coverage.whole().map_or(above, |run| run.first.node.seq), above];
+        if self.backward {
+            ends.reverse();
+            sides.reverse();
+        }
+        let mut border = border.or(ends[0]);
+        if span.overlaps(page) {
+            verify(
+                border.is_none_or(|border| border == sides[0]),
+                "A page of records does not follow the one before.",
+            )?;
+            border = Some(sides[1]);
+        }
+        verify(!is_last || ends[1].is_none() || border == ends[1], "Fewer records came than the head calls live.")?;
+        Ok(border)
+    }
+
     /// A page and its size, or `None` if the store says that it is larger than `budget`.
     fn read(&mut self, session: &mut Session, windows: &Range<Window>, budget: usize) -> Result<Option<(Page, usize)>> {
         let asked: Vec<usize> =
@@ -165,6 +203,7 @@ impl Pager {
         wanted.with_leaves = self.with_leaves;
 
         let (mut page, mut bytes, mut left) = (Page::new(), 0, vec![windows.start..windows.start; asked.len()]);
+        let mut borders = vec![Vec::new(); asked.len()];
         let outcome = session.read(&self.table, &wanted, |index, event| {
             match event {
                 Event::Record(record) => {
@@ -176,6 +215,11 @@ impl Pager {
                         spans.iter().map(|span| beyond(span, windows, self.backward)),
                         &self.left[asked[index]],
                     );
+                    let join = |(at, coverage): (usize, &Coverage)| {
+                        let border = self.borders[asked[index]].get(at).copied().flatten();
+                        self.join(coverage, border, windows, left[index].is_empty())
+                    };
+                    borders[index] = spans.iter().enumerate().map(join).collect::<Result<_>>()?;
                 }
                 _ => {}
             }
@@ -185,7 +229,9 @@ impl Pager {
         if outcome.is_over_budget {
             return Ok(None);
         }
-        asked.into_iter().zip(left).for_each(|(at, left)| self.left[at] = left);
+        for ((at, left), borders) in asked.into_iter().zip(left).zip(borders) {
+            (self.left[at], self.borders[at]) = (left, borders);
+        }
         page.sort_unstable_by_key(|(stream, record)| (record.link.node.window, *stream, record.link.node));
         if self.backward {
             page.reverse();

@@ -2,6 +2,7 @@
 
 use super::columns::Columns;
 use super::gather::{Gathered, Gathering};
+use super::gone::Gone;
 use super::latest;
 use super::leg::{Grain, Leg};
 use super::note::Note;
@@ -14,7 +15,7 @@ use crate::data::time::Timestamp;
 use crate::data::value::Value;
 use crate::derived::condition::Condition;
 use crate::derived::histogram::{Bins, Histogram};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::session::{Session, Snapshot};
 use crate::table::freshness::check_age;
 use crate::table::{State, Table};
@@ -103,19 +104,62 @@ impl<'a> Query<'a> {
             let columns = Columns::new(self, &state.definition)?;
             let needs = columns.needs(self.buckets.as_ref());
             let (legs, mut notes) = Reach::of(&state.directory).legs(table, &streams, &self.selection.range, &needs)?;
+            let gone =
+                Gone::find((table, state, session), (&self.selection, &streams), &mut notes, self.buckets.is_none())?;
             let mut legs = self.selection.unmasked(legs, state);
-            let mut gather = |legs: &mut [Leg]| self.gather(table, session, (state, &columns), legs, &mut read);
+            let mut gather = |legs: &mut [Leg]| match self.gather(table, session, (state, &columns), legs, &mut read) {
+                Err(error) if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted) => {
+                    self.gather_with_extremes(table, session, state, legs, &mut read)?.ok_or(error)
+                }
+                gathered => gathered,
+            };
             let gathered = match (&mut legs[..], self.buckets.as_ref().zip(self.latest)) {
                 ([leg], Some(latest)) if matches!(leg.grain, Grain::Points) && self.selection.pending.is_none() => {
                     latest::search(leg, latest, state.definition.window, gather)?
                 }
                 (legs, _) => gather(legs)?,
             };
+            if let Some(gone) = gone.times().filter(|gone| self.reaches_back_to(&gathered.rows, gone.end)) {
+                return Err(Gone::error(&state.definition, gone));
+            }
             notes.extend(gathered.notes);
             Ok((gathered.rows, notes))
         })?;
         rows.drain(..self.latest.map_or(0, |count| latest::start_of(&rows, count)));
         check_age(read.as_of, self.selection.max_age).map(|()| Answer { rows, notes, read })
+    }
+
+    /// Whether rows before `time` would count in an answer that has `rows` without them.
+    fn reaches_back_to(&self, rows: &[AnswerRow], time: Timestamp) -> bool {
+        let Some(count) = self.latest else { return true };
+        let first = rows.chunk_by(|a, b| a.time == b.time).rev().nth(count.saturating_sub(1));
+        first.and_then(|rows| rows[0].time).is_none_or(|start| start < time)
+    }
+
+    /// For sums over a bucket that has no points and holds NaN or an infinity. `None` if extremes do not help.
+    fn gather_with_extremes(
+        &self,
+        table: &Table,
+        session: &mut Session,
+        state: &State,
+        legs: &mut [Leg],
+        read: &mut ReadCounts,
+    ) -> Result<Option<Gathered>> {
+        let (mut wider, of_sums) =
+            (self.clone(), self.measures.iter().filter(|measure| measure.statistic.is_of_sums()));
+        wider.measures.extend(of_sums.map(|measure| Measure { statistic: Statistic::Max, ..measure.clone() }));
+        match wider.gather(table, session, (state, &Columns::new(&wider, &state.definition)?), legs, read) {
+            Ok(mut gathered) => {
+                gathered.rows.iter_mut().for_each(|row| row.values.truncate(self.measures.len()));
+                Ok(Some(gathered))
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted | ErrorKind::NotOblivious) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn gather(

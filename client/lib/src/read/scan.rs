@@ -1,5 +1,6 @@
 //! Scans of verified points.
 
+use super::gone::Gone;
 use super::note::Note;
 use super::opener::Record;
 use super::pager::{Page, Pager, window_too_large};
@@ -15,7 +16,7 @@ use crate::derived::condition::Condition;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::session::{Session, Snapshot};
-use crate::table::definition::Slot;
+use crate::table::definition::{Definition, Slot};
 use crate::table::freshness::check_age;
 use crate::table::stream::Stream;
 use crate::table::{State, Table};
@@ -96,6 +97,9 @@ pub(crate) struct Cursor {
     client: Client,
     pagers: VecDeque<Pager>,
     notes: Vec<Note>,
+    /// The rolled-up rows that it must not pass. A stream leaves once its edge is found before them.
+    gone: Gone,
+    definition: Arc<Definition>,
     page: VecDeque<(usize, Record)>,
     /// The blocks of the current window or record.
     blocks: Vec<Block>,
@@ -162,7 +166,17 @@ impl Cursor {
         let sieve = selection.condition.map_or(Ok(Sieve::default()), |of| Sieve::new(of, definition, &columns))?;
 
         let needs = Needs { columns: &columns, trees: None, buckets: None };
-        let (legs, notes) = Reach::of(&state.directory).legs(table, &streams, &range, &needs)?;
+        let (legs, mut notes) = Reach::of(&state.directory).legs(table, &streams, &range, &needs)?;
+        let mut gone = Gone::default();
+        if selection.is_whole {
+            gone = Gone::find((table, state, session), (selection, &streams), &mut notes, true)?;
+        }
+        if let Some(times) = gone.times().filter(|_| order == Order::Any) {
+            return Err(Gone::error(definition, times));
+        } else if let (Some(times), false) = (gone.times(), order.is_edge()) {
+            // A scan by time ends at the first such row of any stream.
+            gone.0 = gone.0.into_keys().take(1).map(|stream| (stream, times.clone())).collect();
+        }
         let legs = selection.unmasked(legs, state);
         let backward = matches!(order, Order::Descending | Order::Latest);
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
@@ -191,6 +205,8 @@ impl Cursor {
             client: table.client().clone(),
             pagers,
             notes,
+            gone,
+            definition: definition.clone(),
             range,
             page: page.unwrap_or_default().into(),
             blocks: Vec::new(),
@@ -210,7 +226,9 @@ impl Cursor {
     fn load(&mut self, fetch: Fetch<'_>) -> Result<bool> {
         self.blocks.clear();
         while self.page.is_empty() {
-            let Some(pager) = self.pagers.front_mut() else { return Ok(false) };
+            let Some(pager) = self.pagers.front_mut() else {
+                return self.gone.times().map_or(Ok(false), |times| Err(Gone::error(&self.definition, times)));
+            };
             match fetch(pager)? {
                 Some(page) => self.page = page.into(),
                 None => self.counts += self.pagers.pop_front().map(|pager| pager.counts).unwrap_or_default(),
@@ -220,6 +238,13 @@ impl Cursor {
         let (Some(pager), Some((window, stream))) = (self.pagers.front_mut(), self.page.front().map(key)) else {
             return Ok(false);
         };
+        let gone =
+            if self.order.is_edge() { self.gone.0.get(&pager.streams[stream].id).cloned() } else { self.gone.times() };
+        let start = self.window.start(window);
+        if let Some(times) = gone.filter(|times| if pager.backward { start < times.end } else { times.start <= start })
+        {
+            return Err(Gone::error(&self.definition, times));
+        }
         let count = match self.order {
             Order::Any => 1,
             Order::Latest | Order::Earliest => self.page.partition_point(|record| key(record) == (window, stream)),
@@ -249,6 +274,7 @@ impl Cursor {
         if let Some(edge) = edge {
             let stream = pager.streams[stream].id;
             self.pagers.iter_mut().for_each(|pager| pager.skip(stream));
+            self.gone.0.remove(&stream);
             for block in &mut self.blocks {
                 block.rows = block.points.rows_in(&(Timestamp(edge)..Timestamp(edge + 1)));
             }

@@ -26,6 +26,7 @@ pub struct Selection<'a> {
     drafts: &'a [Column],
     /// Only for a scan.
     pub(super) condition: Option<&'a Condition>,
+    pub(super) is_whole: bool,
     pub(crate) max_age: Option<Duration>,
     pub(crate) pending: Option<(&'a Spool, Mark)>,
 }
@@ -38,6 +39,7 @@ impl Default for Selection<'_> {
             filter: None,
             drafts: &[],
             condition: None,
+            is_whole: false,
             max_age: None,
             pending: None,
         }
@@ -88,6 +90,13 @@ impl<'a> Selection<'a> {
     #[must_use]
     pub fn max_age(self, max_age: Duration) -> Self {
         Self { max_age: Some(max_age), ..self }
+    }
+
+    /// Makes a scan fail with [`ErrorKind::Decayed`] once it comes to rows that have been rolled up,
+    /// as a query does. Otherwise it passes over them, with a [`Note`](crate::Note).
+    #[must_use]
+    pub fn whole(self) -> Self {
+        Self { is_whole: true, ..self }
     }
 
     /// As if the table had these drafts as well. They are NULL, except in pending rows.

@@ -5,6 +5,7 @@
 //! they mean nothing unless the read then returns `Ok`.
 
 use super::opener::{Event, Opener, Wanted};
+use crate::client::Client;
 use crate::data::time::Timestamp;
 use crate::error::{Error, Result, verify};
 use crate::home::seen::{Memory, Sighting, went_back};
@@ -78,6 +79,7 @@ struct Reply<'a, F> {
     wanted: &'a Wanted,
     stand_in: Option<&'a StandIn>,
     memory: Memory,
+    replica: String,
     /// What the table's states are remembered under, once the directory is known.
     scope: Hash,
     directory: Arc<Directory>,
@@ -141,8 +143,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         // A snapshot may be older than what this process has verified since it was taken.
         let tip = directory.hash_at(length).filter(|_| length > 0);
         let hash = tip.ok_or_else(|| Error::unverified("The directory lacks entries."))?;
-        self.table.client().check_reset(&self.memory, &directory.table, directory.ledger.reset)?;
-        self.scope = self.table.client().memory_of(&directory.table, directory.ledger.reset);
+        self.table.client().check_reset(&self.memory, &directory.table, directory.ledger.reset, &self.replica)?;
+        self.scope = Client::memory_of(&directory.table, directory.ledger.reset, &self.replica);
         self.scope = self.stand_in.map_or(self.scope, |stand_in| stand_in.memory_of(self.scope));
         let seen = self.memory.get(&self.scope, None);
         if seen
@@ -225,6 +227,12 @@ impl Session {
             return Ok(Outcome { counts: ReadCounts::default(), is_over_budget: false, heads: Vec::new() });
         }
         self.check_open(table, &wanted.request)?;
+        if table.client().home().dropped(&table.id())?.is_some() {
+            return Err(Error::new(
+                crate::ErrorKind::NotFound,
+                format!("the table {:?} has been dropped", table.name()),
+            ));
+        }
         if self.stand_in.as_mut().map_or(Ok(false), |stand_in| Arc::make_mut(stand_in).plans(table, &wanted.request))? {
             return self.heads(table, wanted.request.streams.clone());
         }
@@ -254,6 +262,7 @@ impl Session {
             wanted,
             stand_in: stand_in.as_deref(),
             memory,
+            replica: self.replica(),
             scope: Hash::default(),
             directory,
             length: None,

@@ -4,7 +4,8 @@
 //! list cannot bring a member back.
 
 use super::{Leaks, leaks};
-use crate::client::{Client, Listing, vanished};
+use crate::catalog::{Listing, vanished};
+use crate::client::Client;
 use crate::crypto::identity::PublicKey;
 use crate::crypto::prf::{Label, hash};
 use crate::error::{Error, ErrorKind, Result, verify};
@@ -204,8 +205,16 @@ impl Client {
         let version = old.version + u64::from(old.version == 0 || members != old.members);
         let (group, mut accepted, mut tables) =
             (Group { name: old.name.clone(), version, members }, Vec::new(), Vec::new());
+        let mut outcomes = Vec::new();
         for listing in listed.iter().filter(|listing| listing.owner == self.home().public_key()) {
-            let table = self.table(&listing.name)?;
+            // A revocation must reach every table that it can.
+            let table = match self.table(&listing.name) {
+                Err(error) if group.members.iter().all(|member| old.members.contains(member)) => {
+                    outcomes.push(Err(error.about(format_args!("table {:?}", listing.name))));
+                    continue;
+                }
+                table => table?,
+            };
             let mut trial = Amendment::new(table.state().directory)?;
             follow(&mut trial, &group)?;
             accepted.extend(leaks::check(&trial.directory, leaks)?);
@@ -224,8 +233,9 @@ impl Client {
             Session::new(self).execute(insert.bind(Type::INT8, version as i64).bytes(signed).bind(Type::TEXT, role))?;
             self.remember(&group)?;
         }
-        tables.iter().try_for_each(|table| table.amend("grant its views", |amendment| follow(amendment, &group)))?;
-        self.follow_with_column_keys(&group)?;
-        Ok(accepted)
+        outcomes
+            .extend(tables.iter().map(|table| table.amend("grant its views", |amendment| follow(amendment, &group))));
+        outcomes.push(self.follow_with_column_keys(&group));
+        outcomes.into_iter().collect::<Result<()>>().map(|()| accepted)
     }
 }

@@ -263,7 +263,11 @@ impl Table {
 
     /// The views that the owner has made or, for another identity, those that it holds.
     pub fn views(&self) -> Result<Vec<View>> {
-        self.refresh()?;
+        self.refresh().and_then(|()| self.known_views())
+    }
+
+    /// Like [`Self::views`], as of the last exchange with the store.
+    pub fn known_views(&self) -> Result<Vec<View>> {
         let directory = self.state().directory;
         let holders = if self.is_own() { directory.ledger.holders().collect() } else { directory.own_holders() };
         let describe = |(holder, view): (&Holder, &ViewTerms)| {
@@ -372,31 +376,28 @@ impl Client {
     pub fn create_view(&self, policy: &Policy) -> Result<Vec<String>> {
         let has_it =
             |table: &Table| table.name() != policy.table && table.state().directory.view(&policy.name).is_some();
-        if self.own_tables()?.iter().any(has_it) {
+        if self.own_tables()?.iter().flatten().any(has_it) {
             return Err(exists(&policy.name));
         }
         self.table(&policy.table)?.create_view(policy)
     }
 
-    /// This identity's table that has the view `name`.
+    /// This identity's table that has the view `name`. A table that cannot be opened matters only
+    /// if no other has it.
     pub fn table_of_view(&self, name: &str) -> Result<Table> {
-        let mut tables = self.own_tables()?;
-        tables.retain(|table| table.state().directory.view(name).is_some());
-        if tables.len() > 1 {
-            return Err(Error::usage(format!("several tables have a view {name:?}")));
+        let opened = self.own_tables()?;
+        let mut tables = opened.iter().flatten().filter(|table| table.state().directory.view(name).is_some());
+        match (tables.next(), tables.next()) {
+            (Some(table), None) => Ok(table.clone()),
+            (Some(_), Some(_)) => Err(Error::usage(format!("several tables have a view {name:?}"))),
+            (None, _) => Err(opened.iter().find_map(|table| table.clone().err()).unwrap_or_else(|| missing(name))),
         }
-        tables.pop().ok_or_else(|| missing(name))
     }
 
-    /// [`Table::views`] of every table that this identity can read.
+    /// [`Table::views`] of every table that this identity can read. It fails if any of them does:
+    /// [`Self::open_tables`] goes on past one.
     pub fn views(&self) -> Result<Vec<View>> {
-        let mut views = Vec::new();
-        for listing in self.tables()? {
-            match self.open(&listing).and_then(|table| table.views()) {
-                Err(error) if error.kind() == ErrorKind::NotGranted => {}
-                found => views.extend(found?),
-            }
-        }
-        Ok(views)
+        let views = self.open_tables()?.into_iter().map(|table| table?.known_views());
+        Ok(views.collect::<Result<Vec<_>>>()?.concat())
     }
 }

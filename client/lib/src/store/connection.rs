@@ -16,10 +16,24 @@ use std::time::Duration;
 use tokio::runtime::Runtime;
 use tokio_postgres::types::{FromSql, ToSql, Type};
 
-/// Says whether to stop waiting for the store.
-pub type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+/// What to call while waiting for the store.
+#[derive(Clone)]
+pub struct Waiting {
+    /// Says whether to stop.
+    pub interrupt: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// Is told which store has been silent for long.
+    pub on_silence: Arc<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Default for Waiting {
+    fn default() -> Self {
+        Self { interrupt: Arc::new(|| false), on_silence: Arc::new(|_| {}) }
+    }
+}
 
 const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
+/// This many checks make ten seconds.
+const SILENT_CHECKS: u32 = 200;
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// SQL with its parameters.
@@ -93,11 +107,14 @@ pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
         "54000" => ErrorKind::Limit,
         "42P01" => ErrorKind::NotFound,
         "42P07" | "42710" => ErrorKind::AlreadyExists,
-        "55P03" => ErrorKind::Unavailable,
+        // A server that has become a replica, a transaction that it has timed out, and a lock.
+        "25006" | "25P03" | "25P04" | "55P03" => ErrorKind::Unavailable,
+        // TimescaleDB changes its catalog under no lock that a rebuild of the rollups would wait for.
+        "XX000" if message.starts_with("tuple concurrently") => ErrorKind::Unavailable,
         _ if ["08", "40", "53", "57"].iter().any(|class| code.starts_with(class)) => ErrorKind::Unavailable,
         _ => ErrorKind::Store,
     };
-    let mut error = Error::new(kind, format!("the store says: {message}"));
+    let mut error = Error::new(kind, format!("the store says: {message}")).with_sqlstate(code);
     if let Some(detail) = report.detail() {
         error = error.with_detail(printable(detail));
     }
@@ -112,8 +129,7 @@ pub struct Started(Queued<tokio_postgres::RowStream>);
 pub struct Connection {
     queued: VecDeque<Queued>,
     dialed: Dialed,
-    runtime: Runtime,
-    interrupt: Interrupt,
+    waiter: Waiter,
     /// False from the start of an exchange until it has ended well.
     is_sound: bool,
 }
@@ -122,26 +138,38 @@ fn interrupted() -> Error {
     Error::new(ErrorKind::Interrupted, "interrupted while waiting for the store")
 }
 
-fn wait<T>(runtime: &Runtime, interrupt: &Interrupt, future: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut future = pin!(future);
-    runtime.block_on(async {
-        loop {
-            match tokio::time::timeout(INTERRUPT_CHECK, &mut future).await {
-                Ok(result) => return result,
-                Err(_) if interrupt() => return Err(interrupted()),
-                Err(_) => {}
+struct Waiter {
+    runtime: Runtime,
+    waiting: Waiting,
+    store: String,
+}
+
+impl Waiter {
+    fn wait<T>(&self, meter: &Meter, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let (mut future, mut silent) = (pin!(future), 0_u32);
+        self.runtime.block_on(async {
+            loop {
+                match tokio::time::timeout(INTERRUPT_CHECK, &mut future).await {
+                    Ok(result) => return result,
+                    Err(_) if (self.waiting.interrupt)() => return Err(interrupted()),
+                    Err(_) => silent = if meter.take_heard() { 0 } else { silent.saturating_add(1) },
+                }
+                if silent == SILENT_CHECKS {
+                    (self.waiting.on_silence)(&self.store);
+                }
             }
-        }
-    })
+        })
+    }
 }
 
 impl Connection {
-    pub fn open(address: &StoreAddress, interrupt: Interrupt) -> Result<Self> {
+    pub fn open(address: &StoreAddress, waiting: Waiting) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime =
             runtime.map_err(|cause| Error::new(ErrorKind::Local, format!("cannot start a connection: {cause}")))?;
-        let dialed = wait(&runtime, &interrupt, dial(address))?;
-        Ok(Self { queued: VecDeque::new(), dialed, runtime, interrupt, is_sound: true })
+        let waiter = Waiter { runtime, waiting, store: address.to_string() };
+        let dialed = waiter.wait(&Meter::default(), dial(address))?;
+        Ok(Self { queued: VecDeque::new(), dialed, waiter, is_sound: true })
     }
 
     /// Whether nothing has failed, so that the connection can be used for something else.
@@ -162,12 +190,14 @@ impl Connection {
             Ok(())
         };
         let both = futures_util::future::try_join(earlier, future).map(|both| both.map(|((), value)| value));
-        let result = wait(&self.runtime, &self.interrupt, both);
+        let result = self.waiter.wait(meter, both);
         match &result {
             Ok(_) => self.is_sound = was_sound,
             Err(error) if error.kind() == ErrorKind::Interrupted => {
-                let _ =
-                    self.runtime.block_on(async { tokio::time::timeout(CANCEL_TIMEOUT, self.dialed.cancel()).await });
+                let _ = self
+                    .waiter
+                    .runtime
+                    .block_on(async { tokio::time::timeout(CANCEL_TIMEOUT, self.dialed.cancel()).await });
             }
             Err(_) => {}
         }
@@ -192,7 +222,7 @@ impl Connection {
     /// Sends the queued statements, so that the store works on them while the caller goes on.
     pub fn send(&mut self) -> Result<()> {
         let Dialed { meter, client, .. } = &self.dialed;
-        let sent = wait(&self.runtime, &self.interrupt, async {
+        let sent = self.waiter.wait(meter, async {
             tokio::task::yield_now().await;
             while meter.is_write_blocked() && !client.is_closed() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
@@ -230,7 +260,7 @@ impl Connection {
         rows: impl Future<Output = Result<tokio_postgres::RowStream, tokio_postgres::Error>>,
         mut visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let (meter, interrupt) = (self.dialed.meter.clone(), self.interrupt.clone());
+        let (meter, interrupt) = (self.dialed.meter.clone(), self.waiter.waiting.interrupt.clone());
         self.exchange(async {
             let failed = |cause| from_driver(cause, &meter);
             let mut rows = pin!(rows.await.map_err(failed)?);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// The settings that are understood, each with its variable.
-const SETTINGS: [(&str, &str); 18] = [
+const SETTINGS: &[(&str, &str)] = &[
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
@@ -26,17 +26,28 @@ const SETTINGS: [(&str, &str); 18] = [
     ("sslcrl", "PGSSLCRL"),
     ("sslcert", "PGSSLCERT"),
     ("sslkey", "PGSSLKEY"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
 ];
 
-/// Settings that may be given and change nothing here.
-const IGNORED: [&str; 6] = [
-    "client_encoding",
-    "fallback_application_name",
-    "keepalives",
-    "keepalives_idle",
-    "keepalives_interval",
-    "keepalives_count",
+/// Those that have no variable.
+const KEEPALIVES: [&str; 5] =
+    ["keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"];
+
+/// Settings that are refused, unless they have one of the values which say what is done here anyway.
+const UNSUPPORTED: [(&str, &str, &[&str]); 6] = [
+    ("gssencmode", "PGGSSENCMODE", &["disable", "prefer"]),
+    ("require_auth", "PGREQUIREAUTH", &[]),
+    ("requirepeer", "PGREQUIREPEER", &[]),
+    ("sslcertmode", "PGSSLCERTMODE", &["allow"]),
+    ("sslnegotiation", "PGSSLNEGOTIATION", &["postgres"]),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS", &["disable"]),
 ];
+
+/// Text is always exchanged as UTF-8, and this client has a name of its own.
+const WITHOUT_EFFECT: [&str; 2] = ["client_encoding", "fallback_application_name"];
 
 /// One server to try.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -53,6 +64,11 @@ pub struct Server {
 pub struct StoreAddress {
     settings: BTreeMap<String, String>,
     user_home: Option<PathBuf>,
+}
+
+/// Where a server's socket is unless the address says otherwise.
+pub fn socket_folder() -> &'static str {
+    if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }
 
 fn invalid(why: impl std::fmt::Display) -> Error {
@@ -91,6 +107,7 @@ impl StoreAddress {
     pub fn settings(&self) -> Vec<(String, String)> {
         let mut settings = self.settings.clone();
         settings.retain(|key, _| !["service", "passfile"].contains(&key.as_str()));
+        settings.retain(|key, _| UNSUPPORTED.iter().all(|(unsupported, ..)| unsupported != key));
         let server = self.servers().unwrap_or_default().into_iter().next();
         settings.extend(
             server
@@ -121,34 +138,49 @@ impl StoreAddress {
             let pairs = pairs.ok_or_else(|| invalid(format_args!("the service {service:?} is not defined")))?;
             pairs.into_iter().try_for_each(|(key, value)| address.default_to(&key, value))?;
         }
-        for (key, name) in SETTINGS {
+        let unsupported = UNSUPPORTED.iter().map(|&(key, name, _)| (key, name));
+        for (key, name) in SETTINGS.iter().copied().chain(unsupported).chain([("requiressl", "PGREQUIRESSL")]) {
             variable(name).map_or(Ok(()), |value| address.default_to(key, value))?;
         }
         address.default_to("user", whoami::username().unwrap_or_default())?;
         address.default_to("dbname", address.user().to_owned())?;
-        address.servers().map(|_| address)
+        address.checked()
     }
 
     fn default_to(&mut self, key: &str, value: String) -> Result<()> {
-        if !SETTINGS.iter().any(|(known, _)| *known == key) {
-            let is_harmless = IGNORED.contains(&key) || (key == "gssencmode" && value != "require");
-            return if is_harmless {
-                Ok(())
-            } else {
-                Err(invalid(format_args!("the setting {key:?} is not supported")))
-            };
-        }
-        if !value.is_empty() {
-            self.settings.entry(key.to_owned()).or_insert(value);
+        let mut known = SETTINGS.iter().map(|known| known.0).chain(UNSUPPORTED.map(|known| known.0)).chain(KEEPALIVES);
+        match key {
+            "requiressl" if value.starts_with('1') => return self.default_to("sslmode", "require".into()),
+            _ if key == "requiressl" || WITHOUT_EFFECT.contains(&key) => {}
+            _ if !known.any(|known| known == key) => {
+                return Err(invalid(format_args!("the setting {key:?} is not supported")));
+            }
+            _ if value.is_empty() => {}
+            _ => _ = self.settings.entry(key.to_owned()).or_insert(value),
         }
         Ok(())
+    }
+
+    fn checked(self) -> Result<Self> {
+        for (key, name, harmless) in UNSUPPORTED {
+            if let Some(value) = self.get(key).filter(|value| !harmless.contains(value)) {
+                return Err(Error::usage(format!("{key}={value} is not supported"))
+                    .with_hint(format!("Take it out of the store's address, or unset {name}.")));
+            }
+        }
+        KEEPALIVES.iter().try_for_each(|key| self.number(key).map(drop))?;
+        self.servers().map(|_| self)
+    }
+
+    pub(crate) fn number(&self, key: &str) -> Result<Option<u32>> {
+        self.get(key).map(|text| text.parse().map_err(|_| invalid(format_args!("{key} is not a number")))).transpose()
     }
 
     /// The same address with one setting replaced, such as `dbname` or `user`.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
         self.settings.remove(key);
         self.default_to(key, value.to_owned())?;
-        self.servers().map(|_| self)
+        self.checked()
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
@@ -192,8 +224,7 @@ impl StoreAddress {
                 "" => 5432,
                 port => port.parse().map_err(|_| invalid("the port is not a number below 65536"))?,
             };
-            let socket_folder = if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" };
-            let host = given(&hosts).or(given(&addresses)).unwrap_or_else(|| socket_folder.to_owned());
+            let host = given(&hosts).or(given(&addresses)).unwrap_or_else(|| socket_folder().to_owned());
             Ok(Server { host, address: given(&addresses), port })
         };
         (0..count).map(server).collect()

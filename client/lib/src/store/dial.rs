@@ -10,12 +10,12 @@ use rustix::net::sockopt;
 use std::io;
 use std::net::ToSocketAddrs;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::net::{TcpStream, UnixStream};
-use tokio_postgres::config::{ChannelBinding, Config};
+use tokio_postgres::config::{ChannelBinding, Config, SslMode};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 
 /// An open connection. A task on the current runtime drives it.
 pub struct Dialed {
@@ -28,7 +28,7 @@ pub struct Dialed {
 impl Dialed {
     /// Asks the server to stop the running statement.
     pub async fn cancel(&self) {
-        if let Ok(socket) = open_socket(&self.server).await {
+        if let Ok(socket) = open_socket(&StoreAddress::default(), &self.server).await {
             let socket = Metered { socket, meter: Arc::default() };
             // Whether it arrives or not, the connection is closed next.
             let _ = self.client.cancel_token().cancel_query_raw(socket, self.tls.clone()).await;
@@ -36,7 +36,7 @@ impl Dialed {
     }
 }
 
-async fn open_socket(server: &Server) -> io::Result<Box<dyn Socket>> {
+async fn open_socket(address: &StoreAddress, server: &Server) -> io::Result<Box<dyn Socket>> {
     let host = server.address.as_ref().unwrap_or(&server.host);
     if host.starts_with('/') {
         return Ok(Box::new(UnixStream::connect(format!("{host}/.s.PGSQL.{}", server.port)).await?));
@@ -45,17 +45,52 @@ async fn open_socket(server: &Server) -> io::Result<Box<dyn Socket>> {
     let addresses: Vec<_> = (host.as_str(), server.port).to_socket_addrs()?.collect();
     let socket = TcpStream::connect(&addresses[..]).await?;
     socket.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_AFTER)?;
+    keep_alive(&socket, address)?;
     Ok(Box::new(socket))
+}
+
+/// By default, a peer that is gone is noticed within a minute, whether or not data waits for it. As
+/// in libpq, 0 leaves a setting to the system.
+fn keep_alive(socket: &TcpStream, address: &StoreAddress) -> io::Result<()> {
+    let setting =
+        |key: &str, default: u32| Some(address.number(key).ok().flatten().unwrap_or(default)).filter(|&n| n > 0);
+    if setting("keepalives", 1).is_none() {
+        return Ok(());
+    }
+    let seconds = |count: u32| Duration::from_secs(count.into());
+    sockopt::set_socket_keepalive(socket, true)?;
+    setting("keepalives_idle", 30).map_or(Ok(()), |idle| sockopt::set_tcp_keepidle(socket, seconds(idle)))?;
+    setting("keepalives_interval", 10).map_or(Ok(()), |every| sockopt::set_tcp_keepintvl(socket, seconds(every)))?;
+    setting("keepalives_count", 3).map_or(Ok(()), |count| sockopt::set_tcp_keepcnt(socket, count))?;
+    #[cfg(target_os = "linux")]
+    setting("tcp_user_timeout", 60_000).map_or(Ok(()), |millis| sockopt::set_tcp_user_timeout(socket, millis))?;
+    Ok(())
 }
 
 fn unreachable(server: &Server, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unavailable, format!("cannot reach the store at {}:{}: {cause}", server.host, server.port))
 }
 
+/// As in libpq, `prefer` tries again without TLS if that fails or is refused, and `allow` with it.
 async fn dial_one(address: &StoreAddress, server: &Server) -> Result<Dialed> {
-    let tls = Tls::new(address, server)?;
+    let mut tls = Tls::new(address, server)?;
+    let first = match dial_with(address, server, tls.clone()).await {
+        Ok(dialed) => return Ok(dialed),
+        Err(error) => error,
+    };
+    let is_refusal = first.sqlstate().is_some();
+    tls.mode = match tls.mode {
+        SslMode::Prefer if tls.was_tried.load(Relaxed) => SslMode::Disable,
+        SslMode::Disable if is_refusal && address.get("sslmode") == Some("allow") => SslMode::Prefer,
+        _ => return Err(first),
+    };
+    dial_with(address, server, tls).await.map_err(|second| match second.message() == first.message() {
+        true => first,
+        false => first.with_detail(format!("The other way, with or without TLS: {}.", second.message())),
+    })
+}
+
+async fn dial_with(address: &StoreAddress, server: &Server, tls: Tls) -> Result<Dialed> {
     let mut config = Config::new();
     config.user(address.user()).dbname(address.database()).ssl_mode(tls.mode);
     config.application_name(address.get("application_name").unwrap_or("timecrypt"));
@@ -72,11 +107,16 @@ async fn dial_one(address: &StoreAddress, server: &Server) -> Result<Dialed> {
         config.password(password);
     }
     let meter = Arc::<Meter>::default();
-    let socket = open_socket(server).await.map_err(|cause| unreachable(server, cause))?;
+    let socket = open_socket(address, server).await.map_err(|cause| unreachable(server, cause))?;
     let connecting = config.connect_raw(Metered { socket, meter: meter.clone() }, tls.clone());
     let (client, connection) = connecting.await.map_err(|cause| match cause.as_db_error() {
         Some(_) => from_driver(cause, &meter),
-        None => unreachable(server, describe(&cause)),
+        None => passfile::exposed(address).iter().fold(unreachable(server, describe(&cause)), |error, file| {
+            error.with_hint(format!(
+                "{} is not used while others have access to it: run `chmod 600` on it.",
+                file.display()
+            ))
+        }),
     })?;
     tokio::spawn(connection);
     Ok(Dialed { client: Arc::new(client), meter, server: server.clone(), tls })

@@ -16,6 +16,7 @@ const MAX_ROW_BYTES: usize = 128 << 20;
 pub struct Meter {
     since_row: AtomicUsize,
     write_blocked: AtomicBool,
+    heard: AtomicBool,
 }
 
 impl Meter {
@@ -25,6 +26,11 @@ impl Meter {
 
     pub fn is_exceeded(&self) -> bool {
         self.since_row.load(Relaxed) > MAX_ROW_BYTES
+    }
+
+    /// Whether the store has sent or taken anything since the last call.
+    pub fn take_heard(&self) -> bool {
+        self.heard.swap(false, Relaxed)
     }
 
     /// Whether the last write found the socket full.
@@ -56,6 +62,7 @@ impl AsyncRead for Metered {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
         self.meter.since_row.fetch_add(buffer.filled().len() - before, Relaxed);
+        self.meter.heard.store(true, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
@@ -64,6 +71,7 @@ impl AsyncWrite for Metered {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.socket).poll_write(context, bytes);
         self.meter.write_blocked.store(written.is_pending(), Relaxed);
+        self.meter.heard.fetch_or(written.is_ready(), Relaxed);
         written
     }
 

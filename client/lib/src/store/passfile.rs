@@ -1,37 +1,47 @@
-//! Finds a password in `~/.pgpass`.
+//! Finds a password in `~/.pgpass`, as libpq does.
 
-use super::conninfo::{Server, StoreAddress};
+use super::conninfo::{Server, StoreAddress, socket_folder};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-/// The password for `server`. As in libpq, a file that others can read is not used.
+fn path(address: &StoreAddress) -> Option<PathBuf> {
+    address.get("passfile").map(PathBuf::from).or(address.in_home(".pgpass"))
+}
+
+/// The file that would be read, if others have access to it. It is not used then.
+pub fn exposed(address: &StoreAddress) -> Option<PathBuf> {
+    let is_exposed = |file: &PathBuf| file.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0);
+    path(address).filter(|file| address.get("password").is_none() && is_exposed(file))
+}
+
+/// The password for `server`.
 pub fn password(address: &StoreAddress, server: &Server) -> Option<String> {
     if let Some(password) = address.get("password") {
         return Some(password.to_owned());
     }
-    let file = address.get("passfile").map(PathBuf::from).or(address.in_home(".pgpass"))?;
-    file.metadata().ok().filter(|metadata| metadata.permissions().mode() & 0o077 == 0)?;
-    let text = std::fs::read_to_string(file).ok()?;
-    let find = |host: &str| {
-        let wanted = [host, &server.port.to_string(), address.database(), address.user()];
-        text.lines().filter(|line| !line.starts_with('#')).map(fields).find_map(|mut fields| {
-            let matches =
-                fields.len() >= 5 && fields.iter().zip(wanted).all(|(field, wanted)| field == "*" || field == wanted);
-            matches.then(|| fields.swap_remove(4))
-        })
+    let bytes = std::fs::read(path(address).filter(|file| file.is_file() && exposed(address).is_none())?).ok()?;
+    // Only the usual socket counts as this machine. Another folder may be anyone's.
+    let host = if server.host == socket_folder() { "localhost" } else { &server.host };
+    let wanted = [host, &server.port.to_string(), address.database(), address.user()];
+    let password_in = |line: &str| {
+        let after = |rest, wanted: &&str| match split_field(rest) {
+            (field, Some(after)) if rest.starts_with("*:") || field == *wanted => Some(after),
+            _ => None,
+        };
+        wanted.iter().try_fold(line, after).map(|rest| split_field(rest).0)
     };
-    find(&server.host).or_else(|| find("localhost").filter(|_| server.host.starts_with('/')))
+    String::from_utf8_lossy(&bytes).lines().filter(|line| !line.starts_with('#')).find_map(password_in)
 }
 
-fn fields(line: &str) -> Vec<String> {
-    let (mut fields, mut field, mut characters) = (Vec::new(), String::new(), line.chars());
+/// The first field without its escapes, and what follows its colon.
+fn split_field(text: &str) -> (String, Option<&str>) {
+    let (mut field, mut characters) = (String::new(), text.chars());
     while let Some(c) = characters.next() {
         match c {
-            '\\' => field.extend(characters.next()),
-            ':' => fields.push(std::mem::take(&mut field)),
+            '\\' => field.push(characters.next().unwrap_or(c)),
+            ':' => return (field, Some(characters.as_str())),
             _ => field.push(c),
         }
     }
-    fields.push(field);
-    fields
+    (field, None)
 }

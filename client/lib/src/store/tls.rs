@@ -6,8 +6,11 @@ use openssl::ssl::{SslConnector, SslFiletype, SslMethod, SslVerifyMode, SslVersi
 use openssl::x509::store::{X509Lookup, X509Store, X509StoreBuilder};
 use openssl::x509::verify::X509VerifyFlags;
 use postgres_openssl::{TlsConnector, TlsStream};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_postgres::config::SslMode;
 use tokio_postgres::tls::TlsConnect;
@@ -27,8 +30,25 @@ pub struct Tls {
     host: String,
     checks_host: bool,
     roots: Roots,
-    revoked: Option<PathBuf>,
+    /// A file of revocation lists, and a folder of them.
+    revoked: [Option<PathBuf>; 2],
+    /// The oldest and the newest.
+    versions: [Option<SslVersion>; 2],
+    sends_name: bool,
+    /// Set once the server has agreed to TLS.
+    pub was_tried: Arc<AtomicBool>,
     certificate: Option<(PathBuf, PathBuf)>,
+}
+
+fn version(address: &StoreAddress, key: &str) -> Result<Option<SslVersion>> {
+    let parse = |name: &str| match name.to_ascii_lowercase().as_str() {
+        "tlsv1" => Ok(SslVersion::TLS1),
+        "tlsv1.1" => Ok(SslVersion::TLS1_1),
+        "tlsv1.2" => Ok(SslVersion::TLS1_2),
+        "tlsv1.3" => Ok(SslVersion::TLS1_3),
+        _ => Err(Error::usage(format!("invalid {key} {name:?}"))),
+    };
+    address.get(key).map(parse).transpose()
 }
 
 impl Tls {
@@ -51,8 +71,8 @@ impl Tls {
             ("verify-full", _) => SslMode::Require,
             (_, Roots::System) => return Err(Error::usage("sslrootcert=system needs sslmode=verify-full")),
             ("require" | "verify-ca", _) => SslMode::Require,
-            ("allow" | "prefer", _) => SslMode::Prefer,
-            ("disable", _) => SslMode::Disable,
+            ("prefer", _) => SslMode::Prefer,
+            ("allow" | "disable", _) => SslMode::Disable,
             _ => return Err(Error::usage(format!("invalid sslmode {name:?}"))),
         };
         let certificate =
@@ -60,8 +80,26 @@ impl Tls {
                 (Some(_), None) => return Err(Error::usage("sslcert needs sslkey")),
                 (certificate, key) => certificate.zip(key),
             };
-        let (host, revoked) = (server.host.clone(), file("sslcrl", ".postgresql/root.crl"));
-        Ok(Self { mode, host, checks_host: name == "verify-full", roots, revoked, certificate })
+        let lists = address.get("sslcrldir").map(PathBuf::from);
+        let list = address.get("sslcrl").map(PathBuf::from);
+        let list = if lists.is_some() { list } else { file("sslcrl", ".postgresql/root.crl") };
+        if lists.is_some() && matches!(roots, Roots::System) {
+            return Err(Error::usage("sslcrldir cannot be used with sslrootcert=system"));
+        }
+        Ok(Self {
+            mode,
+            host: server.host.clone(),
+            checks_host: name == "verify-full",
+            roots,
+            revoked: [list, lists],
+            versions: [
+                version(address, "ssl_min_protocol_version")?.or(Some(SslVersion::TLS1_2)),
+                version(address, "ssl_max_protocol_version")?,
+            ],
+            sends_name: address.get("sslsni").is_none_or(|value| value.starts_with('1')),
+            was_tried: Arc::default(),
+            certificate,
+        })
     }
 
     fn trusted(&self, roots: &Path) -> Result<X509Store> {
@@ -72,10 +110,15 @@ impl Tls {
         lookup
             .load_cert_file(name(roots)?, SslFiletype::PEM)
             .map_err(|_| Error::file(roots, "no certificate was found"))?;
-        if let Some(list) = &self.revoked {
+        if let [Some(list), _] = &self.revoked {
             lookup
                 .load_crl_file(name(list)?, SslFiletype::PEM)
                 .map_err(|_| Error::file(list, "no revocation list was found"))?;
+        }
+        if let [_, Some(folder)] = &self.revoked {
+            store.add_lookup(X509Lookup::hash_dir())?.add_dir(&name(folder)?, SslFiletype::PEM)?;
+        }
+        if self.revoked.iter().any(Option::is_some) {
             store.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL)?;
         }
         Ok(store.build())
@@ -83,7 +126,8 @@ impl Tls {
 
     fn connector(&self) -> Result<TlsConnector> {
         let mut builder = SslConnector::builder(SslMethod::tls_client())?;
-        builder.set_min_proto_version(Some(SslVersion::TLS1_2))?;
+        builder.set_min_proto_version(self.versions[0])?;
+        builder.set_max_proto_version(self.versions[1])?;
         postgres_openssl::set_postgresql_alpn(&mut builder)?;
         match &self.roots {
             Roots::Unchecked => builder.set_verify(SslVerifyMode::NONE),
@@ -91,10 +135,15 @@ impl Tls {
             Roots::File(roots) => builder.set_cert_store(self.trusted(roots)?),
         }
         if let Some((certificate, key)) = &self.certificate {
+            // Root may let a group read its key.
+            if key.metadata().is_ok_and(|file| file.mode() & if file.uid() == 0 { 0o037 } else { 0o077 } != 0) {
+                return Err(Error::file(key, "other users of this machine have access to it"));
+            }
             builder.set_certificate_chain_file(certificate).map_err(|cause| Error::file(certificate, cause))?;
             builder.set_private_key_file(key, SslFiletype::PEM).map_err(|cause| Error::file(key, cause))?;
         }
-        Ok(TlsConnector::new(builder.build().configure()?.verify_hostname(self.checks_host), &self.host))
+        let configured = builder.build().configure()?.use_server_name_indication(self.sends_name);
+        Ok(TlsConnector::new(configured.verify_hostname(self.checks_host), &self.host))
     }
 }
 
@@ -105,6 +154,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send + Sync + std::fmt::Debug + 'static
     type Future = Pin<Box<dyn Future<Output = Result<Self::Stream, Self::Error>> + Send>>;
 
     fn connect(self, stream: S) -> Self::Future {
+        self.was_tried.store(true, Relaxed);
         Box::pin(async move { self.connector()?.connect(stream).await })
     }
 }

@@ -158,7 +158,13 @@ impl Amendment {
             exposed = ledger.holders().collect();
             None
         } else {
-            let streams: BTreeSet<StreamId> = exposed.iter().flat_map(|holder| holder.held.keys()).copied().collect();
+            let mut streams = BTreeSet::<StreamId>::new();
+            for holder in &exposed {
+                // The store may have passed on the token of a matching stream, and failed the entry that names it.
+                let filter = self.directory.filter(holder)?;
+                let matching = self.directory.streams.iter().filter(|stream| filter.matches(stream));
+                streams.extend(matching.map(|stream| stream.id).chain(holder.held.keys().copied()));
+            }
             Some(streams.into_iter().collect())
         };
         self.add(Fact::Rotation {

@@ -1,7 +1,7 @@
 //! What a table is: its columns, its window and its epoch. The owner signs this.
 
 use crate::data::time::WindowLength;
-use crate::data::value::Kind;
+use crate::data::value::{Kind, Value};
 use crate::derived::{Declaration, Derivation};
 use crate::error::{Error, ErrorKind, Result};
 use crate::life::retention::Retention;
@@ -59,6 +59,15 @@ impl Column {
     /// A field.
     pub fn field(name: impl Into<String>, kind: Kind) -> Self {
         Self::new(name, kind, Role::Field)
+    }
+
+    /// Like [`Kind::accept`]. SQL's `json` is text, and takes more than `jsonb` does.
+    #[inline(always)]
+    pub(crate) fn accept<'a>(&self, value: &'a Value<'_>) -> Result<Value<'a>> {
+        match (self.kind, &self.sql_type) {
+            (Kind::Json, Some(declared)) if declared == "json" => Kind::Text.accept(value),
+            (kind, _) => kind.accept(value),
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

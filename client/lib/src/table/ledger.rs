@@ -120,6 +120,8 @@ pub struct Ledger {
     pub salts: Vec<[u8; 16]>,
     /// The serial of the latest reset.
     pub reset: u32,
+    /// The salts of the owner's dropped tables of the same name.
+    pub predecessors: Vec<Vec<u8>>,
     pub listed: HashMap<StreamId, Listed>,
     pub derived: HashMap<StreamId, Derived>,
     pub resolutions: Vec<Arc<Resolution>>,
@@ -232,6 +234,7 @@ impl Ledger {
         match fact {
             Fact::Definition(_) => {}
             Fact::Reset { serial } => self.reset = self.reset.max(*serial),
+            Fact::Succeeds { salt } => self.predecessors.push(salt.clone()),
             Fact::Streams { ids, .. } => {
                 let generations = SmallVec::from([(generation, at)]);
                 let listed = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };

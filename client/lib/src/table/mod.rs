@@ -168,12 +168,15 @@ impl Table {
     /// Fetches new columns and streams. Queries, scans and writes do that themselves.
     /// An oblivious client leaves it to its queries, so that its traffic does not show what they are.
     pub fn refresh(&self) -> Result<()> {
+        let (reset, read) = (self.state().directory.ledger.reset, || self.refresh_in(&mut Session::new(self.client())));
+        read().or_else(|error| if self.state().directory.ledger.reset > reset { read() } else { Err(error) })
+    }
+
+    pub(crate) fn refresh_in(&self, session: &mut Session) -> Result<()> {
         if self.client().is_oblivious() && self.state().directory.len() > 0 {
             return Ok(());
         }
-        let (reset, read) =
-            (self.state().directory.ledger.reset, || Session::new(self.client()).heads(self, Vec::new()));
-        read().or_else(|error| if self.state().directory.ledger.reset > reset { read() } else { Err(error) }).map(drop)
+        session.heads(self, Vec::new()).map(drop)
     }
 
     /// Adds the tags and fields that it lacks. They are NULL in the rows that it has.
@@ -185,12 +188,6 @@ impl Table {
     #[cfg(feature = "internals")]
     pub fn add_drafts(&self, columns: &[Column]) -> Result<()> {
         self.redefine(columns, true)
-    }
-
-    /// Fails where [`Self::add_drafts`] would, without asking the store.
-    #[cfg(feature = "internals")]
-    pub fn check_drafts(&self, columns: &[Column]) -> Result<()> {
-        self.state().definition.with(columns, true).map(drop)
     }
 
     fn redefine(&self, columns: &[Column], as_drafts: bool) -> Result<()> {
@@ -215,6 +212,7 @@ impl Table {
         action: &str,
         change: impl Fn(&Definition) -> Result<Definition>,
     ) -> Result<()> {
+        let mut failure = Error::new(ErrorKind::Unavailable, "other clients keep changing the table's columns");
         for _ in 0..ATTEMPTS {
             let before = self.state().definition;
             let definition = change(&before)?;
@@ -227,29 +225,36 @@ impl Table {
                     "an append-only table cannot have a retention policy, be rolled up or get a longer grace period";
                 return Err(Error::new(ErrorKind::NotGranted, message));
             }
-            let mut session = Session::writing(self.client());
-            if definition.width() > before.width() {
-                session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), &definition, before.width()))?;
-            }
-            session.queue(self.call("lock_streams($1, '{}', with_directory => true)"))?;
-            session.heads(self, Vec::new())?;
-            let now = self.state();
-            if now.definition == before {
-                return self.commit_definition(session, &now.directory, &definition);
+            match self.replace_definition(&before, &definition) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                // The store has chosen between this and a refresh of the rollups, which a new column rebuilds.
+                Err(error) if error.kind() == ErrorKind::Unavailable && error.sqlstate().is_some() => failure = error,
+                Err(error) => return Err(error),
             }
         }
-        Err(Error::new(ErrorKind::Unavailable, "other clients keep changing the table's columns"))
+        Err(failure)
     }
 
-    /// Appends `definition` to the directory, unless that has grown past `directory`.
-    pub(crate) fn commit_definition(
-        &self,
-        mut session: Session,
-        directory: &Arc<Directory>,
-        definition: &Definition,
-    ) -> Result<()> {
-        let mut amendment = Amendment::new(directory.clone())?;
+    /// False if the definition is no longer `before`.
+    fn replace_definition(&self, before: &Definition, definition: &Definition) -> Result<bool> {
+        let mut session = Session::writing(self.client());
+        if definition.width() > before.width() {
+            session.queue(bind_columns(self.call("add_columns($1, $2, $3)"), definition, before.width()))?;
+        }
+        session.queue(self.call("lock_streams($1, '{}', with_directory => true)"))?;
+        session.heads(self, Vec::new())?;
+        let now = self.state();
+        if *now.definition != *before {
+            return Ok(false);
+        }
+        let mut amendment = Amendment::new(now.directory)?;
         amendment.define(definition)?;
+        self.commit_definition(session, amendment).map(|()| true)
+    }
+
+    /// Appends `amendment` to the directory, unless that has grown meanwhile.
+    pub(crate) fn commit_definition(&self, mut session: Session, mut amendment: Amendment) -> Result<()> {
         amendment.queue(self, &mut session)?;
         session.drain()?;
         session.commit()?;

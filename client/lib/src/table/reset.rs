@@ -40,24 +40,23 @@ pub enum Restored {
 }
 
 impl Client {
-    /// What this home remembers a table's states under. Each reset starts afresh, and so does each
-    /// replica that the user has asked for as one, since that may rightly lag behind.
-    pub(crate) fn memory_of(&self, table: &Hash, reset: u32) -> Hash {
-        let replica = if self.address().wants_replica() { self.store_name() } else { String::new() };
+    /// What this home remembers a table's states under. Each reset starts afresh, and so does a
+    /// `replica`, since that may rightly lag behind.
+    pub(crate) fn memory_of(table: &Hash, reset: u32, replica: &str) -> Hash {
         let mut scope = hash(Label::CHECKSUM, &[&reset.to_le_bytes(), replica.as_bytes()]);
         scope[..SHARED_BYTES].copy_from_slice(&table[..SHARED_BYTES]);
         scope
     }
 
-    fn latest_reset(&self, memory: &Memory, table: &Hash) -> u32 {
-        let seen = memory.get(&self.memory_of(table, 0), Some(RESETS));
+    fn latest_reset(memory: &Memory, table: &Hash, replica: &str) -> u32 {
+        let seen = memory.get(&Self::memory_of(table, 0, replica), Some(RESETS));
         seen.map_or(0, |seen| seen.version().try_into().unwrap_or(u32::MAX))
     }
 
     /// Fails if a later reset has been seen, and remembers this one.
-    pub(crate) fn check_reset(&self, memory: &Memory, table: &Hash, reset: u32) -> Result<()> {
-        let scope = self.memory_of(table, 0);
-        match self.latest_reset(memory, table).cmp(&reset) {
+    pub(crate) fn check_reset(&self, memory: &Memory, table: &Hash, reset: u32, replica: &str) -> Result<()> {
+        let scope = Self::memory_of(table, 0, replica);
+        match Self::latest_reset(memory, table, replica).cmp(&reset) {
             std::cmp::Ordering::Less => {
                 self.home().seen.remember(&scope, vec![(Some(RESETS), Sighting::of_directory(reset.into(), *table))])
             }
@@ -76,7 +75,7 @@ impl Client {
         let table = Self::interruptible(home, self.address().clone(), move || client.is_interrupted());
         let table = table.table_without_keys(name)?;
         // The backup may lack an earlier reset that others have seen, hence also the clock.
-        let seen = self.latest_reset(&self.home().seen.recall()?, &table.id());
+        let seen = Self::latest_reset(&self.home().seen.recall()?, &table.id(), "");
         let by_clock = u32::try_from(Timestamp::now().0 / SECOND / 2).unwrap_or(0);
         table.amend("reset it", |amendment| {
             let directory = amendment.directory.clone();

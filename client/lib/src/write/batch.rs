@@ -6,6 +6,7 @@
 use super::chains::Chains;
 use super::doubt::Change;
 use super::spool::too_many_streams;
+use crate::client::Client;
 use crate::crypto::prf::Label;
 use crate::data::moments::Precision;
 use crate::data::points::Points;
@@ -166,11 +167,13 @@ impl Batch {
 
     fn new(session: Session, table: &Table, locked: Locked) -> Result<Self> {
         let state = table.state();
+        let amendment = Amendment::new(state.directory.clone())?;
+        table.check_accepted()?;
         Ok(Self {
             locked,
             session,
             table: table.clone(),
-            amendment: Amendment::new(state.directory.clone())?,
+            amendment,
             columns: state.definition.stored(),
             summed: state.definition.summed(),
             state,
@@ -421,7 +424,7 @@ impl Signed {
     /// Once the store has acknowledged the batch, it is held to it.
     pub fn acknowledged(self) -> Result<()> {
         let client = self.table.client();
-        let scope = client.memory_of(&self.directory.table, self.directory.ledger.reset);
+        let scope = Client::memory_of(&self.directory.table, self.directory.ledger.reset, "");
         // A full disk must not make a committed batch look failed. The next read remembers it, or fails.
         let _ = client.home().seen.remember(&scope, self.sightings);
         self.table.advance(&self.directory)

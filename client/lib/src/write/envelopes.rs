@@ -26,6 +26,7 @@ use crate::table::definition::Definition;
 use crate::table::directory::Directory;
 use crate::table::filter::Filter;
 use crate::table::ledger::Resolution;
+use crate::table::log::Intent;
 use crate::table::stream::Stream;
 use crate::{Error, ErrorKind, Value};
 use std::ops::Range;
@@ -126,15 +127,17 @@ impl Batch {
         }
     }
 
-    /// Like [`Self::note_change`], where `erased` has no rows left. A bucket that lies wholly in it is
-    /// not incomplete but empty. Gives the windows of such buckets' envelopes, for the caller to drop.
+    /// Like [`Self::note_change`], where rows go and `erased` has none left. A bucket that lies wholly
+    /// in that is not incomplete but empty. Gives the windows of the envelopes that would still show
+    /// those rows, for the caller to drop. Retention lets a bucket stand until all of it has expired.
     pub fn note_removal(
         &mut self,
         stream: StreamId,
         changed: Ranges,
         erased: &Ranges,
     ) -> Vec<(StreamId, Range<Window>)> {
-        self.note_change(stream, changed);
+        self.note_change(stream, changed.iter().cloned());
+        let changed = if self.intent == Intent::Retention { Vec::new() } else { changed };
         let (directory, mut windows) = (self.state.directory.clone(), Vec::new());
         for &envelopes in directory.envelopes_of(stream) {
             let (cut, chains) = (&directory.resolution_of(envelopes).1.cut, self.chains(envelopes));
@@ -144,7 +147,9 @@ impl Batch {
                 set_state(&mut chains.head, until, left);
                 chains.is_changed = true;
             }
-            windows.extend(empty.iter().map(|times| (envelopes, cut.windows(times))));
+            let closed = common(&changed, &[Timestamp::STORABLE.start..until]);
+            let stale = union(closed.iter().map(|times| cut.around(times)).chain(empty));
+            windows.extend(stale.iter().map(|times| (envelopes, cut.windows(times))));
         }
         windows
     }
@@ -231,8 +236,8 @@ impl Batch {
     fn latest_row(&mut self, stream: StreamId) -> Result<Option<Timestamp>> {
         let Some(windows) = self.chains(stream).head.windows() else { return Ok(None) };
         let (is_it, time) = (|other: &Stream| other.id == stream, self.state.definition.time().column.name);
-        let last_window =
-            Selection::all().from(self.state.definition.window.start(windows.end.plus(-1))).streams(&is_it);
+        let start = self.state.definition.kept_bucket(self.state.definition.window.start(windows.end.plus(-1))).start;
+        let last_window = Selection::all().from(start).streams(&is_it);
         let answer = Query::new(last_window).measure(&time, Statistic::Max).run(&self.table, &mut self.session)?;
         Ok(answer.rows.first().and_then(|row| if let Value::Time(time) = row.values[0] { Some(time) } else { None }))
     }

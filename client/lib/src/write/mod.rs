@@ -1,5 +1,7 @@
 //! Writing. Rows gather in a [`spool::Spool`], and one batch seals and sends them.
 
+#[cfg(feature = "internals")]
+mod ahead;
 pub mod batch;
 pub mod chains;
 mod doubt;
@@ -10,6 +12,7 @@ pub mod masks;
 mod matcher;
 pub mod removal;
 pub mod rewrite;
+mod room;
 pub mod sorted;
 mod spill;
 pub mod spool;

@@ -68,8 +68,8 @@ pub struct Spool {
     /// Tells its streams from those of other spools, and from those that it had before it was cleared.
     serial: u64,
     tags: Vec<(Arc<str>, Column)>,
-    /// Each with its index among a buffer's columns, and whether it has had a value.
-    fields: Vec<(Column, usize, bool)>,
+    /// Each with its index among a buffer's columns, and the mark of its first value.
+    fields: Vec<(Column, usize, Option<Mark>)>,
     /// No rows, of the columns that each buffer has.
     shape: Points,
     buffers: Vec<Buffer>,
@@ -83,6 +83,10 @@ pub struct Spool {
     /// Once a mark has been set: the column with each row's mark, and the latest mark.
     marks: Option<(usize, i64)>,
     undone: Vec<Range<i64>>,
+    /// For each buffer that has rows, in order: the mark of its first, and its index.
+    started: Vec<(Mark, usize)>,
+    /// The earliest time that it has been given, and the latest.
+    extent: [i64; 2],
     /// For each mask, in order: its mark and its buffer.
     masked: Vec<(Mark, usize)>,
     pub(super) doubt: Option<Doubt>,
@@ -115,6 +119,8 @@ impl Spool {
             file: None,
             marks: None,
             undone: Vec::new(),
+            started: Vec::new(),
+            extent: [i64::MAX, i64::MIN],
             masked: Vec::new(),
             doubt: None,
         };
@@ -132,7 +138,7 @@ impl Spool {
             Role::Tag => self.tags.push((column.name.as_str().into(), column.clone())),
             Role::Field => {
                 let index = self.add_series(column.kind);
-                self.fields.push((column.clone(), index, false));
+                self.fields.push((column.clone(), index, None));
             }
         }
         Ok(())
@@ -162,12 +168,18 @@ impl Spool {
         let is_used =
             |name: &str| self.buffers.iter().any(|buffer| buffer.is_filled() && !buffer.stream.tag(name).is_null());
         let tags = self.tags.iter().filter(|(name, _)| is_used(name)).map(|(_, column)| column);
-        tags.chain(self.fields.iter().filter(|(.., is_used)| *is_used).map(|(column, ..)| column)).cloned().collect()
+        tags.chain(self.fields.iter().filter(|(.., used)| used.is_some()).map(|(column, ..)| column)).cloned().collect()
     }
 
     /// How many rows have been pushed.
     pub fn rows(&self) -> u64 {
         self.rows
+    }
+
+    /// Whether it has been sent to the store, which may have kept it.
+    #[cfg(feature = "internals")]
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt.as_ref().is_some_and(Doubt::is_open)
     }
 
     /// How many combinations of tags it has seen.
@@ -273,14 +285,17 @@ impl Spool {
         } else if !Timestamp::STORABLE.contains(&time) {
             return Err(Error::new(ErrorKind::BadValue, "a time lies outside the years 1 to 9998"));
         }
+        let now = self.now();
         let buffer = &mut self.buffers[stream.index];
         let mut text = 0;
-        let pushed = fields.iter().zip(&mut self.fields).try_for_each(|(value, (column, index, is_used))| {
+        let pushed = fields.iter().zip(&mut self.fields).try_for_each(|(value, (column, index, used))| {
             let series = &mut buffer.points.columns[*index];
             let before = series.text.len();
-            series.push(&column.kind.accept(value).map_err(|error| in_column(error, column))?);
+            series.push(&column.accept(value).map_err(|error| in_column(error, column))?);
             text += series.text.len() - before;
-            *is_used |= !value.is_null();
+            if used.is_none() && !value.is_null() {
+                *used = Some(now);
+            }
             if text > limits::ROW_BYTES {
                 Err(Error::limit(format!("a row has more than {} MiB of text", limits::ROW_BYTES >> 20)))
             } else {
@@ -297,9 +312,28 @@ impl Spool {
             buffer.points.columns[index].words.push(mark);
         }
         self.bytes += 8 * buffer.points.columns.len() + text;
-        self.rows += 1;
-        buffer.rows += 1;
+        self.extent = [self.extent[0].min(time.0), self.extent[1].max(time.0)];
+        self.count(stream, 1);
         Ok(())
+    }
+
+    #[inline]
+    fn now(&self) -> Mark {
+        self.marks.map_or(Mark::START, |(_, latest)| Mark(latest))
+    }
+
+    #[inline]
+    fn count(&mut self, stream: SpoolStream, rows: u64) {
+        if self.buffers[stream.index].rows == 0 && rows > 0 {
+            self.started.push((self.now(), stream.index));
+        }
+        self.buffers[stream.index].rows += rows;
+        self.rows += rows;
+    }
+
+    /// The microseconds from the earliest row that was pushed to the latest.
+    pub(super) fn reach(&self) -> i64 {
+        self.extent[1].saturating_sub(self.extent[0])
     }
 
     /// Adds rows whose columns are the time and this spool's fields. It must have no marks.
@@ -307,11 +341,10 @@ impl Spool {
         if self.bytes > MEMORY_BYTES {
             self.spill()?;
         }
-        self.fields.iter_mut().for_each(|(.., is_used)| *is_used = true);
+        self.fields.iter_mut().for_each(|(.., used)| *used = Some(Mark::START));
         self.buffers[stream.index].points.extend(points, 0..points.len());
-        self.buffers[stream.index].rows += points.len() as u64;
         self.bytes += points.bytes(0..points.len());
-        self.rows += points.len() as u64;
+        self.count(stream, points.len() as u64);
         Ok(())
     }
 
@@ -324,23 +357,23 @@ impl Spool {
         let used = slots.iter().zip(&points.columns).skip(1);
         let used: Vec<_> = used.filter(|(_, series)| series.present(rows.clone()).next().is_some()).collect();
         used.iter().try_for_each(|(slot, _)| self.adopt(slot))?;
+        let now = self.now();
         let columns = &mut self.buffers[stream.index].points.columns;
         columns[0].extend(&points.columns[0], rows.clone());
-        for (column, index, is_used) in &mut self.fields {
+        for (column, index, since) in &mut self.fields {
             let given = used.iter().find(|(slot, _)| slot.column.name == column.name);
             match given {
                 Some((_, series)) => columns[*index].extend(series, rows.clone()),
                 None => rows.clone().for_each(|_| columns[*index].push(&Value::Null)),
             }
-            *is_used |= given.is_some();
+            *since = since.or(given.map(|_| now));
             self.bytes += given.map_or(0, |(_, series)| series.text.len());
         }
         if let Some((index, mark)) = self.marks {
             columns[index].words.extend(rows.clone().map(|_| mark));
         }
         self.bytes += 8 * columns.len() * rows.len();
-        self.buffers[stream.index].rows += rows.len() as u64;
-        self.rows += rows.len() as u64;
+        self.count(stream, rows.len() as u64);
         Ok(())
     }
 
@@ -401,6 +434,11 @@ impl Spool {
         while let Some((_, buffer)) = self.masked.pop_if(|(made, _)| *made >= mark) {
             self.buffers[buffer].masks.pop();
         }
+        // A column or a stream that had only such rows must not reach the table.
+        self.fields.iter_mut().for_each(|(.., used)| *used = used.filter(|used| *used < mark));
+        while let Some((_, buffer)) = self.started.pop_if(|(first, _)| *first >= mark) {
+            self.buffers[buffer].rows = 0;
+        }
         let now = self.mark();
         self.undone.retain(|earlier| earlier.start < mark.0);
         self.undone.push(mark.0..now.0);
@@ -409,7 +447,7 @@ impl Spool {
     /// The rows before `mark`, with the columns `slots`, time first.
     fn projection(&self, slots: &[Slot], mark: Mark) -> Result<Projection> {
         let source = |slot: &Slot| match self.fields.iter().find(|(column, ..)| column.name == slot.column.name) {
-            Some((column, index, true)) => slot.expect(column).map(|()| (column.kind, Some(*index))),
+            Some((column, index, Some(_))) => slot.expect(column).map(|()| (column.kind, Some(*index))),
             _ => Ok((slot.column.kind, (slot.column.role == Role::Time).then_some(0))),
         };
         Ok(Projection {
@@ -447,7 +485,12 @@ impl Spool {
 
     /// The streams that have had rows or masks, in the order of [`Self::readers`].
     pub(super) fn occupied(&self) -> impl Iterator<Item = (SpoolStream, &Arc<Stream>)> {
-        let filled = self.buffers.iter().enumerate().filter(|(_, buffer)| buffer.is_filled());
+        self.occupied_from(0)
+    }
+
+    /// Those of [`Self::occupied`] that are not among the `first` that it has seen.
+    pub(super) fn occupied_from(&self, first: usize) -> impl Iterator<Item = (SpoolStream, &Arc<Stream>)> {
+        let filled = self.buffers.iter().enumerate().skip(first).filter(|(_, buffer)| buffer.is_filled());
         filled.map(|(index, buffer)| (self.stream_at(index), &buffer.stream))
     }
 

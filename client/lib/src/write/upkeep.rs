@@ -193,9 +193,10 @@ impl Table {
             match Session::new(self.client())
                 .execute(Statement::new("CALL timecrypt.refresh_rollups($1)").bytes(self.id()))
             {
-                // A continuous aggregate refuses a second refresh while its policy runs one.
+                // A continuous aggregate refuses a second refresh while its policy runs one. And a new
+                // column replaces the rollups, after which their refresh fails in any number of ways.
                 Err(error)
-                    if error.kind() == ErrorKind::Unavailable
+                    if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Store | ErrorKind::NotFound)
                         && attempt < ATTEMPTS
                         && !self.client().is_interrupted() =>
                 {

@@ -1,11 +1,10 @@
 //! The bulk writer: all rows of a spool, as one batch.
 
 use super::batch::{Batch, not_authorised};
-use super::doubt::{Attempt, Doubt, in_doubt};
 use super::existing::{Comparison, Existing};
 use super::sorted::SpoolReader;
 use super::spool::{Mark, Spool};
-use super::upkeep::Due;
+use super::together::write_spools;
 use crate::data::points::Points;
 use crate::data::time::{Timestamp, hull};
 use crate::error::{Error, ErrorKind, Result};
@@ -18,8 +17,6 @@ use std::sync::Arc;
 
 /// A digest for a single point costs many times the point. Fewer rows than this can go to the tail.
 const TAIL_ROWS: u64 = 64;
-/// After a deadlock or a lost connection, a write starts again at once, this often in all.
-const TRIES: usize = 3;
 
 /// How to write.
 #[derive(Clone, Default)]
@@ -83,32 +80,20 @@ impl Table {
     /// Like [`Self::write`]. After an error the spool keeps its rows, and it is safe to write it
     /// again as it is, also after [`ErrorKind::InDoubt`]: no row is added twice.
     pub fn write_with(&self, spool: &mut Spool, options: &WriteOptions<'_>) -> Result<Written> {
-        let streams = self.prepare(spool)?;
-        let mut tries = 1;
-        loop {
-            match self.try_write(spool, &streams, options) {
-                Ok(written) => {
-                    spool.clear();
-                    return Ok(written);
-                }
-                Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
-                // The store's word that it failed is worth nothing, but its heads are.
-                Err(error)
-                    if spool.doubt.as_ref().is_some_and(Doubt::is_open)
-                        && !matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) =>
-                {
-                    let settled =
-                        Batch::begin(self, streams.iter().cloned()).and_then(|batch| resolve_doubt(spool, &batch));
-                    return match settled {
-                        Ok(Some(written)) => Ok(written).inspect(|_| spool.clear()),
-                        Ok(None) => Err(error),
-                        Err(second) if second.kind() == ErrorKind::Unverified => Err(second),
-                        Err(_) => Err(in_doubt(format!("The cause: {}.", error.message()))),
-                    };
-                }
-                Err(error) => return Err(error),
-            }
+        write_spools(std::iter::once((self, spool)), options)
+    }
+
+    /// Fails unless the table is this identity's own, or one that it has agreed to write to.
+    pub(super) fn check_accepted(&self) -> Result<()> {
+        if self.client().home().accepts_writing(self.owner(), self.name())? {
+            return Ok(());
         }
+        let message =
+            format!("the table {:?} is another owner's, and writing to it has not been accepted here", self.name());
+        Err(Error::new(ErrorKind::NotGranted, message)
+            .with_detail(format!("Its owner, who can read all that is written to it, is {}.", self.owner()))
+            .with_hint("If these rows are meant for that owner, run `timecrypt trust KEY --write TABLE`.")
+            .temporary())
     }
 
     /// Settles the drafts that get their first value, and gives the spool's streams their ids.
@@ -119,69 +104,29 @@ impl Table {
             self.refresh()?;
             self.state().directory.signer()?;
         }
+        self.check_accepted()?;
         used.iter().try_for_each(|column| self.state().definition.slot(&column.name).map(drop))?;
         self.add_columns(&used)?;
         self.name_streams(spool).or_else(|_| self.refresh().and_then(|()| self.name_streams(spool)))
     }
 
     pub(super) fn name_streams(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
+        self.name_some(spool.occupied().map(|(_, stream)| stream))
+    }
+
+    pub(super) fn name_some<'a>(&self, streams: impl Iterator<Item = &'a Arc<Stream>>) -> Result<Vec<Arc<Stream>>> {
         let State { directory, definition } = self.state();
         // Without the key of stream ids, there are only those that tokens list.
         let mut listed = HashMap::new();
         for stream in if directory.keys.stream_id(&[]).is_none() { &directory.streams[..] } else { &[] } {
             listed.insert(stream.encode_tags(&definition)?, stream.id);
         }
-        let named = |(_, stream): (_, &Arc<Stream>)| {
+        let named = |stream: &Arc<Stream>| {
             let tags = stream.encode_tags(&definition)?;
             let id = directory.keys.stream_id(&tags).or_else(|| listed.get(&tags).copied());
             Ok(Arc::new(Stream { id: id.ok_or_else(|| not_authorised(stream))?, ..Stream::clone(stream) }))
         };
-        spool.occupied().map(named).collect()
-    }
-
-    fn try_write(&self, spool: &mut Spool, streams: &[Arc<Stream>], options: &WriteOptions<'_>) -> Result<Written> {
-        if streams.is_empty() {
-            return Ok(Written::default());
-        }
-        let mut batch = Batch::begin(self, streams.iter().cloned())?;
-        if let Some(written) = resolve_doubt(spool, &batch)? {
-            return Ok(written);
-        }
-        let overgrown = batch.due(Due::Overgrown);
-        if !overgrown.is_empty() && !spool.has_masks() {
-            batch.commit_compaction(&overgrown)?;
-            batch = Batch::begin(self, streams.iter().cloned())?;
-            if let Some(written) = resolve_doubt(spool, &batch)? {
-                return Ok(written);
-            }
-        }
-
-        let deleted = batch.apply_masks(spool, streams)?;
-        let mut written = fill(&mut batch, spool, streams, options)?;
-        written.deleted += deleted;
-        let (closing, crowded) = (batch.closing_streams(), batch.crowded_streams());
-        let Some(mut signed) = batch.sign()? else { return Ok(written) };
-        written.new_streams = signed.new_streams;
-        let attempt = Attempt { changes: std::mem::take(&mut signed.changes), rows: spool.size(), written };
-        spool.doubt.get_or_insert_default().add(attempt);
-        signed.commit()?;
-        if spool.has_masks() {
-            self.compact_after_change(&crowded);
-        }
-        self.seal_after_write(closing);
-        Ok(written)
-    }
-}
-
-/// What an earlier batch of this spool did, if it took effect after all.
-fn resolve_doubt(spool: &mut Spool, batch: &Batch) -> Result<Option<Written>> {
-    let rows = spool.size();
-    let Some(doubt) = &mut spool.doubt else { return Ok(None) };
-    match doubt.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref())? {
-        Some(attempt) if attempt.rows != rows => {
-            Err(in_doubt("The store kept it, but the spool has been given more rows since."))
-        }
-        attempt => Ok(attempt.map(|attempt| attempt.written)),
+        streams.map(named).collect()
     }
 }
 
@@ -225,8 +170,11 @@ pub(super) fn fill(
         let (mut before, mut after) = (None, None);
         if options.existing == Existing::Replace {
             let Some(range) = times.next().map_or(Ok(None), |(_, times)| exact_range(times))? else { continue };
-            batch.note_change(stream.id, [range.clone()]);
             let (deleted, [earlier, later]) = batch.delete(stream.id, &range)?;
+            if deleted > 0 {
+                let envelopes = batch.note_removal(stream.id, vec![range], &Vec::new());
+                batch.drop_windows(envelopes, |_, _| {})?;
+            }
             (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
         }
         // Rows that had digests keep them, or readers of statistics would lose sight of them.

@@ -106,7 +106,9 @@ impl Cluster {
         let write = || {
             let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
             writeln!(file, "{line}")?;
-            file.persist(&path)?.sync_all()
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            fs::File::open(&self.folder)?.sync_all()
         };
         write().map_err(|cause| file_error(&path, cause)).map(|()| path)
     }
@@ -127,8 +129,12 @@ impl Cluster {
         initdb.arg("--pwfile").arg(self.folder.join(Login::Postgres.file())).arg(draft.path().join("data"));
         programs::run(&mut initdb, "")?;
         let settings = fs::File::options().append(true).open(draft.path().join("data/postgresql.conf"));
-        settings.and_then(|mut file| file.write_all(SETTINGS.as_bytes())).map_err(failed)?;
-        fs::rename(draft.path().join("data"), data).map_err(failed)
+        settings
+            .and_then(|mut file| file.write_all(SETTINGS.as_bytes()).and_then(|()| file.sync_all()))
+            .map_err(failed)?;
+        fs::rename(draft.path().join("data"), data)
+            .and_then(|()| fs::File::open(&self.folder)?.sync_all())
+            .map_err(failed)
     }
 
     fn pg_ctl(&self, action: &str) -> Command {

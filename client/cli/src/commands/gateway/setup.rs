@@ -8,16 +8,20 @@ use super::cluster::{self, Cluster, DATABASE, Login};
 use crate::error::{Error, Result};
 
 /// The version of this set-up. The file is written last.
-const MARKER: (&str, &str) = ("version", "1");
+const MARKER: (&str, u32) = ("version", 2);
 
 pub fn is_done(cluster: &Cluster) -> bool {
     [MARKER.0, "data/PG_VERSION"].iter().all(|name| cluster.folder().join(name).exists())
 }
 
+fn version(folder: &Path) -> Option<u32> {
+    Some(std::fs::read_to_string(folder.join(MARKER.0)).ok()?.trim().parse().unwrap_or(u32::MAX))
+}
+
 /// Refuses a folder that a later release has set up.
 pub fn check_version(folder: &Path) -> Result<()> {
-    match std::fs::read_to_string(folder.join(MARKER.0)) {
-        Ok(version) if version.trim() != MARKER.1 => {
+    match version(folder) {
+        Some(version) if version > MARKER.1 => {
             Err(Error::failed(format!("the gateway in {} has a newer format", folder.display()))
                 .hint("Upgrade timecrypt."))
         }
@@ -25,12 +29,28 @@ pub fn check_version(folder: &Path) -> Result<()> {
     }
 }
 
+/// Leaves one way to keep a time series in plaintext.
+const ENCRYPT_ALL: &str = "
+    CREATE SCHEMA IF NOT EXISTS local AUTHORIZATION gateway;
+    SELECT timecrypt.encrypt_database('store');";
+
+/// What version 1 of the set-up lacks besides.
+const LIMIT_READER: &str = "
+    SELECT 'ALTER USER MAPPING FOR reader SERVER store OPTIONS (ADD read_only ''true'')' FROM pg_user_mappings
+    WHERE srvname = 'store' AND usename = 'reader' AND NOT 'read_only=true' = ANY (umoptions) \\gexec\n";
+
 /// Brings the extensions up to the versions that are installed, whose libraries a server that has just
 /// started has loaded. TimescaleDB's update must be a session's first statement.
 pub fn update(cluster: &Cluster) -> Result<()> {
     let script = "ALTER EXTENSION timescaledb UPDATE;\nALTER EXTENSION timecrypt_fdw UPDATE;";
     let updated = cluster.run(Login::Postgres, DATABASE, script);
-    updated.map_err(|error| error.hint("If a newer release has run this gateway, upgrade its extensions' packages."))
+    updated
+        .map_err(|error| error.hint("If a newer release has run this gateway, upgrade its extensions' packages."))?;
+    if version(cluster.folder()) == Some(1) {
+        cluster.run(Login::Postgres, DATABASE, &format!("{ENCRYPT_ALL} {LIMIT_READER}"))?;
+        cluster.write(MARKER.0, &MARKER.1.to_string())?;
+    }
+    Ok(())
 }
 
 fn literal(text: &str) -> String {
@@ -77,7 +97,7 @@ fn store_options(cluster: &Cluster, store: &StoreAddress, passfile: &str) -> Res
             }
             "user" => mapping.push((key, value)),
             "sslcert" | "sslkey" => mapping.push((key, file()?)),
-            "sslrootcert" | "sslcrl" if value != "system" => server.push((key, file()?)),
+            "sslrootcert" | "sslcrl" | "sslcrldir" if value != "system" => server.push((key, file()?)),
             _ => server.push((key, value)),
         }
     }
@@ -119,7 +139,8 @@ pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress, second: Second)
          GRANT USAGE ON FOREIGN SERVER store TO gateway;
          GRANT USAGE ON SCHEMA encrypted TO reader;
          ALTER DEFAULT PRIVILEGES FOR ROLE gateway IN SCHEMA encrypted GRANT SELECT ON TABLES TO reader;
-         ALTER DATABASE {DATABASE} SET search_path = encrypted, public;"
+         ALTER DATABASE {DATABASE} SET search_path = encrypted, public;
+         {ENCRYPT_ALL}"
     );
     let [server, mapping] = all_options(cluster, home, store, &second)?;
     let mut script = format!(
@@ -131,23 +152,24 @@ pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress, second: Second)
         if second.is_some() { "" } else { KEEP_OBLIVIOUS }
     );
     for role in [Login::Gateway, Login::Reader, Login::Postgres].map(Login::name) {
+        let limit = if role == Login::Reader.name() { ", read_only 'true'" } else { "" };
         script += &format!(
             "DROP USER MAPPING IF EXISTS FOR {role} SERVER store;
-             CREATE USER MAPPING FOR {role} SERVER store OPTIONS ({mapping});"
+             CREATE USER MAPPING FOR {role} SERVER store OPTIONS ({mapping}{limit});"
         );
     }
     cluster.run(Login::Postgres, DATABASE, &(script + "COMMIT;"))?;
-    cluster.write(MARKER.0, MARKER.1).map(drop)
+    cluster.write(MARKER.0, &MARKER.1.to_string()).map(drop)
 }
 
-/// Shows the store's tables in the schema `encrypted`, but for those that are there under any name.
+/// Shows the store's tables in the schema `encrypted`, but for those that are shown anywhere, under any name.
 pub fn import(cluster: &Cluster) -> Result<()> {
     let script = "
         SELECT concat('IMPORT FOREIGN SCHEMA timecrypt ', 'EXCEPT (' || string_agg(quote_ident(name), ', ') || ')',
                       ' FROM SERVER store INTO encrypted')
         FROM pg_class c LEFT JOIN pg_foreign_table t ON t.ftrelid = c.oid, LATERAL (
-            SELECT relname::text UNION SELECT option_value FROM pg_options_to_table(ftoptions) WHERE option_name = 'table_name'
+            SELECT relname::text WHERE relnamespace = 'encrypted'::regnamespace UNION SELECT option_value FROM pg_options_to_table(ftoptions) WHERE option_name = 'table_name'
         ) AS names(name)
-        WHERE c.relnamespace = 'encrypted'::regnamespace \\gexec\n";
+        WHERE c.relnamespace = 'encrypted'::regnamespace OR t.ftserver = (SELECT oid FROM pg_foreign_server WHERE srvname = 'store') \\gexec\n";
     cluster.run(Login::Gateway, DATABASE, script)
 }

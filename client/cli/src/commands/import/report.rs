@@ -102,28 +102,27 @@ pub fn written(written: Written) -> String {
 
 /// The first rows, as they would be stored.
 pub struct Preview {
-    names: Vec<String>,
-    kinds: Vec<Kind>,
+    columns: Vec<timecrypt::Column>,
     lines: Vec<Line>,
 }
 
 impl Preview {
     pub fn new(plan: &Plan) -> Self {
-        let (names, kinds) = super::target::columns(plan).into_iter().map(|column| (column.name, column.kind)).unzip();
-        Self { names, kinds, lines: Vec::new() }
+        Self { columns: super::target::columns(plan), lines: Vec::new() }
     }
 
     pub fn add(&mut self, time: i64, values: &[Value]) {
         if self.lines.len() < PREVIEW_ROWS {
             let mut line = Line::default();
             line.push_time(time, None, None);
-            values.iter().zip(&self.kinds[1..]).for_each(|(value, kind)| line.push_value(value, *kind));
+            values.iter().zip(&self.columns[1..]).for_each(|(value, column)| line.push_cell(value, column, None));
             self.lines.push(line);
         }
     }
 
     pub fn print(mut self) -> Result<()> {
-        let mut printer = Printer::new(Format::Table, self.names, false);
+        let mut printer =
+            Printer::new(Format::Table, self.columns.into_iter().map(|column| column.name).collect(), false);
         self.lines.iter_mut().try_for_each(|line| printer.row(line))?;
         printer.finish()
     }

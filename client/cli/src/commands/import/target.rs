@@ -5,11 +5,12 @@ use std::time::Duration;
 use timecrypt::{Client, Column, Declaration, Role, Table, TableSpec};
 
 use super::Import;
+use crate::calendar::Calendar;
 use crate::commands::statistics::declarations;
 use crate::context::{self, Context};
 use crate::error::{Error, Result};
 use crate::input::infer::extent::Extent;
-use crate::input::infer::plan::{Plan, Stored};
+use crate::input::infer::plan::{self, Plan, Stored};
 use crate::output::text;
 use crate::terminal::note;
 
@@ -25,8 +26,13 @@ pub struct Target<'a> {
 
 /// The time, the tags and the fields, as the library takes them.
 pub fn columns(plan: &Plan) -> Vec<Column> {
-    let tags = plan.tags.iter().map(|tag| Column::tag(&tag.name, tag.kind));
-    let fields = plan.fields.iter().map(|field| Column::field(&field.name, field.kind));
+    let column = |planned: &plan::Column, role: Role| {
+        let mut column = Column::new(&planned.name, planned.kind, role);
+        column.sql_type = planned.calendar.map(|calendar| calendar.sql_type().into());
+        column
+    };
+    let tags = plan.tags.iter().map(|tag| column(tag, Role::Tag));
+    let fields = plan.fields.iter().map(|field| column(field, Role::Field));
     [Column::time(&plan.time_name)].into_iter().chain(tags).chain(fields).collect()
 }
 
@@ -70,7 +76,9 @@ impl<'a> Target<'a> {
     pub fn stored(&self) -> Stored {
         let Some(table) = &self.table else { return Stored::default() };
         let of = |role| context::columns(table, role).into_iter().map(|column| (column.name, column.kind)).collect();
-        Stored { time: Some(context::time_name(table)), tags: of(Role::Tag), fields: of(Role::Field) }
+        let calendar = |column: Column| Calendar::of(&column).map(|calendar| (column.name, calendar));
+        let calendars = table.columns().into_iter().filter_map(calendar).collect();
+        Stored { time: Some(context::time_name(table)), tags: of(Role::Tag), fields: of(Role::Field), calendars }
     }
 
     /// The window that the table has or will have.

@@ -10,6 +10,7 @@ use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, Role, Statistic, Ta
 
 use crate::age::{self, Age};
 use crate::allowance::{Allowance, readable_fields};
+use crate::calendar::Calendar;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::input::value::time::parse_zone;
@@ -70,14 +71,18 @@ impl Measure {
     }
 
     /// Sums of `float4` are `float8`, while its extremes are values of the field.
-    fn kind(&self) -> Kind {
-        use Statistic::{First, FirstRow, Last, LastRow, Max, Min};
-        if matches!(self.statistic, Min | Max | First | Last | FirstRow | LastRow) {
-            self.field.kind
+    fn push(&self, line: &mut Line, value: &Value, zone: Option<&TimeZone>) {
+        if is_a_value(self.statistic) {
+            line.push_cell(value, &self.field, zone)
         } else {
-            Kind::Float8
+            line.push_value(value, Kind::Float8)
         }
     }
+}
+
+fn is_a_value(statistic: Statistic) -> bool {
+    use Statistic::{First, FirstRow, Last, LastRow, Max, Min};
+    matches!(statistic, Min | Max | First | Last | FirstRow | LastRow)
 }
 
 impl Query {
@@ -137,7 +142,7 @@ impl Query {
             return plots::draw(&rows, &measures, &by, &zone);
         }
         if let ([totals], Format::Table, None, []) = (&rows[..], self.format, &self.every, &by[..]) {
-            return print_totals(totals, &measures);
+            return print_totals(totals, &measures, self.rows.times.timezone.as_ref());
         }
         self.print(&rows, &measures, &by)
     }
@@ -152,14 +157,19 @@ impl Query {
         use Statistic::{Avg, Count, Max, Min, Sum};
         let mut fields = pick(table, Role::Field, &self.fields)?;
         if fields.is_empty() {
-            fields = readable_fields(table).into_iter().filter(|field| field.kind.is_number()).collect();
+            fields = readable_fields(table)
+                .into_iter()
+                .filter(|field| field.kind.is_number() && Calendar::of(field).is_none())
+                .collect();
         }
         if fields.is_empty() {
             return Err(Error::usage("the table has no field of numbers").hint("Name a field to count with --field."));
         }
         let mut measures = Vec::new();
         for field in fields {
+            let calendar = Calendar::of(&field);
             let chosen = match statistics {
+                [] if calendar.is_some() && !is_oblivious => allowance.statistics(&field.name, &[Count, Min, Max]),
                 [] if !field.kind.is_number() => vec![Count],
                 [] if self.plot => allowance.statistics(&field.name, &[Avg, Max]).into_iter().take(1).collect(),
                 [] if is_oblivious => allowance.statistics(&field.name, &[Count, Sum, Avg]),
@@ -174,6 +184,15 @@ impl Query {
                     statistic.name()
                 ))
                 .hint("Such a field has count, first and last."));
+            }
+            let is_of_sums = |statistic: &&Statistic| **statistic != Count && !is_a_value(**statistic);
+            if let Some((calendar, statistic)) = calendar.zip(chosen.iter().find(is_of_sums)) {
+                return Err(Error::usage(format!(
+                    "{} is {}, which has no {statistic}",
+                    quoted(&field.name),
+                    calendar.name()
+                ))
+                .hint("Such a field has count, min, max, first and last."));
             }
             measures.extend(chosen.iter().map(|&statistic| Measure { field: field.clone(), statistic }));
         }
@@ -192,7 +211,7 @@ impl Query {
     fn start_line(&self, row: &AnswerRow, by: &[Column]) -> Line {
         let mut line = Line::default();
         row.time.iter().for_each(|time| line.push_time(time.micros(), self.rows.times.timezone.as_ref(), None));
-        row.tags.iter().zip(by).for_each(|(value, tag)| line.push_tag(value, tag.kind));
+        row.tags.iter().zip(by).for_each(|(value, tag)| line.push_cell(value, tag, None));
         line
     }
 
@@ -200,7 +219,10 @@ impl Query {
         let mut printer = self.printer(by, measures.iter().map(Measure::name));
         for row in rows {
             let mut line = self.start_line(row, by);
-            row.values.iter().zip(measures).for_each(|(value, measure)| line.push_value(value, measure.kind()));
+            row.values
+                .iter()
+                .zip(measures)
+                .for_each(|(value, measure)| measure.push(&mut line, value, self.rows.times.timezone.as_ref()));
             printer.row(&mut line)?;
         }
         printer.finish()
@@ -232,7 +254,7 @@ fn answer(
 }
 
 /// Prints an answer of one row with a line for each field, which is easier to read than one long line.
-fn print_totals(totals: &AnswerRow, measures: &[Measure]) -> Result<()> {
+fn print_totals(totals: &AnswerRow, measures: &[Measure], zone: Option<&TimeZone>) -> Result<()> {
     let cells: Vec<_> = measures.iter().zip(&totals.values).collect();
     let fields = || cells.chunk_by(|(a, _), (b, _)| a.field == b.field);
     // Fields differ where some have just a count, or are in different views.
@@ -249,7 +271,7 @@ fn print_totals(totals: &AnswerRow, measures: &[Measure]) -> Result<()> {
         line.push(Sort::Name, &cells[0].0.field.name);
         for statistic in &statistics {
             match cells.iter().find(|(measure, _)| measure.statistic == *statistic) {
-                Some((measure, value)) => line.push_value(value, measure.kind()),
+                Some((measure, value)) => measure.push(&mut line, value, zone),
                 None => line.push(Sort::Null, ""),
             }
         }

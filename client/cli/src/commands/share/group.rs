@@ -3,7 +3,7 @@
 use timecrypt::{Access, Client, PublicKey, Table};
 
 use super::{AddRoles, Confirm, explain_revocation, parse_key};
-use crate::context::{Context, open_tables};
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer, Sort};
 use crate::terminal::{note, quoted};
@@ -53,8 +53,8 @@ fn parse_keys(texts: &[String]) -> Result<Vec<PublicKey>> {
 /// This identity's tables with a view that is granted to the group.
 fn tables_of(client: &Client, group: &String) -> Result<Vec<Table>> {
     let mut found = Vec::new();
-    for table in open_tables(client)?.into_iter().filter(Table::is_own) {
-        if table.views()?.iter().any(|view| view.groups.contains(group)) {
+    for table in client.open_tables()?.into_iter().flatten().filter(Table::is_own) {
+        if table.known_views()?.iter().any(|view| view.groups.contains(group)) {
             found.push(table);
         }
     }

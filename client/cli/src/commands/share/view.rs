@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use timecrypt::{Access, Client, Grantee, Policy};
+use timecrypt::{Access, Grantee, Policy, Table};
 
 use super::{AddRoles, Confirm, RemoveRoles, Whom, explain_revocation};
-use crate::context::Context;
+use crate::context::{Context, with_tables};
 use crate::error::{Error, Result};
 use crate::input::read_text;
 use crate::output::{Format, Line, Printer, Sort, print};
@@ -88,8 +88,8 @@ impl View {
                 }
                 roles.apply(&table)
             }
-            Self::List { format } => list(&client, format),
-            Self::Show { view } => show(&client, &view),
+            Self::List { format } => with_tables(&client, |tables| list(tables, format)),
+            Self::Show { view } => with_tables(&client, |tables| show(tables, &view)),
             Self::Drop { view } => {
                 let table = client.table_of_view(&view)?;
                 table.drop_view(&view)?;
@@ -100,10 +100,14 @@ impl View {
     }
 }
 
-fn list(client: &Client, format: Format) -> Result<()> {
+fn views(tables: &[Table]) -> Result<Vec<timecrypt::View>> {
+    Ok(tables.iter().map(Table::known_views).collect::<timecrypt::Result<Vec<_>>>()?.concat())
+}
+
+fn list(tables: &[Table], format: Format) -> Result<()> {
     let names = ["name", "table", "where", "streams", "fields", "from", "to", "resolution", "stats", "readers"];
     let (mut printer, mut line) = (Printer::new(format, names.map(String::from).into(), false), Line::default());
-    for view in client.views()? {
+    for view in views(tables)? {
         for cell in [&view.name, &view.table, &view.filter.to_string()] {
             line.push(Sort::Text, cell);
         }
@@ -126,7 +130,7 @@ fn list(client: &Client, format: Format) -> Result<()> {
 }
 
 /// Views of several owners can have one name.
-fn show(client: &Client, name: &str) -> Result<()> {
+fn show(tables: &[Table], name: &str) -> Result<()> {
     let describe = |view: timecrypt::View| {
         let mut lines = vec![
             ("view", view.name),
@@ -141,7 +145,7 @@ fn show(client: &Client, name: &str) -> Result<()> {
         }));
         lines.iter().map(|(label, text)| format!("{label:9}{}", printable(text))).collect::<Vec<_>>().join("\n")
     };
-    let shown: Vec<_> = client.views()?.into_iter().filter(|view| view.name == name).map(describe).collect();
+    let shown: Vec<_> = views(tables)?.into_iter().filter(|view| view.name == name).map(describe).collect();
     if shown.is_empty() {
         let hint = "`timecrypt view list` lists the views.";
         return Err(Error::failed(format!("there is no view {}", quoted(name))).hint(hint));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use timecrypt::{Access, Client, Table};
 
 use super::{AddRoles, RemoveRoles, explain_revocation, parse_key};
-use crate::context::{Context, open_tables};
+use crate::context::{Context, with_tables};
 use crate::error::Result;
 use crate::output::{Format, Line, Printer, Sort, text};
 use crate::selection::Streams;
@@ -51,8 +51,11 @@ pub enum Writer {
     },
 }
 
-fn chosen(client: &Client, table: Option<&str>) -> Result<Vec<Table>> {
-    table.map_or_else(|| open_tables(client), |name| Ok(vec![client.table(name)?]))
+fn with_chosen(client: &Client, table: Option<&str>, work: impl FnOnce(&[Table]) -> Result<()>) -> Result<()> {
+    match table {
+        Some(name) => work(&[client.table(name)?]),
+        None => with_tables(client, work),
+    }
 }
 
 impl Writer {
@@ -72,8 +75,8 @@ impl Writer {
                 }
                 roles.apply(&table, Access::Append)
             }
-            Self::Renew { table: name } => {
-                for table in chosen(&client, name.as_deref())? {
+            Self::Renew { table: name } => with_chosen(&client, name.as_deref(), |tables| {
+                for table in tables {
                     let count = table.writers()?.len() as u64;
                     if name.is_some() || (table.is_own() && count > 0) {
                         table.renew_writers()?;
@@ -81,7 +84,7 @@ impl Writer {
                     }
                 }
                 Ok(())
-            }
+            }),
             Self::Revoke { table, public_key, roles } => {
                 let (key, table) = (parse_key(&public_key)?, client.table(&table)?);
                 table.revoke_writer(key)?;
@@ -93,7 +96,7 @@ impl Writer {
                 }
                 roles.apply(&table)
             }
-            Self::List { table, format } => list(&chosen(&client, table.as_deref())?, format),
+            Self::List { table, format } => with_chosen(&client, table.as_deref(), |tables| list(tables, format)),
         }
     }
 }

@@ -12,13 +12,21 @@ pub const DAMAGE: char = '\u{ffff}';
 
 const PIECE: usize = 256 << 10;
 
-/// The encoding that the first bytes show, by a byte-order mark or by the zeros of UTF-16.
-pub fn declared(head: &[u8]) -> Result<Option<&'static Encoding>> {
+/// The encoding that was `named`, or else the one that the first bytes show, by a byte-order mark or
+/// by the zeros of UTF-16.
+pub fn choose(head: &[u8], named: Option<&'static Encoding>) -> Result<Option<&'static Encoding>> {
     if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
         return Err(Error::failed("the input is UTF-32").hint("Pipe it in through `iconv -f utf-32 -t utf-8`."));
     }
-    if let Some((encoding, _)) = Encoding::for_bom(head) {
-        return Ok(Some(encoding));
+    // The name "utf-16" does not say which order is meant.
+    let is_utf16 = |encoding| [UTF_16LE, UTF_16BE].contains(&encoding);
+    match (Encoding::for_bom(head).map(|(marked, _)| marked), named) {
+        (Some(marked), Some(named)) if marked != named && !(is_utf16(marked) && is_utf16(named)) => {
+            let message = format!("the input's byte-order mark says {}, not {}", marked.name(), named.name());
+            return Err(Error::failed(message).hint("Leave out --encoding."));
+        }
+        (Some(encoding), _) | (_, Some(encoding)) => return Ok(Some(encoding)),
+        (None, None) => {}
     }
     let head = &head[..head.len().min(4096)];
     let zeros = |offset| head.iter().skip(offset).step_by(2).filter(|byte| **byte == 0).count();
@@ -122,9 +130,9 @@ mod tests {
 
     #[test]
     fn utf16_is_recognised_without_a_mark() {
-        assert_eq!(declared(b"t\0,\0v\0\n\0").unwrap(), Some(UTF_16LE));
-        assert_eq!(declared(b"\0t\0,\0v\0\n").unwrap(), Some(UTF_16BE));
-        assert_eq!(declared(b"t,v\n").unwrap(), None);
+        assert_eq!(choose(b"t\0,\0v\0\n\0", None).unwrap(), Some(UTF_16LE));
+        assert_eq!(choose(b"\0t\0,\0v\0\n", None).unwrap(), Some(UTF_16BE));
+        assert_eq!(choose(b"t,v\n", None).unwrap(), None);
     }
 
     #[test]

@@ -110,8 +110,9 @@ impl Layout {
             return Ok(());
         }
 
-        let name =
-            |cell: &String| formula::unguarded(cell).filter(|_| !options.exact).unwrap_or(cell).trim().to_owned();
+        let name = |cell: &String| {
+            formula::unguarded(cell).filter(|_| !options.exact).as_ref().unwrap_or(cell).trim().to_owned()
+        };
         self.names = header.cells.iter().map(name).collect();
         if let Some(first) = self.names.first_mut()
             && let Some(name) = first.strip_prefix("# ")

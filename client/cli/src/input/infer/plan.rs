@@ -5,6 +5,7 @@ use timecrypt::{Kind, limits};
 use super::Tally;
 use super::column::ColumnSurvey;
 use super::time::TimeColumns;
+use crate::calendar::Calendar;
 use crate::error::{Error, Result};
 use crate::input::format::rows::Syntax;
 use crate::input::options::ReadOptions;
@@ -18,6 +19,8 @@ pub struct Stored {
     pub time: Option<String>,
     pub tags: Vec<(String, Kind)>,
     pub fields: Vec<(String, Kind)>,
+    /// Those of them that are dates or timestamps.
+    pub calendars: Vec<(String, Calendar)>,
 }
 
 /// What the flags say about a column of the file.
@@ -37,15 +40,18 @@ pub struct Wish {
 /// flag may be meant for a column that is yet to come.
 pub fn wishes(header: &[String], complete: bool, options: &ReadOptions, stored: &Stored) -> Result<Vec<Wish>> {
     let mut taken: foldhash::HashSet<_> = header.iter().cloned().collect();
-    let mut seen = foldhash::HashSet::default();
+    // For each name, the number at which the search for an unused one goes on.
+    let mut seen = foldhash::HashMap::default();
     let mut wishes = Vec::new();
     for (index, name) in header.iter().enumerate() {
         let unnamed = name.is_empty();
         let mut label = if unnamed { format!("column{}", index + 1) } else { name.clone() };
-        if unnamed || !seen.insert(name) {
-            label = names::unused(&label, |name| taken.contains(name));
+        let number = seen.entry(label.clone()).or_insert(0);
+        if unnamed || *number > 0 {
+            label = names::unused_from(&label, number, |name| taken.contains(name));
             taken.insert(label.clone());
         }
+        *number = (*number).max(usize::from(!unnamed));
         wishes.push(Wish { name: label.clone(), label, skip: false, tag: false, kind: None, unnamed });
     }
     fn found<T>(result: Result<T>, needed: bool, flag: &str) -> Result<Option<T>> {
@@ -107,6 +113,7 @@ pub struct Column {
     pub label: String,
     pub name: String,
     pub kind: Kind,
+    pub calendar: Option<Calendar>,
     /// `None` if nothing settled it, so that each number has to speak for itself.
     pub mark: Option<Mark>,
     /// Numbers must be checked for digits that the kind would lose.
@@ -166,12 +173,19 @@ impl Planner<'_> {
                 return Err(Error::usage(format!("the tag {} cannot be {kind}", quoted(name)))
                     .hint("Tags are text, integers or booleans."));
             }
+            let calendar =
+                self.stored.calendars.iter().find(|(stored, _)| stored == name).map(|&(_, calendar)| calendar);
             let column = Column {
                 source,
                 label: wish.label.clone(),
                 name: name.clone(),
                 kind,
-                mark: if kind.is_number() { self.mark(wish, survey, &mut plan.notes)? } else { None },
+                calendar,
+                mark: if kind.is_number() && calendar.is_none() {
+                    self.mark(wish, survey, &mut plan.notes)?
+                } else {
+                    None
+                },
                 guard_digits: wish.kind.is_none() && (self.live || survey.inexact.any() || kind == Kind::Float4),
                 missing: if kind == Kind::Text { Tally::default() } else { survey.markers.clone() },
                 new: place.is_none(),

@@ -1,0 +1,291 @@
+//! Finding, creating and dropping tables.
+//!
+//! A name means the table that was first found under it, until that table's owner signs its
+//! *tombstone*. A home keeps the tombstones that it has seen, whichever store showed them, and a
+//! table names those of its predecessors. So a dropped table cannot come back in a later one's place.
+
+use crate::client::Client;
+use crate::crypto::identity::PublicKey;
+use crate::crypto::prf::{Label, hash};
+use crate::error::{Error, ErrorKind, Result, verify};
+use crate::session::Session;
+use crate::store::connection::Statement;
+use crate::table::amendment::Amendment;
+use crate::table::definition::{Column, Definition, TableSpec, check_name};
+use crate::table::{Table, bind_columns};
+use timecrypt_core::codec::{self, Reader};
+use timecrypt_core::fact::Fact;
+use timecrypt_core::ids::Hash;
+use tokio_postgres::types::Type;
+
+const MAX_LISTED: usize = 100_000;
+
+/// A table that the store says it has. Its id proves its name and its owner.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Its name.
+    pub name: String,
+    /// Its owner.
+    pub owner: PublicKey,
+    /// Its id.
+    pub id: [u8; 32],
+    pub(crate) salt: Vec<u8>,
+}
+
+pub(crate) fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
+    hash(Label::TABLE_ID, &[&owner.0, name.as_bytes(), salt])
+}
+
+impl Listing {
+    pub(crate) fn new(owner: PublicKey, name: &str, salt: &[u8]) -> Self {
+        Self { name: name.to_owned(), owner, id: table_id(owner, name, salt), salt: salt.to_vec() }
+    }
+
+    /// What its tombstone's signature covers.
+    fn epitaph(&self) -> Vec<u8> {
+        [&codec::versioned()[..], &self.id].concat()
+    }
+
+    fn is_ended_by(&self, tombstone: &[u8]) -> bool {
+        Reader::versioned(tombstone)
+            .is_ok_and(|reader| self.owner.verifies(Label::TOMBSTONE, &self.epitaph(), reader.rest()))
+    }
+}
+
+pub(crate) fn vanished(name: &str) -> Error {
+    Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
+        .with_hint("If it was dropped on purpose, run `timecrypt tables forget` with its name.")
+}
+
+impl Client {
+    /// A salt that only this identity can make, so that no other role of the store can take a name
+    /// from it by listing a table under its key.
+    fn salt(&self, name: &str, random: &[u8; 16]) -> Result<Vec<u8>> {
+        let proof = self.home().identity().owner_secret()?.keyed_hash(Label::SALT, &[name.as_bytes(), random]);
+        Ok([random, &proof[..16]].concat())
+    }
+
+    fn is_own_salt(&self, name: &str, salt: &[u8]) -> Result<bool> {
+        salt.first_chunk().map_or(Ok(false), |random| Ok(self.salt(name, random)? == salt))
+    }
+
+    /// What the store lists, dropped or not. The home notes the tombstones of owners that it trusts.
+    fn list(&self, session: &mut Session, name: Option<&str>) -> Result<Vec<Listing>> {
+        let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, NULL FROM timecrypt.catalog \
+                   UNION ALL SELECT id, name, owner_key, salt, tombstone FROM timecrypt.tombstones) AS listed \
+                   WHERE name = coalesce($1, name) AND timecrypt._is_ready() ORDER BY name, id";
+        let (home, mut listings, mut dropped, mut rows) = (self.home(), Vec::new(), Vec::new(), 0);
+        session.query(Statement::new(sql).bind(Type::TEXT, name.map(str::to_owned)), |row| {
+            rows += 1;
+            verify(rows <= MAX_LISTED, "The list of tables does not end.")?;
+            let (id, listed, owner, salt): (&[u8], &str, &[u8], &[u8]) =
+                (row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?);
+            // Any role of the store can list anything, so what does not add up is passed over.
+            if let Ok(listing) = owner.try_into().map(|owner| Listing::new(PublicKey(owner), listed, salt))
+                && listing.id == id
+                && check_name("table", listed).is_ok()
+                && name.is_none_or(|name| name == listed)
+                && (listing.owner != home.public_key() || self.is_own_salt(listed, salt)?)
+            {
+                match row.get(4)? {
+                    None => listings.push(listing),
+                    Some(_) if home.dropped(&listing.id)?.is_some() || !home.trusts(listing.owner)? => {}
+                    Some(tombstone) => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
+                }
+            }
+            Ok(())
+        })?;
+        home.note_dropped(&dropped).map(|()| listings)
+    }
+
+    /// Those of trusted owners: the ones that live, and the ones that are known to have been dropped.
+    fn sort_out(&self, listings: Vec<Listing>) -> Result<[Vec<Listing>; 2]> {
+        let mut sorted = [Vec::new(), Vec::new()];
+        for listing in listings {
+            if self.home().trusts(listing.owner)? {
+                sorted[usize::from(self.home().dropped(&listing.id)?.is_some())].push(listing);
+            }
+        }
+        Ok(sorted)
+    }
+
+    /// The tables of this identity and of the owners that it trusts, by name.
+    pub fn tables(&self) -> Result<Vec<Listing>> {
+        self.sort_out(self.list(&mut Session::new(self), None)?).map(|[live, _]| live)
+    }
+
+    /// The table that `name` means, or else a dropped one that the store shows under it.
+    fn resolve(&self, session: &mut Session, name: &str) -> Result<Option<Listing>> {
+        check_name("table", name)?;
+        let (me, [mut live, mut dropped]) = (self.home().public_key(), self.sort_out(self.list(session, Some(name))?)?);
+        if let Some(id) = self.home().pinned(&self.store_name(), name)? {
+            let Some(predecessor) = self.home().dropped(&id)? else {
+                return live.into_iter().find(|listing| listing.id == id).map(Some).ok_or_else(|| vanished(name));
+            };
+            live.retain(|listing| [predecessor.owner, me].contains(&listing.owner));
+        }
+        if live.iter().any(|listing| listing.owner == me) {
+            live.retain(|listing| listing.owner == me);
+        }
+        if live.len() > 1 {
+            return Err(Error::usage(format!("the store has several tables {name:?} of trusted owners")));
+        }
+        Ok(live.pop().or(dropped.pop()))
+    }
+
+    fn find(&self, session: &mut Session, name: &str) -> Result<Option<Listing>> {
+        match self.resolve(session, name)? {
+            Some(listing) if self.home().dropped(&listing.id)?.is_some() => {
+                Err(Error::unverified(format!("The store shows a table {name:?} that its owner has dropped.")).with_hint(
+                    "Drop it again with `timecrypt tables drop`. If it was restored on purpose, run `timecrypt tables forget`.",
+                ))
+            }
+            found => Ok(found),
+        }
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        let error = Error::new(ErrorKind::NotFound, format!("there is no table {name:?}"));
+        match self.list(&mut Session::new(self), Some(name)) {
+            Ok(others) if !others.is_empty() => error
+                .with_detail("The store has one of an owner that this identity does not trust.")
+                .with_hint("Ask the owner for their public key, and run `timecrypt trust` with it."),
+            _ => error.with_hint("`timecrypt tables` lists the tables."),
+        }
+    }
+
+    /// Opens a table.
+    pub fn table(&self, name: &str) -> Result<Table> {
+        self.table_if_exists(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    /// Opens a table, if there is one of this name.
+    pub fn table_if_exists(&self, name: &str) -> Result<Option<Table>> {
+        self.table_in(&mut Session::new(self), name)
+    }
+
+    pub(crate) fn table_in(&self, session: &mut Session, name: &str) -> Result<Option<Table>> {
+        self.find(session, name)?.map(|listing| self.pinned(self.open(session, &listing)?)).transpose()
+    }
+
+    /// Opens a table of which this identity may be able to read nothing.
+    pub(crate) fn table_without_keys(&self, name: &str) -> Result<Table> {
+        let session = &mut Session::new(self);
+        let listing = self.find(session, name)?.ok_or_else(|| self.missing(name))?;
+        self.pinned(self.read_directory(session, &listing)?)
+    }
+
+    fn pinned(&self, table: Table) -> Result<Table> {
+        if self.home().pinned(&self.store_name(), table.name())? != Some(table.id()) {
+            self.home().pin(&self.store_name(), table.name(), Some(table.id()))?;
+        }
+        Ok(table)
+    }
+
+    fn read_directory(&self, session: &mut Session, listing: &Listing) -> Result<Table> {
+        let unread = Definition::new(&TableSpec::new("", [Column::time("time")]))?;
+        let table = Table::new(self.clone(), &listing.name, Some(listing.id), listing.owner, unread)?;
+        table.refresh_in(session)?;
+        let salts = table.state().directory.ledger.predecessors.clone();
+        let predecessors: Vec<_> = salts.iter().map(|salt| Listing::new(listing.owner, &listing.name, salt)).collect();
+        self.home().note_dropped(&predecessors).map(|()| table)
+    }
+
+    pub(crate) fn open(&self, session: &mut Session, listing: &Listing) -> Result<Table> {
+        let table = self.read_directory(session, listing)?;
+        crate::read::reach::Reach::of(&table.state().directory).check(&table).map(|()| table)
+    }
+
+    /// Opens each of [`Self::tables`] that this identity has keys for. One that fails is an error
+    /// in its place, which names it, and keeps none of the others from opening.
+    pub fn open_tables(&self) -> Result<Vec<Result<Table>>> {
+        self.open_each(&self.tables()?)
+    }
+
+    /// Likewise for its own tables.
+    pub(crate) fn own_tables(&self) -> Result<Vec<Result<Table>>> {
+        let mut own = self.tables()?;
+        own.retain(|listing| listing.owner == self.home().public_key());
+        self.open_each(&own)
+    }
+
+    fn open_each(&self, listings: &[Listing]) -> Result<Vec<Result<Table>>> {
+        let mut opened = Vec::new();
+        for listing in listings {
+            let is_own = listing.owner == self.home().public_key();
+            match if is_own { self.table(&listing.name) } else { self.open(&mut Session::new(self), listing) } {
+                Err(error) if error.kind() == ErrorKind::NotGranted && !is_own => {}
+                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Unavailable) => {
+                    return Err(error);
+                }
+                table => opened.push(table.map_err(|error| error.about(format_args!("table {:?}", listing.name)))),
+            }
+        }
+        Ok(opened)
+    }
+
+    /// Creates a table that this identity owns.
+    pub fn create_table(&self, spec: &TableSpec) -> Result<Table> {
+        let definition = Definition::new(spec)?;
+        if self.find(&mut Session::new(self), &spec.name)?.is_some() {
+            return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a table {:?} already", spec.name)));
+        }
+        let (owner, salt) = (self.home().public_key(), self.salt(&spec.name, &crate::crypto::random()?)?);
+        let table =
+            Table::new(self.clone(), &spec.name, Some(table_id(owner, &spec.name, &salt)), owner, definition.clone())?;
+        let mut amendment = Amendment::new(table.state().directory)?;
+        amendment.define(&definition)?;
+        for predecessor in self.home().dropped_as(&spec.name)?.into_iter().filter(|listing| listing.owner == owner) {
+            amendment.add(Fact::Succeeds { salt: predecessor.salt })?;
+        }
+        let create = table.call("create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, spec.name.clone());
+        let create = create.bytes(owner.0).bytes(salt).bind(Type::INT4, definition.window.seconds() as i32);
+        let mut session = Session::writing(self);
+        session.queue(bind_columns(create, &definition, 1))?;
+        table.commit_definition(session, amendment)?;
+        self.pinned(table)
+    }
+
+    /// The table that [`Self::create_table`] would make, without making it. It can be read, which
+    /// shows no rows but those that are pending.
+    #[cfg(feature = "internals")]
+    pub fn unstored_table(&self, spec: &TableSpec) -> Result<Table> {
+        check_name("table", &spec.name)?;
+        Table::new(self.clone(), &spec.name, None, self.home().public_key(), Definition::new(spec)?)
+    }
+
+    /// Asks the store to drop a table of this identity, with all its data, and signs that it is gone.
+    pub fn drop_table(&self, name: &str) -> Result<()> {
+        self.check_may_change()?;
+        let listing = self.resolve(&mut Session::new(self), name)?.ok_or_else(|| self.missing(name))?;
+        if listing.owner != self.home().public_key() {
+            return Err(Error::new(ErrorKind::NotGranted, format!("only its owner can drop the table {name:?}")));
+        }
+        let mut session = Session::writing(self);
+        session.execute(Statement::new("SELECT timecrypt.drop_table($1)").bytes(listing.id))?;
+        // Once the tombstone has left, it counts, whatever the store says of it.
+        self.home().note_dropped(std::slice::from_ref(&listing))?;
+        let tombstone =
+            [codec::versioned(), self.home().identity().sign(Label::TOMBSTONE, &listing.epitaph())?].concat();
+        let insert = "INSERT INTO timecrypt.tombstones (id, name, owner_key, salt, tombstone) \
+                      VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
+        let insert = Statement::new(insert).bytes(listing.id).bind(Type::TEXT, listing.name);
+        session.queue(insert.bytes(listing.owner.0).bytes(listing.salt).bytes(tombstone))?;
+        session.commit()?;
+        self.unpin(name).map(drop)
+    }
+
+    fn unpin(&self, name: &str) -> Result<bool> {
+        let Some(id) = self.home().pinned(&self.store_name(), name)? else { return Ok(false) };
+        self.home().seen.forget(&id)?;
+        self.home().pin(&self.store_name(), name, None).map(|()| true)
+    }
+
+    /// Forgets which table `name` is, which of its states were seen and which tables of that name were
+    /// dropped, and says whether there was anything to forget. The store is then believed once more.
+    /// After a restore from a backup, [`Self::reset_table`] does that for all clients of a table that lives.
+    pub fn forget_table(&self, name: &str) -> Result<bool> {
+        Ok(self.unpin(name)? | self.home().forget_dropped(name)?)
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds out ahead of a write whether it would be refused for good.
+//!
+//! A gateway writes at commit, and a client such as Telegraf repeats a failed commit for ever. It
+//! gives up only what fails at its statement.
+
+use super::batch::{Batch, not_authorised};
+use super::spool::{Spool, too_many_streams};
+use crate::client::Client;
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::session::Session;
+use crate::store::connection::Statement;
+use crate::table::Table;
+use crate::table::definition::Column;
+
+impl Table {
+    /// Fails where writing `spool` would, as far as that follows from what is known of the table.
+    /// Of the spool's streams it passes over the first `checked`.
+    pub fn check_write(&self, spool: &Spool, checked: usize) -> Result<()> {
+        let check = || {
+            let directory = self.state().directory;
+            let (ledger, signer) = (&directory.ledger, directory.signer()?);
+            if !self.is_own() {
+                self.check_columns(&spool.used_columns(), false)?;
+            }
+            if signer == crate::table::ledger::OWNER && ledger.listed.len() + spool.streams() <= limits::STREAMS {
+                return Ok(());
+            }
+            let streams = self.name_some(spool.occupied_from(checked).map(|(_, stream)| stream))?;
+            if let Some(stream) = streams.iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX)) {
+                return Err(not_authorised(stream));
+            }
+            let new = streams.iter().filter(|stream| !ledger.listed.contains_key(&stream.id));
+            if ledger.listed.len() + new.count() > limits::STREAMS { Err(too_many_streams()) } else { Ok(()) }
+        };
+        check().or_else(|_| self.refresh().and_then(|()| check()))
+    }
+
+    /// Has the store begin a batch, which is then given up.
+    pub fn probe_write(&self) -> Result<()> {
+        Batch::begin_amending(self).map(drop)
+    }
+
+    fn check_columns(&self, columns: &[Column], as_drafts: bool) -> Result<bool> {
+        let definition = self.state().definition;
+        let is_change = definition.with(columns, as_drafts)? != *definition;
+        if is_change { self.check_own("add columns to it").map(|()| true) } else { Ok(false) }
+    }
+
+    /// Fails where [`Self::add_drafts`] would, also if the store is out of reach.
+    pub fn check_drafts(&self, columns: &[Column]) -> Result<()> {
+        if self.is_stored() && self.check_columns(columns, true)? {
+            return Session::new(self.client()).execute(self.call("_own_table($1)"));
+        }
+        self.state().definition.with(columns, true).map(drop)
+    }
+}
+
+impl Client {
+    /// Fails if its role cannot create tables in the store.
+    pub fn check_may_create(&self) -> Result<()> {
+        let sql = "SELECT pg_catalog.has_database_privilege(pg_catalog.current_database(), 'CREATE')";
+        if Session::new(self).one(Statement::new(sql), |row| row.get(0))? {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::NotGranted, "this role cannot create tables in the store")
+            .with_hint("The store's administrator grants it CREATE on the database."))
+    }
+}

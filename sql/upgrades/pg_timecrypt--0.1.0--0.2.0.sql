@@ -1,0 +1,492 @@
+SET LOCAL search_path = pg_catalog, pg_temp;
+
+CREATE TABLE timecrypt.tombstones (
+    id bytea CHECK (octet_length(id) = 32),
+    name text NOT NULL CHECK (octet_length(name) BETWEEN 1 AND 1024),
+    owner_key bytea NOT NULL CHECK (octet_length(owner_key) = 64),
+    salt bytea NOT NULL CHECK (octet_length(salt) <= 64),
+    role name DEFAULT current_user,
+    tombstone bytea NOT NULL CHECK (octet_length(tombstone) <= 256),
+    PRIMARY KEY (id, role)
+);
+COMMENT ON TABLE timecrypt.tombstones IS 'the tables that were dropped, each with its owner''s signature on that';
+ALTER TABLE timecrypt.tombstones ENABLE ROW LEVEL SECURITY;
+
+CREATE POLICY anyone_reads ON timecrypt.tombstones FOR SELECT USING (true);
+
+CREATE POLICY own_rows ON timecrypt.tombstones USING (role = current_user);
+GRANT SELECT, INSERT, DELETE ON timecrypt.tombstones TO PUBLIC;
+
+CREATE FUNCTION timecrypt._is_ready() RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_setting('timescaledb.restoring', true)::boolean THEN
+        RAISE cannot_connect_now USING MESSAGE = 'the store is being restored',
+            HINT = 'Connect again after timescaledb_post_restore().';
+    END IF;
+    RETURN true;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._table(table_id bytea) RETURNS timecrypt.catalog
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog;
+BEGIN
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id AND timecrypt._is_ready();
+    IF NOT FOUND THEN
+        RAISE undefined_table USING MESSAGE = 'encrypted table does not exist',
+            DETAIL = format('No table has the id %s.', encode(table_id, 'hex'));
+    END IF;
+    RETURN t;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._own_table(table_id bytea) RETURNS timecrypt.catalog
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog;
+BEGIN
+    SELECT * INTO t FROM timecrypt.catalog WHERE id = table_id AND timecrypt._is_ready() FOR UPDATE;
+    IF NOT FOUND THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('must be owner of encrypted table "%s"', (timecrypt._table(table_id)).name);
+    END IF;
+    RETURN t;
+END
+$$;
+
+CREATE FUNCTION timecrypt._widen_rollups(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format($sql$
+        SELECT count(%s.set_chunk_time_interval(
+                   format('%%I.%%I', materialization_hypertable_schema, materialization_hypertable_name)::regclass, $2))
+        FROM timescaledb_information.continuous_aggregates WHERE view_schema = $1 AND view_name ~ '^rollup_[0-9]+$'$sql$,
+        timecrypt._timescaledb())
+    USING t.schema_name, interval '365000 days';
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._create_rollups(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning
+SET DateStyle = 'ISO' SET IntervalStyle = 'postgres' SET TimeZone = 'UTC' AS $$
+DECLARE
+    continuous boolean := current_setting('timescaledb.license') = 'timescale';
+    l record;
+    reader record;
+BEGIN
+    FOR l IN SELECT * FROM timecrypt._levels(t) ORDER BY level LOOP
+        IF continuous THEN
+            EXECUTE format($sql$
+                CREATE MATERIALIZED VIEW %s WITH (timescaledb.continuous, timescaledb.materialized_only,
+                                                  timescaledb.create_group_indexes = false) AS
+                SELECT %s.time_bucket(%L::interval, time, origin => '1970-01-01 00:00Z'::timestamptz) AS time,
+                       stream, chain, %s
+                FROM %s GROUP BY 1, 2, 3 WITH NO DATA$sql$,
+                l.relation, timecrypt._timescaledb(), l.width,
+                timecrypt._columns(t, true, 'timecrypt.sum(%1$I) AS %1$I'), l.source);
+            -- A policy runs as the owner, so an owner that cannot log in refreshes by hand.
+            IF (SELECT rolcanlogin FROM pg_roles WHERE rolname = current_user) THEN
+                EXECUTE format('SELECT %s.add_continuous_aggregate_policy($1, NULL, NULL, $2,
+                                    initial_start => $3, buckets_per_batch => 0)', timecrypt._timescaledb())
+                USING l.relation::regclass, interval '5 minutes', now() + interval '1 minute' * (l.level + 1);
+            END IF;
+        ELSE
+            EXECUTE format('CREATE TABLE %s (time timestamptz NOT NULL, stream uuid NOT NULL,
+                                chain bigint NOT NULL, %s) WITH (toast_tuple_target = 8160)',
+                           l.relation, timecrypt._columns(t, true, '%I timecrypt.digest'));
+        END IF;
+        EXECUTE format('CREATE INDEX ON %s (stream, time)', l.relation);
+
+        -- Whoever may read the digests may read their sums.
+        FOR reader IN
+            SELECT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
+            FROM pg_class c, aclexplode(c.relacl) a
+            WHERE c.oid = format('%I.digests', t.schema_name)::regclass AND a.privilege_type = 'SELECT'
+        LOOP
+            EXECUTE format('GRANT SELECT ON %s TO %s', l.relation, reader.name);
+        END LOOP;
+    END LOOP;
+
+    EXECUTE format('DELETE FROM %1$I.dirty; DELETE FROM %1$I.refreshed', t.schema_name);
+    IF continuous THEN
+        PERFORM timecrypt._widen_rollups(t);
+    ELSE
+        PERFORM timecrypt._mark_all_dirty(t);
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.create_table(table_id bytea, table_name text, owner_key bytea, salt bytea,
+                                       window_seconds integer, column_names text[], summed boolean[])
+RETURNS name
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    s name := 'tc_' || left(regexp_replace(lower(table_name), '[^a-z0-9_]+', '_', 'g'), 40);
+    hypertable text;
+BEGIN
+    PERFORM timecrypt._is_ready();
+    -- Two clients of one owner must not both find a name free.
+    PERFORM pg_advisory_xact_lock(hashtext('timecrypt.create_table'), hashtext(s));
+    IF EXISTS (SELECT FROM timecrypt.catalog c JOIN pg_namespace n ON n.nspname = c.schema_name
+               WHERE c.name = table_name AND c.owner_key = create_table.owner_key
+                 AND pg_has_role(n.nspowner, 'USAGE')) THEN
+        RAISE duplicate_table USING MESSAGE = format('encrypted table "%s" already exists', table_name);
+    END IF;
+    IF to_regnamespace(s) IS NOT NULL OR EXISTS (SELECT FROM timecrypt.catalog WHERE schema_name = s) THEN
+        s := s || '_' || left(encode(table_id, 'hex'), 12);
+    END IF;
+
+    EXECUTE format('CREATE SCHEMA %I', s);
+    INSERT INTO timecrypt.catalog VALUES (table_id, table_name, owner_key, salt, s, window_seconds);
+    -- toast_tuple_target keeps PostgreSQL from trying to compress ciphertext. Heads are updated by
+    -- every batch, so they leave room on their pages and have no index on what changes.
+    EXECUTE format($sql$
+        CREATE TABLE %1$I.directory (position bigint PRIMARY KEY CHECK (position >= 0), entry bytea NOT NULL);
+        CREATE TABLE %1$I.tokens (hash bytea PRIMARY KEY, token bytea NOT NULL);
+        CREATE TABLE %1$I.heads (stream uuid PRIMARY KEY, version bigint NOT NULL, head bytea NOT NULL)
+            WITH (fillfactor = 40, toast_tuple_target = 8160);
+        CREATE TABLE %1$I.batches (nonce bytea PRIMARY KEY, received timestamptz NOT NULL DEFAULT clock_timestamp(),
+                                   batch bytea NOT NULL, leaves bytea NOT NULL, heads bytea[] NOT NULL);
+        CREATE INDEX ON %1$I.batches (received);
+        CREATE TABLE %1$I.queued (id bigint GENERATED ALWAYS AS IDENTITY, nonce bytea NOT NULL);
+        CREATE TABLE %1$I.history (position bigint PRIMARY KEY, entry bigint, nonce bytea);
+        CREATE INDEX ON %1$I.history (entry) WHERE entry IS NOT NULL;
+        CREATE TABLE %1$I.tree (level integer, index bigint, hash bytea NOT NULL, PRIMARY KEY (level, index));
+        CREATE TABLE %1$I.pieces (nonce bytea, number integer, leaves bytea NOT NULL, PRIMARY KEY (nonce, number));
+        CREATE TABLE %1$I.chunks (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
+                                  seq bigint NOT NULL, link bytea NOT NULL, rows bytea NOT NULL)
+            WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.digests (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
+                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL)
+            WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.summaries (stream uuid, width bigint, time timestamptz, chain bigint, seq bigint,
+                                     last_seq bigint NOT NULL, summary bytea NOT NULL,
+                                     PRIMARY KEY (stream, width, time, chain, seq)) WITH (toast_tuple_target = 8160);
+        CREATE TABLE %1$I.images (id bigint PRIMARY KEY, built timestamptz NOT NULL, width integer NOT NULL,
+                                  with_points boolean NOT NULL, pages integer NOT NULL, root bytea NOT NULL,
+                                  manifest bytea NOT NULL);
+        CREATE TABLE %1$I.pages (image bigint, number integer, page bytea NOT NULL, PRIMARY KEY (image, number))
+            WITH (toast_tuple_target = 8160);
+        ALTER TABLE %1$I.images ALTER manifest SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.pages ALTER page SET STORAGE PLAIN;
+        CREATE TABLE %1$I.dirty (stream uuid NOT NULL, time timestamptz NOT NULL);
+        CREATE TABLE %1$I.refreshed (started timestamptz NOT NULL);
+        CREATE TABLE %1$I.placed AS SELECT now() AS time;
+        ALTER TABLE %1$I.directory ALTER entry SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.tokens ALTER token SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.batches ALTER leaves SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.pieces ALTER leaves SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.chunks ALTER rows SET STORAGE EXTERNAL;
+        ALTER TABLE %1$I.digests ALTER extremes SET STORAGE EXTERNAL$sql$, s);
+    -- The heads of one batch have much in common, and pglz would take longer than storing them does.
+    IF (SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression') THEN
+        EXECUTE format('ALTER TABLE %I.batches ALTER heads SET COMPRESSION lz4', s);
+    END IF;
+    FOREACH hypertable IN ARRAY ARRAY[format('%I.chunks', s), format('%I.digests', s)] LOOP
+        EXECUTE format('SELECT %1$s.create_hypertable($1, %1$s.by_range(''time'', $2), create_default_indexes => false)',
+                       timecrypt._timescaledb())
+        USING hypertable::regclass, timecrypt._seconds(timecrypt._partition_seconds(window_seconds));
+        EXECUTE format('CREATE INDEX ON %s (stream, time, seq)', hypertable);
+    END LOOP;
+    -- A continuous aggregate refreshes by time alone.
+    EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
+
+    PERFORM timecrypt._add_columns(table_id, column_names, summed);
+    PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
+    RETURN s;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.lock_streams(table_id bytea, streams uuid[], with_directory boolean DEFAULT false)
+RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    known bigint;
+BEGIN
+    -- A writer that has been stopped, or whose machine is gone, must not hold its locks for good.
+    IF current_setting('idle_in_transaction_session_timeout') = '0' THEN
+        PERFORM set_config('idle_in_transaction_session_timeout', '60s', true);
+    END IF;
+    EXECUTE format('SELECT count(*) FROM %I.heads WHERE stream = ANY ($1)', t.schema_name)
+    INTO known USING streams;
+    -- A new stream has no head to lock, and goes in the directory.
+    IF with_directory OR known < cardinality(streams) THEN
+        EXECUTE format('SELECT FROM %I.directory WHERE position = 0 FOR UPDATE', t.schema_name);
+    END IF;
+    EXECUTE format('SELECT count(*) FROM (SELECT FROM %I.heads WHERE stream = ANY ($1) ORDER BY stream FOR UPDATE) AS locked',
+                   t.schema_name)
+    USING streams;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
+                                    chunks bytea, digests bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' AS $$
+DECLARE
+    insertion constant text := 'INSERT INTO %I.%I (time, stream, chain, seq, %I, %s) SELECT * FROM timecrypt._unpack($1, $2, $3)
+                                AS record(time timestamptz, stream uuid, chain bigint, seq bigint, %3$I %5$s, %6$s)';
+    t timecrypt.catalog := timecrypt._table(table_id);
+BEGIN
+    EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
+    EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
+                   'bytea', timecrypt._columns(t, false, '%I bytea'))
+    USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
+    IF octet_length(digests) > 1 THEN
+        EXECUTE timecrypt._marking_dirty(t, format(insertion, t.schema_name, 'digests', 'extremes', timecrypt._columns(t, true, '%I'),
+                                                   'bytea[]', timecrypt._columns(t, true, '%I bytea')))
+        USING digests, t.window_seconds, string_to_array(timecrypt._columns(t, true, '%2$s'), ',')::bigint[];
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.extend_history(table_id bytea) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    s name := (timecrypt._table(table_id)).schema_name;
+    size bigint;
+    added bigint;
+    joined bigint;
+    level integer := 0;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('timecrypt.extend_history'), hashtext(s));
+    EXECUTE format('SELECT coalesce(max(position) + 1, 0) FROM %I.history', s) INTO size;
+    -- Entries go first, so each batch follows the directory that it names.
+    EXECUTE format($sql$
+        WITH taken AS (DELETE FROM %1$I.queued RETURNING id, nonce),
+        events AS (
+            SELECT $1 + row_number() OVER (ORDER BY kind, number) - 1 AS position, entry, nonce, kind, body
+            FROM (SELECT decode('00', 'hex') AS kind, position AS number, position AS entry, NULL::bytea AS nonce, entry AS body
+                  FROM %1$I.directory WHERE position > (SELECT coalesce(max(entry), -1) FROM %1$I.history)
+                  UNION ALL SELECT decode('01', 'hex'), id, NULL, nonce, batch FROM taken JOIN %1$I.batches USING (nonce)) AS new),
+        listed AS (INSERT INTO %1$I.history SELECT position, entry, nonce FROM events)
+        INSERT INTO %1$I.tree SELECT 0, position, sha256(decode('00', 'hex') || kind || body) FROM events$sql$, s)
+    USING size;
+    GET DIAGNOSTICS added = ROW_COUNT;
+    joined := added;
+    WHILE joined > 0 LOOP
+        EXECUTE format($sql$
+            INSERT INTO %1$I.tree SELECT $1 + 1, l.index / 2, sha256(decode('01', 'hex') || l.hash || r.hash)
+            FROM %1$I.tree AS l JOIN %1$I.tree AS r ON r.level = $1 AND r.index = l.index + 1 AND r.index > $2
+            WHERE l.level = $1 AND l.index >= $2 AND l.index %% 2 = 0$sql$, s)
+        USING level, (size >> level) / 2 * 2;
+        GET DIAGNOSTICS joined = ROW_COUNT;
+        level := level + 1;
+    END LOOP;
+    RETURN size + added;
+END
+$$;
+
+CREATE FUNCTION timecrypt._placeholder() RETURNS bytea
+    AS 'MODULE_PATHNAME', 'placeholder_wrapper' LANGUAGE c IMMUTABLE PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._touch_partitions(t timecrypt.catalog, seconds bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    nowhere constant uuid := '00000000-0000-0000-0000-000000000000';
+BEGIN
+    EXECUTE format('INSERT INTO %1$I.chunks (time, stream, chain, seq, link, rows)
+                    SELECT to_timestamp(s), $2, 0, 0, $3, $3 FROM unnest($1) AS s;
+                    INSERT INTO %1$I.digests (time, stream, chain, seq, rows)
+                    SELECT to_timestamp(s), $2, 0, 0, $3 FROM unnest($1) AS s;
+                    DELETE FROM %1$I.chunks WHERE stream = $2;
+                    DELETE FROM %1$I.digests WHERE stream = $2', t.schema_name)
+    USING seconds, nowhere, timecrypt._placeholder();
+END
+$$;
+
+CREATE FUNCTION timecrypt._set_partition_width(t timecrypt.catalog, seconds bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('SELECT %1$s.set_chunk_time_interval($1, $3), %1$s.set_chunk_time_interval($2, $3)', timecrypt._timescaledb())
+    USING format('%I.chunks', t.schema_name)::regclass, format('%I.digests', t.schema_name)::regclass,
+          timecrypt._seconds(seconds);
+END
+$$;
+
+CREATE FUNCTION timecrypt.make_partitions(table_id bytea, seconds bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning SET jit = off AS $$
+DECLARE
+    few constant integer := 64;
+    most constant integer := 512;
+    t timecrypt.catalog := timecrypt._table(table_id);
+    usual bigint := timecrypt._partition_seconds(t.window_seconds);
+    width bigint := usual;
+    covered tstzmultirange;
+    missing bigint[];
+    present bigint := extract(epoch FROM now());
+BEGIN
+    SELECT range_agg(tstzrange(range_start, range_end)) INTO covered FROM timescaledb_information.chunks
+    WHERE hypertable_schema = t.schema_name AND hypertable_name = 'digests';
+    missing := ARRAY(SELECT s FROM unnest(seconds) AS s WHERE (covered @> to_timestamp(s)) IS NOT TRUE);
+    IF cardinality(missing) <= few THEN
+        RETURN;
+    ELSIF NOT pg_has_role(timecrypt._owner(t), 'USAGE') THEN
+        IF cardinality(missing) > most THEN
+            RAISE program_limit_exceeded USING MESSAGE = format('the rows would take %s new partitions', cardinality(missing)),
+                DETAIL = format('Only the role that owns the table in the store can make more than %s at once.', most),
+                HINT = 'Write them in that role, or a part of their range at a time.';
+        END IF;
+        RETURN;
+    END IF;
+
+    t := timecrypt._own_table(table_id);
+    WHILE (SELECT count(DISTINCT floor(s::numeric / width)) FROM unnest(missing) AS s) > few / 2 LOOP
+        width := 2 * width;
+    END LOOP;
+    -- A wide partition ends where another begins, so the rows that are about to come keep a usual one.
+    IF (covered @> now()) IS NOT TRUE THEN
+        missing := ARRAY(SELECT s FROM unnest(missing) AS s WHERE floor(s::numeric / usual) <> present / usual);
+        PERFORM timecrypt._touch_partitions(t, ARRAY[present]);
+    END IF;
+    PERFORM timecrypt._set_partition_width(t, width);
+    PERFORM timecrypt._touch_partitions(t, missing);
+    PERFORM timecrypt._set_partition_width(t, usual);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.make_partitions IS 'makes a few wide partitions for a write that would need many new ones';
+
+CREATE TABLE timecrypt.restore (part text NOT NULL, content jsonb NOT NULL, CONSTRAINT needs_its_trigger CHECK (false));
+COMMENT ON TABLE timecrypt.restore IS 'takes the rows that timecrypt.backup() gave';
+GRANT SELECT, INSERT ON timecrypt.restore TO PUBLIC;
+
+CREATE FUNCTION timecrypt._shared_parts() RETURNS text[]
+LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT '{catalog,tombstones,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
+$$;
+
+CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
+LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,summaries,images,pages}'::text[]
+$$;
+
+CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+DECLARE
+    relation text;
+BEGIN
+    FOREACH relation IN ARRAY timecrypt._shared_parts() LOOP
+        RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM timecrypt.%I AS "-"', relation) USING relation;
+    END LOOP;
+END
+$$;
+SELECT pg_catalog.pg_extension_config_dump('timecrypt.restore', 'WHERE false UNION ALL SELECT * FROM timecrypt._shared_rows()');
+
+CREATE FUNCTION timecrypt.backup() RETURNS TABLE (part text, content jsonb)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off AS $$
+DECLARE
+    t timecrypt.catalog;
+    relation text;
+    is_whole boolean;
+BEGIN
+    PERFORM timecrypt._is_ready();
+    RETURN QUERY SELECT 'format', to_jsonb(1);
+    RETURN QUERY SELECT s.part, s.content - 'role' FROM timecrypt._shared_rows() s WHERE s.content ->> 'role' = current_user;
+    FOR t IN SELECT * FROM timecrypt.catalog c WHERE pg_get_userbyid(timecrypt._owner(c)) = current_user ORDER BY c.schema_name LOOP
+        EXECUTE format('SELECT EXISTS (SELECT FROM %1$I.placed) FROM (SELECT count(*) FROM %1$I.heads) AS locked', t.schema_name)
+        INTO is_whole;
+        IF NOT is_whole THEN
+            RAISE serialization_failure USING MESSAGE = 'a partition has moved to the columnstore since the snapshot was taken',
+                DETAIL = 'The snapshot would miss its rows.', HINT = 'Read again.';
+        END IF;
+        RETURN QUERY SELECT 'table', to_jsonb(t);
+        RETURN QUERY SELECT 'access', jsonb_build_object('role', pg_get_userbyid(a.grantee), 'access',
+                                CASE WHEN bool_or(a.privilege_type = 'INSERT') THEN 'append' ELSE 'read' END)
+                     FROM pg_class c, aclexplode(c.relacl) a
+                     WHERE c.oid = format('%I.heads', t.schema_name)::regclass AND a.grantee NOT IN (0, c.relowner)
+                     GROUP BY a.grantee;
+        FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
+            RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
+                                        CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
+        END LOOP;
+    END LOOP;
+    RETURN QUERY SELECT 'end', to_jsonb(true);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.backup IS 'all that the calling role keeps in the store, as rows for timecrypt.restore';
+
+CREATE FUNCTION timecrypt._restore_row() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off AS $$
+DECLARE
+    state text := coalesce(current_setting('timecrypt.restoring', true), '');
+    t timecrypt.catalog;
+BEGIN
+    IF TG_LEVEL = 'STATEMENT' THEN
+        IF state <> '' THEN
+            RAISE bad_copy_file_format USING MESSAGE = 'the backup is cut short', DETAIL = 'Nothing was restored.';
+        END IF;
+        RETURN NULL;
+    ELSIF state NOT IN ('', 'started') THEN
+        t := timecrypt._table(decode(state, 'hex'));
+    END IF;
+
+    IF NEW.part IN ('table', 'end') AND t.id IS NOT NULL AND NOT timecrypt._is_continuous(t) THEN
+        PERFORM timecrypt._mark_all_dirty(t);
+    END IF;
+    IF NEW.part = ANY (timecrypt._shared_parts()) THEN
+        EXECUTE format('INSERT INTO timecrypt.%1$I SELECT * FROM jsonb_populate_record(NULL::timecrypt.%1$I, $1)
+                        ON CONFLICT DO NOTHING', NEW.part)
+        USING jsonb_build_object('role', current_user) || NEW.content;
+    ELSIF NEW.part = 'format' AND NEW.content <> to_jsonb(1) THEN
+        RAISE feature_not_supported USING MESSAGE = 'the backup has a newer format', HINT = 'Upgrade pg_timecrypt.';
+    ELSIF NEW.part = 'format' AND state = '' THEN
+        PERFORM set_config('timecrypt.restoring', 'started', true);
+    ELSIF NEW.part = 'end' AND state <> '' THEN
+        PERFORM set_config('timecrypt.restoring', '', true);
+    ELSIF NEW.part = 'table' AND state <> '' THEN
+        t := jsonb_populate_record(t, NEW.content);
+        PERFORM timecrypt.create_table(t.id, t.name, t.owner_key, t.salt, t.window_seconds, t.columns[2:], t.summed[2:]);
+        DELETE FROM timecrypt.tombstones WHERE id = t.id;
+        PERFORM set_config('timecrypt.restoring', encode(t.id, 'hex'), true);
+    ELSIF NEW.part = 'access' AND t.id IS NOT NULL THEN
+        IF EXISTS (SELECT FROM pg_roles WHERE rolname = NEW.content ->> 'role') THEN
+            PERFORM timecrypt.set_access(t.id, (NEW.content ->> 'role')::name, NEW.content ->> 'access');
+        ELSE
+            RAISE WARNING 'role "%" had access to "%", and does not exist here', NEW.content ->> 'role', t.name;
+        END IF;
+    ELSIF NEW.part = 'queued' AND t.id IS NOT NULL THEN
+        EXECUTE format('INSERT INTO %I.queued (nonce) VALUES ($1)', t.schema_name) USING (NEW.content ->> 'nonce')::bytea;
+    ELSIF NEW.part = ANY (timecrypt._table_parts()) AND t.id IS NOT NULL THEN
+        EXECUTE format('INSERT INTO %1$I.%2$I SELECT * FROM jsonb_populate_record(NULL::%1$I.%2$I, $1)', t.schema_name, NEW.part)
+        USING NEW.content;
+    ELSE
+        RAISE bad_copy_file_format USING MESSAGE = format('a row of the part "%s" is out of place', NEW.part),
+            HINT = 'Restore all rows that timecrypt.backup() gave, in their order.';
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+CREATE TRIGGER pass_on BEFORE INSERT ON timecrypt.restore FOR EACH ROW EXECUTE FUNCTION timecrypt._restore_row();
+
+CREATE TRIGGER check_end AFTER INSERT ON timecrypt.restore FOR EACH STATEMENT EXECUTE FUNCTION timecrypt._restore_row();
+
+-- pg_dump gets these tables' rows through timecrypt.restore. Only leaving the extension takes a
+-- table off the list of those that it dumps.
+DO $$
+DECLARE
+    relation text;
+BEGIN
+    FOREACH relation IN ARRAY '{catalog,groups,contributions,column_keys,reader_keys,share_tokens}'::text[] LOOP
+        EXECUTE pg_catalog.format('ALTER EXTENSION pg_timecrypt DROP TABLE timecrypt.%1$I;
+                                   ALTER EXTENSION pg_timecrypt ADD TABLE timecrypt.%1$I', relation);
+    END LOOP;
+END
+$$;
+
+-- Any role can damage a table of its own, and that must not stop the update.
+DO $$
+DECLARE
+    t timecrypt.catalog;
+BEGIN
+    FOR t IN SELECT * FROM timecrypt.catalog c WHERE timecrypt._is_continuous(c) LOOP
+        BEGIN
+            PERFORM timecrypt._as_owner(t, 'timecrypt._widen_rollups(t)');
+        EXCEPTION WHEN OTHERS THEN
+            RAISE WARNING 'the rollups of "%" keep their narrow partitions', t.name USING DETAIL = SQLERRM;
+        END;
+    END LOOP;
+END
+$$;
