@@ -1,0 +1,81 @@
+"""A table's definition, and the tags that it gives a meaning to."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import pairwise
+
+from .wire import Reader, Refused, ascending, require
+
+Kind = IntEnum("Kind", "TIME FLOAT8 FLOAT4 SMALLINT INTEGER BIGINT NUMERIC BOOLEAN TEXT JSONB", start=0)
+Role = IntEnum("Role", "TIME TAG FIELD", start=0)
+FLOATS = {Kind.FLOAT8, Kind.FLOAT4}
+TEXTS = {Kind.NUMERIC, Kind.TEXT, Kind.JSONB}
+Value = int | float | str | None
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+    role: Role
+    sql_type: str
+    id: int
+    since: int
+    statistic: str = ""
+    """Set for a derived column, which has its declaration as its name and the kind of its field."""
+    bins: int = 0
+    lacks: tuple[range, ...] = ()
+
+    @property
+    def has_chunks(self) -> bool:
+        return self.role != Role.TAG and not self.statistic
+
+    @property
+    def has_digests(self) -> bool:
+        return self.role == Role.TIME or (self.role == Role.FIELD and Kind.FLOAT8 <= self.kind <= Kind.NUMERIC)
+
+    @property
+    def has_extremes(self) -> bool:
+        return self.has_digests and self.statistic in ("", "filter")
+
+
+def _derived(r: Reader, columns: list[Column]) -> Column:
+    text = r.text()
+    if match := re.fullmatch(r'(filter|histogram|trend)\((?:"((?:[^"]|"")+)"|([^,]+))(?:, (.*))?\)', text):
+        bins = len((match[4] or "").split()) if match[1] == "histogram" else 0
+        for field in columns:
+            if field.name == (match[3] or match[2].replace('""', '"')):
+                return Column(text, field.kind, Role.FIELD, "", r.u(), r.u(), match[1], bins, tuple(r.ranges()))
+    raise Refused("a declaration names no field")
+
+
+@dataclass(frozen=True)
+class Definition:
+    window_seconds: int
+    chunk_bytes: int
+    columns: list[Column]
+    downsampled: dict[range, int]
+
+    @classmethod
+    def read(cls, r: Reader) -> "Definition":
+        window_seconds, _epoch, chunk_bytes, _schema = r.u(), r.u(), r.u(), r.u()
+        columns = r.each(lambda: Column(r.text(), Kind(r.byte(len(Kind))), Role(r.byte(3)), r.text(), r.u(), r.u()))
+        columns += r.each(lambda: _derived(r, columns))
+        ranges = r.ranges()
+        require(all(ranges) and all(a.stop <= b.start for a, b in pairwise(ranges)), "ranges are out of order")
+        downsampled = {times: r.u() for times in ranges}
+        _retention, _append_only, _heartbeat = r.text(), r.u(), r.u()
+        return cls(window_seconds, chunk_bytes, columns, downsampled)
+
+    def read_tags(self, r: Reader) -> dict[str, Value]:
+        tags = {column.id: column for column in self.columns if column.role == Role.TAG}
+
+        def tag() -> tuple[Column, Value]:
+            if (column := tags.get(r.u())) is None:
+                raise Refused("a column is no tag")
+            return column, r.text() if column.kind in TEXTS else r.flag() if column.kind == Kind.BOOLEAN else r.s()
+
+        found = r.each(tag)
+        require(ascending(column.id for column, _ in found), "tags are out of order")
+        return {column.name: value for column, value in found}

@@ -1,0 +1,46 @@
+"""The file of test vectors, and the keys that its lines take for granted."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from opener.directory import Directory
+from opener.keys import Identity, StreamKey
+
+VECTORS = Path(__file__).parents[2] / "client/lib/vectors.txt"
+
+
+class Vector(NamedTuple):
+    verdict: str
+    name: str
+    what: str
+    value: bytes
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.what}"
+
+
+def parse(line: str) -> Vector:
+    verdict, name, what, value = line.split("|", 3)
+    data = value[5:].replace("\\n", "\n").encode() if value.startswith("text:") else bytes.fromhex(value)
+    return Vector(verdict, name, what, data)
+
+
+ALL = [parse(line) for line in VECTORS.read_text().splitlines() if not line.startswith("#")]
+
+
+def good(name: str) -> list[bytes]:
+    return [vector.value for vector in ALL if vector.name == name and vector.verdict != "invalid"]
+
+
+OWNER = Identity.parse(good("identity")[0].decode())
+TABLE = OWNER.table_id("t", b"\3" * 32)
+STREAM = OWNER.stream_id(TABLE, bytes.fromhex("01010161"))
+ROOT = OWNER.root(TABLE, 0, bytes(16))
+KEY = StreamKey.of(ROOT, STREAM)
+WINDOW = 472222
+
+
+def directory(entry: bytes = good("entry")[0]) -> Directory:
+    result = Directory(OWNER, TABLE)
+    result.append(entry)
+    return result
