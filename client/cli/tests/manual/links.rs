@@ -43,7 +43,8 @@ pub fn broken(page: &Path, text: &str) -> Vec<String> {
 
 #[test]
 fn a_missing_file_or_heading_is_found() {
-    let text = "[a](cli.md#queries) [b](../Makefile) [c](cli.md#absent) [d](#absent) ![e](absent.png)";
-    let expected = ["cli.md#absent", "#absent", "absent.png"].map(|link| format!("docs/sql.md: {link} leads nowhere"));
+    let text = "[a](concepts.md#words) [b](../Makefile) [c](concepts.md#absent) [d](#absent) ![e](absent.png)";
+    let expected =
+        ["concepts.md#absent", "#absent", "absent.png"].map(|link| format!("docs/sql.md: {link} leads nowhere"));
     assert_eq!(broken(Path::new("docs/sql.md"), text), expected);
 }

@@ -1,6 +1,6 @@
-//! Runs the examples of README.md and docs/, and follows their links.
+//! Runs the examples of README.md and docs/, follows their links, and keeps the manual short.
 //!
-//! `docs/testing.md` says how a page marks its blocks.
+//! `docs/reference/testing.md` says how a page marks its blocks.
 
 mod links;
 mod page;
@@ -13,6 +13,9 @@ use std::sync::Mutex;
 use page::{Action, Page};
 
 const MOST_NOT_RUN: usize = 20;
+const MOST_WORDS: usize = 12_000;
+/// The pages of the reference that lie among the manual's.
+const REFERENCE_IN_DOCS: [&str; 2] = ["docs/errors.md", "docs/formats.md"];
 
 fn root() -> PathBuf {
     let package = std::env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
@@ -32,12 +35,21 @@ fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
 }
 
+/// The pages in `docs/`: the manual's and the reference's.
+fn docs() -> Vec<PathBuf> {
+    [markdown_in("docs"), markdown_in("docs/reference")].concat()
+}
+
+/// Every page, or those whose paths end in one of the names in `PAGES`, such as `sql` or `reference/sql`.
 fn pages() -> Vec<Page> {
-    let mut paths = markdown_in("docs");
+    let mut paths = docs();
     paths.push("README.md".into());
     if let Ok(names) = std::env::var("PAGES") {
-        let find = |name| paths.iter().find(|path| path.file_stem().unwrap() == name).expect(name).clone();
-        paths = names.split_whitespace().map(find).collect();
+        let endings: Vec<String> = names.split_whitespace().map(|name| format!("{name}.md")).collect();
+        for ending in &endings {
+            assert!(paths.iter().any(|path| path.ends_with(ending)), "there is no page {ending}");
+        }
+        paths.retain(|path| endings.iter().any(|ending| path.ends_with(ending)));
     }
     let parse = |path: &PathBuf| Page::parse(path.display().to_string(), &read(path));
     paths.iter().map(|path| parse(path).unwrap_or_else(|error| panic!("{error}"))).collect()
@@ -90,6 +102,18 @@ fn few_examples_are_not_run() {
 
 #[test]
 fn links_resolve() {
-    let paths = [markdown_in(""), markdown_in("docs")].concat();
+    let paths = [markdown_in(""), docs()].concat();
     assert_none(&paths.iter().flat_map(|path| links::broken(path, &read(path))).collect::<Vec<_>>());
+}
+
+/// Words are counted as `wc -w` counts them, examples included.
+#[test]
+fn the_manual_is_short() {
+    let mut paths = markdown_in("docs");
+    paths.retain(|path| !REFERENCE_IN_DOCS.iter().any(|page| path.ends_with(page)));
+    paths.push("README.md".into());
+    let counts: Vec<(&PathBuf, usize)> =
+        paths.iter().map(|path| (path, read(path).split_whitespace().count())).collect();
+    let words: usize = counts.iter().map(|(_, count)| count).sum();
+    assert!(words <= MOST_WORDS, "the manual has {words} words, and may have {MOST_WORDS}: {counts:?}");
 }

@@ -59,7 +59,7 @@ impl Page {
                 },
                 _ => continue,
             };
-            added.map_err(|error| format!("{}: {error}; see docs/testing.md", place()))?;
+            added.map_err(|error| format!("{}: {error}; see docs/reference/testing.md", place()))?;
         }
         Ok(page)
     }
