@@ -131,7 +131,10 @@ FROM pg_class WHERE oid = :'table'::regclass \gset
 WITH RECURSIVE relations AS (
     SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 ), aggregates AS (
-    SELECT i.oid AS input, view_name, view_definition, ARRAY[v.oid, m.oid] AS ids
+    SELECT i.oid AS input, view_name, view_definition, ARRAY[v.oid, m.oid] AS ids,
+           (SELECT format('SELECT count(DISTINCT %I) > 1 FROM %I.%I WHERE %1$I <=', column_name, view_schema, view_name)
+            FROM timescaledb_information.dimensions d WHERE (d.hypertable_schema, d.hypertable_name) = (m.nspname, m.relname)
+           ) AS has_buckets_before
     FROM timescaledb_information.continuous_aggregates
     JOIN relations i ON (i.nspname, i.relname) = (hypertable_schema, hypertable_name)
     JOIN relations v ON (v.nspname, v.relname) = (view_schema, view_name)
@@ -140,14 +143,18 @@ WITH RECURSIVE relations AS (
     SELECT *, 0 AS depth FROM aggregates WHERE input = :id
     UNION ALL SELECT a.*, depth + 1 FROM aggregates a JOIN found ON a.input = ANY (found.ids)
 )
-SELECT name, format('CREATE OR REPLACE VIEW %1$s AS %2$s; COMMENT ON VIEW %1$s IS %3$L;', name, view_definition, :'mark')
+SELECT name, has_buckets_before, format('CREATE OR REPLACE VIEW %1$s AS %2$s; COMMENT ON VIEW %1$s IS %3$L;', name, view_definition, :'mark')
 FROM found, format('%I.%I', :'schema', view_name) AS name ORDER BY depth
 SQL
 )
 made=()
-while IFS=$'\x1f' read -r -d $'\x1e' name definition; do
+while IFS=$'\x1f' read -r -d $'\x1e' name has_buckets_before definition; do
   [ -n "$name" ] || continue
   [[ " ${made[*]} " != *" $name "* ]] || die "two continuous aggregates would both be $name"
+  if [ "$(on_source -c "$has_buckets_before coalesce((SELECT min($time) FROM $old), 'infinity')" </dev/null)" = t ]; then
+    die "the rows are copied, but $name would lack the buckets whose rows the source has dropped." \
+      "Copy that aggregate to a table of its own, and keep the source until then."
+  fi
   check_mark "$name"
   on_gateway -f - <<<"$definition"
   made+=("$name")

@@ -45,6 +45,9 @@ install_tools() {
   if [ "${1:-}" = test ] && can_use_apt; then
     compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1' >/dev/null || missing+=(libfaketime)
   fi
+  if [ "${1:-}" = test ]; then
+    command -v strace >/dev/null || missing+=(strace)
+  fi
   # The bindings to PostgreSQL are formatted as they are generated.
   cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
   [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"

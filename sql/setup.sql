@@ -162,5 +162,5 @@ SELECT o.identity FROM pg_depend d JOIN pg_extension e ON e.oid = d.refobjid, pg
 WHERE e.extname = 'pg_timecrypt' AND d.deptype = 'e'
   AND (o.type IN ('function', 'procedure', 'aggregate', 'table', 'view') AND o.identity !~ '^timecrypt\._'
        AND NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid) = (d.classid, d.objid))
-       OR o.type IN ('table', 'sequence') AND d.objid <> ALL (e.extconfig))
+       OR o.type IN ('table', 'sequence') AND d.objid <> ALL (e.extconfig) AND o.name <> ALL (timecrypt._shared_parts()))
 ORDER BY 1;

@@ -32,7 +32,7 @@ CREATE TABLE timecrypt.tombstones (
     owner_key bytea NOT NULL CHECK (octet_length(owner_key) = 64),
     salt bytea NOT NULL CHECK (octet_length(salt) <= 64),
     role name DEFAULT current_user,
-    tombstone bytea NOT NULL CHECK (octet_length(tombstone) <= 256),
+    tombstone bytea NOT NULL CHECK (octet_length(tombstone) BETWEEN 1 AND 256),
     PRIMARY KEY (id, role)
 );
 COMMENT ON TABLE timecrypt.tombstones IS 'the tables that were dropped, each with its owner''s signature on that';

@@ -74,4 +74,17 @@ mod tests {
         assert_eq!(assignment(&["x", "T=20"], "T=20=a=b", "tag").unwrap(), (1, "a=b"));
         assert!(assignment(&["x"], "y=1", "tag").is_err());
     }
+
+    #[test]
+    fn a_search_for_an_unused_name_goes_on_where_the_last_ended() {
+        let (mut taken, mut number, looks) = (std::collections::HashSet::new(), 1, std::cell::Cell::new(0));
+        for _ in 0..16_000 {
+            let name = unused_from("x", &mut number, |name| {
+                looks.set(looks.get() + 1);
+                taken.contains(name)
+            });
+            assert!(taken.insert(name));
+        }
+        assert!(looks.get() <= 32_000);
+    }
 }

@@ -2,10 +2,15 @@
 
 mod age;
 mod changes;
+mod commits;
+mod constraints;
+mod copies;
 mod ddl;
 mod generated;
 mod grafana;
+mod hypertables;
 mod identities;
+mod leaks;
 mod migration;
 mod oblivious;
 mod outages;
@@ -13,6 +18,7 @@ mod retention;
 mod shapes;
 mod sharing;
 mod shortcuts;
+mod snapshots;
 mod statistics;
 mod telegraf;
 mod twin;

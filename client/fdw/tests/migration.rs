@@ -5,9 +5,13 @@ use std::process::{Command, Output};
 use timecrypt_testkit::{Database, text_rows, variable};
 
 fn migrate(twin: &Twin, source: &Database, table: &str) -> (bool, String) {
+    migrate_into("encrypted", twin, source, table)
+}
+
+fn migrate_into(schema: &str, twin: &Twin, source: &Database, table: &str) -> (bool, String) {
     let path = format!("{}:{}", variable("TIMECRYPT_TEST_BIN"), variable("PATH"));
     let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../../contrib/migrate.sh"));
-    script.args([&source.admin_url(), table, "timecrypt.tags = 'Host'"]);
+    script.args([&source.admin_url(), table, "timecrypt.tags = 'Host'"]).env("SCHEMA", schema);
     let Output { status, stderr, .. } =
         script.env("PATH", path).env("TIMECRYPT_GATEWAY", &twin.gateway.url).output().unwrap();
     (status.success(), String::from_utf8(stderr).unwrap())
@@ -69,4 +73,43 @@ fn a_hypertable_moves_resumably_and_its_aggregates_become_views() {
         assert!(expected.len() > 2);
         assert_eq!((text_rows(&mut twin.sql, sql), twin.reads(sql)), (expected, Some(Reads::Statistics)));
     }
+    old.batch_execute("DELETE FROM cpu WHERE at < '2025-01-03Z'").unwrap();
+    let (succeeded, said) = migrate(&twin, &source, "metrics.cpu");
+    assert!(!succeeded && said.contains("would lack the buckets"), "{said}");
+}
+
+#[test]
+fn it_never_succeeds_after_skipping_a_table_or_doubling_a_row() {
+    let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_STORE"));
+    let mut old = source.admin();
+    old.batch_execute("CREATE EXTENSION timescaledb").unwrap();
+    for (schema, n) in [("north", 1), ("south", 2)] {
+        old.batch_execute(&format!(
+            "CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (at timestamptz NOT NULL, \"Host\" text, n int);
+             SELECT create_hypertable('{schema}.t', 'at'); INSERT INTO {schema}.t VALUES ('2025-01-01 01:00Z', 'a', {n})"
+        ))
+        .unwrap();
+    }
+    #[track_caller]
+    fn ends(expected: bool, mention: &str, (succeeded, said): (bool, String)) {
+        assert!(succeeded == expected && said.contains(mention), "{said}");
+    }
+    ends(true, "has 1 rows", migrate(&twin, &source, "north.t"));
+    ends(false, "was moved from", migrate(&twin, &source, "south.t"));
+    twin.run("CREATE SCHEMA south");
+    twin.gateway.database.admin().batch_execute("SELECT timecrypt.encrypt_schema('south', 'store')").unwrap();
+    ends(true, "has 1 rows", migrate_into("south", &twin, &source, "south.t"));
+    assert_eq!(twin.listed("SELECT n FROM encrypted.t UNION ALL SELECT n FROM south.t"), "1; 2");
+    assert_eq!(twin.stored(), "south.t(at, #Host, n) t(at, #Host, n)");
+
+    // Rows of writers that have moved do not get in the way.
+    twin.run("INSERT INTO t VALUES ('2025-01-01 03:00Z', 'a', 5)");
+    old.batch_execute("INSERT INTO north.t VALUES ('2025-01-01 02:00Z', 'a', 3)").unwrap();
+    ends(true, "has 3 rows", migrate(&twin, &source, "north.t"));
+
+    old.batch_execute("UPDATE north.t SET n = 4 WHERE n = 1").unwrap();
+    ends(false, "with other values", migrate(&twin, &source, "north.t"));
+    assert_eq!(twin.listed("SELECT n FROM t ORDER BY at"), "1; 3; 5");
+    old.batch_execute("ALTER TABLE north.t ADD extra float8").unwrap();
+    ends(false, "has no column extra", migrate(&twin, &source, "north.t"));
 }

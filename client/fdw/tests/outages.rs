@@ -87,8 +87,11 @@ fn a_commit_whose_answer_is_lost_is_settled_or_reported() {
     twin.on_both(WRITE);
     assert_eq!((proxy.awaits_commit(), twin.agree(READS[1])), (false, 301));
 
+    // The wait for the outcome ends only when it is cancelled.
     proxy.lose_commit(Loss::Request, true);
+    twin.run("SET statement_timeout = '3s'");
     twin.refuses(WRITE, "08007", "");
+    twin.run("RESET statement_timeout");
     proxy.resume();
     assert_eq!(twin.agree(READS[1]), 301);
 }

@@ -43,8 +43,12 @@ fn a_range_that_is_rolled_up_keeps_its_statistics() {
     twin.refuses("SELECT * FROM heart WHERE time < '2024-03-04Z'", "TC003", "only statistics per 1d are kept");
     let hourly = "SELECT time_bucket('1 hour', time), avg(bpm) FROM heart WHERE time < '2024-03-02Z' GROUP BY 1";
     twin.refuses(hourly, "TC003", "needs more than is kept");
-    let (count, notices) = with_notices(&twin, "SELECT count(DISTINCT time) FROM heart");
-    assert!(count == "864" && notices.contains("older rows are left out"), "{count} {notices}");
+    // The count must not depend on what else a query asks for.
+    twin.agree("SELECT count(*) FROM heart");
+    let median = "SELECT count(*), percentile_cont(0.5) WITHIN GROUP (ORDER BY bpm) FROM heart";
+    twin.refuses(median, "TC003", "Start at 2024-03-05T00:00:00Z");
+    twin.agree(&format!("{median} WHERE time >= '2024-03-05Z'"));
+    twin.agree("SELECT time FROM heart ORDER BY time DESC LIMIT 5");
 
     // What a dashboard sends.
     let sum =
@@ -118,5 +122,26 @@ fn the_worker_applies_a_policy() {
     wait_until(|| twin.text("SELECT count(*) FROM timecrypt.rolled_up('t')") == "1");
     set("RESET timecrypt.maintenance_interval");
     twin.agree("SELECT time_bucket('1 day', time), count(*), sum(n), max(n) FROM t GROUP BY 1");
-    assert_eq!(twin.text("SELECT count(DISTINCT n) FROM t"), "100");
+    assert_eq!(twin.text("SELECT count(DISTINCT n) FROM t WHERE time > now() - interval '6 days'"), "100");
+}
+
+#[test]
+fn a_rolled_up_bucket_with_nan_or_an_infinity_answers_as_plaintext_does() {
+    let mut twin = Twin::empty();
+    twin.create("t", "time timestamptz, x float8", "");
+    twin.on_both(
+        "INSERT INTO t SELECT '2025-01-01Z'::timestamptz + day * interval '1 day', x::float8
+         FROM (VALUES (0, '1'), (1, 'NaN'), (1, '2'), (2, 'Infinity'), (2, '3'), (3, 'Infinity'), (3, '-Infinity'), (4, '5')) v (day, x)",
+    );
+    twin.run("SELECT timecrypt.roll_up('t', '-infinity', '2025-02-01Z', '1 day')");
+    assert_eq!(
+        twin.agree("SELECT time_bucket('1 day', time), count(x), sum(x), avg(x), stddev(x) FROM t GROUP BY 1"),
+        5
+    );
+    twin.agree("SELECT sum(x), count(*) FROM t");
+
+    // A number that is too large for a digest has only its points.
+    twin.on_both("INSERT INTO t VALUES ('2025-03-01Z', 1e300)");
+    twin.refuses("SELECT timecrypt.roll_up('t', '-infinity', '2025-04-01Z', '1 day')", "22023", "would be lost");
+    twin.agree("SELECT sum(x) FROM t WHERE time >= '2025-02-01Z'");
 }

@@ -388,3 +388,33 @@ fn explain_says_what_was_read_and_why() {
         assert_eq!(twin.count(latest, "Extremes Read"), 0, "{latest}");
     }
 }
+
+#[test]
+fn a_bucket_with_an_offset_in_months_or_days_is_no_range_of_times() {
+    let mut twin = Twin::empty();
+    // On a hypertable, TimescaleDB takes some of these conditions for ranges too.
+    twin.on_both("CREATE TABLE t (time timestamptz, host text, n int)");
+    twin.on_both("INSERT INTO t SELECT '2025-03-25Z'::timestamptz + i * interval '1 hour', 'a', i FROM generate_series(0, 239) i");
+    for zone in ["UTC", "Europe/Berlin"] {
+        twin.run(&format!("SET timezone = '{zone}'"));
+        for offset in ["1 month", "1 day", "-3 days", "90 min"] {
+            let bucket = format!("time_bucket('6 hours', time, \"offset\" => interval '{offset}')");
+            for condition in ["= '2025-03-28Z'", ">= '2025-03-30 01:00Z'", "< '2025-03-31Z'"] {
+                twin.agree(&format!("SELECT {bucket}, count(*) FROM t WHERE {bucket} {condition} GROUP BY 1"));
+            }
+            assert!(twin.agree(&format!("SELECT {bucket}, sum(n) FROM t GROUP BY 1")) > 20);
+        }
+    }
+}
+
+#[test]
+fn a_sum_that_overflows_is_an_error() {
+    let mut twin = Twin::empty();
+    twin.create("t", "time timestamptz, x float8", "");
+    twin.on_both("INSERT INTO t VALUES ('2025-01-01Z', 1e308), ('2025-01-02Z', 1e308)");
+    for schema in ["plain", "encrypted"] {
+        twin.refuses(&format!("SELECT sum(x) FROM {schema}.t"), "22003", "overflow");
+    }
+    twin.on_both("UPDATE t SET x = 'Infinity' WHERE time = '2025-01-01Z'");
+    twin.agree("SELECT sum(x), max(x) FROM t");
+}

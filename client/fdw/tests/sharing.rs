@@ -37,13 +37,18 @@ fn hand_over(home: &str) {
     }
 }
 
+/// Has the identity of `role` agree to write to a table of the store's owner.
+pub fn accept(twin: &Twin, role: &str, table: &str) {
+    let (home, owner) = (home_of(twin, role), twin.gateway.store.owner.client().home().public_key());
+    Home::open(&home).unwrap().accept_writing(owner, table).unwrap();
+    hand_over(&home);
+}
+
 impl Guest {
     fn new(twin: &mut Twin) -> Self {
         let user = twin.gateway.store.add_user();
         let (role, url) = twin.gateway.add_role(&user);
-        let home = home_of(twin, &role);
-        Home::open(&home).unwrap().trust(twin.gateway.store.owner.client().home().public_key()).unwrap();
-        hand_over(&home);
+        accept(twin, &role, "heart");
         let (sql, notices) = listening(&url);
         Self { key: user.client().home().public_key().to_string(), user, role, sql, notices }
     }
@@ -314,5 +319,21 @@ fn a_table_can_have_chunks_of_one_size() {
             "22023",
             mention,
         );
+    }
+}
+
+#[test]
+fn a_delete_leaves_no_envelope_of_its_rows() {
+    let mut twin = Twin::empty();
+    fill(&mut twin);
+    let (mut early, mut late) = (Guest::new(&mut twin), Guest::new(&mut twin));
+    early.is_granted(&mut twin, "daily", r#""resolution": "1d""#);
+    twin.run("CREATE TABLE plain.gone AS SELECT 'p2' AS patient");
+    twin.on_both("DELETE FROM heart WHERE patient IN (TABLE plain.gone) AND time < '2025-03-03Z'");
+    twin.run(&format!("SELECT timecrypt.grant_view('daily', '{}', store_role => '{}')", late.key, late.user.role));
+    for reader in [&mut early, &mut late] {
+        reader.import();
+        let sql = "SELECT patient, count(bpm), max(bpm) FROM heart GROUP BY 1 ORDER BY 1";
+        reader.agrees(&mut twin, "time < '2025-03-04Z'", sql);
     }
 }

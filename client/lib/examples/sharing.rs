@@ -22,6 +22,7 @@ pub fn run(owner: &Client, store: &StoreAddress, out: &mut impl Write) -> Outcom
 
     let columns = [Column::time("time"), Column::tag("patient", Kind::Text), Column::field("bpm", Kind::Float8)];
     let table = owner.create_table(&TableSpec::new("example_shared", columns))?;
+    watch.home().accept_writing(table.owner(), table.name())?;
     table.add_writer(watch.home().public_key(), &Filter::all().tag("patient", ["ada"]), Writer::LIFETIME)?;
     let policy: Policy = r#"{"name": "doctor", "table": "example_shared", "where": {"patient": ["ada"]},
         "from": "2025-01-01T00:30:00Z", "resolution": "1h", "stats": ["avg"]}"#

@@ -72,7 +72,7 @@ impl Client {
 
     /// What the store lists, dropped or not. The home notes the tombstones of owners that it trusts.
     fn list(&self, session: &mut Session, name: Option<&str>) -> Result<Vec<Listing>> {
-        let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, NULL FROM timecrypt.catalog \
+        let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, ''::bytea FROM timecrypt.catalog \
                    UNION ALL SELECT id, name, owner_key, salt, tombstone FROM timecrypt.tombstones) AS listed \
                    WHERE name = coalesce($1, name) AND timecrypt._is_ready() ORDER BY name, id";
         let (home, mut listings, mut dropped, mut rows) = (self.home(), Vec::new(), Vec::new(), 0);
@@ -88,10 +88,10 @@ impl Client {
                 && name.is_none_or(|name| name == listed)
                 && (listing.owner != home.public_key() || self.is_own_salt(listed, salt)?)
             {
-                match row.get(4)? {
-                    None => listings.push(listing),
-                    Some(_) if home.dropped(&listing.id)?.is_some() || !home.trusts(listing.owner)? => {}
-                    Some(tombstone) => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
+                match row.get::<&[u8]>(4)? {
+                    [] => listings.push(listing),
+                    _ if home.dropped(&listing.id)?.is_some() || !home.trusts(listing.owner)? => {}
+                    tombstone => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
                 }
             }
             Ok(())

@@ -46,6 +46,11 @@ fn tables_are_listed_shown_dropped_and_forgotten() {
 
     let elsewhere = user.store.owner.on_new_machine();
     Run::new(user.command("tables drop t").env("TIMECRYPT_HOME", elsewhere.home()), "").ok();
+    user.run("query t").says(1, &["no table"]);
+
+    // Only its owner's tombstone explains a table that is gone.
+    user.pipe(ROWS, "import t -").ok();
+    user.sql("SELECT timecrypt.drop_table(id) FROM timecrypt.catalog");
     user.run("query t").says(3, &["tables forget"]);
     user.run("tables forget t").ok();
     user.run("query t").says(1, &["no table"]);
@@ -140,4 +145,12 @@ fn maintain_compacts_and_changes_no_answer() {
     user.run("maintain --compact-all").says(0, &["t: compacted 4 rows"]);
     user.run("maintain missing t").says(1, &["no table \"missing\"", "t: compacted 0 rows"]);
     assert_eq!(user.run("query t --stat sum --by host --format csv").ok(), "host,v_sum\na,9\nb,5\n");
+}
+
+#[test]
+fn an_identity_that_its_group_can_read_is_refused() {
+    let user = User::new();
+    let mode = std::os::unix::fs::PermissionsExt::from_mode(0o640);
+    std::fs::set_permissions(user.store.owner.home().join("identity"), mode).unwrap();
+    user.run("whoami").says(1, &["chmod 600"]);
 }

@@ -70,3 +70,44 @@ fn a_closed_pipe_ends_it_quietly() {
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
 }
+
+#[test]
+fn dates_and_timestamps_are_exported_as_such_and_come_back() {
+    let gateway = timecrypt_testkit::gateway::Gateway::new();
+    let mut sql = gateway.sql();
+    sql.batch_execute(
+        "CREATE TABLE batches (time timestamptz, best_before date, packed timestamp, shipped timestamptz);
+         CREATE TABLE again (LIKE batches);
+         INSERT INTO batches VALUES ('2025-03-01Z', '2025-09-30', '2025-02-28 16:30', '2025-03-01 06:00Z'),
+                                    ('2025-03-02Z', 'infinity', NULL, '-infinity')",
+    )
+    .unwrap();
+    let (user, owner) = (User::new(), &gateway.store.owner);
+    let run = |input: &str, line: &str| {
+        let mut command = user.command(line);
+        crate::user::Run::new(command.env("TIMECRYPT_HOME", owner.home()).env("TIMECRYPT_STORE", &owner.url), input)
+            .ok()
+    };
+    let exported = run("", "export batches");
+    let first = "2025-03-01T00:00:00.000000Z,2025-09-30,2025-02-28T16:30:00.000000,2025-03-01T06:00:00.000000Z";
+    assert_eq!(exported.lines().nth(1), Some(first));
+    assert_eq!(run("", "query batches --field best_before --stat min --format csv"), "best_before_min\n2025-09-30\n");
+    run(&exported, "import again -");
+    let [again, batches] =
+        ["again", "batches"].map(|name| timecrypt_testkit::text_rows(&mut sql, &format!("TABLE {name} ORDER BY 1")));
+    assert_eq!(again, batches);
+}
+
+#[test]
+fn no_cell_starts_a_formula_and_no_json_string_steers_a_terminal() {
+    let user = User::new();
+    let texts = [" =1+1", "a;=1+1", "＝1+1", "\u{9b}31m", "\u{202e}x"];
+    let line = |(day, text)| format!("{}\n", serde_json::json!({"time": format!("2025-01-0{day}"), "note": text}));
+    user.pipe((1..).zip(texts).map(line).collect::<String>(), "import t - --type note=text").ok();
+    let csv = user.run("export t").ok();
+    assert!(["' =1+1", "a;'=1+1", "'＝1+1"].iter().all(|cell| csv.contains(cell)), "{csv}");
+    let json = user.run("export t --format jsonl").ok();
+    assert!(json.contains(r"\u009b31m") && json.contains(r"\u202ex"), "{json}");
+    user.pipe(csv, "import u - --type note=text").ok();
+    assert_eq!(user.run("export u --format jsonl").ok(), json);
+}

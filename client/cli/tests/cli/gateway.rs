@@ -96,6 +96,51 @@ fn it_sets_up_serves_and_stops() {
 }
 
 #[test]
+fn it_keeps_no_series_in_plaintext_unasked_and_its_reader_cannot_act_as_the_owner() {
+    let user = User::new();
+    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let mut sql = connect(machine.run("--detach --port 0").ok().trim());
+    let mut admin = connect(machine.run("--url postgres").ok().trim());
+    admin
+        .batch_execute("GRANT ALL ON SCHEMA public TO gateway, reader; GRANT USAGE ON FOREIGN SERVER store TO reader")
+        .unwrap();
+    sql.batch_execute(
+        "CREATE TABLE public.cpu (time timestamp, n int); INSERT INTO public.cpu VALUES (now(), 1);
+         CREATE TABLE public.hosts (name text); CREATE TEMP TABLE scratch (time timestamptz);
+         CREATE TABLE local.plain (time timestamptz NOT NULL); SELECT create_hypertable('local.plain', 'time')",
+    )
+    .unwrap();
+    let listed = machine.user.run("tables").ok();
+    assert!(
+        listed.contains("cpu") && !["hosts", "scratch", "plain"].iter().any(|name| listed.contains(name)),
+        "{listed}"
+    );
+    let state = |sql: &mut timecrypt_testkit::postgres::Client, statement: &str| {
+        sql.batch_execute(statement).err().map(|error| error.code().unwrap().code().to_owned())
+    };
+    for statement in [
+        "CREATE TABLE public.copy AS TABLE public.cpu",
+        "SELECT * INTO public.copy FROM public.cpu",
+        "CREATE MATERIALIZED VIEW public.copy AS TABLE public.cpu",
+        "CREATE TABLE public.copy (LIKE local.plain)",
+        "CREATE TABLE public.copy (time timestamptz PRIMARY KEY)",
+        "ALTER TABLE public.hosts ADD seen timestamptz",
+        "ALTER TABLE local.plain SET SCHEMA public",
+    ] {
+        assert_eq!(state(&mut sql, statement).as_deref(), Some("0A000"), "{statement}");
+    }
+
+    // Whatever the gateway's own privileges allow it, the reader signs nothing.
+    admin.batch_execute("GRANT ALL ON public.cpu TO reader").unwrap();
+    let mut reader = connect(machine.run("--url reader").ok().trim());
+    assert_eq!(text(&mut reader, "SELECT sum(n) FROM public.cpu"), "1");
+    let share = r#"SELECT timecrypt.create_view('{"name": "all", "table": "cpu"}')"#;
+    for statement in ["DELETE FROM public.cpu", "CREATE TABLE public.own (time timestamptz)", share] {
+        assert_eq!(state(&mut reader, statement).as_deref(), Some("42501"), "{statement}");
+    }
+}
+
+#[test]
 fn it_passes_on_the_file_with_the_passphrase() {
     let user = User::new();
     user.pipe("time,n\n2025-01-01,7\n", "import t -").ok();

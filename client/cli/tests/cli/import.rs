@@ -109,3 +109,40 @@ fn an_interrupted_import_can_be_run_again() {
     user.run(&import).ok();
     assert_eq!(user.run(TOTAL).ok(), "n_count,n_sum\n200000,900000\n");
 }
+
+#[test]
+fn a_named_encoding_is_never_overridden_by_a_guess() {
+    let user = User::new();
+    let utf16: Vec<u8> = "time,note\n2025-01-01,a\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    user.pipe(&utf16, "import t - --encoding utf-16be").says(1, &[]);
+    user.pipe(b"\xef\xbb\xbftime,note\n2025-01-01,\xc3\xa9\n", "import t - --encoding latin1")
+        .says(1, &["byte-order mark"]);
+    user.pipe(&utf16, "import t - --encoding utf-16le").says(0, &["1 row"]);
+}
+
+#[test]
+fn json_is_imported_only_if_jsonb_takes_it() {
+    let user = User::new();
+    let (deep, mut sql) = (format!("{}{}", "[".repeat(100_000), "]".repeat(100_000)), user.store.owner.sql());
+    for json in [r#"{"a": "\u0000"}"#, r#"["\ud800"]"#, "[1e999999]", &deep, r#"["\ud83d\ude00", 1e300, "\\u0000"]"#] {
+        let is_taken = sql.execute("SELECT $1::text::jsonb", &[&json]).is_ok();
+        let file = format!("time,raw\n2025-01-01,\"{}\"\n", json.replace('"', "\"\""));
+        user.pipe(file, "import t - --type raw=jsonb").says(i32::from(!is_taken), &[]);
+    }
+}
+
+#[test]
+fn piped_input_reaches_the_disk_only_encrypted() {
+    let (user, rows) = (User::new(), format!("time,note\n{}", "2025-01-01,a secret\n".repeat(10_000)));
+    let mut child = user.start("import t - --append");
+    std::io::Write::write_all(child.stdin.as_mut().unwrap(), rows.as_bytes()).unwrap();
+    let mut copy = Vec::new();
+    timecrypt_testkit::cluster::wait_until("the input is copied", || {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten().map(|entry| entry.path());
+        let mut copies =
+            open.filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() == rows.len() as u64));
+        copies.next().map(|path| copy = std::fs::read(path).unwrap()).is_some()
+    });
+    assert!(!String::from_utf8_lossy(&copy).contains("secret"));
+    crate::user::Run::of(child).says(0, &["10,000 rows"]);
+}

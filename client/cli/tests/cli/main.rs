@@ -14,6 +14,7 @@ mod passphrase;
 mod public_key;
 mod query;
 mod real_files;
+mod scripts;
 mod sharing;
 mod statistics;
 mod user;

@@ -13,7 +13,7 @@ impl<'a> Guest<'a> {
     fn of(owner: &'a User) -> Self {
         let user = owner.store.add_user();
         let guest = Self { owner, key: user.client().home().public_key().to_string(), user };
-        guest.run(&format!("trust {}", owner.run("whoami").ok())).ok();
+        guest.run(&format!("trust {} --write heart", owner.run("whoami").ok())).ok();
         guest
     }
 
@@ -284,4 +284,16 @@ fn fixed_chunks_hide_how_many_rows_a_window_has() {
     assert_eq!(owner.run("export fixed").ok(), owner.run("export loose").ok());
     owner.pipe(&rows, "import fixed - --chunk-bytes 512").says(1, &["is 1024, and cannot change"]);
     owner.pipe(&rows, "import other - --chunk-bytes 1").says(2, &[]);
+}
+
+#[test]
+fn a_damaged_table_does_not_keep_the_views_of_others_from_being_revoked() {
+    let owner = owner();
+    let doctor = Guest::of(&owner);
+    doctor.is_granted("doctor", r#""resolution": "1d""#);
+    owner.pipe("time,n\n2025-01-01,1\n", "import broken -").ok();
+    owner.sql("UPDATE tc_broken.directory SET entry = entry || '\\x00'::bytea");
+    assert!(owner.run("view list").says(3, &["broken"]).out.contains("doctor"));
+    owner.run(&format!("view revoke doctor {}", doctor.key)).ok();
+    doctor.run("query heart").says(4, &[]);
 }

@@ -137,3 +137,37 @@ fn an_import_without_room_for_its_spool_stores_nothing() {
     assert_eq!(disk.path().read_dir().unwrap().count(), 0);
     truth.check(&table);
 }
+
+#[test]
+fn a_gateway_passes_on_that_the_store_is_full() {
+    let gateway = Gateway::new();
+    let mut sql = gateway.sql();
+    sql.batch_execute("CREATE TABLE t (time timestamptz, host text, n bigint)").unwrap();
+    let full = "CREATE FUNCTION public.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+                CREATE TRIGGER refuse BEFORE INSERT ON tc_t.chunks EXECUTE FUNCTION public.refuse()";
+    gateway.store.database.admin().batch_execute(full).unwrap();
+    assert_eq!(sql.batch_execute(&insert(&rows(START, &["a"], 1))).unwrap_err().code().unwrap().code(), "53100");
+}
+
+#[test]
+fn what_a_home_must_remember_is_synced_and_a_dead_peer_is_noticed() {
+    let (store, folder) = (Store::new(), tempfile::tempdir().unwrap());
+    let (home, trace) = (folder.path().canonicalize().unwrap().join("new/home"), folder.path().join("trace"));
+    let calls = |line: &str, rows: &[Row]| {
+        let (inner, mut strace) = (timecrypt(&store.owner, line), Command::new("strace"));
+        strace.args(["-fy", "-e", "trace=fsync,fdatasync,setsockopt", "-o"]).arg(&trace).arg(inner.get_program());
+        strace.args(inner.get_args()).env("TIMECRYPT_HOME", &home).env("TIMECRYPT_STORE", &store.owner.url);
+        let piped = std::process::Stdio::piped;
+        Run::with(strace.stdin(piped()).stdout(piped()).stderr(piped()), rows).says(0, "");
+        std::fs::read_to_string(&trace).unwrap()
+    };
+    let has = |calls: &str, path: &Path| calls.contains(&format!("<{}>)", path.display()));
+    let made = calls("keygen", &[]);
+    assert!(home.ancestors().take(3).all(|folder| has(&made, folder)), "{made}");
+    let written = calls(IMPORT, &rows(START, &["a"], 1));
+    assert!([home.join("seen"), home.join("pins"), home.clone()].iter().all(|path| has(&written, path)), "{written}");
+    assert!(
+        ["TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT"].iter().all(|option| written.contains(option)),
+        "{written}"
+    );
+}

@@ -240,6 +240,10 @@ fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
             _ => store.kill(),
         }
         scene.proxy.resume();
+        if worker == Process::Gateway {
+            // A commit that is in doubt waits for the store.
+            store.start();
+        }
         let told = running.told();
         store.start();
         gateway.start();

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use timecrypt::*;
-use timecrypt_testkit::Store;
 use timecrypt_testkit::cluster::{Cluster, wait_until};
 use timecrypt_testkit::proxy::{Loss, Proxy};
+use timecrypt_testkit::{Store, text};
 
 use crate::scene::*;
 
@@ -74,4 +74,66 @@ fn the_live_writer_rides_out_an_outage_with_a_bounded_and_encrypted_spool() {
     let mut scan =
         table.scan(&Selection::all().from(Timestamp::from_seconds(rows[5].0)), &["note"], Order::Ascending).unwrap();
     assert!(scan.next_row().unwrap().unwrap().field(0) == note.as_str().into());
+}
+
+#[test]
+fn the_live_writer_outlasts_a_store_that_is_read_only_or_times_it_out() {
+    let (store, mut truth) = (Store::new(), Truth::new());
+    let (table, mut admin) = (create(&store.owner), store.database.admin());
+    let writer = table.live_writer(&table.columns(), LiveOptions::default()).unwrap();
+    for (row, state) in rows(START, &["a"], 2).into_iter().zip(["25006", "25P03"]) {
+        let refuse = format!(
+            "CREATE FUNCTION public.refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE SQLSTATE '{state}'; END$$;
+             CREATE TRIGGER refuse BEFORE INSERT ON tc_t.batches EXECUTE FUNCTION public.refuse()"
+        );
+        admin.batch_execute(&refuse).unwrap();
+        writer.push(Timestamp::from_seconds(row.0), &[row.1.as_str().into()], &[row.2.into()]).unwrap();
+        assert_eq!(kind(writer.flush()), Some(ErrorKind::Unavailable));
+        admin.batch_execute("DROP FUNCTION public.refuse CASCADE").unwrap();
+        wait_until("the row arrives", || writer.progress().1 == 0);
+        truth.add(&[row]);
+    }
+    truth.check(&table);
+}
+
+#[test]
+fn a_command_says_that_the_store_is_silent() {
+    let store = Store::new();
+    let proxy = Proxy::to(&store.owner.url);
+    proxy.stall();
+    let mut child = start(timecrypt(&store.owner, "tables").env("TIMECRYPT_STORE", proxy.url()), String::new());
+    let mut line = String::new();
+    std::io::BufRead::read_line(&mut std::io::BufReader::new(child.stderr.as_mut().unwrap()), &mut line).unwrap();
+    assert!(line.contains("still waiting"), "{line}");
+    proxy.resume();
+    Run::of(child).says(0, "");
+}
+
+#[test]
+fn an_import_that_stands_still_keeps_out_no_other_stream() {
+    let (store, mut truth) = (Store::new(), Truth::new());
+    let (table, mut admin) = (create(&store.owner), store.database.admin());
+    let large: Vec<Row> = (0..50_000).map(|n| (START * DAY + n, "a".to_owned(), n)).collect();
+    // It waits for this lock once it has begun to store its rows.
+    admin
+        .batch_execute(&format!(
+            "CREATE FUNCTION public.hold() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+                 IF current_setting('application_name') = 'held' THEN PERFORM pg_advisory_xact_lock(1); END IF; RETURN NULL; END$$;
+             CREATE TRIGGER hold BEFORE INSERT ON tc_t.chunks EXECUTE FUNCTION public.hold(); SELECT pg_advisory_lock(1);
+             ALTER ROLE {} SET lock_timeout = '20s'",
+            store.owner.role
+        ))
+        .unwrap();
+    truth.write(&table, &rows(START, &["first"], 1));
+    let import = start(
+        timecrypt(&store.owner, IMPORT).env("PGAPPNAME", "held").env("PGOPTIONS", "-c lock_timeout=0"),
+        csv(&large),
+    );
+    let waits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()";
+    wait_until("the import stands still", || text(&mut admin, waits) == "1");
+    truth.write(&store.owner.client().table("t").unwrap(), &rows(START, &["b"], 1));
+
+    admin.batch_execute("SELECT pg_advisory_unlock(1)").unwrap();
+    Run::of(import).says(0, "imported 50,000 rows");
+    assert_eq!(count(&table).unwrap(), truth.count() + 50_000);
 }

@@ -36,7 +36,7 @@ fn a_replica_answers_while_it_lags_and_takes_writes_once_it_is_promoted() {
     replica.catch_up(&primary);
     let reader = open(owner, &[&primary, &replica], "standby").unwrap();
     truth.check(&reader);
-    assert_eq!(kind(reader.write(&mut spool(&reader, &rows(START + 3, &["a"], 1)))), Some(ErrorKind::Store));
+    assert_eq!(kind(reader.write(&mut spool(&reader, &rows(START + 3, &["a"], 1)))), Some(ErrorKind::Unavailable));
     let options = format!("SET host '127.0.0.1,127.0.0.1', SET port '{},{}'", primary.port(), replica.port());
     let mut admin = gateway.database.admin();
     admin
@@ -84,6 +84,9 @@ fn a_failover_that_loses_a_write_is_noticed_and_takes_a_reset() {
     promote(&replica);
 
     assert_eq!(kind(count(&table)), Some(ErrorKind::Unverified));
+    // A write takes no state on trust, whatever the address says about replicas.
+    let write = |table: Table| table.write(&mut spool(&table, &rows(START + 2, &["a"], 1)));
+    assert_eq!(kind(open(&store.owner, &[&replica], "prefer-standby").and_then(write)), Some(ErrorKind::Unverified));
     let url = store.owner.url.replace(&format!(":{}/", primary.port()), &format!(":{}/", replica.port()));
     Run::new(timecrypt(&store.owner, "reset t").env("TIMECRYPT_STORE", url)).says(0, "reset t");
     truth.write(&table, &rows(START + 2, &["a"], 30));

@@ -76,7 +76,7 @@ fn a_dump_and_the_identity_bring_back_everything() {
     restore(&store, &dump(&store));
     truth.check(&table);
     let [owner, member, device] = [&store.owner, &member, &device].map(User::on_new_machine);
-    [&member, &device].iter().for_each(|user| user.client().home().trust(table.owner()).unwrap());
+    [&member, &device].iter().for_each(|user| user.client().home().accept_writing(table.owner(), "t").unwrap());
     let table = open(&owner);
     assert_eq!(describe(&owner), before);
     truth.check(&table);

@@ -70,11 +70,11 @@ pub fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
 }
 
-/// Lets `user` find the tables of `owner`, and gives its key.
+/// Lets `user` find the table and agree to write to it, and gives its key.
 pub fn admit(table: &Table, user: &User, access: Access) -> PublicKey {
     let client = user.client();
     table.set_access(&user.role, access).unwrap();
-    client.home().trust(table.owner()).unwrap();
+    client.home().accept_writing(table.owner(), table.name()).unwrap();
     client.home().public_key()
 }
 

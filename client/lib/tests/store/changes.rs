@@ -29,7 +29,7 @@ impl Twin {
     fn opened_by(&self, user: &User, access: Access) -> Table {
         let client = user.client();
         self.table.set_access(&user.role, access).unwrap();
-        client.home().trust(self.table.owner()).unwrap();
+        client.home().accept_writing(self.table.owner(), "t").unwrap();
         client.table("t").unwrap()
     }
 }
@@ -123,14 +123,14 @@ fn envelopes_go_with_their_buckets_or_are_marked() {
     assert_eq!(kind(theirs.delete(&Filter::all(), Timestamp::STORABLE)), Some(ErrorKind::NotGranted));
 
     assert_eq!(twin.table.delete(&Filter::all(), minute(210)..minute(600)).unwrap(), 39);
-    assert_eq!(seen(), (Value::Int(288 - 36), incomplete(&[120])));
+    assert_eq!(seen(), (Value::Int(288 - 48), incomplete(&[120])));
     assert_eq!(twin.table.delete(&Filter::all(), minute(120)..minute(240)).unwrap(), 9);
     assert_eq!(seen(), (Value::Int(288 - 48), Vec::new()));
 
     let mut spool = twin.table.spool().unwrap();
     twin.edit(&rows("a", [1000]), &[row("a", 300, 1)], &mut spool).unwrap();
     twin.table.write(&mut spool).unwrap();
-    assert_eq!(seen(), (Value::Int(288 - 48), incomplete(&[240, 960])));
+    assert_eq!(seen(), (Value::Int(288 - 60), incomplete(&[240, 960])));
     assert_eq!(twin.table.delete(&Filter::all(), Timestamp::STORABLE).unwrap(), 288 - 48);
     assert_eq!(seen(), (Value::Int(0), Vec::new()));
     assert_eq!(twin.store_says("SELECT count(*) FROM $.digests"), "0");

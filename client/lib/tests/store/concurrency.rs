@@ -60,3 +60,28 @@ fn batches_stay_whole_while_others_write_compact_refresh_and_add_columns() {
     let newest = Query::default().measure("more 0", Statistic::Count);
     assert_eq!(twin.table.query(&newest).unwrap().rows[0].values, [0.into()]);
 }
+
+#[test]
+fn a_new_column_and_a_refresh_of_the_rollups_do_not_fail_each_other() {
+    let mut twin = Twin::new(spec());
+    twin.write(&rows("a", (0..3000).step_by(20)));
+    // The error that TimescaleDB gives one of the two, once in dozens of races.
+    twin.store_does(
+        "CREATE SEQUENCE public.races; GRANT ALL ON public.races TO PUBLIC;
+         CREATE FUNCTION public.lose_once() RETURNS trigger LANGUAGE plpgsql AS
+         'BEGIN IF nextval(''public.races'') = 1 THEN RAISE internal_error USING MESSAGE = ''tuple concurrently deleted''; END IF; RETURN NULL; END';
+         CREATE TRIGGER race BEFORE UPDATE ON timecrypt.catalog EXECUTE FUNCTION public.lose_once();
+         CREATE TRIGGER race BEFORE INSERT ON $.refreshed EXECUTE FUNCTION public.lose_once()",
+    );
+    twin.add_column(&Column::field("first", Kind::Float8));
+    twin.store_does("ALTER SEQUENCE public.races RESTART");
+    twin.table.maintain().unwrap();
+    assert_eq!(twin.store_says("SELECT last_value FROM public.races"), "2");
+
+    let maintainer = twin.store.owner.client().table("t").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..8).for_each(|_| drop(maintainer.maintain().unwrap())));
+        (0..8).for_each(|n| twin.add_column(&Column::field(&format!("f{n}"), Kind::Float8)));
+    });
+    twin.check(&crate::scene::totals());
+}

@@ -114,3 +114,61 @@ fn a_wait_for_the_store_can_be_interrupted() {
     proxy.resume();
     twin.check_on(&table, &totals());
 }
+
+#[test]
+fn each_of_libpqs_variables_for_security_is_honoured_or_refused() {
+    let store = Store::new();
+    let ((password, port), role) = (login(&store), &store.owner.role);
+    let address = |port: &str| {
+        format!(
+            "host=localhost hostaddr=127.0.0.1 port={port} user={role} password={password} dbname={}",
+            store.database.name
+        )
+    };
+    let outcome = |variables: &[(&str, &str)]| kind(connect(&store, &address(port), variables));
+    for variable in [("PGGSSENCMODE", "require"), ("PGREQUIREAUTH", "gss"), ("PGSSLMINPROTOCOLVERSION", "none")] {
+        assert_eq!(outcome(&[variable]), Some(ErrorKind::Usage), "{variable:?}");
+    }
+    let (certificate, empty) = (variable("TIMECRYPT_TEST_CERTIFICATE"), tempfile::tempdir().unwrap());
+    let verified = [("PGSSLMODE", "verify-full"), ("PGSSLROOTCERT", &certificate[..])];
+    assert_eq!(outcome(&verified), None);
+    let lists = ("PGSSLCRLDIR", empty.path().to_str().unwrap());
+    assert_eq!(outcome(&[verified[0], verified[1], lists]), Some(ErrorKind::Unavailable));
+    let versions = [("PGSSLMINPROTOCOLVERSION", "TLSv1.3"), ("PGSSLMAXPROTOCOLVERSION", "TLSv1.2")];
+    assert_eq!(outcome(&[verified[0], verified[1], versions[0], versions[1]]), Some(ErrorKind::Unavailable));
+
+    // TLS cannot work with these, so "prefer" goes on without it, unless TLS is required.
+    assert_eq!(outcome(&versions), None);
+    assert_eq!(outcome(&[versions[0], versions[1], ("PGREQUIRESSL", "1")]), Some(ErrorKind::Unavailable));
+}
+
+#[test]
+fn a_line_of_the_password_file_means_what_it_does_to_libpq() {
+    let store = Store::new();
+    let ((password, port), role) = (login(&store), &store.owner.role);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // An escaped star is a name, and no wildcard.
+    std::fs::write(&file, format!("\\*:*:*:*:wrong\r\n127.0.0.1:*:*:{role}:{password}\r\n")).unwrap();
+    let address = format!("postgres://{role}@127.0.0.1:{port}/{}", store.database.name);
+    connect(&store, &address, &[("PGPASSFILE", file.path().to_str().unwrap())]).unwrap();
+}
+
+#[test]
+fn the_settings_of_the_stores_role_change_no_answer() {
+    let store = Store::new();
+    let settings = ["DateStyle = 'German'", "standard_conforming_strings = off", "TimeZone = 'Asia/Kolkata'"];
+    for setting in settings.into_iter().chain(["IntervalStyle = 'sql_standard'", "bytea_output = 'escape'"]) {
+        store.database.admin().batch_execute(&format!("ALTER ROLE {} SET {setting}", store.owner.role)).unwrap();
+    }
+    let mut twin = Twin::within(store, spec());
+    twin.write(&rows("a", (0..4000).step_by(20)));
+    twin.table.maintain().unwrap();
+    twin.check_all();
+
+    twin.store_does(&format!("ALTER ROLE {} RESET ALL", twin.store.owner.role));
+    twin.table = twin.store.owner.client().table("t").unwrap();
+    twin.write(&rows("b", (0..4000).step_by(20)));
+    twin.table.maintain().unwrap();
+    twin.check_all();
+    assert_eq!(twin.store.owner.client().auditor("t").unwrap().audit(None).unwrap().faults.len(), 0);
+}

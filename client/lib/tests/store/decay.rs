@@ -75,19 +75,22 @@ fn a_bucket_with_more_records_than_one_read_takes() {
 fn a_question_that_is_too_fine_is_told_so() {
     let mut twin = Twin::aged();
     let (table, tiers) = (twin.table.clone(), twin.table.decayed());
-    assert_eq!(twin.check_as(&table, &hourly(), &hourly().during(48..120)), [Note::Decayed(tiers[..1].to_vec())]);
-    for question in [hourly().per("30m"), Question::of("bytes", &[Slope])] {
-        assert_eq!(twin.check_as(&table, &question, &question.during(96..120)), [Note::Decayed(tiers.clone())]);
+    for (question, from) in [(hourly(), 48), (hourly().per("30m"), 96), (Question::of("bytes", &[Slope]), 96)] {
+        assert_has(&refusal(table.query(&question.query()), ErrorKind::Decayed), &format!("Start at {}", hour(from)));
+        assert_eq!(twin.check(&question.during(from..120)).notes, []);
     }
     assert_has(&refusal(table.query(&hourly().during(0..48).query()), ErrorKind::Decayed), "only statistics per 1d");
     assert_eq!(kind(table.query(&totals().during(3..20).query())), DECAYED);
 
     let ragged = Question { from: Some(hour(3)), to: Some(minute(3010)), ..totals() };
-    assert_eq!(twin.check_as(&table, &ragged, &totals().during(24..51)), [hour(51), hour(24)].map(Note::Snapped));
+    assert_eq!(kind(table.query(&ragged.query())), DECAYED);
+    let notes = twin.check_as(&table, &ragged.per("1d"), &daily().during(24..51));
+    assert_eq!(notes, [hour(51), hour(24)].map(Note::Snapped));
 
     let scan = table.scan(&Selection::all(), &["load"], Order::Ascending).unwrap();
     assert_eq!(scan.notes(), [Note::Decayed(tiers)]);
     drop(scan);
+    assert_eq!(kind(twin.scan(&table, &Selection::all().whole(), Order::Descending)), DECAYED);
     let rows = twin.scan(&table, &Selection::all(), Order::Descending).unwrap();
     twin.compare_rows(&Question::default().during(96..120), Order::Descending, &rows).unwrap();
     assert_eq!(kind(twin.scan(&table, &Question::default().during(0..96).selection(), Order::Any)), DECAYED);
@@ -126,8 +129,10 @@ fn late_rows_count_at_once_and_are_folded_later() {
 fn a_value_that_no_sum_holds_spoils_only_its_own_bucket() {
     let mut twin = Twin::with_hours(&["a"], 0..72);
     let odd = |at: i64| (hour(at), vec!["a".into(), 1e30.into(), 1.into()]);
-    twin.write(&[odd(5), odd(60)]);
+    twin.write(&[odd(60)]);
+    assert_has(&refusal(twin.table.roll_up(hour(0)..hour(72), None), ErrorKind::BadValue), "would be lost");
     twin.roll_up(0..48, 24);
+    twin.write(&[odd(5)]);
     let sums = Question::of("load", &[Sum, Variance]);
     assert_has(&refusal(twin.table.query(&sums.query()), ErrorKind::Decayed), "counted but not summed");
     twin.check(&sums.during(24..72));
@@ -142,9 +147,10 @@ fn a_statistic_that_comes_after_decay_says_what_it_lacks() {
     twin.roll_up(48..60, 12);
     twin.table.add_statistics(&declared()).unwrap();
     let check = |twin: &mut Twin, table: &Table, lacks: Range<i64>| {
-        let (asked, lacks) = (histogram().during(0..96), vec![hour(lacks.start)..hour(lacks.end)]);
-        let granted = Question { except: lacks.clone(), ..asked.clone() };
-        assert_eq!(twin.check_as(table, &asked, &granted), [Note::Undeclared(lacks)]);
+        assert_eq!(kind(table.query(&histogram().during(0..96).query())), DECAYED);
+        for hours in [0..lacks.start, lacks.end..96] {
+            assert_eq!(twin.check_on(table, &histogram().during(hours)).notes, []);
+        }
     };
     let owner = twin.table.clone();
     [&owner, &analyst.table(), &doctor.table()].into_iter().for_each(|table| check(&mut twin, table, 48..60));
@@ -167,13 +173,11 @@ fn a_view_has_the_folded_buckets_that_lie_wholly_in_it() {
 
     for reader in [&points, &sums] {
         let table = reader.table();
-        let notes = twin.check_as(&table, &daily().during(12..108), &daily().during(24..108));
-        assert!(notes.iter().any(|note| matches!(note, Note::Decayed(_))), "{notes:?}");
-        assert_eq!(kind(table.query(&totals().during(12..24).query())), DECAYED);
-        assert_eq!(
-            twin.check_as(&table, &totals().during(24..50), &totals().during(24..72)),
-            [Note::Snapped(hour(72))]
-        );
+        twin.check_on(&table, &daily().during(24..108));
+        for question in [daily().during(12..108), totals().during(12..24), totals().during(24..50)] {
+            assert_eq!(kind(table.query(&question.query())), DECAYED);
+        }
+        assert_eq!(twin.check_as(&table, &daily().during(24..50), &daily().during(24..72)), [Note::Snapped(hour(72))]);
 
         // Its keys fail too, whatever it asks for.
         let mut opener = DigestOpener::new(&reader.user.client());
@@ -196,7 +200,8 @@ fn a_view_has_the_folded_buckets_that_lie_wholly_in_it() {
         twin.stream("a")
     ));
     assert_eq!(kind(DigestOpener::new(&early.user.client()).open(&sum)), NOT_GRANTED);
-    twin.check_as(&early.table(), &daily(), &daily().during(0..24));
+    assert_eq!(kind(early.table().query(&daily().query())), DECAYED);
+    twin.check_on(&early.table(), &daily().during(0..24));
 
     // Envelopes that were sealed before stay as they are. New ones can be made only of whole buckets.
     assert_eq!(twin.check_on(&hours.table(), &everything().per("1h").during(12..108)).notes, []);

@@ -48,3 +48,12 @@ fn one_row_from_each_of_5000_processes_without_a_journal() {
         client.table("t").unwrap().write(spool).unwrap();
     });
 }
+
+#[test]
+fn rows_that_are_years_apart_share_partitions() {
+    let mut twin = Twin::new(crate::scene::spec());
+    twin.write(&crate::scene::rows("a", (0..300).map(|year| year * 365 * 24 * 60)));
+    twin.table.maintain().unwrap();
+    twin.check_all();
+    assert_eq!(twin.store_says("SELECT count(*) < 100 FROM timescaledb_information.chunks"), "t");
+}

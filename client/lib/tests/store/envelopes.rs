@@ -56,7 +56,7 @@ fn late_rows_mark_a_bucket_and_only_the_owner_seals_it_again_after_a_warning() {
     let mut twin = Twin::new(spec());
     let (table, device) = (twin.reader("v", HOURS).table(), twin.writer(&hosts(&["a"])).table());
     twin.write_by(&device, &[hours_of(&["a"], 1..3), hours_of(&["a"], 4..7)].concat());
-    let (sealed, question) = (twin.envelopes(0..6), hourly().during(0..6));
+    let (sealed, question) = (twin.envelopes(0..5), hourly().during(0..6));
 
     // Before the first bucket, into a full one and into an empty one.
     let late = [row("a", 5, 1000), row("a", 65, 2000), row("a", 185, 3000)];
@@ -67,7 +67,9 @@ fn late_rows_mark_a_bucket_and_only_the_owner_seals_it_again_after_a_warning() {
         writer.maintain().and_then(|_| writer.seal_envelopes(&Filter::all(), Closing::Idle)).unwrap();
     }
     let marks = vec![hour(0)..hour(2), hour(3)..hour(4), hour(5)..hour(6)];
-    assert_eq!(twin.check_on(&table, &question).notes, [Note::Incomplete(marks.clone())]);
+    // The envelope of a row that was replaced is gone.
+    let kept = hourly().during(0..5);
+    assert_eq!(twin.check_as(&table, &question, &kept), [Note::Incomplete(marks.clone())]);
     assert_eq!(twin.check_on(&table, &hourly().during(2..3)).notes, []);
 
     assert_eq!(kind(device.reseal_envelopes(&Filter::all(), Leaks::Accept)), NOT_GRANTED);
@@ -75,13 +77,13 @@ fn late_rows_mark_a_bucket_and_only_the_owner_seals_it_again_after_a_warning() {
         &refusal(twin.table.reseal_envelopes(&Filter::all(), Leaks::Refuse), ErrorKind::Unconfirmed),
         "subtract",
     );
-    assert_eq!(twin.envelopes(0..6), sealed);
+    assert_eq!((twin.envelopes(0..6), twin.envelopes(5..6)), (sealed.clone(), String::new()));
 
     // Re-keying moves the old totals, and not the present ones.
     twin.reader("dropped", "");
     twin.table.drop_view("dropped").and_then(|()| twin.table.rekey()).unwrap();
     assert_ne!(twin.envelopes(0..6), sealed);
-    assert_eq!(twin.check_on(&table, &question).notes, [Note::Incomplete(marks)]);
+    assert_eq!(twin.check_as(&table, &question, &kept), [Note::Incomplete(marks)]);
 
     assert_eq!(twin.table.reseal_envelopes(&Filter::all(), Leaks::Accept).unwrap(), 1);
     twin.clear_plain(&corrected);

@@ -81,7 +81,7 @@ impl Twin {
         let user = Arc::new(self.store.add_user());
         self.guests.lock().unwrap().push(user.clone());
         let client = user.client();
-        client.home().trust(self.table.owner()).unwrap();
+        client.home().accept_writing(self.table.owner(), "t").unwrap();
         self.table.set_access(&user.role, access).unwrap();
         Guest { key: client.home().public_key(), user }
     }

@@ -131,7 +131,7 @@ fn kept_plans_follow_new_partitions_columns_and_privileges() {
 
     let role = twin.store.owner.role.clone();
     twin.store_does(&format!("REVOKE SELECT ON $.heads FROM {role}"));
-    assert_eq!(kind(twin.table.query(&totals().query())), Some(ErrorKind::NotGranted));
+    crate::sharing::refusal(twin.table.query(&totals().query()), ErrorKind::NotGranted);
 }
 
 #[test]

@@ -29,13 +29,17 @@ fn a_name_is_pinned_to_its_table() {
     client.create_table(&TableSpec::new("u", [Column::time("time")])).unwrap();
     elsewhere.client().drop_table("t").unwrap();
     twin.store_does("UPDATE timecrypt.catalog SET name = 't' WHERE name = 'u'");
-    assert_eq!((kind(client.table("t")), kind(elsewhere.client().table("t"))), (Some(Unverified), Some(NotFound)));
+    assert_eq!((kind(client.table("t")), kind(elsewhere.client().table("t"))), (Some(NotFound), Some(NotFound)));
 
     twin.store_does("UPDATE timecrypt.catalog SET name = 'u' WHERE schema_name = 'tc_u'");
     let second = elsewhere.client().create_table(&spec()).unwrap();
+    assert_eq!(client.table("t").unwrap().id(), second.id());
+
+    // Without a tombstone, a table that is gone is the store's doing.
+    twin.store_does("SELECT timecrypt.drop_table(id) FROM timecrypt.catalog WHERE name = 't'");
     assert_eq!(kind(client.table("t")), Some(Unverified));
     assert!(client.forget_table("t").unwrap());
-    assert_eq!(client.table("t").unwrap().id(), second.id());
+    assert_eq!(kind(client.table("t")), Some(NotFound));
 }
 
 #[test]
@@ -57,4 +61,49 @@ fn the_keys_do_not_replace_the_stores_grants() {
     assert_eq!(kind(table.refresh_rollups()), Some(NotGranted));
     twin.insert_plain(&new);
     twin.check_all();
+}
+
+#[test]
+fn a_dropped_table_does_not_come_back_in_place_of_its_successor() {
+    let mut twin = Twin::new(spec());
+    twin.reader("all", "");
+    // The store keeps the table when it is asked to drop it, and later shows it alone.
+    twin.store_does(
+        "CREATE TEMP TABLE old AS TABLE timecrypt.catalog;
+         CREATE OR REPLACE FUNCTION timecrypt.drop_table(table_id bytea) RETURNS void LANGUAGE sql
+         AS 'DELETE FROM timecrypt.catalog WHERE id = table_id'",
+    );
+    let owner = twin.store.owner.on_new_machine();
+    twin.store.owner.client().drop_table("t").unwrap();
+    twin.store_does("DO 'BEGIN DELETE FROM timecrypt.tombstones; EXCEPTION WHEN undefined_table THEN END'");
+    let bring_back = "DELETE FROM timecrypt.catalog; INSERT INTO timecrypt.catalog TABLE old";
+    twin.store_does(bring_back);
+    assert_eq!(kind(twin.store.owner.client().table("t")), Some(Unverified));
+    assert_eq!(kind(twin.table.write(&mut twin.spool(&rows("a", 0..5)))), Some(NotFound));
+
+    // A machine that has opened the successor knows of the table before it.
+    twin.store_does("DELETE FROM timecrypt.catalog");
+    twin.store.owner.client().create_table(&spec()).unwrap();
+    owner.client().table("t").unwrap();
+    twin.store_does(bring_back);
+    assert_eq!(kind(owner.client().table("t")), Some(Unverified));
+    let moved = Client::new(Home::open(owner.home()).unwrap(), owner.address().with("host", "localhost").unwrap());
+    assert_eq!(kind(moved.table("t")), Some(Unverified));
+}
+
+#[test]
+fn trusting_an_owner_does_not_send_it_rows() {
+    let twin = Twin::new(spec());
+    let victim = twin.store.add_user();
+    let home = Home::open(victim.home()).unwrap();
+    home.trust(twin.table.owner()).unwrap();
+    twin.table.add_writer(home.public_key(), &Filter::all(), Writer::LIFETIME).unwrap();
+    twin.table.set_access(&victim.role, Access::Append).unwrap();
+
+    let write = || victim.client().table("t")?.write(&mut twin.spool(&rows("a", 0..5)));
+    assert_eq!(kind(write()), Some(NotGranted));
+    home.accept_writing(twin.table.owner(), "another").unwrap();
+    assert_eq!(kind(write()), Some(NotGranted));
+    home.accept_writing(twin.table.owner(), "t").unwrap();
+    assert_eq!(write().unwrap().rows, 5);
 }

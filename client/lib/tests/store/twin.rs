@@ -106,7 +106,10 @@ pub struct Twin {
 
 impl Twin {
     pub fn new(spec: TableSpec) -> Self {
-        let store = Store::new();
+        Self::within(Store::new(), spec)
+    }
+
+    pub fn within(store: Store, spec: TableSpec) -> Self {
         let mut plain = store.database.admin();
         plain.batch_execute("CREATE TEMP TABLE plain (time timestamptz)").unwrap();
         let table = store.owner.client().create_table(&spec).unwrap();

@@ -232,7 +232,10 @@ fn a_value_that_digests_leave_out_is_an_error_without_points() {
     twin.write(&[(minute(130), vec!["a".into(), f64::INFINITY.into(), 1_i64.into()])]);
     let table = twin.reader("v", r#""resolution": "1h""#).table();
     let average = Question::of("load", &[Avg]);
-    assert_has(&refusal(table.query(&average.during(0..5).query()), ErrorKind::NotGranted), "infinite");
+    twin.check_on(&table, &average.during(0..5));
+    // Only the extremes show which value it is.
+    let sums = twin.reader("sums", r#""resolution": "1h", "stats": ["avg"]"#).table();
+    assert_has(&refusal(sums.query(&average.during(0..5).query()), ErrorKind::NotGranted), "infinite");
     twin.check_on(&table, &average.during(3..5));
     twin.check_on(&table, &Question::of("load", &[Count, Max]).during(0..5));
 }

@@ -9,6 +9,9 @@ use std::sync::Arc;
 
 use flate2::read::MultiGzDecoder;
 use indicatif::ProgressBar;
+use openssl::cipher::Cipher;
+use openssl::cipher_ctx::CipherCtx;
+use timecrypt::Zeroizing;
 
 use crate::error::{Error, Result};
 
@@ -31,6 +34,8 @@ pub enum Source {
         file: Arc<File>,
         start: u64,
         end: u64,
+        /// A copy is encrypted under this, which only memory holds.
+        key: Option<Zeroizing<[u8; 32]>>,
     },
     Memory(Arc<[u8]>),
 }
@@ -50,14 +55,17 @@ impl Source {
         let metadata = file.metadata().map_err(read_error)?;
         if metadata.is_file() {
             let start = file.stream_position().map_err(read_error)?;
-            return Ok(Self::File { file: file.into(), start, end: metadata.len().max(start) });
+            return Ok(Self::File { file: file.into(), start, end: metadata.len().max(start), key: None });
         }
-        let copied = tempfile::tempfile().and_then(|mut copy| Ok((io::copy(&mut file, &mut copy)?, copy)));
+        let mut key = Zeroizing::new([0; 32]);
+        openssl::rand::rand_priv_bytes(&mut *key).map_err(|cause| read_error(cause.into()))?;
+        let copied =
+            tempfile::tempfile().and_then(|mut copy| Ok((io::copy(&mut Xored::new(file, &key)?, &mut copy)?, copy)));
         let (end, copy) = copied.map_err(|error| match error.kind() {
             io::ErrorKind::IsADirectory => read_error(error),
             _ => read_error(error).hint("Piped input is first copied to TMPDIR, which needs room for it."),
         })?;
-        Ok(Self::File { file: copy.into(), start: 0, end })
+        Ok(Self::File { file: copy.into(), start: 0, end, key: Some(key) })
     }
 
     /// The number of bytes that a pass reads, before any decompression.
@@ -71,11 +79,11 @@ impl Source {
     /// Starts a pass over the decompressed bytes.
     pub fn read(&self, progress: &ProgressBar) -> Result<Box<dyn Read>> {
         let mut magic = Vec::new();
-        self.stored_bytes().take(16).read_to_end(&mut magic).map_err(read_error)?;
+        self.stored_bytes().map_err(read_error)?.take(16).read_to_end(&mut magic).map_err(read_error)?;
         if let Some((_, what, hint)) = OTHER_FORMATS.iter().find(|(start, ..)| magic.starts_with(start)) {
             return Err(Error::failed(format!("the input is {what}")).hint(*hint));
         }
-        let bytes = progress.wrap_read(self.stored_bytes());
+        let bytes = progress.wrap_read(self.stored_bytes().map_err(read_error)?);
         Ok(if magic.starts_with(GZIP) { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) })
     }
 
@@ -86,11 +94,32 @@ impl Source {
         Ok(head)
     }
 
-    fn stored_bytes(&self) -> Box<dyn Read> {
-        match self {
-            Self::File { file, start, end } => Box::new(Stretch { file: file.clone(), at: *start, end: *end }),
+    fn stored_bytes(&self) -> io::Result<Box<dyn Read>> {
+        Ok(match self {
+            Self::File { file, start, end, key } => {
+                let stretch = Stretch { file: file.clone(), at: *start, end: *end };
+                if let Some(key) = key { Box::new(Xored::new(stretch, key)?) } else { Box::new(stretch) }
+            }
             Self::Memory(bytes) => Box::new(Cursor::new(bytes.clone())),
-        }
+        })
+    }
+}
+
+/// Encrypts or decrypts what it reads, with AES in counter mode.
+struct Xored<R>(R, CipherCtx);
+
+impl<R> Xored<R> {
+    fn new(input: R, key: &[u8; 32]) -> io::Result<Self> {
+        let mut cipher = CipherCtx::new()?;
+        cipher.encrypt_init(Some(Cipher::aes_256_ctr()), Some(key), Some(&[0; 16]))?;
+        Ok(Self(input, cipher))
+    }
+}
+
+impl<R: Read> Read for Xored<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        Ok(self.1.cipher_update_inplace(buffer, length)?)
     }
 }
 

@@ -52,7 +52,7 @@ impl Scene {
     fn guest(&self) -> Client {
         let user = self.store.add_user();
         let client = client_of(&user);
-        client.home().trust(self.table.owner()).unwrap();
+        client.home().accept_writing(self.table.owner(), "t").unwrap();
         self.table.set_access(&user.role, Access::Append).unwrap();
         self.guests.borrow_mut().push(user);
         client

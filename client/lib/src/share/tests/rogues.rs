@@ -199,3 +199,23 @@ fn the_keys_of_a_failed_revocation_are_not_those_of_the_next() {
     write(&scene.table, &["a"], 1..2).unwrap();
     assert_eq!(coalition.open(&scene), each("a", &["x", "y"], &[Purpose::Totals], 0..1));
 }
+
+#[test]
+fn a_revoked_writer_loses_a_matching_stream_whose_token_no_entry_names() {
+    let columns = [Column::time("time"), Column::tag("host", Kind::Text), Column::tag("disk", Kind::Text)];
+    let scene = Scene::new(&TableSpec::new("t", columns));
+    let mut spool = scene.table.spool().unwrap();
+    spool.push(Timestamp::from_seconds(0), &["a".into(), "first".into()], &[]).unwrap();
+    scene.table.write(&mut spool).unwrap();
+    let writer = scene.writer(&Filter::all().tag("host", ["a"]));
+
+    // The store fails the batch that has the token, and hands that to the writer all the same.
+    let mut batch = Batch::begin_amending(&scene.table).unwrap();
+    let (directory, tags) = (batch.state.directory.clone(), b"\x01\x01\x01a");
+    let id = directory.keys.stream_id(tags).unwrap();
+    batch.amendment.add(listing(&directory, id, tags)).unwrap();
+    batch.follow_amendment().and_then(|_| batch.commit()).unwrap();
+
+    scene.table.revoke_writer(writer.home().public_key()).unwrap();
+    assert_eq!(scene.table.state().directory.ledger.generation_of(id), 1);
+}
