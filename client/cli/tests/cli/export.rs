@@ -77,7 +77,7 @@ fn dates_and_timestamps_are_exported_as_such_and_come_back() {
     let mut sql = gateway.sql();
     sql.batch_execute(
         "CREATE TABLE batches (time timestamptz, best_before date, packed timestamp, shipped timestamptz);
-         CREATE TABLE again (LIKE batches);
+         CREATE TABLE again (time timestamptz, best_before date, packed timestamp, shipped timestamptz);
          INSERT INTO batches VALUES ('2025-03-01Z', '2025-09-30', '2025-02-28 16:30', '2025-03-01 06:00Z'),
                                     ('2025-03-02Z', 'infinity', NULL, '-infinity')",
     )

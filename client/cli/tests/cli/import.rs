@@ -114,7 +114,7 @@ fn an_interrupted_import_can_be_run_again() {
 fn a_named_encoding_is_never_overridden_by_a_guess() {
     let user = User::new();
     let utf16: Vec<u8> = "time,note\n2025-01-01,a\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    user.pipe(&utf16, "import t - --encoding utf-16be").says(1, &[]);
+    user.pipe(&utf16, "import t - --encoding utf-16be").says(0, &["no rows"]);
     user.pipe(b"\xef\xbb\xbftime,note\n2025-01-01,\xc3\xa9\n", "import t - --encoding latin1")
         .says(1, &["byte-order mark"]);
     user.pipe(&utf16, "import t - --encoding utf-16le").says(0, &["1 row"]);

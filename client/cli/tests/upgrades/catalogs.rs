@@ -61,7 +61,7 @@ fn each_release_upgrades_to_a_fresh_catalog() {
             assert!(
                 found.is_empty(),
                 "{extension} {} does not upgrade to this build's SQL. A change needs a new version, and a script in \
-                 sql/upgrades/: see docs/upgrades.md.\n{}",
+                 sql/upgrades/: see docs/reference/testing.md.\n{}",
                 release.version,
                 found.join("\n")
             );

@@ -13,7 +13,7 @@ const STATISTICS: &str = "trend(bpm); histogram(bpm, edges 60 100 140); filter(b
 fn identities(scene: &Scene) {
     for who in ROLES {
         scene.write(&format!("{who}.key"), scene.run(who, "keygen").ok());
-        scene.run(who, &format!("trust {}", scene.read("owner.key"))).ok();
+        scene.run(who, &format!("trust {} --write heart --write kinds", scene.read("owner.key"))).ok();
     }
     // The gateway has the owner's identity, under a passphrase.
     fs::create_dir(scene.path("gateway")).unwrap();

@@ -208,9 +208,28 @@ fn a_gateway_of_another_version() {
 
     machine.sql(&set_version(GATEWAY, "99.0.0")).ok();
     machine.sql("SELECT n FROM t").says(3, &["99.0.0", "Upgrade the package"]);
-    fs::write(machine.home.path().join("gateway/version"), "2\n").unwrap();
+    fs::write(machine.home.path().join("gateway/version"), "3\n").unwrap();
     machine.run("--detach").says(1, &["newer format", UPGRADE]);
     machine.run("--stop").ok();
-    fs::write(machine.home.path().join("gateway/version"), "1\n").unwrap();
+    fs::write(machine.home.path().join("gateway/version"), "2\n").unwrap();
     machine.run("--detach --port 0").says(1, &["upgrade its extensions"]);
+}
+
+#[test]
+fn a_gateway_of_the_first_set_up_gets_the_guards_of_the_present_one() {
+    let store = Store::new();
+    let machine = Machine { installation: Installation::new(), home: home_for_server(&store.owner), store };
+    machine.run("--detach --port 0").ok();
+    let undo = "DROP SCHEMA local; DELETE FROM timecrypt.encrypted_database;
+                ALTER USER MAPPING FOR reader SERVER store OPTIONS (DROP read_only); CREATE TABLE public.old (time timestamptz)";
+    machine.sql(undo).ok();
+    machine.run("--stop").ok();
+    fs::write(machine.home.path().join("gateway/version"), "1\n").unwrap();
+
+    machine.run("--detach --port 0").ok();
+    machine.sql("CREATE TABLE local.kept AS TABLE public.old").ok();
+    machine.sql("CREATE TABLE public.copy AS TABLE public.old").says(3, &["in plaintext"]);
+    assert!(
+        machine.sql("SELECT umoptions FROM pg_user_mappings WHERE usename = 'reader'").ok().contains("read_only=true")
+    );
 }

@@ -150,6 +150,7 @@ fn read_obliviously(scene: &Scene) {
 /// Each writer adds to the streams that it has written.
 fn append(scene: &Scene) {
     scene.run("owner", "writer renew").ok();
+    scene.run("device", &format!("trust {} --write heart --write kinds", scene.read("owner.key"))).ok();
     scene.add("owner", "heart", &format!("{} UNION ALL {}", heart("p1", 5, 6), heart("p2", 3, 3)), "");
     scene.add("device", "heart", &heart("p3", 5, 5), "--follow");
     let row =

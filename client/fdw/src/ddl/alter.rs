@@ -36,6 +36,9 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> boo
         .next();
     let Some(relation) = encrypted_table(attached.unwrap_or(statement.relation)) else { return false };
     let (mut adds_columns, mut options) = (false, Vec::new());
+    // CREATE FOREIGN TABLE sets its columns' options this way.
+    let may_constrain =
+        commands.iter().any(|&command| (*command).subtype != AlterTableType::AT_AlterColumnGenericOptions);
     for command in commands {
         match (*command).subtype {
             AlterTableType::AT_AddColumn => {
@@ -74,7 +77,7 @@ pub unsafe fn table(statement: &mut pg_sys::AlterTableStmt, run: Run<'_>) -> boo
         }
     }
     // A dump, which turns off the check of functions, is restored without the store.
-    let known = pg_sys::check_function_bodies.then(|| super::constraints::of(relation));
+    let known = (pg_sys::check_function_bodies && may_constrain).then(|| super::constraints::of(relation));
     run(std::ptr::from_mut(statement).cast());
     pg_sys::CommandCounterIncrement();
     if adds_columns {

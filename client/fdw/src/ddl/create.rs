@@ -128,7 +128,10 @@ unsafe fn create(statement: *mut Node, name: *const RangeVar, run: Run<'_>) -> O
 /// as it is and without the store.
 pub unsafe fn foreign_table(statement: &mut pg_sys::CreateForeignTableStmt, run: Run<'_>) -> bool {
     let server = pg_sys::GetForeignServerByName(statement.servername, true);
-    if !pg_sys::check_function_bodies || !server.as_ref().is_some_and(crate::remote::is_store) {
+    if !pg_sys::check_function_bodies
+        || !crate::version::is_current()
+        || !server.as_ref().is_some_and(crate::remote::is_store)
+    {
         return false;
     }
     let (given, marked) = (pg::options(statement.options), pg::copy(statement));

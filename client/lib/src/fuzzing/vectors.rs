@@ -332,7 +332,7 @@ fn committed() -> String {
 
 #[test]
 fn the_code_writes_and_reads_the_vectors() {
-    let mut lines = Lines("# verdict|name|what|value. See docs/testing.md.\n".into());
+    let mut lines = Lines("# verdict|name|what|value. See docs/reference/testing.md.\n".into());
     [derivations, records, signed_values, images, files_and_texts, public_key_columns]
         .iter()
         .for_each(|add| add(&mut lines));

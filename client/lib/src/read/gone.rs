@@ -68,7 +68,7 @@ impl Gone {
 
     pub fn error(definition: &Definition, times: Range<Timestamp>) -> Error {
         let end =
-            definition.tier_times().into_iter().rfind(|tier| tier.start < times.end).map_or(times.end, |tier| tier.end);
+            definition.tiers.iter().rfind(|tier| tier.times.start < times.end).map_or(times.end, |tier| tier.times.end);
         definition.too_fine("the query", &[times]).with_hint(format!(
             "Start at {end} or later, or ask for statistics of number fields, by whole kept buckets and with no other \
              condition on values."

@@ -108,7 +108,10 @@ impl<'a> Query<'a> {
                 Gone::find((table, state, session), (&self.selection, &streams), &mut notes, self.buckets.is_none())?;
             let mut legs = self.selection.unmasked(legs, state);
             let mut gather = |legs: &mut [Leg]| match self.gather(table, session, (state, &columns), legs, &mut read) {
-                Err(error) if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted) => {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted)
+                        && error.sqlstate().is_none() =>
+                {
                     self.gather_with_extremes(table, session, state, legs, &mut read)?.ok_or(error)
                 }
                 gathered => gathered,

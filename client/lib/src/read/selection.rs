@@ -154,6 +154,7 @@ impl<'a> Selection<'a> {
             session.planned = None;
             match result {
                 Err(error) if error.kind() == ErrorKind::Unavailable && is_superseded(&table.state()) => {}
+                Err(error) if error.sqlstate().is_some() => return Err(error),
                 // The column or the grant may be newer than what is known here.
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotGranted) && attempt == 0 => {
                     drop(session.heads(table, Vec::new())?)
