@@ -20,6 +20,8 @@ PG_MAJORS=(15 16 17 18)
 PGSPOT_VERSION=0.9.4
 # shellcheck disable=SC2034
 PGSPOT=$CACHE/pgspot-$PGSPOT_VERSION
+# shellcheck disable=SC2034
+PYTHON_TOOLS=$CACHE/opener-$(cksum <"$ROOT/opener/requirements.txt" | cut -d' ' -f1)
 # `make env` puts a private PostgreSQL first on PATH, and nothing may be built for that copy.
 PATH=$(tr : '\n' <<<"$PATH" | while read -r folder; do
   [[ $folder = */prefix/* && -e ${folder%%/prefix/*}/prefix/version ]] || printf %s: "$folder"
@@ -50,7 +52,7 @@ find_postgres() {
   # One spelling of the path, or cargo rebuilds the bindings.
   export PGRX_PG_CONFIG_PATH=$PG_BIN/pg_config
   # Every cargo command takes the whole workspace, or each would build the dependencies its own way.
-  WORKSPACE=(--locked --workspace --no-default-features --features "pg$PG_MAJOR")
+  WORKSPACE=(--locked --workspace --no-default-features --features "pg$PG_MAJOR,oblivious,public-key")
   STAGE=$TARGET/stage-pg$PG_MAJOR
   DEBIAN_TIMESCALEDB=$CACHE/timescaledb-$(printf %s "$PG_BIN" | cksum | cut -d' ' -f1)
 

@@ -19,7 +19,7 @@ old=$(mktemp -d)
 trap 'rm -rf "$old"' EXIT
 if [ -e "$folder" ]; then mv "$folder" "$old/folder"; fi
 # Only on the Apache edition are rollups tables, whose rows can be kept.
-if ! EDITIONS=apache scripts/test.sh cargo test --release "${WORKSPACE[@]}" --test upgrades -- --ignored; then
+if ! EDITIONS=apache scripts/test.sh cargo test --release "${WORKSPACE[@]}" --test upgrades -- --ignored _needs_freezing; then
   rm -rf "$folder"
   if [ -e "$old/folder" ]; then mv "$old/folder" "$folder"; fi
   die "$folder is left as it was"

@@ -19,10 +19,14 @@ for extension in . client/fdw; do
 done
 # PS002 is CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
 find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 "$script"; done
+(cd opener && "$PYTHON_TOOLS/bin/ruff" check --quiet && "$PYTHON_TOOLS/bin/ruff" format --check && "$PYTHON_TOOLS/bin/mypy" --strict)
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.
 cargo clippy --release --quiet "${WORKSPACE[@]}" --all-targets --keep-going -- -D warnings
 # As `cargo install` builds it: without the library's unstable feature, which the workspace turns on.
 cargo clippy --release --quiet --locked --package timecrypt-cli -- -D warnings
+cargo clippy --release --quiet --locked --package timecrypt-cli --no-default-features -- -D warnings
+# Alone, the scheme has no clock to call.
+cargo clippy --release --quiet --locked --package timecrypt-seal -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --release --quiet "${WORKSPACE[@]}" --lib --no-deps

@@ -35,13 +35,15 @@ install_tools() {
   [ -d /usr/share/zoneinfo ] || missing+=(tzdata)
   if [ "${1:-}" = lint ]; then
     command -v shellcheck >/dev/null || missing+=(shellcheck)
-    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+  fi
+  if [[ ${1:-} = @(lint|test) ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
   fi
   if [ "${1:-}" = package ]; then
     command -v dpkg-shlibdeps >/dev/null || missing+=(dpkg-dev)
   fi
-  # Without it, the tests of clocks that jump say that they are skipped.
+  # Without it, the tests of clocks that jump are skipped.
   if [ "${1:-}" = test ] && can_use_apt; then
     compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1' >/dev/null || missing+=(libfaketime)
   fi
@@ -58,6 +60,14 @@ install_pgspot() {
   say "Installing pgspot in $PGSPOT"
   logged "$CACHE/pip.log" python3 -m venv --clear "$PGSPOT"
   logged "$CACHE/pip.log" "$PGSPOT/bin/pip" install "pgspot==$PGSPOT_VERSION"
+}
+
+install_python_tools() {
+  [ -e "$PYTHON_TOOLS/complete" ] && return
+  say "Installing the opener's libraries and linters in $PYTHON_TOOLS"
+  logged "$CACHE/pip.log" python3 -m venv --clear "$PYTHON_TOOLS"
+  logged "$CACHE/pip.log" "$PYTHON_TOOLS/bin/pip" install --requirement "$ROOT/opener/requirements.txt"
+  touch "$PYTHON_TOOLS/complete"
 }
 
 has_postgres() {
@@ -133,6 +143,7 @@ command -v cargo >/dev/null || die "missing: Rust. Get it from https://rustup.rs
 mkdir -p "$CACHE"
 install_tools "$@"
 if [ "${1:-}" = lint ]; then install_pgspot; fi
+if [[ ${1:-} = @(lint|test) ]]; then install_python_tools; fi
 install_postgres
 find_postgres
 [[ " ${PG_MAJORS[*]} " = *" $PG_MAJOR "* ]] ||

@@ -29,6 +29,37 @@ regress() {
     { cat "$output/regression.diffs"; return 1; }
 }
 
+can_mount() {
+  mkdir -p "$SCRATCH/mount"
+  mount -t tmpfs tmpfs "$SCRATCH/mount" 2>/dev/null && umount "$SCRATCH/mount"
+}
+
+# Whether this run has what the tests whose names end in _needs_$1 need.
+has() {
+  case $1 in
+    apache | community) [ "$edition" = "$1" ] ;;
+    pg*) [ "$PG_MAJOR" -ge "${1#pg}" ] ;;
+    root) is_root ;;
+    mounts) can_mount ;;
+    faketime) [ -n "$(find /usr/lib* -maxdepth 3 -name libfaketimeMT.so.1)" ] ;;
+    data) [ -n "${TIMECRYPT_REAL_DATA:-}" ] ;;
+    freezing) false ;;
+    *) die "a test needs \"$1\", which this script does not know" ;;
+  esac
+}
+
+# Such tests are marked as ignored, so none can pass without having run.
+rust_tests() {
+  local test=(cargo test --release "${WORKSPACE[@]}" --no-fail-fast) name skips=()
+  for name in $("${test[@]}" --quiet --tests -- --list --ignored | sed -n 's/: test$//p'); do
+    has "${name##*_needs_}" || skips+=(--skip "$name")
+  done
+  "${test[@]}" -- --include-ignored "${skips[@]}"
+  for name in "${skips[@]}"; do
+    [ "$name" = --skip ] || say "SKIPPED: $name"
+  done
+}
+
 # A certificate for "localhost", so that tests can connect with sslmode=verify-full.
 make_certificate() {
   server_folder "$SCRATCH/tls"
@@ -37,6 +68,7 @@ make_certificate() {
   chmod 600 "$SCRATCH/tls/key"
 }
 
+if [ $# = 0 ]; then (cd opener && "$PYTHON_TOOLS/bin/pytest" --quiet); fi
 make_certificate
 export TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
 # Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.
@@ -50,7 +82,7 @@ for edition in ${EDITIONS:-$(editions)}; do
     "$@"
   else
     regress
-    cargo test --release "${WORKSPACE[@]}" --no-fail-fast
+    rust_tests
   fi
   remove_servers
 done

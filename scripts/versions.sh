@@ -26,5 +26,5 @@ for major in "${PG_MAJORS[@]}"; do
   fi
   say "Checking the extensions for PostgreSQL $major"
   PGRX_PG_CONFIG_PATH=$folder/bin/pg_config cargo clippy --release --quiet --locked --workspace --lib \
-    --no-default-features --features "pg$major" -- -D warnings
+    --no-default-features --features "pg$major,oblivious,public-key" -- -D warnings
 done

@@ -2,7 +2,7 @@
 
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::{PgLogLevel, PgSqlErrorCode};
-use timecrypt_core::codec::{FormatError, VERSION};
+use timecrypt_core::codec::FormatError;
 
 /// Raises an error with a detail.
 pub fn raise(code: PgSqlErrorCode, message: String, detail: String, hint: Option<&str>) -> ! {
@@ -17,7 +17,7 @@ pub fn raise(code: PgSqlErrorCode, message: String, detail: String, hint: Option
 /// Raises the error for a value that could not be decoded.
 #[cold]
 pub fn malformed(code: PgSqlErrorCode, what: &str, error: FormatError) -> ! {
-    let is_newer = matches!(error, FormatError::Version(version) if version > VERSION);
+    let is_newer = matches!(error, FormatError::Version { found, known } if found > known);
     let hint = is_newer.then_some("Upgrade pg_timecrypt.");
     raise(code, format!("invalid {what}"), format!("The {what} is malformed: {error}."), hint)
 }

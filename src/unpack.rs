@@ -4,7 +4,7 @@ use crate::clock::Clock;
 use crate::error::OrRaise;
 use pgrx::Uuid;
 use pgrx::prelude::*;
-use timecrypt_core::codec::Reader;
+use timecrypt_core::codec::Format;
 use timecrypt_core::record::Row;
 
 const KEY_TYPES: [pg_sys::Oid; 4] = [pg_sys::TIMESTAMPTZOID, pg_sys::UUIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
@@ -32,7 +32,7 @@ fn unpack(piece: &[u8], window_seconds: i32, subscripts: Vec<i64>, fcinfo: pg_sy
         error!("the column list does not fit a piece");
     }
 
-    let mut reader = Reader::versioned(piece).or_raise("piece");
+    let mut reader = Format::PIECE.reader(piece).or_raise("piece");
     let (scratch, mut values, mut nulls) = (crate::pg::scratch_context(), Vec::new(), Vec::new());
     while !reader.rest().is_empty() {
         let Row { stream, link, cells, extremes } = Row::read(&mut reader).or_raise("piece");

@@ -3,8 +3,81 @@
 //! A value has one encoding. A [`Reader`] refuses all others, trailing bytes, and any length that
 //! the remaining input could not hold, so decoding never allocates out of proportion to its input.
 
-/// The first byte of every stored value and message.
-pub const VERSION: u8 = 1;
+/// A stored value or a message that begins with a version of its own, in one byte. To change one,
+/// raise its number here and leave the others as they are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Format(u8);
+
+#[allow(missing_docs)]
+impl Format {
+    pub const LINK: Self = Self(1);
+    pub const DIGEST: Self = Self(1);
+    pub const SEALED: Self = Self(1);
+    pub const SUMMARY: Self = Self(1);
+
+    pub const ENTRY: Self = Self(1);
+    pub const TOKEN: Self = Self(1);
+    pub const TOMBSTONE: Self = Self(1);
+    pub const HEAD: Self = Self(1);
+    pub const SIGNED_HEAD: Self = Self(1);
+    pub const BATCH: Self = Self(1);
+    pub const LEAVES: Self = Self(1);
+
+    pub const PIECE: Self = Self(1);
+    pub const REQUEST: Self = Self(1);
+    pub const FRAME: Self = Self(1);
+
+    pub const GROUP: Self = Self(1);
+    pub const COHORT: Self = Self(1);
+    pub const CONTRIBUTION: Self = Self(1);
+
+    pub const MANIFEST: Self = Self(1);
+    pub const PAGE: Self = Self(1);
+    pub const PAGE_REQUEST: Self = Self(1);
+
+    pub const CIPHERTEXT: Self = Self(1);
+    pub const SHARE_TOKEN: Self = Self(1);
+    pub const UPDATE_TOKEN: Self = Self(1);
+    pub const COLUMN_KEY: Self = Self(1);
+
+    pub const HOME_MAP: Self = Self(1);
+    pub const HOME_STAMP: Self = Self(1);
+}
+
+impl Format {
+    /// The version that this release reads and writes.
+    #[inline]
+    pub const fn version(self) -> u8 {
+        self.0
+    }
+
+    /// Starts a value.
+    pub fn begin(self) -> Vec<u8> {
+        vec![self.0]
+    }
+
+    /// Whether `bytes` claim a later version.
+    pub fn is_newer(self, bytes: &[u8]) -> bool {
+        bytes.first() > Some(&self.0)
+    }
+
+    /// Reads what follows the version.
+    #[inline]
+    pub fn reader(self, bytes: &[u8]) -> Result<Reader<'_>> {
+        let mut reader = Reader::new(bytes);
+        let found = reader.byte()?;
+        if found == self.0 { Ok(reader) } else { Err(FormatError::Version { found, known: self.0 }) }
+    }
+
+    /// Decodes all of a value with `read`.
+    #[inline]
+    pub fn whole<'a, T>(self, bytes: &'a [u8], read: impl FnOnce(&mut Reader<'a>) -> Result<T>) -> Result<T> {
+        let mut reader = self.reader(bytes)?;
+        let value = read(&mut reader)?;
+        reader.finish()?;
+        Ok(value)
+    }
+}
 
 /// Why bytes could not be decoded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -16,8 +89,9 @@ pub enum FormatError {
     #[error("it has trailing bytes")]
     Trailing,
     /// The format version is not one that this release reads.
-    #[error("it has format version {0}, and this release reads version {VERSION}")]
-    Version(u8),
+    #[error("it has format version {found}, and this release reads version {known}")]
+    #[allow(missing_docs)]
+    Version { found: u8, known: u8 },
     /// The named item has a value that no writer produces.
     #[error("it has an invalid {0}")]
     Invalid(&'static str),
@@ -41,25 +115,6 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self(bytes)
-    }
-
-    /// Reads a value that starts with its format version.
-    #[inline]
-    pub fn versioned(bytes: &'a [u8]) -> Result<Self> {
-        let mut reader = Self(bytes);
-        match reader.byte()? {
-            VERSION => Ok(reader),
-            other => Err(FormatError::Version(other)),
-        }
-    }
-
-    /// Decodes all of a versioned value with `read`.
-    #[inline]
-    pub fn whole<T>(bytes: &'a [u8], read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let mut reader = Self::versioned(bytes)?;
-        let value = read(&mut reader)?;
-        reader.finish()?;
-        Ok(value)
     }
 
     /// What has not been read yet.
@@ -158,11 +213,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Starts a value with its format version.
-pub fn versioned() -> Vec<u8> {
-    vec![VERSION]
-}
-
 /// Appends what the method of the same name in [`Reader`] reads.
 #[allow(missing_docs)]
 pub trait Writer {
@@ -212,10 +262,10 @@ mod tests {
     #[test]
     fn numbers_round_trip() {
         for value in [0, 1, -1, 63, 64, -64, -65, i64::MAX, i64::MIN] {
-            let mut bytes = versioned();
+            let mut bytes = Format::LINK.begin();
             bytes.put_signed(value);
             bytes.put_unsigned(value as u64);
-            let read = Reader::whole(&bytes, |r| Ok((r.signed()?, r.unsigned()?)));
+            let read = Format::LINK.whole(&bytes, |r| Ok((r.signed()?, r.unsigned()?)));
             assert_eq!(read, Ok((value, value as u64)));
         }
     }
@@ -231,7 +281,7 @@ mod tests {
     #[test]
     fn lengths_versions_and_trailing_bytes_are_checked() {
         assert_eq!(Reader::new(&[0xff, 0xff, 0xff, 0x7f, 0]).bytes(), Err(FormatError::Truncated));
-        assert_eq!(Reader::whole(&[2, 0], Reader::byte), Err(FormatError::Version(2)));
-        assert_eq!(Reader::whole(&[1, 0, 0], Reader::byte), Err(FormatError::Trailing));
+        assert_eq!(Format::LINK.whole(&[2, 0], Reader::byte), Err(FormatError::Version { found: 2, known: 1 }));
+        assert_eq!(Format::LINK.whole(&[1, 0, 0], Reader::byte), Err(FormatError::Trailing));
     }
 }

@@ -4,7 +4,7 @@
 //! group has the lanes and tag of each of its parts, and the runs of records that were summed.
 //! Each run carries one wrapped seed for each part.
 
-use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::field::Element;
 use crate::ids::{ColumnId, Scheme, StreamId};
 use crate::link::Run;
@@ -126,7 +126,7 @@ pub fn try_each_group<'a, E: From<FormatError>>(
     bytes: &'a [u8],
     mut visit: impl FnMut(&Group<'a>) -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
-    let mut reader = Reader::versioned(bytes)?;
+    let mut reader = Format::DIGEST.reader(bytes)?;
     let count = reader.count()?;
     require(count > 0, "list of groups")?;
     let mut previous = None;
@@ -158,7 +158,7 @@ pub fn from_text(text: &[u8]) -> Result<Vec<u8>> {
 /// Starts an encoded digest. Call [`write_group`] `groups` times, in the order of their keys.
 pub fn begin(groups: usize) -> Vec<u8> {
     let mut out = Vec::with_capacity(256);
-    out.push(codec::VERSION);
+    out.push(Format::DIGEST.version());
     out.put_unsigned(groups as u64);
     out
 }

@@ -3,7 +3,7 @@
 //! A *holder* is a view or a writer's certificate: something that is given the keys of streams.
 //! Holders are numbered from 1 in the order of their facts, and resolutions from 0.
 
-use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::ids::{ColumnId, Hash, StreamId};
 use std::ops::Range;
 
@@ -296,7 +296,7 @@ pub struct Entry<'a> {
 impl<'a> Entry<'a> {
     /// The bytes to sign. The entry is these and then the signature.
     pub fn unsigned(previous: Hash, signer: u32, time: i64, facts: &[Fact]) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::ENTRY.begin();
         out.extend(previous);
         out.put_unsigned(signer.into());
         out.put_signed(time);
@@ -307,7 +307,7 @@ impl<'a> Entry<'a> {
     /// Splits a stored entry.
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
         let (signed, signature) = bytes.split_last_chunk().ok_or(FormatError::Truncated)?;
-        let mut r = Reader::versioned(signed)?;
+        let mut r = Format::ENTRY.reader(signed)?;
         Ok(Self { previous: r.array()?, signer: r.number()?, time: r.signed()?, signed, signature, facts: r.rest() })
     }
 

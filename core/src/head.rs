@@ -1,6 +1,6 @@
 //! A stream's signed state: which records are live.
 
-use crate::codec::{self, Reader, Result, Writer, require};
+use crate::codec::{Format, Reader, Result, Writer, require};
 use crate::ids::{ChainId, Hash, Scheme, StreamId, Window};
 use crate::link::{Link, Node, Run, read_seq};
 use std::ops::{Range, RangeInclusive};
@@ -19,7 +19,7 @@ pub struct Span {
     /// Whether the chain belongs to the tail, whose records have chunks and nothing else.
     pub tail: bool,
     /// If not 0, its records have no chunks, and each holds the totals of this many windows.
-    pub fold: u32,
+    pub downsampled_width: u32,
 }
 
 impl Span {
@@ -65,7 +65,8 @@ impl Span {
         let (first_seq, first_window, last) = (read_seq(reader)?, Window::read(reader)?, Node::read(reader)?);
         let (scheme, form) =
             (Scheme { generation: reader.number()?, schema: reader.number()? }, reader.number::<u32>()?);
-        let span = Self { first_seq, first_window, last, scheme, tail: form == 1, fold: form.saturating_sub(1) };
+        let span =
+            Self { first_seq, first_window, last, scheme, tail: form == 1, downsampled_width: form.saturating_sub(1) };
         require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span").map(|()| span)
     }
 }
@@ -130,10 +131,10 @@ impl Head {
         self.spans[index].holds(run).then_some(index)
     }
 
-    /// The fold of the span that holds `run`; 0 if none does.
+    /// The downsampled width of the span that holds `run`; 0 if none does.
     #[inline]
-    pub fn fold_of(&self, run: &Run) -> u32 {
-        self.span_of(run).map_or(0, |span| self.spans[span].fold)
+    pub fn width_of(&self, run: &Run) -> u32 {
+        self.span_of(run).map_or(0, |span| self.spans[span].downsampled_width)
     }
 
     /// The windows from the stream's first record to its last.
@@ -181,7 +182,7 @@ impl Head {
 
     /// The bytes that a batch signs.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::HEAD.begin();
         out.reserve(64 + 40 * self.spans.len());
         out.extend(self.stream.0);
         out.extend(self.previous);
@@ -195,7 +196,11 @@ impl Head {
             span.last.write(out);
             out.put_unsigned(span.scheme.generation.into());
             out.put_unsigned(span.scheme.schema.into());
-            out.put_unsigned(if span.fold > 0 { u64::from(span.fold) + 1 } else { span.tail.into() });
+            out.put_unsigned(if span.downsampled_width > 0 {
+                u64::from(span.downsampled_width) + 1
+            } else {
+                span.tail.into()
+            });
         });
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
@@ -210,7 +215,7 @@ impl Head {
     /// Reads what [`Self::encode`] gives. Spans that overlap or touch are refused, so a record
     /// lies in at most one, and a run of live records in exactly one.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let head = Reader::whole(bytes, |reader| {
+        let head = Format::HEAD.whole(bytes, |reader| {
             Ok(Self {
                 stream: StreamId(reader.array()?),
                 previous: reader.array()?,
@@ -243,16 +248,15 @@ pub struct SignedHead<'a> {
 impl<'a> SignedHead<'a> {
     /// The stored form.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::SIGNED_HEAD.begin();
         [self.head, self.proof, self.batch].iter().for_each(|bytes| out.put_bytes(bytes));
         out
     }
 
     /// Splits the stored form.
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
-        Reader::whole(bytes, |reader| {
-            Ok(Self { head: reader.bytes()?, proof: reader.bytes()?, batch: reader.bytes()? })
-        })
+        Format::SIGNED_HEAD
+            .whole(bytes, |reader| Ok(Self { head: reader.bytes()?, proof: reader.bytes()?, batch: reader.bytes()? }))
     }
 }
 
@@ -268,7 +272,14 @@ pub(crate) mod tests {
 
     pub fn span(first: u64, last: u64) -> Span {
         let scheme = Scheme { generation: 0, schema: 1 };
-        Span { first_seq: first, first_window: node(first).window, last: node(last), scheme, tail: false, fold: 0 }
+        Span {
+            first_seq: first,
+            first_window: node(first).window,
+            last: node(last),
+            scheme,
+            tail: false,
+            downsampled_width: 0,
+        }
     }
 
     fn head(spans: &[(u64, u64)]) -> Head {

@@ -1,4 +1,4 @@
-//! The bucket widths at which digests are rolled up.
+//! The bucket widths at which digests are downsampled.
 
 const MAX_FAN_OUT: u64 = 64;
 /// A rollup of fewer windows than this would cost more to keep than it saves.

@@ -18,7 +18,9 @@ pub mod head;
 pub mod ids;
 pub mod ladder;
 pub mod link;
+#[cfg(feature = "oblivious")]
 pub mod oblivious;
+#[cfg(feature = "public-key")]
 pub mod public_key;
 pub mod record;
 pub mod reply;

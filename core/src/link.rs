@@ -1,6 +1,6 @@
 //! Where a record stands in its chain: nodes, links and runs.
 
-use crate::codec::{FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::ids::{ChainId, Nonce, Window};
 
 /// Positions stay below this, so that arithmetic on them cannot overflow and they fit a `bigint`.
@@ -122,14 +122,14 @@ impl Link {
     /// The link as a value of its own.
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(80);
-        out.push(crate::codec::VERSION);
+        out.push(Format::LINK.version());
         self.write(&mut out);
         out
     }
 
     /// Reads what [`Self::encode`] gives.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        Reader::whole(bytes, Self::read)
+        Format::LINK.whole(bytes, Self::read)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a reader asks of the store's `timecrypt.read`.
 
-use crate::codec::{self, Reader, Result, Writer, require};
+use crate::codec::{Format, Reader, Result, Writer, require};
 use crate::head::Span;
 use crate::ids::{ChainId, ColumnId, StreamId, Window};
 use std::ops::Range;
@@ -187,7 +187,7 @@ impl Request {
     /// Whether all records of `span` come as chunks, whatever the plan says.
     #[inline]
     pub fn as_points(&self, span: &Span) -> bool {
-        span.tail || (span.fold == 0 && span.scheme.schema < self.points_before)
+        span.tail || (span.downsampled_width == 0 && span.scheme.schema < self.points_before)
     }
 
     /// The first schema version whose digests are read.
@@ -197,7 +197,7 @@ impl Request {
 
     /// The argument of `timecrypt.read`, for a reader that has `directory` entries and wants the rest.
     pub fn encode(&self, directory: u64) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::REQUEST.begin();
         out.put_unsigned(directory);
         out.put_list(&self.streams, |out, stream| out.extend(stream.0));
         out.put_list(&self.chains, |out, chain| out.put_signed(chain.0));
@@ -223,7 +223,7 @@ impl Request {
             [] => Ok(0),
             rest => reader.number().and_then(|n| require(n <= most && rest != [0], "option").map(|()| n)),
         };
-        let (directory, request) = Reader::whole(bytes, |reader| {
+        let (directory, request) = Format::REQUEST.whole(bytes, |reader| {
             Ok((
                 reader.unsigned()?,
                 Self {

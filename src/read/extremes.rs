@@ -3,7 +3,7 @@
 use super::records::{cells, link_in_digest};
 use super::{Reading, find};
 use std::ops::ControlFlow;
-use timecrypt_core::codec::Reader;
+use timecrypt_core::codec::Format;
 use timecrypt_core::ids::Window;
 use timecrypt_core::record::Summary;
 use timecrypt_core::reply::Item;
@@ -32,7 +32,7 @@ impl Reading<'_> {
         let (wanted, request) = (self.missing_buckets(width, &Window::ALL), self.request);
         let _ = self.layout.fetch_where("summaries", &format!("width = {width}"), ", summary", wanted, |row| {
             if let Some(stream) = find(self.streams, row.stream(0))
-                && let Ok(mut summary) = Reader::whole(row.bytes(1), Summary::read)
+                && let Ok(mut summary) = Format::SUMMARY.whole(row.bytes(1), Summary::read)
                 && let bucket = summary.bucket()
                 && request.plan.cell(bucket.start).is_some_and(|cell| bucket.end <= cell.end)
                 && let Some(span) = stream.head.span_of(&summary.run)

@@ -3,7 +3,7 @@
 use crate::pg::bytes_of;
 use pgrx::prelude::*;
 use std::collections::VecDeque;
-use timecrypt_core::codec;
+use timecrypt_core::codec::Format;
 use timecrypt_core::reply::Item;
 
 /// Large enough to make the cost of a row negligible, small enough to stay in the processor's cache.
@@ -96,7 +96,7 @@ impl Frames {
     pub fn append(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         if self.frame.is_empty() {
             self.frame.reserve(FRAME_BYTES + FRAME_BYTES / 4);
-            self.frame.push(codec::VERSION);
+            self.frame.push(Format::FRAME.version());
         }
         write(&mut self.frame);
         if self.frame.len() >= FRAME_BYTES {

@@ -25,11 +25,6 @@ pub fn program(name: &str) -> PathBuf {
     Path::new(&variable("TIMECRYPT_TEST_BIN")).join(name)
 }
 
-/// Says so past the harness, which hides what a passing test prints.
-pub fn skipped(why: &str) {
-    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {why}\n").as_bytes()).unwrap();
-}
-
 pub fn connect(url: &str) -> postgres::Client {
     postgres::Client::connect(url, NoTls).unwrap()
 }

@@ -7,11 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 use timecrypt::{Column, Kind, Value};
 
 use crate::error::{Error, Result};
-use crate::output::{Line, Sort};
 use crate::terminal::quoted;
 
 const START: DateTime = date(2000, 1, 1).at(0, 0, 0, 0);
-const MICROS_FROM_1970: i64 = 946_684_800_000_000;
+pub const MICROS_FROM_1970: i64 = 946_684_800_000_000;
 const DAY: i128 = 86_400_000_000;
 /// The calendar repeats after 400 years.
 const CYCLE: i128 = 146_097 * DAY;
@@ -48,7 +47,7 @@ impl Calendar {
     }
 
     /// As PostgreSQL reads it back, whatever its settings.
-    fn text(self, count: i64) -> String {
+    pub fn text(self, count: i64) -> String {
         if let Some((_, word)) = self.infinities().into_iter().find(|(infinite, _)| *infinite == count) {
             return word.into();
         }
@@ -80,25 +79,5 @@ impl Calendar {
                 .hint(format!("Write it like {example}."))
         })?;
         Ok(Value::Int((micros / if self == Self::Date { DAY } else { 1 }) as i64))
-    }
-}
-
-impl Line {
-    /// Adds a value of `column`. A `timestamptz` is shown in `zone`.
-    pub fn push_cell(&mut self, value: &Value, column: &Column, zone: Option<&TimeZone>) {
-        match (value, Calendar::of(column)) {
-            (&Value::Int(count), Some(calendar)) => {
-                let micros = count.saturating_add(MICROS_FROM_1970);
-                if calendar == Calendar::TimestampTz
-                    && timecrypt::Timestamp::STORABLE.contains(&timecrypt::Timestamp::from_micros(micros))
-                {
-                    self.push_time(micros, zone, Some(6));
-                } else {
-                    self.push(Sort::Time, &calendar.text(count));
-                }
-            }
-            (Value::Text(text), _) if column.role == timecrypt::Role::Tag => self.push(Sort::Name, text),
-            _ => self.push_value(value, column.kind),
-        }
     }
 }

@@ -56,7 +56,12 @@ impl Oblivious {
     }
 
     pub fn client(&self, context: &Context) -> Result<Client> {
-        let (second, client) = (self.second()?, context.client()?);
-        Ok(second.map_or(Ok(client.clone()), |second| client.oblivious(second, self.batch_pages))?)
+        match self.second()? {
+            None => context.client(),
+            #[cfg(feature = "oblivious")]
+            Some(second) => Ok(context.client()?.oblivious(second, self.batch_pages)?),
+            #[cfg(not(feature = "oblivious"))]
+            Some(_) => Err(Error::usage("this timecrypt was built without the feature \"oblivious\"")),
+        }
     }
 }

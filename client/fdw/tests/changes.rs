@@ -283,7 +283,7 @@ fn a_large_update_needs_less_memory_than_its_rows() {
     let expected = format!("SELECT sum(CASE WHEN n % 10 > 0 THEN -n ELSE n END) FROM generate_series(1, {ROWS}) n");
     assert_eq!(twin.text("SELECT sum(n) FROM t"), twin.text(&expected));
 
-    let Some(peak) = twin.peak_kilobytes() else { return };
+    let peak = twin.peak_kilobytes();
     assert!(peak < 2 * ROWS, "{peak} kB");
 }
 

@@ -1,6 +1,6 @@
 //! `contrib/migrate.sh`, with the store's cluster as the other server.
 
-use crate::twin::{Reads, Twin, skipped};
+use crate::twin::{Reads, Twin};
 use std::process::{Command, Output};
 use timecrypt_testkit::{Database, text_rows, variable};
 
@@ -18,7 +18,17 @@ fn migrate_into(schema: &str, twin: &Twin, source: &Database, table: &str) -> (b
 }
 
 #[test]
-fn a_hypertable_moves_resumably_and_its_aggregates_become_views() {
+fn a_hypertable_moves_resumably() {
+    move_hypertable(false);
+}
+
+#[test]
+#[ignore = "needs TimescaleDB's Community edition"]
+fn its_aggregates_become_views_needs_community() {
+    move_hypertable(true);
+}
+
+fn move_hypertable(has_aggregates: bool) {
     let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_STORE"));
     let mut old = source.admin();
     old.batch_execute(
@@ -29,7 +39,6 @@ fn a_hypertable_moves_resumably_and_its_aggregates_become_views() {
          FROM generate_series(0, 1151) n",
     )
     .unwrap();
-    let has_aggregates = twin.gateway.store.is_community;
     if has_aggregates {
         for view in [
             "hourly WITH (timescaledb.continuous) AS SELECT time_bucket('1 hour', at) AS hour, \"Host\", sum(n) AS total, max(n) AS peak FROM cpu GROUP BY 1, 2",
@@ -62,7 +71,7 @@ fn a_hypertable_moves_resumably_and_its_aggregates_become_views() {
     assert!(migrate(&twin, &source, "pg_class").1.contains("not a hypertable"));
 
     if !has_aggregates {
-        return skipped("continuous aggregates to migrate need TimescaleDB's Community edition");
+        return;
     }
     for (view, sql) in [
         ("hourly", "SELECT * FROM hourly WHERE hour BETWEEN '2025-01-01 00:00Z' AND '2025-01-02 10:30Z' ORDER BY 1, 2"),

@@ -1,4 +1,4 @@
-//! Rolling up and retention. The plaintext twin keeps its rows, and so shows what the statistics must stay.
+//! Downsampling and retention. The plaintext twin keeps its rows, and so shows what the statistics must stay.
 
 use crate::statistics::{DECLARED, declared, heart};
 use crate::twin::{CLUSTER, Twin, wait_until};

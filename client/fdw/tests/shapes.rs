@@ -285,11 +285,9 @@ fn bounds_on_buckets_hold_where_clocks_change() {
 }
 
 #[test]
-fn gapfill_works_above_a_pushed_down_aggregate() {
+#[ignore = "needs TimescaleDB's Community edition"]
+fn gapfill_works_above_a_pushed_down_aggregate_needs_community() {
     let mut twin = Twin::with_metrics();
-    if !twin.gateway.store.is_community {
-        return crate::twin::skipped("time_bucket_gapfill needs TimescaleDB's Community edition");
-    }
     for sql in [
         format!("SELECT time_bucket_gapfill('6 hours', time), locf(avg(usage)), interpolate(sum(tiny)) FROM cpu WHERE {RANGE} AND host IN ('host_3', 'host_0') GROUP BY 1 ORDER BY 1"),
         "SELECT time_bucket_gapfill('1 day', time, 'Europe/Berlin', '2024-03-18Z', '2024-04-12Z'), host, count(*) FROM cpu WHERE time < '2024-05-01Z' GROUP BY 1, 2".into(),

@@ -6,8 +6,6 @@ use timecrypt_testkit::gateway::Gateway;
 use timecrypt_testkit::proxy::Proxy;
 use timecrypt_testkit::{TextRows, text, text_rows, try_text_rows};
 
-pub use timecrypt_testkit::skipped;
-
 /// How a query reads its encrypted table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reads {
@@ -170,12 +168,12 @@ impl Twin {
             .join("\n")
     }
 
-    /// The most memory that this session's backend has had, where that can be told.
-    pub fn peak_kilobytes(&mut self) -> Option<usize> {
+    /// The most memory that this session's backend has had.
+    pub fn peak_kilobytes(&mut self) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.text("SELECT pg_backend_pid()")));
-        let status = status.inspect_err(|_| skipped("measuring a backend's memory needs /proc")).ok()?;
+        let status = status.unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-        Some(peak.unwrap().parse().unwrap())
+        peak.unwrap().parse().unwrap()
     }
 
     /// A figure of EXPLAIN ANALYZE.

@@ -1,17 +1,9 @@
 //! What newer versions of PostgreSQL have added, or plan in another way.
 
-use crate::twin::{Reads, Twin, skipped};
+use crate::twin::{Reads, Twin};
 
 const ROWS: &str = "INSERT INTO t (time, host, n) SELECT '2025-01-01Z'::timestamptz + i * interval '7 min', \
                     chr(97 + i % 3), nullif(i % 50, 0) FROM generate_series(1, 900) i";
-
-fn since(major: u32, twin: &mut Twin, what: &str) -> bool {
-    let has_it = twin.text("SHOW server_version_num").parse::<u32>().unwrap() / 10_000 >= major;
-    if !has_it {
-        skipped(&format!("{what} needs PostgreSQL {major}"));
-    }
-    has_it
-}
 
 #[test]
 fn redundant_keys_sorted_aggregates_and_outer_joins_agree() {
@@ -66,11 +58,9 @@ fn merge_reads_an_encrypted_table_and_cannot_change_one() {
 }
 
 #[test]
-fn a_virtual_column_is_computed_and_not_stored() {
+#[ignore = "needs PostgreSQL 18"]
+fn a_virtual_column_is_computed_and_not_stored_needs_pg18() {
     let mut twin = Twin::empty();
-    if !since(18, &mut twin, "a virtual column") {
-        return;
-    }
     let columns = "(time timestamptz, loud text GENERATED ALWAYS AS (upper(host)), host text, n int, \
                    twice int GENERATED ALWAYS AS (2 * n) CHECK (twice < 500))";
     twin.on_both(&format!("CREATE TABLE t {columns}; {ROWS}"));
@@ -84,11 +74,9 @@ fn a_virtual_column_is_computed_and_not_stored() {
 }
 
 #[test]
-fn returning_gives_old_and_new_rows() {
+#[ignore = "needs PostgreSQL 18"]
+fn returning_gives_old_and_new_rows_needs_pg18() {
     let mut twin = Twin::with_table();
-    if !since(18, &mut twin, "RETURNING OLD") {
-        return;
-    }
     twin.on_both(ROWS);
     for change in [
         "UPDATE t SET n = -n, host = 'x' WHERE n = 7",
@@ -101,11 +89,9 @@ fn returning_gives_old_and_new_rows() {
 }
 
 #[test]
-fn infinite_intervals_skipped_rows_and_new_expressions() {
+#[ignore = "needs PostgreSQL 17"]
+fn infinite_intervals_skipped_rows_and_new_expressions_needs_pg17() {
     let mut twin = Twin::empty();
-    if !since(17, &mut twin, "an infinite interval") {
-        return;
-    }
     twin.create("t", "time timestamptz, host text, n int, twice int GENERATED ALWAYS AS (2 * n) STORED", "");
     twin.on_both(ROWS);
     twin.agree("SELECT sum(n) FROM t WHERE time > now() - interval 'infinity'");
@@ -120,11 +106,9 @@ fn infinite_intervals_skipped_rows_and_new_expressions() {
 }
 
 #[test]
-fn transaction_timeout_ends_a_wait_for_the_store() {
+#[ignore = "needs PostgreSQL 17"]
+fn transaction_timeout_ends_a_wait_for_the_store_needs_pg17() {
     let mut twin = Twin::with_table();
-    if !since(17, &mut twin, "transaction_timeout") {
-        return;
-    }
     twin.on_both(ROWS);
     let mut blocker = twin.gateway.store.owner.sql();
     blocker.batch_execute("BEGIN; LOCK TABLE tc_t.heads").unwrap();

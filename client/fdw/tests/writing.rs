@@ -197,7 +197,7 @@ fn a_large_copy_and_its_scan_need_less_memory_than_their_rows() {
     let totals = twin.text("SELECT sum(n + 0) || ' ' || sum(octet_length(note)) FROM t");
     assert_eq!(totals, format!("{} {}", ROWS * (ROWS - 1) / 2, ROWS * 1000));
 
-    let Some(peak) = twin.peak_kilobytes() else { return };
+    let peak = twin.peak_kilobytes();
     assert!(peak < ROWS / 2, "{peak} kB");
 }
 

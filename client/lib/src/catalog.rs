@@ -4,54 +4,20 @@
 //! *tombstone*. A home keeps the tombstones that it has seen, whichever store showed them, and a
 //! table names those of its predecessors. So a dropped table cannot come back in a later one's place.
 
-use crate::client::Client;
-use crate::crypto::identity::PublicKey;
-use crate::crypto::prf::{Label, hash};
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::session::Session;
-use crate::store::connection::Statement;
-use crate::table::amendment::Amendment;
-use crate::table::definition::{Column, Definition, TableSpec, check_name};
-use crate::table::{Table, bind_columns};
-use timecrypt_core::codec::{self, Reader};
+use crate::handle::Table;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use crate::store::{Access, TableRow};
 use timecrypt_core::fact::Fact;
-use timecrypt_core::ids::Hash;
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::listing::{Listing, table_id};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::schema::{Column, Definition, TableSpec, check_name};
 
 const MAX_LISTED: usize = 100_000;
-
-/// A table that the store says it has. Its id proves its name and its owner.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Listing {
-    /// Its name.
-    pub name: String,
-    /// Its owner.
-    pub owner: PublicKey,
-    /// Its id.
-    pub id: [u8; 32],
-    pub(crate) salt: Vec<u8>,
-}
-
-pub(crate) fn table_id(owner: PublicKey, name: &str, salt: &[u8]) -> Hash {
-    hash(Label::TABLE_ID, &[&owner.0, name.as_bytes(), salt])
-}
-
-impl Listing {
-    pub(crate) fn new(owner: PublicKey, name: &str, salt: &[u8]) -> Self {
-        Self { name: name.to_owned(), owner, id: table_id(owner, name, salt), salt: salt.to_vec() }
-    }
-
-    /// What its tombstone's signature covers.
-    fn epitaph(&self) -> Vec<u8> {
-        [&codec::versioned()[..], &self.id].concat()
-    }
-
-    fn is_ended_by(&self, tombstone: &[u8]) -> bool {
-        Reader::versioned(tombstone)
-            .is_ok_and(|reader| self.owner.verifies(Label::TOMBSTONE, &self.epitaph(), reader.rest()))
-    }
-}
 
 pub(crate) fn vanished(name: &str) -> Error {
     Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
@@ -72,15 +38,10 @@ impl Client {
 
     /// What the store lists, dropped or not. The home notes the tombstones of owners that it trusts.
     fn list(&self, session: &mut Session, name: Option<&str>) -> Result<Vec<Listing>> {
-        let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, ''::bytea FROM timecrypt.catalog \
-                   UNION ALL SELECT id, name, owner_key, salt, tombstone FROM timecrypt.tombstones) AS listed \
-                   WHERE name = coalesce($1, name) AND timecrypt._is_ready() ORDER BY name, id";
         let (home, mut listings, mut dropped, mut rows) = (self.home(), Vec::new(), Vec::new(), 0);
-        session.query(Statement::new(sql).bind(Type::TEXT, name.map(str::to_owned)), |row| {
+        session.store.tables(name, &mut |TableRow { id, name: listed, owner, salt, tombstone }| {
             rows += 1;
             verify(rows <= MAX_LISTED, "The list of tables does not end.")?;
-            let (id, listed, owner, salt): (&[u8], &str, &[u8], &[u8]) =
-                (row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?);
             // Any role of the store can list anything, so what does not add up is passed over.
             if let Ok(listing) = owner.try_into().map(|owner| Listing::new(PublicKey(owner), listed, salt))
                 && listing.id == id
@@ -88,10 +49,10 @@ impl Client {
                 && name.is_none_or(|name| name == listed)
                 && (listing.owner != home.public_key() || self.is_own_salt(listed, salt)?)
             {
-                match row.get::<&[u8]>(4)? {
-                    [] => listings.push(listing),
+                match tombstone {
+                    None => listings.push(listing),
                     _ if home.dropped(&listing.id)?.is_some() || !home.trusts(listing.owner)? => {}
-                    tombstone => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
+                    Some(tombstone) => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
                 }
             }
             Ok(())
@@ -231,18 +192,16 @@ impl Client {
         if self.find(&mut Session::new(self), &spec.name)?.is_some() {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a table {:?} already", spec.name)));
         }
-        let (owner, salt) = (self.home().public_key(), self.salt(&spec.name, &crate::crypto::random()?)?);
+        let (owner, salt) = (self.home().public_key(), self.salt(&spec.name, &timecrypt_seal::crypto::random()?)?);
         let table =
             Table::new(self.clone(), &spec.name, Some(table_id(owner, &spec.name, &salt)), owner, definition.clone())?;
-        let mut amendment = Amendment::new(table.state().directory)?;
+        let mut amendment = Amendment::new(table.state().directory, Timestamp::now())?;
         amendment.define(&definition)?;
         for predecessor in self.home().dropped_as(&spec.name)?.into_iter().filter(|listing| listing.owner == owner) {
             amendment.add(Fact::Succeeds { salt: predecessor.salt })?;
         }
-        let create = table.call("create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, spec.name.clone());
-        let create = create.bytes(owner.0).bytes(salt).bind(Type::INT4, definition.window.seconds() as i32);
         let mut session = Session::writing(self);
-        session.queue(bind_columns(create, &definition, 1))?;
+        session.store.queue_table(&Listing::new(owner, &spec.name, &salt), &definition)?;
         table.commit_definition(session, amendment)?;
         self.pinned(table)
     }
@@ -263,15 +222,10 @@ impl Client {
             return Err(Error::new(ErrorKind::NotGranted, format!("only its owner can drop the table {name:?}")));
         }
         let mut session = Session::writing(self);
-        session.execute(Statement::new("SELECT timecrypt.drop_table($1)").bytes(listing.id))?;
+        session.store.drop_table(listing.id)?;
         // Once the tombstone has left, it counts, whatever the store says of it.
         self.home().note_dropped(std::slice::from_ref(&listing))?;
-        let tombstone =
-            [codec::versioned(), self.home().identity().sign(Label::TOMBSTONE, &listing.epitaph())?].concat();
-        let insert = "INSERT INTO timecrypt.tombstones (id, name, owner_key, salt, tombstone) \
-                      VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
-        let insert = Statement::new(insert).bytes(listing.id).bind(Type::TEXT, listing.name);
-        session.queue(insert.bytes(listing.owner.0).bytes(listing.salt).bytes(tombstone))?;
+        session.store.queue_tombstone(&listing, listing.tombstone(self.home().identity())?)?;
         session.commit()?;
         self.unpin(name).map(drop)
     }
@@ -287,5 +241,26 @@ impl Client {
     /// After a restore from a backup, [`Self::reset_table`] does that for all clients of a table that lives.
     pub fn forget_table(&self, name: &str) -> Result<bool> {
         Ok(self.unpin(name)? | self.home().forget_dropped(name)?)
+    }
+}
+
+impl Table {
+    /// Issues the store's ordinary GRANTs that give `role` this access, and no more.
+    pub fn set_access(&self, role: &str, access: Access) -> Result<()> {
+        Session::new(self.client()).store.set_access(self.id(), role, access, true)
+    }
+
+    /// Like [`Self::set_access`], but takes nothing away: a role that appends goes on doing so.
+    pub fn add_access(&self, role: &str, access: Access) -> Result<()> {
+        Session::new(self.client()).store.set_access(self.id(), role, access, false)
+    }
+}
+
+#[cfg(feature = "internals")]
+impl crate::handle::session::Snapshot {
+    /// Like [`Client::table_if_exists`], on this snapshot's connection.
+    pub fn table(&self, name: &str) -> Result<Option<Table>> {
+        let mut session = self.session();
+        session.client.clone().table_in(&mut session, name)
     }
 }

@@ -56,87 +56,107 @@
 #![forbid(unsafe_code)]
 #![deny(missing_docs, unnameable_types)]
 
-pub mod admin;
-pub mod audit;
-mod catalog;
-mod client;
-mod cohort;
-mod crypto;
-mod data;
-mod derived;
-mod error;
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod fuzzing;
+// From the bottom up: each module uses only those before it.
+
+mod spool;
+
 mod home;
-mod json;
-mod life;
-pub mod limits;
+
+mod store;
+
+mod handle;
+
+mod read;
+
+mod write;
+
+mod catalog;
+
+mod inspect;
+
+mod groups;
+
+#[cfg(feature = "public-key")]
+pub mod public_key;
+
+mod share;
+
+mod cohort;
+
+mod retention;
+
+pub mod audit;
+
+#[cfg(feature = "oblivious")]
+mod oblivious;
+
 mod maintain;
+
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod measuring;
-mod oblivious;
-pub mod public_key;
-mod read;
-mod seal;
-mod session;
-mod share;
-mod store;
-mod sync;
-mod table;
-mod write;
 
-pub use catalog::Listing;
-pub use client::Client;
+#[cfg(all(feature = "internals", feature = "oblivious", feature = "public-key"))]
+#[doc(hidden)]
+pub mod fuzzing;
+
+pub use store::admin;
+pub use timecrypt_seal::limits;
+
+pub use cohort::Cohort;
+pub use cohort::analyst::CohortQuery;
 pub use cohort::member::Membership;
-pub use cohort::{Cohort, CohortQuery};
-pub use crypto::identity::PublicKey;
-pub use data::buckets::{Buckets, parse_duration};
-pub use data::tally::Statistic;
-pub use data::time::Timestamp;
-pub use data::value::{Kind, Value};
-pub use derived::Declaration;
-pub use derived::condition::Condition;
-pub use derived::histogram::{Bin, Bins, Histogram, Quantile};
-pub use error::{Error, ErrorKind, Result};
+pub use groups::{Grantee, Group};
+pub use handle::Table;
+pub use handle::client::Client;
+pub use handle::session::Snapshot;
 pub use home::{Home, read_passphrase};
+pub use inspect::{DigestOpener, OpenedDigest};
 pub use jiff;
-pub use life::retention::Retention;
-pub use life::tiers::Decayed;
 pub use maintain::{MaintainOptions, Maintained, Published};
+#[cfg(feature = "oblivious")]
 pub use oblivious::mirror::{MirrorOptions, Mirrored};
-pub use read::inspect::{DigestOpener, OpenedDigest};
 pub use read::note::Note;
 pub use read::query::{Answer, AnswerRow, Query};
 pub use read::scan::{Order, Scan, ScanRow};
 pub use read::selection::Selection;
-pub use read::verify::ReadCounts;
-pub use session::Snapshot;
-pub use share::Leaks;
-pub use share::groups::Group;
 pub use share::policy::Policy;
-pub use share::views::{Grant, Grantee, View};
+pub use share::reset::Restored;
+pub use share::views::{Grant, View};
 pub use share::writers::Writer;
+pub use spool::{Mark, Spool, SpoolStream, Written};
+pub use store::Access;
 pub use store::conninfo::StoreAddress;
-pub use table::definition::{Column, Role, TableSpec};
-pub use table::filter::Filter;
-pub use table::reset::Restored;
-pub use table::stream::Stream;
-pub use table::{Access, Table};
 pub use timecrypt_core::ids::StreamId;
+pub use timecrypt_seal::crypto::identity::PublicKey;
+pub use timecrypt_seal::data::buckets::{Buckets, parse_duration};
+pub use timecrypt_seal::data::tally::Statistic;
+pub use timecrypt_seal::data::time::Timestamp;
+pub use timecrypt_seal::data::value::{Kind, Value};
+pub use timecrypt_seal::directory::leaks::Leaks;
+pub use timecrypt_seal::directory::listing::Listing;
+pub use timecrypt_seal::directory::terms::Filter;
+pub use timecrypt_seal::error::{Error, ErrorKind, Result};
+pub use timecrypt_seal::schema::condition::Condition;
+pub use timecrypt_seal::schema::downsampling::{Decayed, Retention};
+pub use timecrypt_seal::schema::histogram::{Bin, Bins, Histogram, Quantile};
+pub use timecrypt_seal::schema::statistics::Declaration;
+pub use timecrypt_seal::schema::stream::Stream;
+pub use timecrypt_seal::schema::{Column, Role, TableSpec};
+pub use timecrypt_seal::verify::ReadCounts;
 pub use write::envelopes::Closing;
 pub use write::existing::Existing;
 pub use write::live::{LiveOptions, LiveWriter};
 pub use write::removal::{Deletion, Edit};
-pub use write::spool::{Mark, Spool, SpoolStream};
 pub use write::upkeep::{Compacted, Due};
-pub use write::writer::{WriteOptions, Written};
+pub use write::writer::WriteOptions;
 pub use zeroize::Zeroizing;
 
 // The types that a change could tie to one thread.
 const _: fn() = || {
     fn is_shared<T: Send + Sync>() {}
     is_shared::<(Client, Table, Snapshot, Scan, ScanRow<'_>, Query<'_>, Answer, Error, DigestOpener)>();
-    is_shared::<(Spool, Edit, Deletion, WriteOptions<'_>, LiveWriter, Membership, public_key::Decryptor)>();
+    is_shared::<(Spool, Edit, Deletion, WriteOptions<'_>, LiveWriter, Membership)>();
+    #[cfg(feature = "public-key")]
+    is_shared::<public_key::Decryptor>();
 };

@@ -1,14 +1,13 @@
 //! A round of maintenance: all that an owner, a writer or a member of cohorts does now and then.
 
-use crate::data::time::Timestamp;
-use crate::error::{ErrorKind, Result, verify};
-use crate::session::Session;
-use crate::store::connection::Statement;
-use crate::table::Table;
-use crate::table::filter::Filter;
+use crate::handle::Table;
+use crate::handle::session::Session;
 use crate::write::envelopes::Closing;
 use crate::write::upkeep::{Compacted, Due};
 use std::ops::Range;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::terms::Filter;
+use timecrypt_seal::error::{ErrorKind, Result};
 
 /// How to maintain a table.
 #[derive(Debug, Clone, Default)]
@@ -56,7 +55,7 @@ impl Table {
     /// applies the retention policy, refreshes the rollups and publishes to the cohorts that the table
     /// was put into from this home. Run it every few minutes.
     ///
-    /// In a home that was copied or restored, a cohort fails until [`Client::publish`](crate::Client::publish)
+    /// In a home that was copied or restored, a cohort fails until [`Client::publish`](crate::handle::client::Client::publish)
     /// has been called there, or the cohort has been left.
     pub fn maintain(&self) -> Result<Maintained> {
         self.maintain_with(&MaintainOptions::new())
@@ -72,6 +71,14 @@ impl Table {
             (_, Err(error)) if error.kind() == ErrorKind::Unverified => Err(error),
             (compacted, published) => Ok(Maintained { compacted: compacted?, published: published? }),
         }
+    }
+
+    /// Writes everything of an earlier generation again in the present one. The store can keep
+    /// what this replaces, and a revoked reader what it has fetched.
+    pub fn rekey(&self) -> Result<Compacted> {
+        let rekeyed =
+            self.rewrite(|state, id, span| span.scheme.generation < state.directory.ledger.generation_of(id))?;
+        self.downsample(true).map(|()| rekeyed)
     }
 
     fn keep_up(&self, due: Due) -> Result<Compacted> {
@@ -104,13 +111,7 @@ impl Table {
     /// The earlier of this machine's time and the store's, so that one clock that jumps ahead expires
     /// nothing. A store that lies can only keep data longer, which it can anyway.
     fn agreed_time(&self) -> Result<Timestamp> {
-        let mut stores = None;
-        if self.retention().is_some() {
-            let sql = "SELECT (extract(epoch FROM pg_catalog.clock_timestamp()) * 1000000)::bigint";
-            Session::new(self.client()).query(Statement::new(sql), |row| {
-                verify(stores.replace(Timestamp(row.get(0)?)).is_none(), "A call has more than one result.")
-            })?;
-        }
+        let stores = self.retention().map(|_| Session::new(self.client()).store.now()).transpose()?;
         Ok(stores.into_iter().fold(Timestamp::now(), Timestamp::min).max(Timestamp::STORABLE.start))
     }
 }

@@ -10,7 +10,7 @@
 
 use super::dpf::{self, Key};
 use super::image::{MAX_PAGES, PAGE_BYTES};
-use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Result, Writer, require};
 use aes::Aes128Enc;
 use aes::cipher::{Array, BlockCipherEncrypt, KeyInit};
 use smallvec::SmallVec;
@@ -132,7 +132,7 @@ impl Batch {
                 break (layout, buckets);
             }
         };
-        let mut start = codec::versioned();
+        let mut start = Format::PAGE_REQUEST.begin();
         start.put_unsigned(class.pages() as u64);
         start.extend(seed);
         let (mut requests, mut roots) = ([start.clone(), start], vec![[[0; 16]; 2]; buckets.len()]);
@@ -164,7 +164,7 @@ impl Shares {
     /// Expands a request for an image of `pages`.
     pub fn new(request: &[u8], pages: usize) -> Result<Self> {
         require(pages <= MAX_PAGES, "number of pages")?;
-        Reader::whole(request, |reader| {
+        Format::PAGE_REQUEST.whole(request, |reader| {
             let class = Class::of(reader.number()?).ok_or(FormatError::Invalid("size class"))?;
             let Layout { seats, sizes, domain } = Layout::new(&reader.array()?, class, pages);
             let selected = sizes.iter().map(|_| Ok(Key::read(reader, domain)?.expand())).collect::<Result<_>>()?;

@@ -5,7 +5,7 @@
 //! of the next record. So a range of any length takes two look-ups. The shelf of points has an
 //! entry for each record's chunks.
 
-use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::digest::{self, GroupKey, MAX_PARTS, Wrap};
 use crate::field::Element;
 use crate::head::{Head, SignedHead, Span};
@@ -49,7 +49,7 @@ impl Scope {
 
 /// Whether the records of `span` are buckets already. They have no chunks, and each has an entry.
 pub fn is_coarse(head: &Head, span: &Span) -> bool {
-    span.fold > 0 || head.sealed.is_some()
+    span.downsampled_width > 0 || head.sealed.is_some()
 }
 
 /// The start of a manifest. All the rest follows from it, and from the records that its heads name.
@@ -66,7 +66,7 @@ pub struct State {
 impl State {
     /// The first bytes of the manifest.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::MANIFEST.begin();
         out.put_unsigned(self.entries);
         out.put_signed(self.scope.width);
         out.put_signed(self.scope.origin.0);
@@ -173,7 +173,7 @@ pub struct Manifest {
 impl Manifest {
     /// Reads what [`Packer::finish`](super::pack::Packer::finish) gives.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        Reader::whole(bytes, |reader| {
+        Format::MANIFEST.whole(bytes, |reader| {
             let (state, pages, mut shelves) = (State::read(reader)?, reader.count()?, BTreeMap::<_, Vec<Fence>>::new());
             require(pages <= MAX_PAGES, "number of pages")?;
             for number in 0..pages as u32 {

@@ -1,7 +1,7 @@
 //! Packs a table's records into an image. Equal states give equal bytes, in any store.
 
 use super::image::{Border, Fence, MAX_PAGES, PAGE_BYTES, Place, Scope, Shelf, State, is_coarse, page_hash};
-use crate::codec::{FormatError, VERSION, Writer};
+use crate::codec::{Format, FormatError, Writer};
 use crate::digest::{self, Group};
 use crate::field::Element;
 use crate::head::{Head, Span};
@@ -71,7 +71,7 @@ impl Filling {
         for payload in self.entries[..length].chunks(PAYLOAD) {
             (pages.count < MAX_PAGES).then_some(()).ok_or(PackError::TooLarge)?;
             let mut page = vec![0; PAGE_BYTES];
-            page[0] = VERSION;
+            page[0] = Format::PAGE.version();
             page[1..][..payload.len()].copy_from_slice(payload);
             Fence { number: pages.count as u32, last, hash: page_hash(&page) }.write(self.shelf, &mut pages.fences);
             pages.count += 1;

@@ -4,7 +4,7 @@ use super::groups::{G1, Group, Secp, Target};
 use super::number::{LIMB_BOUND, MAX_PLACES, split};
 use super::pairs::{self, Pair, Pairs};
 use super::{Check, Constant, Key, Outcome, Random, Refusal, Scheme, Width};
-use crate::codec::{self, FormatError, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use smallvec::smallvec;
 
 /// The SQL type of a ciphertext.
@@ -111,7 +111,7 @@ impl Ciphertext {
 
     /// Reads a value of any kind.
     pub fn decode(bytes: &[u8], check: Check) -> Result<Self> {
-        Reader::whole(bytes, |reader| {
+        Format::CIPHERTEXT.whole(bytes, |reader| {
             let (key, count) = (Key::read(reader, check)?, reader.byte()?);
             let form = match count {
                 1 => Form::Verdict,
@@ -145,12 +145,12 @@ impl Ciphertext {
 
     /// The key of an encoded value, without the cost of its limbs.
     pub fn key_of(bytes: &[u8]) -> Result<Key> {
-        Key::read(&mut Reader::versioned(bytes)?, Check::Stored)
+        Key::read(&mut Format::CIPHERTEXT.reader(bytes)?, Check::Stored)
     }
 
     /// Its encoding.
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::CIPHERTEXT.begin();
         out.extend(self.key.as_bytes());
         out.push(self.count() as u8);
         if let Form::Number { places, weight } = self.form {

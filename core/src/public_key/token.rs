@@ -3,11 +3,11 @@
 use super::groups::{G1, Group, Scalar, Secp, Target};
 use super::pairs::{Pair, Pairs};
 use super::{Check, Ciphertext, Key, Limbs, Outcome, Random, Refusal, Scheme};
-use crate::codec::{self, FormatError, Reader, Result, require};
+use crate::codec::{Format, FormatError, Result, require};
 use blstrs::{G2Affine, G2Prepared};
 
-fn encode(from: &Key, to: &Key, factor: &[u8]) -> Vec<u8> {
-    [&codec::versioned(), from.as_bytes(), to.as_bytes(), factor].concat()
+fn encode(format: Format, from: &Key, to: &Key, factor: &[u8]) -> Vec<u8> {
+    [&format.begin(), from.as_bytes(), to.as_bytes(), factor].concat()
 }
 
 /// (b/a)·H, which turns shareable values under the key a into shared ones under b. No pairing takes
@@ -21,12 +21,12 @@ pub struct ShareToken {
 impl ShareToken {
     /// The bytes of a token.
     pub fn encode(from: &Key, to: &Key, point: &G2Affine) -> Vec<u8> {
-        encode(from, to, &point.to_compressed())
+        encode(Format::SHARE_TOKEN, from, to, &point.to_compressed())
     }
 
     /// Reads and checks a token.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        Reader::whole(bytes, |reader| {
+        Format::SHARE_TOKEN.whole(bytes, |reader| {
             let (from, to) = (Key::read(reader, Check::All)?, Key::read(reader, Check::All)?);
             require((from.scheme(), to.scheme()) == (Scheme::Shareable, Scheme::Shared), "scheme")?;
             let point = G2Affine::from_compressed(&reader.array()?).into_option().map(G2Prepared::from);
@@ -61,12 +61,12 @@ pub struct UpdateToken {
 impl UpdateToken {
     /// The bytes of a token.
     pub fn encode(from: &Key, to: &Key, factor: &impl Scalar) -> Vec<u8> {
-        encode(from, to, &factor.to_bytes())
+        encode(Format::UPDATE_TOKEN, from, to, &factor.to_bytes())
     }
 
     /// Reads a token, and checks that it leads from its one key to its other: a wrong one would ruin a column.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let token = Reader::whole(bytes, |reader| {
+        let token = Format::UPDATE_TOKEN.whole(bytes, |reader| {
             let (from, to) = (Key::read(reader, Check::All)?, Key::read(reader, Check::All)?);
             Ok(Self { from, to, factor: reader.array()? })
         })?;

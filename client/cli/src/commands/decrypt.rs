@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 
+#[cfg(feature = "public-key")]
 use timecrypt::public_key::{Ciphertext, Decryptor, Unverified};
 use timecrypt::{DigestOpener, Kind, OpenedDigest, Statistic, Value};
 
@@ -32,6 +33,7 @@ impl Content {
     fn of(text: &str) -> Self {
         match text {
             _ if DigestOpener::recognises(text) => Self::Digests,
+            #[cfg(feature = "public-key")]
             _ if Ciphertext::recognises(text) => Self::PublicKey,
             _ => Self::Plain,
         }
@@ -56,6 +58,9 @@ pub struct Decrypt {
 
 impl Decrypt {
     pub fn run(self, context: &Context) -> Result<()> {
+        if self.unverified && !cfg!(feature = "public-key") {
+            return Err(Error::usage("this timecrypt was built without the feature \"public-key\""));
+        }
         let mut statistics: Vec<_> =
             self.statistics.iter().map(|name| summed_statistic(name)).collect::<Result<_>>()?;
         if statistics.is_empty() {
@@ -64,7 +69,9 @@ impl Decrypt {
         let client = context.client()?;
         let (mut opener, mut allowances) = (DigestOpener::new(&client), HashMap::new());
         let source = Source::new(source::open(&self.file)?)?;
-        let (columns, mut decryptor) = (survey(&source)?, Decryptor::new(&client));
+        let columns = survey(&source)?;
+        #[cfg(feature = "public-key")]
+        let mut decryptor = Decryptor::new(&client);
         self.check_kinds(&columns)?;
 
         let suffixes = || statistics.iter().map(|statistic| statistic.name()).chain(COVERAGE);
@@ -81,6 +88,7 @@ impl Decrypt {
                 if *content == Content::Plain {
                     line.push(sort_of(cell.text, cell.form), cell.text);
                 } else if *content == Content::PublicKey {
+                    #[cfg(feature = "public-key")]
                     push_unverified(&mut decryptor, cell.text, &mut line).map_err(|error| error.at(place))?;
                 } else if cell.text.is_empty() {
                     suffixes().for_each(|_| line.push(Sort::Null, ""));
@@ -162,6 +170,7 @@ impl Decrypt {
     }
 }
 
+#[cfg(feature = "public-key")]
 fn push_unverified(decryptor: &mut Decryptor, text: &str, line: &mut Line) -> Result<()> {
     match (!text.is_empty()).then(|| decryptor.decrypt(&text.parse()?)).transpose()? {
         None => line.push(Sort::Null, ""),

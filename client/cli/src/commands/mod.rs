@@ -2,6 +2,7 @@
 
 mod audit;
 mod checkpoint;
+#[cfg(feature = "public-key")]
 mod column;
 mod decrypt;
 mod delete;
@@ -11,6 +12,7 @@ mod help_files;
 mod import;
 mod keygen;
 mod maintain;
+#[cfg(feature = "oblivious")]
 mod oblivious;
 mod passphrase;
 mod promise;
@@ -66,6 +68,7 @@ pub enum Command {
     Decrypt(decrypt::Decrypt),
     /// Encrypt numbers of ordinary tables with a public key; these cannot be verified
     #[command(subcommand)]
+    #[cfg(feature = "public-key")]
     Column(column::Column),
     /// Check everything that the store keeps of a table against its signed history
     Audit(audit::Audit),
@@ -94,8 +97,10 @@ pub enum Command {
     /// Rewrite the rows that revoked keys still open
     Rekey(share::rewrite::Rekey),
     /// Pack a table's present state into an image, from which oblivious queries are answered
+    #[cfg(feature = "oblivious")]
     Image(oblivious::Image),
     /// Copy the state of each table's newest image to the second store
+    #[cfg(feature = "oblivious")]
     Mirror(oblivious::Mirror),
     /// Do the periodic work of an owner or a writer
     ///
@@ -129,6 +134,7 @@ impl Command {
             Self::Retention(command) => command.run(context),
             Self::RollUp(command) => command.run(context),
             Self::Decrypt(command) => command.run(context),
+            #[cfg(feature = "public-key")]
             Self::Column(command) => command.run(context),
             Self::Audit(command) => command.run(context),
             Self::Checkpoint(command) => command.run(context),
@@ -141,7 +147,9 @@ impl Command {
             Self::Seal(command) => command.run(context),
             Self::Reseal(command) => command.run(context),
             Self::Rekey(command) => command.run(context),
+            #[cfg(feature = "oblivious")]
             Self::Image(command) => command.run(context),
+            #[cfg(feature = "oblivious")]
             Self::Mirror(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
             Self::Reset(command) => command.run(context),

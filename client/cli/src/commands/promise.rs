@@ -37,7 +37,7 @@ impl AppendOnly {
         let age = text::length(grace.as_secs());
         if !self.confirm {
             return Err(Error::failed(format!("making {} append-only cannot be undone", quoted(&self.table)))
-                .detail(format!("Rows older than {age} can then never be updated, deleted, rolled up or re-keyed."))
+                .detail(format!("Rows older than {age} can then never be updated, deleted, downsampled or re-keyed."))
                 .hint("To accept that, add --confirm."));
         }
         table.make_append_only(grace)?;

@@ -26,7 +26,7 @@ impl RollUp {
         };
         let table = context.client()?.table(&self.table)?;
         let times = table.roll_up(from..to, self.every)?;
-        say(format_args!("rolled up {} from {} to {}", printable(&self.table), times.start, times.end));
+        say(format_args!("downsampled {} from {} to {}", printable(&self.table), times.start, times.end));
         if times != (from..to) {
             note("the range was narrowed to whole buckets of the past");
         }

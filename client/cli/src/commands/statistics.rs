@@ -40,7 +40,7 @@ impl Statistics {
                 let added = table.statistics().len() - before;
                 say(format_args!("added {} to {}", counted(added as u64, "statistic"), printable(&name)));
                 if added > 0 && !table.decayed().is_empty() {
-                    note("ranges that are rolled up have no points, and so lack what was added");
+                    note("ranges that are downsampled have no points, and so lack what was added");
                 }
                 super::refresh_rollups(&table);
                 Ok(())

@@ -25,7 +25,7 @@ enum Action {
         #[arg(long, default_value = "table")]
         format: Format,
     },
-    /// List the columns of a table that this identity can read, its statistics, retention and rolled-up ranges
+    /// List the columns of a table that this identity can read, its statistics, retention and downsampled ranges
     Show {
         /// The table
         table: String,

@@ -4,7 +4,6 @@ use foldhash::HashSet;
 use indicatif::ProgressBar;
 use timecrypt::limits;
 
-use super::format::encoding;
 use super::format::layout::{Layout, SAMPLE_ROWS};
 use super::format::rows::{Form, Row, Step, Syntax};
 use super::format::source::Source;
@@ -39,24 +38,10 @@ impl Survey {
         stored: &Stored,
         progress: &ProgressBar,
     ) -> Result<Option<Self>> {
-        let head = source.head(1 << 16)?;
-        let encoding = encoding::choose(&head, options.encoding)?;
-        let legacy = || encoding::legacy(source.read(&ProgressBar::hidden())?).map(Some);
-        // An error with no length is a character that the head cuts in two.
-        let encoding = match str::from_utf8(&head) {
-            Err(error) if encoding.is_none() && error.error_len().is_some() => legacy()?,
-            _ => encoding,
+        let Some(mut survey) = Self::start(source, Layout::detect(source, options)?, options, stored)? else {
+            return Ok(None);
         };
-        let layout = Layout::detect(source, encoding, options)?;
-        let Some(mut survey) = Self::start(source, layout, options, stored)? else { return Ok(None) };
-        if !survey.read(source, options, progress)? {
-            progress.reset();
-            let layout = Layout::detect(source, legacy()?, options)?;
-            let Some(again) = Self::start(source, layout, options, stored)? else { return Ok(None) };
-            survey = again;
-            survey.read(source, options, progress)?;
-        }
-        Ok(Some(survey))
+        survey.read(source, options, progress).map(|()| Some(survey))
     }
 
     /// Finds the time in the first rows.
@@ -106,15 +91,12 @@ impl Survey {
         Ok(Some(Self { layout, names, time, times, columns: Vec::new(), tags, all_quoted: true, notes }))
     }
 
-    /// Surveys every row. Returns false if the file was taken for UTF-8 and proves not to be.
-    fn read(&mut self, source: &Source, options: &ReadOptions, progress: &ProgressBar) -> Result<bool> {
+    /// Surveys every row.
+    fn read(&mut self, source: &Source, options: &ReadOptions, progress: &ProgressBar) -> Result<()> {
         let mut data = self.layout.read(source.read(progress)?);
         let (mut joined, told) = (String::new(), options.time_format.is_some());
         let mut streams = HashSet::default();
         while data.advance()? == Step::Row {
-            if data.damaged() && self.layout.encoding.is_none() {
-                return Ok(false);
-            }
             // A row without a time, such as one of units or totals, says nothing about the others.
             let row = data.row();
             if row.fault().is_none() && (told || self.times.add(row.line, self.time.text(&row, &mut joined))) {
@@ -129,7 +111,7 @@ impl Survey {
         if data.repeated_headers > 0 {
             self.notes.push(format!("left out {} of the header", counted(data.repeated_headers, "repetition")));
         }
-        Ok(true)
+        Ok(())
     }
 
     fn too_many_streams(&self) -> Error {

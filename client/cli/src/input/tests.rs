@@ -103,11 +103,15 @@ fn encodings_and_gzip() {
         format!("\u{feff}{CLEAN}").into_bytes(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
-        encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
         gzip,
     ] {
         gives(file, "", &ROWS);
+    }
+    for (file, name) in
+        [(utf16("", u16::to_le_bytes), "utf-16le"), (encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(), "windows-1252")]
+    {
+        stops(&file, "", &["--encoding", name]);
+        gives(&file, &format!("--encoding {name}"), &ROWS);
     }
     let russian = encoding_rs::WINDOWS_1251.encode("time,v\n2024-01-01,Москва\n").0;
     stops(&russian, "", &["--encoding"]);
@@ -117,9 +121,10 @@ fn encodings_and_gzip() {
 }
 
 #[test]
-fn one_late_byte_settles_the_encoding() {
+fn one_late_byte_of_another_encoding_is_found() {
     let file = [column(',', &["plain"; 30_000]).as_bytes(), b"2024-01-02,25 \xb0C\n"].concat();
-    assert_eq!(read(file, "").unwrap().0.last().unwrap(), "2024-01-02T00:00:00Z \"25 °C\"");
+    stops(&file, "", &["line 30002", "--encoding"]);
+    assert_eq!(read(file, "--encoding windows-1252").unwrap().0.last().unwrap(), "2024-01-02T00:00:00Z \"25 °C\"");
 }
 
 #[test]

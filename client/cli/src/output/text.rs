@@ -5,6 +5,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use timecrypt::{Kind, Role, Value};
 
 use super::{Line, Sort};
+use crate::calendar::{Calendar, MICROS_FROM_1970};
 
 impl Line {
     /// Adds a value with the fewest digits that give it back exactly.
@@ -27,6 +28,24 @@ impl Line {
             Value::Numeric(digits) => self.push(Sort::Number, digits),
             Value::Text(text) => self.push(if kind == Kind::Json { Sort::Json } else { Sort::Text }, text),
             other => self.push(Sort::Text, &other.to_string()),
+        }
+    }
+
+    /// Adds a value of `column`. A `timestamptz` is shown in `zone`.
+    pub fn push_cell(&mut self, value: &Value, column: &timecrypt::Column, zone: Option<&TimeZone>) {
+        match (value, Calendar::of(column)) {
+            (&Value::Int(count), Some(calendar)) => {
+                let micros = count.saturating_add(MICROS_FROM_1970);
+                if calendar == Calendar::TimestampTz
+                    && timecrypt::Timestamp::STORABLE.contains(&timecrypt::Timestamp::from_micros(micros))
+                {
+                    self.push_time(micros, zone, Some(6));
+                } else {
+                    self.push(Sort::Time, &calendar.text(count));
+                }
+            }
+            (Value::Text(text), _) if column.role == timecrypt::Role::Tag => self.push(Sort::Name, text),
+            _ => self.push_value(value, column.kind),
         }
     }
 

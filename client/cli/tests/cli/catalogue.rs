@@ -46,7 +46,7 @@ fn quoted(cell: &str) -> impl Iterator<Item = &str> {
 
 #[test]
 fn every_quoted_message_is_in_the_source() {
-    let source = as_quoted(&source(&["src", "client/lib/src", "client/cli/src", "client/fdw/src"]));
+    let source = as_quoted(&source(&["src", "seal/src", "client/lib/src", "client/cli/src", "client/fdw/src"]));
     let is_literal = |message: &str| ['"', '\''].iter().any(|mark| source.contains(&format!("{mark}{message}{mark}")));
     let rows = rows("Messages");
     let gone: Vec<_> = rows.iter().flat_map(|row| quoted(row[0])).filter(|message| !is_literal(message)).collect();
@@ -55,7 +55,7 @@ fn every_quoted_message_is_in_the_source() {
 
 #[test]
 fn the_kinds_are_those_of_the_library() {
-    let source = source(&["client/lib/src/error.rs"]);
+    let source = source(&["seal/src/error.rs"]);
     let body = source.split_once("pub enum ErrorKind {").unwrap().1.split_once("\n}").unwrap().0;
     let lines = body.lines().map(str::trim).filter(|line| !line.starts_with("//"));
     let kinds: BTreeSet<_> = lines.filter_map(|line| line.strip_suffix(',')).collect();

@@ -1,6 +1,6 @@
 //! `timecrypt gateway`, run from the private PostgreSQL's folder as the user that may run servers.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -175,11 +175,9 @@ fn its_worker_publishes_to_cohorts() {
 }
 
 #[test]
-fn it_refuses_root() {
+#[ignore = "needs root"]
+fn it_refuses_root_needs_root() {
     let user = User::new();
-    if user.path("").metadata().unwrap().uid() != 0 {
-        return std::io::stderr().write_all(b"SKIPPED: the gateway's refusal of root, which needs root\n").unwrap();
-    }
     user.run("gateway --detach").says(1, &["cannot run as root", "ordinary user"]);
     assert!(!user.store.owner.home().join("gateway").exists());
 }

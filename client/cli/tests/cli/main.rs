@@ -9,6 +9,7 @@ mod follow;
 mod gateway;
 mod help_files;
 mod import;
+mod layers;
 mod oblivious;
 mod passphrase;
 mod public_key;

@@ -1,7 +1,6 @@
 //! Files published by others, in the folder that `TIMECRYPT_REAL_DATA` names. Its README has a table
 //! with each file's name, rows, one column, and that column's count, sum, minimum and maximum.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use crate::user::{Run, User, assert_close};
@@ -46,12 +45,9 @@ const FILES: [Reference; 6] = [
 ];
 
 #[test]
-fn real_files_give_their_known_statistics() {
-    let Some(folder) = std::env::var_os("TIMECRYPT_REAL_DATA").map(PathBuf::from) else {
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped the real files: TIMECRYPT_REAL_DATA is not set").unwrap();
-        return;
-    };
+#[ignore = "needs the published files in TIMECRYPT_REAL_DATA"]
+fn real_files_give_their_known_statistics_needs_data() {
+    let folder = PathBuf::from(timecrypt_testkit::variable("TIMECRYPT_REAL_DATA"));
     let (user, readme) = (User::new(), std::fs::read_to_string(folder.join("README.md")).unwrap());
     for (number, Reference { file, flags, separator, time, value }) in FILES.into_iter().enumerate() {
         let text = std::fs::read_to_string(folder.join(file)).unwrap();

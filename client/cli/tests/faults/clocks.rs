@@ -17,14 +17,11 @@ pub struct Clock {
 }
 
 impl Clock {
-    pub fn new() -> Option<Self> {
+    pub fn new() -> Self {
         let folders = std::fs::read_dir("/usr/lib").unwrap().flatten().map(|entry| entry.path());
         let folders = folders.chain(["/usr/lib", "/usr/lib64"].map(PathBuf::from));
         let library = folders.map(|folder| folder.join("faketime/libfaketimeMT.so.1")).find(|path| path.exists());
-        if library.is_none() {
-            timecrypt_testkit::skipped("a test of a clock that jumps, because libfaketime is not installed");
-        }
-        Some(Self { library: library?, offset: tempfile::NamedTempFile::new().unwrap() })
+        Self { library: library.expect("libfaketime is installed"), offset: tempfile::NamedTempFile::new().unwrap() }
     }
 
     pub fn set(&self, days_ahead: i64) {
@@ -40,8 +37,9 @@ impl Clock {
 }
 
 #[test]
-fn a_feed_goes_on_while_its_clock_jumps_both_ways() {
-    let Some(clock) = Clock::new() else { return };
+#[ignore = "needs libfaketime"]
+fn a_feed_goes_on_while_its_clock_jumps_both_ways_needs_faketime() {
+    let clock = Clock::new();
     let (store, mut truth) = (Store::new(), Truth::new());
     let table = create(&store.owner);
     clock.set(0);
@@ -65,8 +63,9 @@ fn a_feed_goes_on_while_its_clock_jumps_both_ways() {
 }
 
 #[test]
-fn a_wrong_clock_stops_a_writer_for_a_while_and_expires_no_row() {
-    let Some(clock) = Clock::new() else { return };
+#[ignore = "needs libfaketime"]
+fn a_wrong_clock_stops_a_writer_for_a_while_and_expires_no_row_needs_faketime() {
+    let clock = Clock::new();
     let (store, mut truth) = (Store::new(), Truth::new());
     let (table, device) = (create(&store.owner), store.add_user());
     table.add_writer(admit(&table, &device, Access::Append), &Filter::all(), Writer::LIFETIME).unwrap();

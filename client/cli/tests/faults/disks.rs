@@ -17,14 +17,11 @@ use crate::scene::*;
 struct Disk(TempDir);
 
 impl Disk {
-    fn new(size: &str) -> Option<Self> {
+    fn new(size: &str) -> Self {
         let (folder, mut mount) = (tempfile::tempdir_in("/tmp").unwrap(), Command::new("mount"));
         mount.args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"]).arg(folder.path());
-        let disk = mount.output().is_ok_and(|output| output.status.success()).then(|| Self(folder));
-        if disk.is_none() {
-            timecrypt_testkit::skipped("a test of a full disk, because this user cannot mount a tmpfs");
-        }
-        disk
+        cluster::run(&mut mount);
+        Self(folder)
     }
 
     fn path(&self) -> &Path {
@@ -47,8 +44,9 @@ impl Drop for Disk {
 }
 
 #[test]
-fn a_full_store_refuses_a_write_whole_and_takes_it_later() {
-    let Some(disk) = Disk::new("96m") else { return };
+#[ignore = "needs the right to mount a tmpfs"]
+fn a_full_store_refuses_a_write_whole_and_takes_it_later_needs_mounts() {
+    let disk = Disk::new("96m");
     let mut cluster = Cluster::new(disk.path(), "");
     let (store, mut truth) = (Store::within(cluster.database()), Truth::new());
     let table = create(&store.owner);
@@ -69,8 +67,9 @@ fn a_full_store_refuses_a_write_whole_and_takes_it_later() {
 }
 
 #[test]
-fn a_full_home_stops_what_it_cannot_remember_and_loses_nothing() {
-    let Some(disk) = Disk::new("256k") else { return };
+#[ignore = "needs the right to mount a tmpfs"]
+fn a_full_home_stops_what_it_cannot_remember_and_loses_nothing_needs_mounts() {
+    let disk = Disk::new("256k");
     let (store, mut truth) = (Store::new(), Truth::new());
     let table = create(&store.owner);
     cluster::run(Command::new("cp").arg("-p").arg(store.owner.home().join("identity")).arg(disk.path()));
@@ -93,8 +92,9 @@ fn a_full_home_stops_what_it_cannot_remember_and_loses_nothing() {
 }
 
 #[test]
-fn a_transaction_that_committed_is_not_reported_as_failed_by_a_gateway_with_a_full_home() {
-    let Some(disk) = Disk::new("256k") else { return };
+#[ignore = "needs the right to mount a tmpfs"]
+fn a_transaction_that_committed_is_not_reported_as_failed_by_a_gateway_with_a_full_home_needs_mounts() {
+    let disk = Disk::new("256k");
     let (gateway, mut truth) = (Gateway::new(), Truth::new());
     let home =
         "SELECT option_value FROM pg_user_mapping, pg_options_to_table(umoptions) WHERE option_name = 'identity'";
@@ -121,8 +121,9 @@ fn a_transaction_that_committed_is_not_reported_as_failed_by_a_gateway_with_a_fu
 }
 
 #[test]
-fn an_import_without_room_for_its_spool_stores_nothing() {
-    let Some(disk) = Disk::new("1m") else { return };
+#[ignore = "needs the right to mount a tmpfs"]
+fn an_import_without_room_for_its_spool_stores_nothing_needs_mounts() {
+    let disk = Disk::new("1m");
     let (store, mut truth) = (Store::new(), Truth::new());
     let table = create(&store.owner);
     truth.write(&table, &rows(START, &["a"], 10));

@@ -187,8 +187,9 @@ fn a_writer_adds_nothing_to_an_abandoned_directory_that_is_as_long_as_the_new_on
 }
 
 #[test]
-fn a_second_reset_to_one_backup_outranks_the_first_whatever_the_clock_says() {
-    let Some(clock) = Clock::new() else { return };
+#[ignore = "needs libfaketime"]
+fn a_second_reset_to_one_backup_outranks_the_first_whatever_the_clock_says_needs_faketime() {
+    let clock = Clock::new();
     let (store, mut truth) = (Store::new(), Truth::new());
     let table = create(&store.owner);
     truth.write(&table, &rows(START, &["a"], 30));

@@ -60,9 +60,31 @@ fn assert_none(faults: &[String]) {
     assert!(faults.is_empty(), "\n{}\n", faults.join("\n"));
 }
 
+fn differs_by_edition(page: &Page) -> bool {
+    page.blocks.iter().any(|block| block.needs_community)
+}
+
 #[test]
 fn examples_print_what_the_pages_show() {
-    let waiting = Mutex::new(pages());
+    run_examples(pages().into_iter().filter(|page| !differs_by_edition(page)).collect());
+}
+
+#[test]
+#[ignore = "needs TimescaleDB's Community edition"]
+fn pages_with_its_examples_run_whole_needs_community() {
+    run_examples(pages().into_iter().filter(differs_by_edition).collect());
+}
+
+#[test]
+#[ignore = "needs TimescaleDB's Apache edition"]
+fn pages_run_without_the_examples_of_the_other_edition_needs_apache() {
+    let mut pages: Vec<_> = pages().into_iter().filter(differs_by_edition).collect();
+    pages.iter_mut().for_each(|page| page.blocks.retain(|block| !block.needs_community));
+    run_examples(pages);
+}
+
+fn run_examples(pages: Vec<Page>) {
+    let waiting = Mutex::new(pages);
     let work = || std::iter::from_fn(|| waiting.lock().unwrap().pop()).flat_map(session::run).collect::<Vec<_>>();
     let faults = std::thread::scope(|scope| {
         let cores = std::thread::available_parallelism().unwrap().get();

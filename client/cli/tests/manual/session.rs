@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 use timecrypt::{StoreAddress, admin};
 use timecrypt_testkit::cluster::{self, Cluster};
-use timecrypt_testkit::{program, skipped, variable};
+use timecrypt_testkit::{program, variable};
 
 use crate::page::{Action, Block, Page};
 use crate::{root, shown};
@@ -30,7 +30,6 @@ unset -f gateway
 struct Store {
     url: String,
     admin_url: String,
-    is_community: bool,
     _cluster: Cluster,
 }
 
@@ -40,10 +39,10 @@ impl Store {
         timecrypt_testkit::connect(&cluster.url()).batch_execute("CREATE DATABASE timecrypt").unwrap();
         let admin_url = format!("{}/timecrypt", cluster.url().rsplit_once('/').unwrap().0);
         let (address, password) = (StoreAddress::parse(&admin_url).unwrap(), admin::random_password().unwrap());
-        let is_community = admin::init(&address).unwrap().community;
+        admin::init(&address).unwrap();
         admin::add_user(&address, "dev", &password).unwrap();
         let url = format!("postgresql://dev:{password}@127.0.0.1:{}/timecrypt", cluster.port());
-        Self { url, admin_url, is_community, _cluster: cluster }
+        Self { url, admin_url, _cluster: cluster }
     }
 }
 
@@ -128,9 +127,6 @@ pub fn run(page: Page) -> Vec<String> {
     script += if uses("GATEWAY") { UP_GATEWAY } else { "" };
     script += &format!("printf %s '{DONE}'\n");
 
-    for block in blocks.extract_if(.., |block| block.needs_community && !store.is_community) {
-        skipped(&format!("the example at {} needs TimescaleDB's Community edition", block.place));
-    }
     for (number, block) in blocks.iter().enumerate() {
         script += &format!("{}\nprintf %s '{DONE}'\n", machine.script(number, block));
     }

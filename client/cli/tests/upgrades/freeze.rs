@@ -101,7 +101,7 @@ fn sharing(scene: &Scene) {
     scene.add("device", "heart", &heart("p3", 4, 4), "--follow");
 }
 
-/// No points: two days are folded by hand, and a policy keeps the windows of the third.
+/// No points: two days are downsampled by hand, and a policy keeps the windows of the third.
 fn retention(scene: &Scene) {
     import_with_statistics(scene, "aged", &heart("p1", 1, 3));
     for line in [
@@ -188,7 +188,7 @@ fn gateway(scene: &Scene) {
 
 #[test]
 #[ignore = "scripts/freeze.sh runs it"]
-fn write_the_folder_of_this_release() {
+fn write_the_folder_of_this_release_needs_freezing() {
     let release = Release::of(CURRENT);
     assert!(!release.folder.exists(), "{} exists", release.folder.display());
     let scene = Scene::new(Server::new(), CURRENT);

@@ -1,15 +1,14 @@
 //! Checkpoints: signed statements of a table's history so far, for someone else to keep.
 
-use super::tree::{Event, Frontier, subtrees};
-use crate::crypto::identity::PublicKey;
-use crate::crypto::prf::Label;
-use crate::data::time::Timestamp;
-use crate::error::{Error, Result, verify};
-use crate::session::Session;
-use crate::table::Table;
+use crate::handle::Table;
+use crate::handle::session::Session;
+use openssl::sha::Sha256;
 use std::ops::Range;
 use timecrypt_core::ids::Hash;
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::error::{Error, Result, verify};
 
 const HEADER: &str = "timecrypt checkpoint, format ";
 
@@ -117,29 +116,24 @@ impl std::str::FromStr for Checkpoint {
 
 impl Session {
     pub(super) fn subtrees(&mut self, table: &Table, ranges: [Range<u64>; 2]) -> Result<Proof> {
-        let wanted = ranges.into_iter().flat_map(subtrees).map(|(level, index)| (level as i32, index as i64));
-        let ((levels, indices), mut hashes): ((Vec<_>, Vec<_>), _) = (wanted.unzip(), Vec::new());
-        let most = levels.len();
-        self.query(
-            table.call("read_tree($1, $2, $3)").bind(Type::INT4_ARRAY, levels).bind(Type::INT8_ARRAY, indices),
-            |row| {
-                hashes.push(row.get::<&[u8]>(0)?.try_into().unwrap_or_default());
-                verify(hashes.len() <= most, "A proof is longer than was asked for.")
-            },
-        )?;
+        let (wanted, mut hashes) = (Vec::from_iter(ranges.into_iter().flat_map(subtrees)), Vec::new());
+        self.store.read_tree(table.id(), &wanted, &mut |hash| {
+            hashes.push(hash.try_into().unwrap_or_default());
+            verify(hashes.len() <= wanted.len(), "A proof is longer than was asked for.")
+        })?;
         Ok(Proof(hashes))
     }
 }
 
-impl super::Auditor {
+impl crate::audit::Auditor {
     /// The event at `position` of a checkpoint's history, with the proof of that.
     pub fn prove_inclusion(&self, checkpoint: &Checkpoint, position: u64) -> Result<(Event, Proof)> {
         if position >= checkpoint.events {
             return Err(Error::usage(format!("the checkpoint covers only {} events", checkpoint.events)));
         }
         let (mut session, mut event) = (Session::new(self.0.client()), None);
-        session.query(self.0.call("read_history($1, $2)").bind(Type::INT8, position as i64), |row| {
-            let read = if row.get::<i32>(1)? == 0 { Event::Entry(row.get(2)?) } else { Event::Batch(row.get(2)?) };
+        session.store.read_history(self.0.id(), Some(position), &mut |row| {
+            let read = if row.kind == 0 { Event::Entry(row.body.to_vec()) } else { Event::Batch(row.body.to_vec()) };
             verify(event.replace(read).is_none(), "The history has two events in one place.")
         })?;
         let proof = session.subtrees(&self.0, [0..position, position + 1..checkpoint.events])?;
@@ -153,5 +147,64 @@ impl super::Auditor {
             Session::new(self.0.client()).subtrees(&self.0, [0..earlier.events, earlier.events..later.events])?;
         verify(later.extends(earlier, &proof), "The later checkpoint's history does not begin with the earlier one's.")
             .map(|()| proof)
+    }
+}
+
+// The Merkle tree over a table's history, as in RFC 6962, and proofs about it.
+
+fn sha256(parts: &[&[u8]]) -> Hash {
+    let mut hasher = Sha256::new();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finish()
+}
+
+/// One event of a table's history, as its writer signed it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// An entry of the directory: a definition, new streams, grants or revocations.
+    Entry(Vec<u8>),
+    /// A batch of records and heads.
+    Batch(Vec<u8>),
+}
+
+impl Event {
+    pub(super) fn leaf(&self) -> Hash {
+        match self {
+            Self::Entry(entry) => sha256(&[&[0, 0], entry]),
+            Self::Batch(batch) => sha256(&[&[0, 1], batch]),
+        }
+    }
+}
+
+/// The fewest whole subtrees that hold exactly `leaves`, in order: each one's level and index.
+pub fn subtrees(Range { mut start, end }: Range<u64>) -> impl Iterator<Item = (u32, u64)> {
+    std::iter::from_fn(move || {
+        let level = start.trailing_zeros().min(end.checked_sub(start)?.checked_ilog2()?);
+        start += 1 << level;
+        Some((level, (start >> level) - 1))
+    })
+}
+
+/// The whole subtrees of the leaves so far, which is all that it takes to go on.
+#[derive(Default)]
+pub struct Frontier(Vec<(u32, Hash)>);
+
+impl Frontier {
+    pub fn push(&mut self, mut level: u32, mut hash: Hash) {
+        while let Some((_, left)) = self.0.pop_if(|(last, _)| *last == level) {
+            (level, hash) = (level + 1, sha256(&[&[1], &left, &hash]));
+        }
+        self.0.push((level, hash));
+    }
+
+    /// Takes the next hashes of a proof as the subtrees of `leaves`.
+    pub fn extend(&mut self, leaves: Range<u64>, hashes: &mut impl Iterator<Item = Hash>) -> Option<()> {
+        subtrees(leaves).try_for_each(|(level, _)| hashes.next().map(|hash| self.push(level, hash)))
+    }
+
+    pub fn root(&self) -> Hash {
+        let hashes = self.0.iter().rev().map(|(_, hash)| *hash);
+        hashes.reduce(|right, left| sha256(&[&[1], &left, &right])).unwrap_or_else(|| sha256(&[]))
     }
 }

@@ -3,33 +3,25 @@
 //! It takes no key, only a role that may read the table and the owner's public key. With the keys
 //! of a stream, its digests are computed again from its points as well. Start at [`Client::auditor`].
 
-mod changes;
 mod checkpoint;
-mod decisions;
-mod envelopes;
-mod lineage;
 mod records;
 mod replay;
 mod report;
-mod tree;
 
-pub use checkpoint::{Checkpoint, Proof};
-pub use report::{Change, Decision, Fault, Reason, Report};
-pub use tree::Event;
-
-use crate::client::Client;
-use crate::data::time::Timestamp;
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::session::Session;
-use crate::table::token::token_hash;
-use crate::table::{State, Table};
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
+use checkpoint::Frontier;
+pub use checkpoint::{Checkpoint, Event, Proof};
 use records::Records;
 use replay::Replay;
+pub use report::{Change, Decision, Fault, Reason, Report};
 use std::collections::HashSet;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
-use tokio_postgres::types::Type;
-use tree::Frontier;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 
 /// Audits one table.
 #[derive(Debug)]
@@ -45,7 +37,7 @@ impl Client {
 impl Table {
     /// Has the store give new entries and batches their places in the history.
     pub(crate) fn extend_history(&self) -> Result<()> {
-        Session::new(self.client()).execute(self.call("extend_history($1)"))
+        Session::new(self.client()).store.extend_history(self.id())
     }
 }
 
@@ -58,9 +50,7 @@ impl Auditor {
         checkpoint: Option<&'a Checkpoint>,
     ) -> Result<Replay<'a>> {
         let (table, mut replay) = (&self.0, Replay::new(&state.directory, checkpoint)?);
-        session.query(table.call("read_history($1)"), |row| {
-            replay.row(row.get::<Option<i64>>(0)?.is_some(), row.get(1)?, row.get(2)?)
-        })?;
+        session.store.read_history(table.id(), None, &mut |row| replay.row(row.is_placed, row.kind, row.body))?;
         replay.end_event();
         let is_whole = state.directory.hash_at(session.directory_length) == Some(replay.directory.tip());
         verify(is_whole, "The history does not lead to the directory that readers are shown.")?;
@@ -74,9 +64,9 @@ impl Auditor {
         }
 
         let mut tokens: HashSet<Hash> = replay.tokens.iter().copied().collect();
-        let (hashes, mut left): (Vec<_>, _) = (tokens.iter().map(|hash| hash.to_vec()).collect(), tokens.len() + 1);
-        session.query(table.call("read_tokens($1, $2)").bind(Type::BYTEA_ARRAY, hashes), |row| {
-            tokens.remove(&token_hash(row.get(0)?));
+        let (hashes, mut left): (Vec<_>, _) = (tokens.iter().copied().collect(), tokens.len() + 1);
+        session.store.read_tokens(table.id(), &hashes, &mut |token| {
+            tokens.remove(&token_hash(token));
             left -= 1;
             verify(left > 0, "The tokens do not end.")
         })?;
@@ -160,14 +150,12 @@ impl Auditor {
         heads.sort_by_key(|head| head.stream);
         for head in &heads {
             let mut records = Records::new(&state, head, &lineage, &mut report)?;
-            session
-                .query(self.0.call("read_stream($1, $2::uuid)").bind(Type::TEXT, head.stream.to_string()), |row| {
-                    records.row(&row)
-                })?;
+            session.store.read_stream(self.0.id(), head.stream, &mut |row| records.row(row))?;
             records.finish();
         }
         // These are ordinary reads, which a fault would end.
-        let (directory, signer) = (&state.directory, state.directory.signer().ok().filter(|_| report.fault_count == 0));
+        let (directory, signer) =
+            (&state.directory, state.directory.signer(Timestamp::now()).ok().filter(|_| report.fault_count == 0));
         for envelopes in heads.iter().filter(|head| directory.ledger.derived.contains_key(&head.stream)) {
             let source = directory.ledger.source(envelopes.stream);
             if let Ok(rows) = heads.binary_search_by_key(&source, |head| head.stream)

@@ -3,25 +3,17 @@
 //! Rows are authenticated by their hashes and rollups by adding ciphertext, so no key is needed.
 //! That is also why a reader who can forge tags cannot get past it.
 
-use super::lineage::Lineage;
+use super::replay::Lineage;
 use super::report::{Change, Reason, Report};
-use crate::crypto::prf::{Label, hash};
-use crate::data::extremes::Extremes;
-use crate::data::moments::Precision;
-use crate::data::points::{Points, Series};
-use crate::data::tally::Tally;
-use crate::data::time::{SECOND, Timestamp, hull, intersect};
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::seal::cipher::{Scratch, StreamCipher};
-use crate::seal::{chunk, lanes};
-use crate::store::connection::Row;
-use crate::table::State;
-use crate::table::ciphers::Ciphers;
-use crate::table::definition::Slot;
-use crate::table::log::record_leaf;
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
+use crate::read::columns::slices;
+use crate::read::subread::{Granularity, Subread};
+use crate::store::StreamRow;
+use crate::write::envelopes::{closed_until, marks};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use timecrypt_core::codec::Reader;
+use timecrypt_core::codec::Format;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest;
 use timecrypt_core::head::{Head, Span};
@@ -29,19 +21,25 @@ use timecrypt_core::ids::{ChainId, ColumnId, Hash, Window};
 use timecrypt_core::link::{Link, Run};
 use timecrypt_core::record::Summary;
 use timecrypt_core::sum::Sum;
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::data::moments::Precision;
+use timecrypt_seal::data::points::{Points, Series};
+use timecrypt_seal::data::tally::{Extremes, Tally};
+use timecrypt_seal::data::time::{SECOND, Timestamp, hull, intersect, without};
+use timecrypt_seal::directory::Ciphers;
+use timecrypt_seal::directory::log::record_leaf;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::record::cipher::{Scratch, StreamCipher};
+use timecrypt_seal::record::{chunk, lanes};
+use timecrypt_seal::schema::Attribute;
 
 /// A stream may have this many more rows than its head accounts for, such as stale rollups.
 const SPARE_ROWS: u64 = 10_000_000;
 
 type Cells<'a> = Vec<&'a [u8]>;
 
-fn cells(row: &Row, column: usize) -> Result<Cells<'_>> {
-    let cells: Option<Vec<Option<&[u8]>>> = row.get(column)?;
-    Ok(cells.unwrap_or_default().into_iter().map(Option::unwrap_or_default).collect())
-}
-
-fn cell<'a>(cells: &[&'a [u8]], slot: &Slot) -> &'a [u8] {
-    cells.get(usize::from(slot.id.0)).copied().unwrap_or_default()
+fn cell<'a>(cells: &[&'a [u8]], attribute: &Attribute) -> &'a [u8] {
+    cells.get(usize::from(attribute.id.0)).copied().unwrap_or_default()
 }
 
 /// What a rollup row or a summary says, and what its records so far add up to.
@@ -83,8 +81,8 @@ pub struct Records<'a> {
     head: &'a Head,
     lineage: &'a Lineage,
     report: &'a mut Report,
-    stored: Vec<Slot>,
-    summed: Vec<Slot>,
+    stored: Vec<Attribute>,
+    summed: Vec<Attribute>,
     /// Of the rows of chunks and of digests, for each span.
     coverage: [Vec<Coverage>; 2],
     /// By width, and by the chain and position of the first record.
@@ -129,17 +127,17 @@ impl<'a> Records<'a> {
     }
 
     /// Takes in a row of `read_stream`.
-    pub fn row(&mut self, row: &Row) -> Result<()> {
+    pub fn row(&mut self, row: StreamRow<'_>) -> Result<()> {
         self.rows_left = self.rows_left.saturating_sub(1);
         verify(self.rows_left > 0, "The rows of a stream do not end.")?;
         let length = self.state.definition.window;
-        let (window, width) = (length.window(Timestamp(row.get::<i64>(1)?.saturating_mul(SECOND))), row.get::<i64>(2)?);
-        let (link, kind) = (row.get::<Option<&[u8]>>(3)?.unwrap_or_default(), row.get::<i32>(0)?);
+        let (window, width) = (length.window(Timestamp(row.seconds.saturating_mul(SECOND))), row.width);
+        let (link, kind) = (row.link, row.kind);
         let width = if kind == 0 { width / i64::from(length.seconds()) } else { width }.max(1);
         let checked = match kind {
-            0 => self.rollup(width, &cells(row, 5)?),
+            0 => self.rollup(width, &row.digests),
             1 => self.summary(link),
-            _ => self.record(window, link, [cells(row, 4)?, cells(row, 5)?, cells(row, 6)?]),
+            _ => self.record(window, link, [row.chunks, row.digests, row.extremes]),
         };
         match checked {
             Err(error) if error.kind() == ErrorKind::Unverified => {
@@ -166,28 +164,32 @@ impl<'a> Records<'a> {
     fn rollup(&mut self, width: i64, digests: &[&[u8]]) -> Result<()> {
         let groups = digest::groups(digests.first().copied().unwrap_or_default())?;
         let runs = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).collect();
-        let claimed = |slot| (hash(Label::CHECKSUM, &[cell(digests, slot)]), Sum::default());
+        let claimed = |attribute| (hash(Label::CHECKSUM, &[cell(digests, attribute)]), Sum::default());
         self.cache(width, runs, Claim::Sums(self.summed.iter().map(claimed).collect()))
     }
 
     fn cipher(&mut self, span: &Span) -> Result<(&mut StreamCipher, &mut Scratch)> {
-        Ok((self.ciphers.of(span.scheme.generation, span.fold)?, &mut self.scratch))
+        Ok((self.ciphers.of(span.scheme.generation, span.downsampled_width)?, &mut self.scratch))
     }
 
     /// The columns that a span's records have extremes of.
-    fn with_extremes(&self, span: &Span) -> Vec<Slot> {
-        self.summed.iter().filter(|slot| slot.since <= span.scheme.schema && slot.is_like_field()).cloned().collect()
+    fn with_extremes(&self, span: &Span) -> Vec<Attribute> {
+        self.summed
+            .iter()
+            .filter(|attribute| attribute.since <= span.scheme.schema && attribute.is_like_field())
+            .cloned()
+            .collect()
     }
 
     fn summary(&mut self, bytes: &[u8]) -> Result<()> {
-        let summary = Reader::whole(bytes, Summary::read)?;
+        let summary = Format::SUMMARY.whole(bytes, Summary::read)?;
         let Some(span) = self.head.span_of(&summary.run).map(|span| self.head.spans[span]) else { return Ok(()) };
-        let (slots, (cipher, _)) = (self.with_extremes(&span), self.cipher(&span)?);
-        let open = |slot: &Slot| {
-            let claimed = cipher.open_summary(slot, &summary, cell(&summary.cells, slot))?;
+        let (attributes, (cipher, _)) = (self.with_extremes(&span), self.cipher(&span)?);
+        let open = |attribute: &Attribute| {
+            let claimed = cipher.open_summary(attribute, &summary, cell(&summary.cells, attribute))?;
             Ok(Summed { claimed, merged: None, has_ends: [false; 2] })
         };
-        let claimed = slots.iter().map(open).collect::<Result<_>>()?;
+        let claimed = attributes.iter().map(open).collect::<Result<_>>()?;
         // Under negative widths, apart from the rollups.
         self.cache(-summary.width, vec![summary.run], Claim::Extremes(claimed))
     }
@@ -210,7 +212,7 @@ impl<'a> Records<'a> {
             if node.seq == span.first_seq { window == span.first_window } else { span.windows().contains(&window) };
         verify(is_within, "A record is not where its head says.")?;
 
-        let windows = window..window.plus(span.fold.max(1).into());
+        let windows = window..window.plus(span.downsampled_width.max(1).into());
         let counts = side == usize::from(!span.tail);
         if let Some(unplaced) = birth.unplaced.as_ref().filter(|unplaced| counts && unplaced.is_late(&windows)) {
             let times = self.state.definition.window.times(&windows);
@@ -243,11 +245,12 @@ impl<'a> Records<'a> {
         let link = digest::groups(rows)?[0].first_run().first;
         let (span, of_chunks) = (self.authenticate(1, window, &link, [&digests, &extremes])?, of_chunks.transpose());
 
-        let slots = self.with_extremes(&span);
+        let attributes = self.with_extremes(&span);
         let opened = self.cipher(&span).and_then(|(cipher, scratch)| {
-            let open =
-                |slot: &Slot| cipher.open_extremes(slot.id, slot.column.kind, &link, cell(&extremes, slot), scratch);
-            slots.iter().map(open).collect::<Result<Vec<_>>>()
+            let open = |attribute: &Attribute| {
+                cipher.open_extremes(attribute.id, attribute.column.kind, &link, cell(&extremes, attribute), scratch)
+            };
+            attributes.iter().map(open).collect::<Result<Vec<_>>>()
         });
         // Summaries of one bucket can overlap.
         let around = self.caches.iter_mut().flat_map(|(width, caches)| {
@@ -263,7 +266,7 @@ impl<'a> Records<'a> {
             match (&mut cache.claim, &opened) {
                 _ if !cache.runs.iter().any(holds) => continue,
                 (Claim::Sums(sums), _) => {
-                    let cells = self.summed.iter().map(|slot| cell(&digests, slot));
+                    let cells = self.summed.iter().map(|attribute| cell(&digests, attribute));
                     sums.iter_mut()
                         .zip(cells)
                         .filter(|(_, cell)| !cell.is_empty())
@@ -293,11 +296,11 @@ impl<'a> Records<'a> {
         let length = self.state.definition.window;
         let head = self.head;
         let ((cipher, scratch), mut points) = (self.cipher(span)?, Points { columns: Vec::new() });
-        for slot in &stored {
-            let (kind, rows) = (slot.column.kind, points.columns.first().map(Series::len));
-            let series = match rows.filter(|_| slot.since > span.scheme.schema) {
+        for attribute in &stored {
+            let (kind, rows) = (attribute.column.kind, points.columns.first().map(Series::len));
+            let series = match rows.filter(|_| attribute.since > span.scheme.schema) {
                 Some(rows) => Series::of_nulls(kind, rows),
-                None => chunk::decode(kind, &cipher.open_chunk(slot.id, link, cell(chunks, slot), scratch)?)?,
+                None => chunk::decode(kind, &cipher.open_chunk(attribute.id, link, cell(chunks, attribute), scratch)?)?,
             };
             verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
             points.columns.push(series);
@@ -306,15 +309,16 @@ impl<'a> Records<'a> {
         let times = intersect(&length.times(&(window..window.plus(1))), &Timestamp::STORABLE);
         let is_in_order = !rows.is_empty() && points.times().is_sorted() && points.rows_in(&times) == rows;
         verify(is_in_order, "A record's times are out of order, or outside its window.")?;
-        for slot in summed.iter().filter(|slot| slot.since <= span.scheme.schema) {
-            let groups = digest::groups(cell(digests, slot))?;
+        for attribute in summed.iter().filter(|attribute| attribute.since <= span.scheme.schema) {
+            let groups = digest::groups(cell(digests, attribute))?;
             let is_its_own = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).eq([Run::from(*link)]);
             verify(is_its_own, "A digest is not that of its record alone.")?;
-            let moments = cipher.open_digest(slot, &groups[0], head, true)?;
-            let sealed = Tally { moments, extremes: slot.is_like_field().then(|| extremes.next()).flatten().flatten() };
-            let tally = slot.tally((&stored, &points), rows.clone(), Precision::Fixed, [true; 2]);
+            let moments = cipher.open_digest(attribute, &groups[0], head, true)?;
+            let sealed =
+                Tally { moments, extremes: attribute.is_like_field().then(|| extremes.next()).flatten().flatten() };
+            let tally = attribute.tally((&stored, &points), rows.clone(), Precision::Fixed, [true; 2]);
             let is_same =
-                same_ends(&sealed.extremes, &tally.extremes) == [true; 2] && same_tally(slot, &[sealed, tally]);
+                same_ends(&sealed.extremes, &tally.extremes) == [true; 2] && same_tally(attribute, &[sealed, tally]);
             verify(is_same, "A record's digests or extremes are not those of its points.")?;
         }
         self.report.recomputed += 1;
@@ -324,7 +328,7 @@ impl<'a> Records<'a> {
     pub fn finish(mut self) {
         let is_derived = self.state.directory.ledger.derived.contains_key(&self.head.stream);
         for (side, coverage) in std::mem::take(&mut self.coverage).into_iter().enumerate() {
-            let is_owed = |span: &Span| if side == 0 { span.fold == 0 && !is_derived } else { !span.tail };
+            let is_owed = |span: &Span| if side == 0 { span.downsampled_width == 0 && !is_derived } else { !span.tail };
             for windows in coverage.iter().filter(|coverage| is_owed(coverage.span())).flat_map(Coverage::missing) {
                 self.fault(
                     windows,
@@ -361,9 +365,10 @@ impl<'a> Records<'a> {
 }
 
 /// Whether two tallies seal to the same.
-pub fn same_tally(slot: &Slot, [a, b]: &[Tally; 2]) -> bool {
-    let mut parts = lanes::PARTS.into_iter().take(slot.shape().len());
-    parts.all(|part| slot.encode(&a.moments, part) == slot.encode(&b.moments, part)) && same(&a.extremes, &b.extremes)
+pub fn same_tally(attribute: &Attribute, [a, b]: &[Tally; 2]) -> bool {
+    let mut parts = lanes::PARTS.into_iter().take(attribute.shape().len());
+    parts.all(|part| attribute.encode(&a.moments, part) == attribute.encode(&b.moments, part))
+        && same(&a.extremes, &b.extremes)
 }
 
 /// Whether the first points are the same, and whether the last are.
@@ -376,4 +381,54 @@ fn same_ends(a: &Option<Extremes>, b: &Option<Extremes>) -> [bool; 2] {
 fn same(a: &Option<Extremes>, b: &Option<Extremes>) -> bool {
     let [a, b] = [a, b].map(|extremes| extremes.as_ref().map(|e| (&e.min, &e.max, e.first.0, e.last.0)));
     a == b
+}
+
+// With the keys: checks that each envelope that claims to be complete is the total of its rows.
+
+impl Report {
+    /// `envelopes` is the head of a derived stream, and `rows` that of its source.
+    pub(super) fn compare_envelopes(
+        &mut self,
+        (table, state, session): (&Table, &State, &mut Session),
+        [rows, envelopes]: [&Head; 2],
+    ) -> Result<()> {
+        let (State { directory, definition }, ledger) = (state, &state.directory.ledger);
+        let number = ledger.derived[&envelopes.stream].resolution;
+        let (cut, stored) = (&ledger.resolution(number).cut, rows.windows().into_iter().chain(envelopes.windows()));
+        let (Some(source), Some(stored)) = (directory.stream(rows.stream), stored.reduce(hull)) else { return Ok(()) };
+        let stored = cut.around(&intersect(&definition.window.times(&stored), &Timestamp::STORABLE));
+        let closed = intersect(&stored, &(Timestamp::STORABLE.start..closed_until(envelopes)));
+        let records = rows.spans.iter().chain(&envelopes.spans).map(Span::records).fold(0, u64::saturating_add);
+
+        // A statistic that was declared later may have reached only one side so far.
+        let (attributes, spans) = (definition.summed(), || rows.spans.iter().chain(&envelopes.spans));
+        let is_on_both = |at: &usize| {
+            let is_filled = |span: &Span| !span.tail && attributes[*at].since <= span.scheme.schema;
+            attributes[*at].derivation.as_ref().is_none_or(|of| of.lacks.is_empty() && spans().all(is_filled))
+        };
+        let compared: Vec<usize> = (0..attributes.len()).filter(is_on_both).collect();
+        let complete = without(&[closed], &[marks(envelopes), definition.lost(cut, Timestamp::now())].concat())
+            .into_iter()
+            .map(|times| cut.within(&times));
+        for times in complete.filter(|times| !times.is_empty()).flat_map(|times| slices(cut, times, records)) {
+            let mut buckets = BTreeMap::<Timestamp, [Vec<Tally>; 2]>::new();
+            for (side, granularity) in
+                [Granularity::Points, Granularity::Envelopes(number, cut.clone())].into_iter().enumerate()
+            {
+                let subread = Subread::new(ledger, std::slice::from_ref(source), times.clone(), granularity);
+                for (start, tallies) in session.totals(table, state, subread, &cut.buckets)? {
+                    buckets.entry(start).or_default()[side] = tallies;
+                }
+            }
+            for (start, sides) in buckets {
+                let tallies = |at: usize| sides.each_ref().map(|side| side.get(at).cloned().unwrap_or_default());
+                self.envelopes += 1;
+                if !compared.iter().all(|&at| same_tally(&attributes[at], &tallies(at))) {
+                    let (stream, bucket) = (directory.stream_name(envelopes.stream), start..Timestamp(start.0 + 1));
+                    self.fault(Some(stream), Some(cut.around(&bucket)), "An envelope is not the total of its rows.");
+                }
+            }
+        }
+        Ok(())
+    }
 }

@@ -1,26 +1,23 @@
 //! Goes through a table's whole history, and checks that each head follows from the one before.
 
-use super::changes::{Step, Unplaced, count, span_of};
-use super::checkpoint::Checkpoint;
-use super::decisions;
-use super::lineage::{Lineage, restated};
-use super::report::{Change, Decision, Reason, Report};
-use super::tree::{Event, Frontier};
-use crate::crypto::identity::PublicKey;
-use crate::data::time::{Timestamp, hull, intersect};
-use crate::error::{Result, verify};
-use crate::life::frozen::MARGIN;
-use crate::table::definition::Definition;
-use crate::table::directory::Directory;
-use crate::table::log::{
-    BatchTree, SignedBatch, decode_leaves, piece_leaf, pieces_in, signed_batch_hash, signed_head_hash,
-};
-use std::collections::{HashMap, HashSet};
+use super::checkpoint::{Checkpoint, Event, Frontier};
+use super::report::{self, Change, Decision, Reason, Report, Step, Unplaced, count, span_of};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::fact::{Entry, Fact};
-use timecrypt_core::head::{Dead, Head};
-use timecrypt_core::ids::{Hash, StreamId, Window};
+use timecrypt_core::head::{Dead, Head, Span};
+use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
+use timecrypt_core::link::Node;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::data::time::{Timestamp, hull, intersect};
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::log::{
+    BatchTree, SignedBatch, decode_leaves, piece_leaf, pieces_in, signed_batch_hash, signed_head_hash,
+};
+use timecrypt_seal::error::{Result, verify};
+use timecrypt_seal::schema::Definition;
+use timecrypt_seal::schema::append_only::MARGIN;
 
 /// A history with more than this many rows that do not belong is not read to its end.
 const MAX_FAULTS: u64 = 100_000;
@@ -185,11 +182,11 @@ impl<'a> Replay<'a> {
         for fact in entry.facts() {
             let fact = fact?;
             self.tokens.extend(if let Fact::Token { hash, .. } = fact { Some(hash) } else { None });
-            let what = decisions::describe(&fact, time, before.as_deref(), &self.directory);
+            let what = report::describe(&fact, time, before.as_deref(), &self.directory);
             self.report.decisions.extend(what.map(|what| Decision { time, what, is_after_checkpoint }));
         }
         let after = self.directory.definition()?;
-        if before.is_some_and(|before| !decisions::keeps_meaning(&before, after)) {
+        if before.is_some_and(|before| !report::keeps_meaning(&before, after)) {
             self.report.fault(None, None, format!("The definition of {time} changes what the stored records mean."));
         }
         self.definitions.push(after.clone());
@@ -197,7 +194,7 @@ impl<'a> Replay<'a> {
     }
 
     fn part(&mut self, kind: i32, body: &[u8]) -> Result<()> {
-        let stray = || crate::Error::unverified("A part of the log is not in its batch.");
+        let stray = || timecrypt_seal::error::Error::unverified("A part of the log is not in its batch.");
         let (event, open) = (self.event(), self.open.as_mut().ok_or_else(stray)?);
         let streams = self.directory.ledger.listed.len() + self.directory.ledger.derived.len();
         match (kind, &open.pieces) {
@@ -314,8 +311,59 @@ impl<'a> Replay<'a> {
                 let what = format!("{signer} used the positions of earlier records again at {time}.");
                 self.fault(stream, Some(step.definition.window.times(&added.windows)), what);
             }
-            let rows = count(added) * if span.tail || span.fold > 0 || is_derived { 1 } else { 2 };
+            let rows = count(added) * if span.tail || span.downsampled_width > 0 || is_derived { 1 } else { 2 };
             self.open.iter_mut().for_each(|open| open.rows[1] = open.rows[1].saturating_add(rows));
         }
     }
+}
+
+// Which batch made each record.
+//
+// A head names records by position, and a leaf by content. Any writer can sign another leaf for a
+// position later on, so only the batch whose head first held the position counts.
+
+/// The records that one batch added to one chain.
+pub struct Birth {
+    pub first_seq: u64,
+    /// The batch's number among the events.
+    pub event: u64,
+    pub unplaced: Option<Box<Unplaced>>,
+}
+
+#[derive(Default)]
+pub struct Lineage {
+    /// By the position of their last record.
+    births: BTreeMap<(StreamId, ChainId, u64), Birth>,
+    /// Each row's leaf, with the event that signed it.
+    pub leaves: HashSet<(Hash, u64)>,
+}
+
+impl Lineage {
+    /// False if the chain has been that far before.
+    #[must_use]
+    pub fn add(&mut self, stream: StreamId, added: &Dead, event: u64, unplaced: Option<Box<Unplaced>>) -> bool {
+        let (first_seq, at) = (*added.seqs.start(), |seq| (stream, added.chain, seq));
+        let is_new = self.births.range(at(first_seq)..=at(u64::MAX)).next().is_none();
+        if is_new {
+            self.births.insert(at(*added.seqs.end()), Birth { first_seq, event, unplaced });
+        }
+        is_new
+    }
+
+    /// Where `node` came from, if that batch signed `leaf`.
+    pub fn birth(&self, stream: StreamId, node: &Node, leaf: Hash) -> Option<&Birth> {
+        let (_, birth) = self.births.range((stream, node.chain, node.seq)..=(stream, node.chain, u64::MAX)).next()?;
+        (birth.first_seq <= node.seq && self.leaves.contains(&(leaf, birth.event))).then_some(birth)
+    }
+}
+
+/// The spans of `old` of whose records `new` keeps some, and says something else about them.
+pub fn restated<'a>(old: &'a Head, new: &'a Head) -> impl Iterator<Item = &'a Span> {
+    let contradicts = |a: &Span, b: &Span| {
+        (a.last.chain == b.last.chain && a.first_seq <= b.last.seq && b.first_seq <= a.last.seq)
+            && ((a.scheme, a.tail, a.downsampled_width) != (b.scheme, b.tail, b.downsampled_width)
+                || (a.first_seq == b.first_seq && a.first_window != b.first_window)
+                || (a.last.seq == b.last.seq && a.last != b.last))
+    };
+    old.spans.iter().filter(move |a| new.spans.iter().any(|b| contradicts(a, b)))
 }

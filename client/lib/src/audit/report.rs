@@ -1,11 +1,15 @@
-//! What an audit finds.
+//! What an audit reports, and how the facts and batches of a history are put into words.
 
-use crate::crypto::identity::PublicKey;
-use crate::data::ranges::describe;
-use crate::data::time::{Timestamp, intersect};
-use crate::table::directory::Directory;
 use std::ops::Range;
-use timecrypt_core::ids::StreamId;
+use timecrypt_core::fact::{Fact, Grantee, Terms};
+use timecrypt_core::head::{Dead, Head, Span};
+use timecrypt_core::ids::Window;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::data::buckets::describe_seconds;
+use timecrypt_seal::data::time::{Timestamp, describe_ranges, hull, intersect, without};
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::log::{Intent, SignedBatch};
+use timecrypt_seal::schema::{Attribute, Definition};
 
 /// A report lists this many faults, and as many changes. It counts all.
 const LISTED: usize = 10_000;
@@ -25,7 +29,7 @@ pub struct Fault {
 impl std::fmt::Display for Fault {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.stream.iter().try_for_each(|stream| write!(f, "stream {stream}: "))?;
-        self.times.iter().try_for_each(|times| write!(f, "{}: ", describe(std::slice::from_ref(times))))?;
+        self.times.iter().try_for_each(|times| write!(f, "{}: ", describe_ranges(std::slice::from_ref(times))))?;
         f.write_str(&self.what)
     }
 }
@@ -38,7 +42,7 @@ pub enum Reason {
     LateRows,
     /// Rows were updated, deleted or replaced.
     Correction,
-    /// Rows were rolled up or have expired, in a range for which the owner had signed that.
+    /// Rows were downsampled or have expired, in a range for which the owner had signed that.
     Retention,
     /// Signed as retention, but the heads leave room for rows outside the owner's range to have gone
     /// too. A gap in the rows beside that range looks the same.
@@ -84,7 +88,7 @@ impl std::fmt::Display for Change {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (Self { time, signer, stream, records, reason, .. }, times) = (self, std::slice::from_ref(&self.times));
         let plural = if *records == 1 { "" } else { "s" };
-        write!(f, "{time} {reason}: stream {stream} {}, {records} record{plural}, by {signer}", describe(times))
+        write!(f, "{time} {reason}: stream {stream} {}, {records} record{plural}, by {signer}", describe_ranges(times))
     }
 }
 
@@ -142,16 +146,150 @@ impl Report {
     }
 }
 
-impl Directory {
-    pub(super) fn stream_name(&self, id: StreamId) -> String {
-        let source = self.ledger.source(id);
-        let name = self
-            .stream(source)
-            .map(ToString::to_string)
-            .filter(|tags| !tags.is_empty())
-            .unwrap_or_else(|| source.to_string());
-        let resolution =
-            self.ledger.derived.get(&id).map(|derived| &self.ledger.resolution(derived.resolution).cut.name);
-        resolution.map_or_else(|| name.clone(), |resolution| format!("{name} (envelopes per {resolution})"))
+// Puts the facts of a directory into words.
+
+fn holder(directory: &Directory, number: u32) -> String {
+    match directory.ledger.holder(number).map(|holder| &holder.terms) {
+        Ok(Terms::View(view)) => format!("view {:?}", view.name),
+        Ok(Terms::Writer(writer)) => format!("writer {}", PublicKey(writer.key)),
+        Err(_) => String::new(),
+    }
+}
+
+/// Whether `after` gives the stored records the meaning that they had.
+pub fn keeps_meaning(before: &Definition, after: &Definition) -> bool {
+    let is_alike = |a: &Attribute, b: &Attribute| a.id != b.id || a == b;
+    (before.window, before.epoch) == (after.window, after.epoch)
+        && before.settled().into_iter().all(|attribute| after.attributes.contains(attribute))
+        && before.derived.iter().all(|old| after.derived.iter().all(|new| is_alike(old, new)))
+}
+
+fn policies(before: Option<&Definition>, after: &Definition, time: Timestamp) -> Option<String> {
+    let retention = (before.and_then(|before| before.retention.as_ref()) != after.retention.as_ref()).then(|| {
+        format!("set the retention to {}", after.retention.as_ref().map_or("none".into(), ToString::to_string))
+    });
+    // What the policy calls for by then is no new decision.
+    let time = time.min(Timestamp::now()).max(Timestamp::STORABLE.start);
+    let is_due = |before: &Definition| before.aged(time).is_ok_and(|(aged, _)| aged.downsampled == after.downsampled);
+    let downsampled = before.filter(|before| before.downsampled != after.downsampled && !is_due(before));
+    let downsampled = downsampled.map(|_| {
+        format!("downsampled: {}", after.decayed().iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))
+    });
+    let grace = after.append_only.filter(|_| before.and_then(|before| before.append_only) != after.append_only);
+    let grace = grace.map(|seconds| format!("made the table append-only after {}", describe_seconds(seconds.into())));
+    [retention, downsampled, grace].into_iter().flatten().reduce(|a, b| format!("{a}, and {b}"))
+}
+
+/// `directory` has the fact, and `before` is the definition without it.
+pub fn describe(fact: &Fact, time: Timestamp, before: Option<&Definition>, directory: &Directory) -> Option<String> {
+    Some(match fact {
+        Fact::Definition(_) => return policies(before, directory.definition().ok()?, time),
+        Fact::Holder { terms: Terms::View(view), .. } => {
+            format!("created view {:?}: {}", view.name, directory.describe(view).ok()?)
+        }
+        Fact::Holder { terms: Terms::Writer(writer), .. } => {
+            format!(
+                "authorised writer {} for {} streams",
+                PublicKey(writer.key),
+                if writer.is_table_wide { "all" } else { "some" }
+            )
+        }
+        Fact::Grant { holder: view, grantee, is_granted } => {
+            let whom = match grantee {
+                Grantee::Key(key) => PublicKey(*key).to_string(),
+                Grantee::Group(name) => format!("group {name:?}"),
+            };
+            let (verb, preposition) = if *is_granted { ("granted", "to") } else { ("revoked", "from") };
+            format!("{verb} {} {preposition} {whom}", holder(directory, *view))
+        }
+        Fact::Members { group, keys, .. } => {
+            let members: Vec<_> = keys.iter().map(|key| PublicKey(*key).to_string()).collect();
+            format!("set the members of group {group:?} to [{}]", members.join(", "))
+        }
+        Fact::Expiry { holder: writer, time } => {
+            format!("let {} write until {}", holder(directory, *writer), Timestamp(*time))
+        }
+        Fact::End { holder: number } => format!("ended {}", holder(directory, *number)),
+        Fact::Reset { .. } => "accepted a restored backup".into(),
+        _ => return None,
+    })
+}
+
+// Says why a batch dropped records, as far as its heads bear out its signer's word.
+//
+// A head gives the windows at the ends of its spans only. Records that go from the middle of a span
+// lie somewhere between the kept ones on either side.
+
+/// Records that came after the checkpoint, and whose heads do not show whether any of them is late.
+pub struct Unplaced {
+    pub time: Timestamp,
+    pub signer: PublicKey,
+    /// A record before this window is late,
+    pub horizon: Window,
+    /// unless it stands for those that its batch dropped here.
+    pub replaced: Option<Range<Window>>,
+}
+
+impl Unplaced {
+    pub fn is_late(&self, windows: &Range<Window>) -> bool {
+        windows.start < self.horizon && self.replaced.as_ref().is_none_or(|old| intersect(old, windows).is_empty())
+    }
+}
+
+/// The span of `head` that holds `records`, which are what [`Head::dead_in`] gave for it.
+pub fn span_of<'a>(head: &'a Head, records: &Dead) -> Option<&'a Span> {
+    head.spans.iter().find(|span| span.last.chain == records.chain && *records.seqs.end() <= span.last.seq)
+}
+
+pub fn count(records: &Dead) -> u64 {
+    records.seqs.end() - records.seqs.start() + 1
+}
+
+/// One head's step to the next.
+pub struct Step<'a> {
+    pub definition: &'a Definition,
+    pub batch: &'a SignedBatch,
+    pub old: &'a Head,
+    pub new: &'a Head,
+    pub added: &'a [Dead],
+}
+
+impl Step<'_> {
+    /// The windows of what was added with points, or else downsampled.
+    fn refilled(&self, downsampled: bool) -> Option<Range<Window>> {
+        let is_alike =
+            |added: &&Dead| span_of(self.new, added).is_some_and(|span| (span.downsampled_width > 0) == downsampled);
+        self.added.iter().filter(is_alike).map(|added| added.windows.clone()).reduce(hull)
+    }
+
+    fn retention(&self, dead: &Dead) -> Reason {
+        // Or a batch dated far ahead could expire everything.
+        let time = self.batch.time.min(Timestamp::now()).max(Timestamp::STORABLE.start);
+        let expired = self.definition.aged(time).ok().and_then(|(_, expired)| expired);
+        let mut allowed = if self.refilled(true).is_some() { self.definition.downsampled_times() } else { Vec::new() };
+        allowed.extend(expired.map(|expired| Timestamp::STORABLE.start..expired));
+        let times = |windows: Range<Window>| intersect(&self.definition.window.times(&windows), &Timestamp::STORABLE);
+        let is_allowed = |windows| without(&[times(windows)], &allowed).iter().all(Range::is_empty);
+
+        let (Range { start, end }, span) = (dead.windows.clone(), span_of(self.old, dead));
+        let starts = span.is_none_or(|span| span.first_seq == *dead.seqs.start());
+        let ends = span.is_none_or(|span| span.last.seq == *dead.seqs.end());
+        let is_possible = allowed.iter().any(|allowed| !intersect(allowed, &times(start..end)).is_empty())
+            && (!starts || is_allowed(start..start.plus(1)))
+            && (!ends || is_allowed(end.plus(-1)..end));
+        match (is_possible, is_allowed(start.plus(1)..end.plus(-1))) {
+            (false, _) => Reason::Correction,
+            (true, false) => Reason::ClaimedRetention,
+            (true, true) => Reason::Retention,
+        }
+    }
+
+    pub fn reason(&self, dead: &Dead) -> Reason {
+        let is_within = |all: Range<Window>| intersect(&all, &dead.windows) == dead.windows;
+        match self.batch.intent {
+            Intent::Compaction if self.refilled(false).is_some_and(is_within) => Reason::Compaction,
+            Intent::Retention => self.retention(dead),
+            _ => Reason::Correction,
+        }
     }
 }

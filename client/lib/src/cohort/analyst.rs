@@ -1,25 +1,24 @@
 //! Adds up the members' contributions.
 
 use super::{Cohort, KIND, contribution_key};
-use crate::client::Client;
-use crate::crypto::aead;
-use crate::data::buckets::Buckets;
-use crate::data::moments::Moments;
-use crate::data::tally::{Statistic, Tally};
-use crate::data::time::{Timestamp, intersect};
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::limits;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
 use crate::read::note::Note;
 use crate::read::query::{Answer, AnswerRow};
-use crate::read::verify::ReadCounts;
-use crate::seal::lanes;
-use crate::session::Session;
-use crate::store::connection::Statement;
+use crate::store::ContributionRow;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use timecrypt_core::codec::{Reader, VERSION};
+use timecrypt_core::codec::Format;
 use timecrypt_core::field::Element;
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::aead;
+use timecrypt_seal::data::buckets::Buckets;
+use timecrypt_seal::data::moments::Moments;
+use timecrypt_seal::data::tally::{Statistic, Tally};
+use timecrypt_seal::data::time::{Timestamp, intersect};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::limits;
+use timecrypt_seal::record::lanes;
+use timecrypt_seal::verify::ReadCounts;
 
 /// What to ask of a cohort.
 #[derive(Debug, Clone, Default)]
@@ -61,26 +60,24 @@ fn missing(cohort: &Cohort, bucket: Timestamp, total: Option<&Total>) -> Error {
 
 impl Client {
     fn contributions(&self, cohort: &Cohort, range: &Range<Timestamp>) -> Result<(BTreeMap<Timestamp, Total>, Forged)> {
-        let pair = |member: &crate::PublicKey| self.home().identity().pair_key(*member, &cohort.id);
+        let pair =
+            |member: &timecrypt_seal::crypto::identity::PublicKey| self.home().identity().pair_key(*member, &cohort.id);
         let pairs = cohort.members.iter().map(pair).collect::<Result<Vec<_>>>()?;
         let (mut totals, mut forged) = (BTreeMap::new(), Vec::new());
-        let sql = "SELECT (extract(epoch FROM bucket) * 1000000)::bigint, member, envelope FROM timecrypt.contributions \
-                   WHERE cohort = $1 AND bucket >= to_timestamp($2) AND bucket < to_timestamp($3)";
-        let [from, to] = [range.start, range.end].map(|time| time.0 as f64 / 1e6);
-        Session::new(self).query(
-            Statement::new(sql).bytes(cohort.id).bind(Type::FLOAT8, from).bind(Type::FLOAT8, to),
-            |row| {
-                let (bucket, member) = (Timestamp(row.get(0)?), row.get::<i32>(1)? as usize);
+        Session::new(self).store.contributions(
+            cohort.id,
+            range,
+            &mut |ContributionRow { bucket, member, sealed }| {
                 let open = |envelope: &[u8]| {
-                    let (mut reader, pair) = (Reader::versioned(envelope).ok()?, pairs.get(member)?);
+                    let (mut reader, pair) = (Format::CONTRIBUTION.reader(envelope).ok()?, pairs.get(member)?);
                     let plain =
                         aead::open(&contribution_key(pair, member, bucket, &reader.array().ok()?), &[], reader.rest())
                             .ok()?;
                     (plain.len() == 16 * cohort.lanes() && range.contains(&bucket)).then_some(plain)
                 };
                 // Any role of the store can add rows, so one that does not open matters only where one is lacking.
-                let Some(plain) = open(row.get(2)?) else {
-                    forged.push((bucket, member, row.get::<&[u8]>(2)?.first() > Some(&VERSION)));
+                let Some(plain) = open(sealed) else {
+                    forged.push((bucket, member, Format::CONTRIBUTION.is_newer(sealed)));
                     return verify(forged.len() <= limits::ANSWER_ROWS, "The contributions do not end.");
                 };
                 let new = || Total { lanes: vec![Element::default(); cohort.lanes()], has: vec![false; pairs.len()] };
@@ -117,7 +114,7 @@ impl Client {
         let asked = cut.starting_in(&(query.from.unwrap_or(cohort.from)..query.to.unwrap_or(Timestamp::STORABLE.end)));
         let (range, every) =
             (intersect(&asked, &(cohort.from..Timestamp::STORABLE.end)), query.every.as_ref().unwrap_or(&cut.buckets));
-        if !cut.divides(every, &range) {
+        if !cut.divides(every, &range, Timestamp::now()) {
             return Err(refuse(format!("has totals only per {}", cut.name)));
         }
 
@@ -169,6 +166,8 @@ impl Client {
                 measures.iter().map(|&(field, statistic)| tallies[field].value(statistic, KIND, None)).collect();
             rows.push(AnswerRow { time: Some(time), tags: Vec::new(), values, histograms: Vec::new() });
         }
-        Ok(Answer { rows, notes, read: ReadCounts { requests: 1, sums: totals.len() as u64, ..ReadCounts::default() } })
+        let mut read = ReadCounts::default();
+        (read.requests, read.sums) = (1, totals.len() as u64);
+        Ok(Answer { rows, notes, read })
     }
 }

@@ -5,28 +5,26 @@
 //! restored or copied. Without that file it publishes only buckets that have not ended yet.
 
 use super::{Cohort, KIND, contribution_key};
-use crate::client::Client;
-use crate::crypto::aead;
-use crate::crypto::homac::elements;
-use crate::crypto::prf::{Key, Label};
-use crate::data::moments::Moments;
-use crate::data::time::Timestamp;
-use crate::data::value::Value;
-use crate::error::{Error, ErrorKind, Result};
-use crate::read::leg::{Grain, Leg};
+use crate::handle::Table;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
 use crate::read::selection::Selection;
-use crate::seal::lanes;
-use crate::session::Session;
-use crate::share::Leaks;
-use crate::store::connection::Statement;
-use crate::sync::lock;
-use crate::table::Table;
-use crate::table::filter::Filter;
+use crate::read::subread::{Granularity, Subread};
 use crate::write::envelopes::Closing;
 use std::ops::Range;
-use timecrypt_core::codec::{self, Reader, Writer};
+use timecrypt_core::codec::{Format, Reader, Writer};
 use timecrypt_core::field::Element;
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::aead;
+use timecrypt_seal::crypto::homac::elements;
+use timecrypt_seal::crypto::prf::{Key, Label};
+use timecrypt_seal::data::moments::Moments;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::directory::leaks::Leaks;
+use timecrypt_seal::directory::terms::Filter;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::record::lanes;
+use timecrypt_seal::sync::lock;
 
 const BUCKETS_AT_ONCE: usize = 512;
 
@@ -117,17 +115,18 @@ impl Membership {
     /// The lanes of each bucket that starts at one of `starts` and ends at the next, or at `end`.
     fn lanes(&self, table: &Table, starts: &[Timestamp], end: Timestamp) -> Result<Vec<Vec<Element>>> {
         let (cohort, state) = (&self.cohort, table.state());
-        let (filter, slots) = (self.filter.checked(&state.definition)?, state.definition.summed());
+        let (filter, attributes) = (self.filter.checked(&state.definition)?, state.definition.summed());
         let streams: Vec<_> = state.directory.streams.iter().filter(|stream| filter.matches(stream)).cloned().collect();
-        let leg = Leg::new(&state.directory.ledger, &streams, starts[0]..end, Grain::Points);
-        let totals = Session::new(table.client()).totals(table, &state, leg, &cohort.cut().buckets)?;
+        let subread = Subread::new(&state.directory.ledger, &streams, starts[0]..end, Granularity::Points);
+        let totals = Session::new(table.client()).totals(table, &state, subread, &cohort.cut().buckets)?;
         let of_bucket = |start: &Timestamp| {
             let tallies = totals.binary_search_by_key(start, |(start, _)| *start).ok().map(|at| &totals[at].1);
             let of_field = |name: &String| {
-                let tally =
-                    tallies.and_then(|tallies| slots.iter().zip(tallies).find(|(slot, _)| slot.column.name == *name));
-                let moments =
-                    tally.map_or_else(Moments::default, |(slot, tally)| tally.moments.as_float(slot.column.kind));
+                let tally = tallies.and_then(|tallies| {
+                    attributes.iter().zip(tallies).find(|(attribute, _)| attribute.column.name == *name)
+                });
+                let moments = tally
+                    .map_or_else(Moments::default, |(attribute, tally)| tally.moments.as_float(attribute.column.kind));
                 lanes::PARTS
                     .into_iter()
                     .zip(cohort.shape())
@@ -168,9 +167,9 @@ impl Masker {
                 .for_each(|(lane, mask)| *lane = if self.index < other { *lane + mask } else { *lane - mask });
         }
         let (salt, plain): (_, Vec<u8>) =
-            (crate::crypto::random()?, lanes.iter().flat_map(|lane| lane.to_bytes()).collect());
+            (timecrypt_seal::crypto::random()?, lanes.iter().flat_map(|lane| lane.to_bytes()).collect());
         let sealed = aead::seal(&contribution_key(&self.analyst, self.index, bucket, &salt), &[], &plain)?;
-        Ok((bucket.0, [&codec::versioned()[..], &salt, &sealed].concat()))
+        Ok((bucket.0, [&Format::CONTRIBUTION.begin()[..], &salt, &sealed].concat()))
     }
 }
 
@@ -217,7 +216,7 @@ impl Client {
         table.check_own("put it into a cohort")?;
         let (masker, definition) = (Masker::new(self, cohort)?, table.state().definition);
         for name in &cohort.fields {
-            if !definition.slot_as(name, false)?.column.kind.is_number() {
+            if !definition.attribute_as(name, false)?.column.kind.is_number() {
                 return Err(Error::usage(format!("a cohort adds up numbers, and {name:?} is not one")));
             }
         }
@@ -248,15 +247,7 @@ impl Client {
         }
 
         if self.progress(cohort)?.is_none() {
-            let sql = "SELECT FROM timecrypt.contributions WHERE cohort = $1 AND member = $2 LIMIT 1";
-            let mut has_joined = !same.is_empty();
-            Session::new(self).query(
-                Statement::new(sql).bytes(cohort.id).bind(Type::INT4, masker.index as i32),
-                |_| {
-                    has_joined = true;
-                    Ok(())
-                },
-            )?;
+            let has_joined = Session::new(self).store.has_contributed(cohort.id, masker.index)? || !same.is_empty();
             if with_past && has_joined {
                 return Err(Error::usage(
                     "this identity has joined the cohort before, and has lost track of what it published",
@@ -334,17 +325,12 @@ impl Client {
     }
 
     fn send(&self, cohort: &Cohort, member: usize, contributions: Vec<(i64, Vec<u8>)>) -> Result<()> {
-        let sql = "INSERT INTO timecrypt.contributions (cohort, member, bucket, envelope) \
-                   SELECT $1, $2, to_timestamp(seconds), envelope FROM unnest($3, $4) AS new(seconds, envelope) ON CONFLICT DO NOTHING";
-        let (seconds, envelopes): (Vec<_>, Vec<_>) =
-            contributions.into_iter().map(|(bucket, sealed)| (bucket as f64 / 1e6, sealed)).unzip();
-        let insert = Statement::new(sql).bytes(cohort.id).bind(Type::INT4, member as i32);
-        Session::new(self).execute(insert.bind(Type::FLOAT8_ARRAY, seconds).bind(Type::BYTEA_ARRAY, envelopes))
+        Session::new(self).store.put_contributions(cohort.id, member, contributions)
     }
 }
 
 fn latest_row(table: &Table, filter: &Filter) -> Result<Option<Timestamp>> {
-    let matches = |stream: &crate::Stream| filter.matches(stream);
-    let mut scan = table.scan(&Selection::all().streams(&matches), &[], crate::Order::Descending)?;
+    let matches = |stream: &timecrypt_seal::schema::stream::Stream| filter.matches(stream);
+    let mut scan = table.scan(&Selection::all().streams(&matches), &[], crate::read::scan::Order::Descending)?;
     Ok(scan.next_row()?.map(|row| row.time()))
 }

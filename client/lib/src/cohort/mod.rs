@@ -10,28 +10,26 @@
 //! under a key that the member shares with the analyst, which authenticates it and keeps the total
 //! from the store.
 
-mod analyst;
+pub mod analyst;
 pub mod member;
 
-pub use analyst::CohortQuery;
-
-use crate::crypto::identity::PublicKey;
-use crate::crypto::prf::{Key, Label, hash};
-use crate::data::cut::Cut;
-use crate::data::tally::Statistic;
-use crate::data::time::{Timestamp, WindowLength};
-use crate::data::value::Kind;
-use crate::error::{Error, Result};
-use crate::json::Object;
-use crate::limits;
-use crate::seal::lanes;
+use crate::share::policy::Object;
 use crate::share::views::DEFAULT_GRACE_SECONDS;
-use crate::table::definition::check_name;
-use crate::table::ledger::Resolution;
 use std::sync::Arc;
 use std::time::Duration;
-use timecrypt_core::codec::{self, Writer};
+use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::ids::Hash;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::prf::{Key, Label, hash};
+use timecrypt_seal::data::buckets::Cut;
+use timecrypt_seal::data::tally::Statistic;
+use timecrypt_seal::data::time::{Timestamp, WindowLength};
+use timecrypt_seal::data::value::Kind;
+use timecrypt_seal::directory::ledger::Resolution;
+use timecrypt_seal::error::{Error, Result};
+use timecrypt_seal::limits;
+use timecrypt_seal::record::lanes;
+use timecrypt_seal::schema::check_name;
 
 /// With two, either learns the other's data from the total.
 const MEMBERS: std::ops::RangeInclusive<usize> = 3..=10_000;
@@ -151,7 +149,7 @@ impl std::str::FromStr for Cohort {
         let (from, has_squares) =
             (cut.ceil(object.time("from")?.unwrap_or(Timestamp(0))), stats.iter().any(|s| s.needs_squares()));
 
-        let mut terms = codec::versioned();
+        let mut terms = Format::COHORT.begin();
         terms.put_list([&name, &cut.name].into_iter().chain(&fields).collect::<Vec<_>>(), |out, text| {
             out.put_bytes(text.as_bytes())
         });

@@ -9,26 +9,14 @@ mod public_key;
 #[cfg(test)]
 mod vectors;
 
+use super::*;
 use crate::audit::Checkpoint;
-use crate::crypto::identity::Identity;
-use crate::crypto::keys::{Purpose, StreamKeys};
-use crate::crypto::merkle;
-use crate::crypto::prf::{Label, hash};
-use crate::data::extremes::Extremes;
-use crate::data::moments::{Moments, Precision};
-use crate::home::{keyed_log, seen::Sighting};
-use crate::seal::cipher::{Scratch, StreamCipher};
-use crate::seal::{chunk, extremes};
-use crate::table::definition::Definition;
-use crate::table::directory::Directory;
-use crate::table::log::{HeadVerifier, decode_leaves};
-use crate::table::stream::TagColumns;
-use crate::*;
+use crate::home::keyed_log;
 use openssl::pkey::{Id, PKey};
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
-use timecrypt_core::codec::{self, Reader};
+use timecrypt_core::codec::{self, Format, Reader};
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest;
 use timecrypt_core::fact::{Entry, Fact};
@@ -40,6 +28,19 @@ use timecrypt_core::record::{Row, Summary};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
 use timecrypt_core::sum::Sum;
+use timecrypt_seal::crypto::identity::Identity;
+use timecrypt_seal::crypto::keys::{Purpose, StreamKeys};
+use timecrypt_seal::crypto::merkle;
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::data::moments::{Moments, Precision};
+use timecrypt_seal::data::tally::Extremes;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::log::{HeadVerifier, decode_leaves};
+use timecrypt_seal::record::chunk;
+use timecrypt_seal::record::cipher::{self, Scratch, StreamCipher};
+use timecrypt_seal::schema::Definition;
+use timecrypt_seal::schema::stream::TagColumns;
+use timecrypt_seal::verify::SeenState;
 
 /// `None` if it refuses the bytes.
 pub type Decoder = fn(&[u8]) -> Option<()>;
@@ -53,9 +54,9 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("chunk", points),
     ("sealed-chunk", |bytes| cipher().open_chunk(field().id, &link(2), bytes, &mut Scratch::default()).ok().map(drop)),
     ("extremes", sealed_extremes),
-    ("summary", |bytes| series(bytes, Summary::read, Summary::write)),
-    ("piece", |bytes| series(bytes, Row::read, Row::write)),
-    ("reply", |bytes| series(bytes, Item::read, Item::write)),
+    ("summary", |bytes| series(Format::SUMMARY, bytes, Summary::read, Summary::write)),
+    ("piece", |bytes| series(Format::PIECE, bytes, Row::read, Row::write)),
+    ("reply", |bytes| series(Format::FRAME, bytes, Item::read, Item::write)),
     ("request", request),
     ("manifest", oblivious::manifest),
     ("page", oblivious::page),
@@ -120,8 +121,12 @@ static DIRECTORY: LazyLock<(Directory, StreamId)> = LazyLock::new(|| {
 const TAGS: &[u8] = b"\x01\x01\x01a";
 
 fn empty_directory() -> Directory {
-    Directory::new(crate::catalog::table_id(OWNER.public_key(), "t", &[3; 32]), OWNER.public_key(), OWNER.clone())
-        .unwrap()
+    Directory::new(
+        timecrypt_seal::directory::listing::table_id(OWNER.public_key(), "t", &[3; 32]),
+        OWNER.public_key(),
+        OWNER.clone(),
+    )
+    .unwrap()
 }
 
 fn signed(label: Label, message: &[u8]) -> Vec<u8> {
@@ -137,14 +142,14 @@ fn written(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 fn first_entry() -> Vec<u8> {
     let (directory, salt) = (empty_directory(), [4; 16]);
     let key = directory.keys.tags_key(0, &salt).unwrap();
-    let tags = crate::crypto::aead::seal_padded(&key, &directory.table, &mut TAGS.to_vec()).unwrap();
+    let tags = timecrypt_seal::crypto::aead::seal_padded(&key, &directory.table, &mut TAGS.to_vec()).unwrap();
     let ids = vec![directory.keys.stream_id(TAGS).unwrap()];
     let facts = [Fact::Definition(written(|out| DEFINITION.write(out))), Fact::Streams { ids, salt, tags }];
     signed(Label::ENTRY, &Entry::unsigned(directory.table, 0, NOW.0, &facts))
 }
 
-fn field() -> &'static crate::table::definition::Slot {
-    DEFINITION.slot("n").unwrap()
+fn field() -> &'static timecrypt_seal::schema::Attribute {
+    DEFINITION.attribute("n").unwrap()
 }
 
 fn cipher() -> StreamCipher {
@@ -175,11 +180,12 @@ fn whole<'a, T>(bytes: &'a [u8], read: impl FnOnce(&mut Reader<'a>) -> codec::Re
 
 /// A version, and any number of values.
 fn series<'a, T>(
+    format: Format,
     bytes: &'a [u8],
     read: fn(&mut Reader<'a>) -> codec::Result<T>,
     write: fn(&T, &mut Vec<u8>),
 ) -> Option<()> {
-    let (mut reader, mut out) = (Reader::versioned(bytes).ok()?, codec::versioned());
+    let (mut reader, mut out) = (format.reader(bytes).ok()?, format.begin());
     while !reader.rest().is_empty() {
         write(&read(&mut reader).ok()?, &mut out);
     }
@@ -219,14 +225,15 @@ fn sealed_digest(bytes: &[u8]) -> Option<()> {
 
 /// The index of a column with digests, and then its opened lanes.
 fn lanes(bytes: &[u8]) -> Option<()> {
-    let (mut reader, slots) = (Reader::new(bytes), DEFINITION.summed());
-    let (slot, mut parts) = (slots.get(usize::from(reader.byte().ok()?))?, [(); 2].map(|()| Default::default()));
-    for (part, count) in parts.iter_mut().zip(slot.shape()) {
+    let (mut reader, attributes) = (Reader::new(bytes), DEFINITION.summed());
+    let (attribute, mut parts) =
+        (attributes.get(usize::from(reader.byte().ok()?))?, [(); 2].map(|()| Default::default()));
+    for (part, count) in parts.iter_mut().zip(attribute.shape()) {
         *part = (0..count).map(|_| reader.array().ok().map(Element::from_bytes)).collect::<Option<_>>()?;
     }
-    let moments = slot.decode(1, &parts).ok()?;
-    if slot.column.kind.is_number() && slot.is_like_field() && moments.count > 0 {
-        finish(&moments, slot.column.kind);
+    let moments = attribute.decode(1, &parts).ok()?;
+    if attribute.column.kind.is_number() && attribute.is_like_field() && moments.count > 0 {
+        finish(&moments, attribute.column.kind);
     }
     reader.finish().ok()
 }
@@ -252,7 +259,7 @@ fn points(bytes: &[u8]) -> Option<()> {
 
 fn sealed_extremes(bytes: &[u8]) -> Option<()> {
     let (kind, plain) = of_kind(bytes).filter(|(kind, _)| kind.is_number() || *kind == Kind::Time)?;
-    let mut extremes = extremes::decode(kind, plain).ok()?;
+    let mut extremes = cipher::decode_extremes(kind, plain).ok()?;
     let other = extremes.clone().map(|e| Extremes { min: e.max, max: e.min, first: e.last, last: e.first });
     Extremes::merge(&mut extremes, other);
     extremes.inspect(|extremes| drop(format!("{} {}", extremes.min, extremes.first.0)));
@@ -313,7 +320,7 @@ fn home_log(bytes: &[u8]) -> Option<()> {
     let mut file = written(|out| codec::Writer::put_bytes(out, bytes));
     file.extend(&hash(Label::CHECKSUM, &[bytes])[..8]);
     for (_, value) in keyed_log::decode(&mut Reader::new(&file)).ok()? {
-        let _ = (Sighting::decode(value).map(|seen| seen.version()), Membership::decode(value));
+        let _ = (SeenState::decode(value).map(|seen| seen.version()), Membership::decode(value));
         let _ = (crate::cohort::member::Progress::decode(value), Reader::new(value).list::<_, Vec<_>>(Node::read));
     }
     Some(())

@@ -1,7 +1,7 @@
 //! The decoders of oblivious queries.
 
 use super::{same, written};
-use timecrypt_core::codec::Reader;
+use timecrypt_core::codec::Format;
 use timecrypt_core::ids::{ColumnId, Window};
 use timecrypt_core::oblivious::batch::Shares;
 use timecrypt_core::oblivious::image::{Border, Manifest, PAGE_BYTES, Place, Shelf, read_entry};
@@ -22,7 +22,7 @@ pub fn manifest(bytes: &[u8]) -> Option<()> {
 
 /// A page of totals, which may lack its padding.
 pub fn page(bytes: &[u8]) -> Option<()> {
-    let (mut reader, mut body) = (Reader::versioned(bytes).ok()?, Vec::new());
+    let (mut reader, mut body) = (Format::PAGE.reader(bytes).ok()?, Vec::new());
     while let Some(place) = read_entry(&mut reader, &mut body).ok()? {
         let border = Border::decode(place, &body).ok()?;
         same(&written(|out| border.write(out)), &body)?;

@@ -1,10 +1,10 @@
 //! The decoders of public-key columns.
 
 use super::{OWNER, same, signed, text};
-use crate::crypto::prf::Label;
 use crate::public_key::record::Record;
 use crate::public_key::secret::Seed;
 use timecrypt_core::public_key::{Check, Ciphertext, Constant, Scheme, ShareToken, UpdateToken, Width};
+use timecrypt_seal::crypto::prf::Label;
 
 pub fn seed(scheme: Scheme, salt: u8) -> Seed {
     Seed::derive(&OWNER, scheme, [salt; 16]).unwrap()

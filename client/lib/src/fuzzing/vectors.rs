@@ -1,16 +1,16 @@
 //! Checks the code against `vectors.txt`, and with `TIMECRYPT_WRITE_VECTORS=1` writes that anew.
 
 use super::*;
-use crate::data::points::Series;
-use crate::table::log::{BatchTree, Intent, SignedBatch, record_leaf};
 use rand::prelude::*;
-use timecrypt_core::codec::Writer;
+use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::fact::{Grantee, Opens, Terms, ViewTerms, WriterTerms};
 use timecrypt_core::head::{Sealed, Span};
 use timecrypt_core::ids::{ColumnId, Scheme};
 use timecrypt_core::link::Run;
 use timecrypt_core::request::{Plan, Source};
+use timecrypt_seal::data::points::Series;
+use timecrypt_seal::directory::log::{BatchTree, Intent, SignedBatch, record_leaf};
 
 const VECTORS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/vectors.txt");
 /// Inputs that once broke a decoder, in the same form.
@@ -90,7 +90,7 @@ fn derivations(lines: &mut Lines) {
     lines.derived(
         "leaf of a piece",
         "of the rows 32 × 01 and 32 × 02",
-        &crate::table::log::piece_leaf(&[[1; 32], [2; 32]]),
+        &timecrypt_seal::directory::log::piece_leaf(&[[1; 32], [2; 32]]),
     );
     let root = merkle::Tree::new(&[[1; 32], [2; 32], [3; 32]]).root();
     lines.derived("Merkle root", "of the leaves 32 × 01, 32 × 02 and 32 × 03", &root);
@@ -116,9 +116,9 @@ fn records(lines: &mut Lines) {
     for (what, at) in [("lane", 24), ("tag", 56), ("link's MAC", digest.len() - 34), ("wrap", digest.len() - 1)] {
         lines.spoilt("sealed-digest", &format!("another {what}"), &digest, at, 1);
     }
-    for (index, slot) in (0..).zip(DEFINITION.summed()) {
-        let lanes = vec![0; 16 * slot.shape().iter().map(|&count| usize::from(count)).sum::<usize>()];
-        let count = u8::from(!slot.shape().is_empty() && slot.is_like_field());
+    for (index, attribute) in (0..).zip(DEFINITION.summed()) {
+        let lanes = vec![0; 16 * attribute.shape().iter().map(|&count| usize::from(count)).sum::<usize>()];
+        let count = u8::from(!attribute.shape().is_empty() && attribute.is_like_field());
         lines.add("valid", "lanes", "zeros", &[&[index, count][..], &lanes[1..]].concat());
     }
     lines.add("invalid", "lanes", "a negative count", &[&[0, 0xfe][..], &[0xff; 14], &[0x7f]].concat());
@@ -127,7 +127,8 @@ fn records(lines: &mut Lines) {
     let columns = [
         ("a stride", series_of(Kind::BigInt, [7, 9, 11].map(Value::Int))),
         ("differences and a NULL", series_of(Kind::BigInt, [7.into(), Value::Null, Value::Int(-1), Value::Int(3)])),
-        ("pco integers", series_of(Kind::Integer, (0..48).map(|n| Value::Int(n * n % 7)))),
+        ("packed integers", series_of(Kind::Integer, (0..48).map(|n| Value::Int(n * n % 7)))),
+        ("pco integers", series_of(Kind::BigInt, (0..48).map(|n| Value::Int((n % 2) << 40)))),
         ("short decimals", series_of(Kind::Float8, [61.5, 0.25].map(Value::Float))),
         ("raw floats", series_of(Kind::Float8, floats(3))),
         ("pco floats", series_of(Kind::Float8, floats(48))),
@@ -140,7 +141,7 @@ fn records(lines: &mut Lines) {
         lines.add("valid", "chunk", what, &[&kind[..], &plain].concat());
         if series.kind.is_number() && series.len() < 48 {
             let of = Extremes::of(&[1, 2, 3, 4], series, rows);
-            let plain = written(|out| extremes::encode(of.as_ref(), series.kind, out));
+            let plain = written(|out| timecrypt_seal::record::cipher::encode_extremes(of.as_ref(), series.kind, out));
             lines.add("valid", "extremes", what, &[&kind[..], &plain].concat());
         }
     }
@@ -154,9 +155,13 @@ fn records(lines: &mut Lines) {
 
     let (stream, link, cells) = (DIRECTORY.1, link(2), || [&chunk[..], &[]].into_iter().collect());
     let summary = Summary { width: 24, run: Run { first: link, last: node(3) }, salt: [4; 16], cells: cells() };
-    let versioned = |write: &dyn Fn(&mut Vec<u8>)| [codec::versioned(), written(write)].concat();
-    lines.versioned("summary", "", &versioned(&|out| summary.write(out)));
-    lines.versioned("piece", "", &versioned(&|out| Row { stream, link, cells: cells(), extremes: cells() }.write(out)));
+    let versioned = |format: Format, write: &dyn Fn(&mut Vec<u8>)| [format.begin(), written(write)].concat();
+    lines.versioned("summary", "", &versioned(Format::SUMMARY, &|out| summary.write(out)));
+    lines.versioned(
+        "piece",
+        "",
+        &versioned(Format::PIECE, &|out| Row { stream, link, cells: cells(), extremes: cells() }.write(out)),
+    );
     let items = [
         Item::Entry(&[1]),
         Item::Directory(1),
@@ -169,7 +174,11 @@ fn records(lines: &mut Lines) {
         Item::OverBudget,
         Item::End { rollups: 1, digests: 2 },
     ];
-    lines.versioned("reply", "an item of each kind", &versioned(&|out| items.iter().for_each(|item| item.write(out))));
+    lines.versioned(
+        "reply",
+        "an item of each kind",
+        &versioned(Format::FRAME, &|out| items.iter().for_each(|item| item.write(out))),
+    );
     let mut plan = Plan::uniform(Window(-1)..Window(0), Source::Points);
     plan.extend_to(Window(48), Source::Buckets { width: 24, origin: Window(0) });
     let request = Request { plan, digests: vec![field().id], takes_summaries: true, ..Request::heads(vec![stream]) };
@@ -178,7 +187,14 @@ fn records(lines: &mut Lines) {
 
 fn signed_values(lines: &mut Lines) {
     let ((directory, stream), key) = (&*DIRECTORY, OWNER.public_key());
-    let span = Span { first_seq: 2, first_window: node(2).window, last: node(3), scheme: SCHEME, tail: false, fold: 0 };
+    let span = Span {
+        first_seq: 2,
+        first_window: node(2).window,
+        last: node(3),
+        scheme: SCHEME,
+        tail: false,
+        downsampled_width: 0,
+    };
     let head = Head { counters: vec![(0, 1)], spans: vec![span], ..Head::empty(*stream) };
     let closed = Sealed { until: 9, incomplete: vec![1..2, 4..5] };
     lines.versioned("head", "", &head.encode());
@@ -191,7 +207,7 @@ fn signed_values(lines: &mut Lines) {
     lines.versioned("signed-head", "under the entry below, after the piece 32 × 01 and the head 02", &head);
     lines.spoilt("signed-head", "another head", &head, 20, 1);
     lines.spoilt("signed-head", "another signature", &head, head.len() - 9, 1);
-    lines.versioned("leaves", "", &crate::table::log::encode_leaves(&[[1; 32], [2; 32]]));
+    lines.versioned("leaves", "", &timecrypt_seal::directory::log::encode_leaves(&[[1; 32], [2; 32]]));
 
     let entry = first_entry();
     lines.versioned("entry", "the first: the definition and the stream", &entry);
@@ -233,7 +249,14 @@ fn signed_values(lines: &mut Lines) {
 
 fn images(lines: &mut Lines) {
     use timecrypt_core::oblivious::{batch, dpf, image, pack::Packer};
-    let span = Span { first_seq: 1, first_window: node(1).window, last: node(2), scheme: SCHEME, tail: false, fold: 0 };
+    let span = Span {
+        first_seq: 1,
+        first_window: node(1).window,
+        last: node(2),
+        scheme: SCHEME,
+        tail: false,
+        downsampled_width: 0,
+    };
     let head = Head { spans: vec![span], ..Head::empty(DIRECTORY.1) }.encode();
     let heads = vec![SignedHead { head: &head, proof: &[0], batch: &[] }.encode()];
     let scope = image::Scope { width: 1, origin: Window(0), has_points: false };
@@ -285,7 +308,7 @@ fn files_and_texts(lines: &mut Lines) {
 }
 
 fn public_key_columns(lines: &mut Lines) {
-    use super::public_key::{seed, value};
+    use crate::fuzzing::public_key::{seed, value};
     use crate::public_key::{self, record::Record};
     use timecrypt_core::public_key::{Scheme::*, ShareToken};
 

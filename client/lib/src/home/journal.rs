@@ -10,15 +10,15 @@
 //! is discarded if anything else has written to it. It holds no secret.
 
 use super::keyed_log::KeyedLog;
-use crate::crypto::prf::{Label, hash};
-use crate::error::Result;
-use crate::sync::lock;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use timecrypt_core::codec::{Reader, Writer};
 use timecrypt_core::ids::StreamId;
 use timecrypt_core::link::Node;
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::error::Result;
+use timecrypt_seal::sync::lock;
 
 const TMPFS_MAGIC: i128 = 0x0102_1994;
 
@@ -35,7 +35,7 @@ fn volatile_folder() -> Option<PathBuf> {
     bases.find_map(|base| {
         rustix::fs::statfs(&base).ok().filter(|system| i128::from(system.f_type) == TMPFS_MAGIC)?;
         let folder = base.join(format!("timecrypt-{user}"));
-        super::create_folder(&folder).ok()?;
+        crate::home::create_folder(&folder).ok()?;
         let metadata = folder.symlink_metadata().ok()?;
         (metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0).then_some(folder)
     })

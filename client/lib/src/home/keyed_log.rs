@@ -4,15 +4,15 @@
 //! and a checksum. An empty value deletes its key. A process reads only what is new to it. An
 //! update that was cut short is ignored, and a file that is mostly history is written anew.
 
-pub use super::map::Map;
-use crate::crypto::prf::{Label, hash};
-use crate::error::{Error, Result};
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use timecrypt_core::codec::{self, Reader, Writer};
+use timecrypt_core::codec::{self, Format, Reader, Writer};
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::error::{Error, Result};
 
 pub type Change = (Vec<u8>, Vec<u8>);
 
@@ -55,11 +55,11 @@ fn open(path: &Path) -> io::Result<File> {
 fn stamp(file: &File) -> io::Result<Vec<u8>> {
     let m = file.metadata()?;
     let words = [m.ino(), m.len(), m.ctime() as u64, m.ctime_nsec() as u64];
-    Ok(std::iter::once(codec::VERSION).chain(words.into_iter().flat_map(u64::to_le_bytes)).collect())
+    Ok(std::iter::once(Format::HOME_STAMP.version()).chain(words.into_iter().flat_map(u64::to_le_bytes)).collect())
 }
 
-fn refuse_newer(bytes: &[u8]) -> io::Result<()> {
-    if bytes.first() > Some(&codec::VERSION) {
+fn refuse_newer(format: Format, bytes: &[u8]) -> io::Result<()> {
+    if format.is_newer(bytes) {
         return Err(io::Error::other("it has a newer format; upgrade timecrypt"));
     }
     Ok(())
@@ -113,7 +113,7 @@ impl KeyedLog {
         lock.lock()?;
         let mut file = open(path)?;
         if self.trust.is_stamped() && std::fs::read(path.with_extension("lock"))? != stamp(&file)? {
-            refuse_newer(&std::fs::read(path.with_extension("lock"))?)?;
+            refuse_newer(Format::HOME_STAMP, &std::fs::read(path.with_extension("lock"))?)?;
             std::fs::remove_file(path)?;
             file = open(path)?;
         }
@@ -127,7 +127,7 @@ impl KeyedLog {
         file.read_exact_at(&mut bytes, self.offset)?;
         let mut reader = Reader::new(&bytes);
         if self.offset == 0 {
-            refuse_newer(reader.take(1).unwrap_or_default())?;
+            refuse_newer(Format::HOME_MAP, reader.take(1).unwrap_or_default())?;
         }
         while let Ok(changes) = decode(&mut reader) {
             changes.into_iter().for_each(|(key, value)| self.apply(key, value));
@@ -138,7 +138,7 @@ impl KeyedLog {
 
     fn append(&mut self, path: &Path, mut file: File, changes: &[Change]) -> io::Result<File> {
         let mut has_new_name = self.offset == 0;
-        let mut bytes = if has_new_name { codec::versioned() } else { Vec::new() };
+        let mut bytes = if has_new_name { Format::HOME_MAP.begin() } else { Vec::new() };
         encode(changes.iter().map(|(key, value)| (key, value)), &mut bytes);
         file.set_len(self.offset)?;
         file.write_all_at(&bytes, self.offset)?;
@@ -146,7 +146,7 @@ impl KeyedLog {
         changes.iter().for_each(|(key, value)| self.apply(key, value));
 
         if self.changes > 8 * self.map.len() + 4096 {
-            let mut bytes = codec::versioned();
+            let mut bytes = Format::HOME_MAP.begin();
             encode(self.map.iter().collect::<Vec<_>>().into_iter(), &mut bytes);
             let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
             // Root may be using another user's home. For anyone else this changes nothing, or fails.
@@ -160,7 +160,7 @@ impl KeyedLog {
         if matches!(self.trust, Trust::Durable | Trust::Unique) {
             file.sync_data()?;
             if has_new_name {
-                super::sync_parent(path)?;
+                crate::home::sync_parent(path)?;
             }
         }
         Ok(file)
@@ -185,6 +185,57 @@ impl KeyedLog {
             if self.trust.is_stamped() { lock.write_all_at(&stamp(&file)?, 0) } else { Ok(()) }
         });
         updated.map_err(|cause| Error::file(&path, cause))
+    }
+}
+
+// A map of bytes in shards, so that changing it while a snapshot holds it copies little.
+
+type Bytes = Arc<[u8]>;
+
+/// Keys end in ids and hashes, so their last byte spreads them evenly.
+#[derive(Clone, Default)]
+pub struct Map {
+    shards: Vec<Arc<HashMap<Bytes, Bytes>>>,
+    length: usize,
+}
+
+fn shard(key: &[u8]) -> usize {
+    key.last().map_or(0, |&byte| byte.into())
+}
+
+impl Map {
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<&Bytes> {
+        self.shards.get(shard(key))?.get(key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Bytes, &Bytes)> {
+        self.shards.iter().flat_map(|shard| shard.iter())
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Bytes> {
+        self.iter().map(|(key, _)| key)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Bytes> {
+        self.iter().map(|(_, value)| value)
+    }
+
+    pub fn contains_key(&self, key: &[u8]) -> bool {
+        self.get(key).is_some()
+    }
+
+    /// An empty value deletes its key.
+    pub fn set(&mut self, key: &[u8], value: &[u8]) {
+        if self.shards.is_empty() {
+            self.shards.resize(256, Arc::default());
+        }
+        let shard = Arc::make_mut(&mut self.shards[shard(key)]);
+        let old = if value.is_empty() { shard.remove(key) } else { shard.insert(key.into(), value.into()) };
+        self.length = self.length + usize::from(!value.is_empty()) - usize::from(old.is_some());
     }
 }
 
@@ -216,14 +267,13 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_written_anew_keeps_its_owner() {
+    #[ignore = "needs root, to give a file away"]
+    fn a_file_that_is_written_anew_keeps_its_owner_needs_root() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("log");
         let mut log = KeyedLog::cached(path.clone());
         set(&mut log, 1, b"first");
-        if std::os::unix::fs::chown(&path, Some(12_345), None).is_err() {
-            return io::stderr().write_all(b"SKIPPED: only root can give a file away\n").unwrap();
-        }
+        std::os::unix::fs::chown(&path, Some(12_345), None).unwrap();
         let old = File::open(&path).unwrap();
         log.update(|_| vec![(vec![1], vec![2]); 5000]).unwrap();
         assert_ne!(path.metadata().unwrap().ino(), old.metadata().unwrap().ino());

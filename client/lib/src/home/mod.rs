@@ -2,12 +2,9 @@
 
 pub mod journal;
 pub mod keyed_log;
-mod map;
-mod pins;
+pub mod pins;
 pub mod seen;
 
-use crate::crypto::identity::{Identity, PublicKey};
-use crate::error::{Error, ErrorKind, Result};
 use journal::Journal;
 use keyed_log::KeyedLog;
 use std::fs::DirBuilder;
@@ -15,6 +12,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use timecrypt_seal::crypto::identity::{Identity, PublicKey};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
 use zeroize::Zeroizing;
 
 /// Makes the names in the folder that holds `path` outlast a crash.

@@ -2,12 +2,12 @@
 //! were dropped, and whose tables it writes to.
 
 use super::Home;
-use crate::catalog::Listing;
-use crate::crypto::identity::PublicKey;
-use crate::error::Result;
-use crate::sync::lock;
 use timecrypt_core::codec::{Reader, Writer};
 use timecrypt_core::ids::Hash;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::directory::listing::Listing;
+use timecrypt_seal::error::Result;
+use timecrypt_seal::sync::lock;
 
 /// The first byte of each key.
 const TRUSTED: u8 = 0;

@@ -3,71 +3,15 @@
 //! A version number alone would not do: a batch that lost leaves the store a validly signed rival.
 
 use super::keyed_log::{KeyedLog, Map};
-use crate::error::{Error, Result};
-use crate::sync::lock;
 use std::sync::{Arc, Mutex};
-use timecrypt_core::codec::{Reader, Writer};
-use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
-
-/// A state: its hash, and each writer's counter. A directory has one counter, its length.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Sighting {
-    pub hash: Hash,
-    pub counters: Vec<(u32, u32)>,
-    /// For a head, that of its batch.
-    batch: Option<Hash>,
-}
-
-impl Sighting {
-    pub fn of_directory(length: u64, hash: Hash) -> Self {
-        Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))], batch: None }
-    }
-
-    pub fn of_head(head: &Head, hash: Hash, batch: Hash) -> Self {
-        Self { hash, counters: head.counters.clone(), batch: Some(batch) }
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader::new(bytes);
-        let (hash, counters) = (reader.array().ok()?, reader.list(|r| Ok((r.number()?, r.number()?))).ok()?);
-        Some(Self { hash, counters, batch: reader.array().ok() })
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(80);
-        out.extend(self.hash);
-        out.put_list(&self.counters, |out, &(writer, count)| {
-            out.put_unsigned(writer.into());
-            out.put_unsigned(count.into());
-        });
-        out.extend(self.batch.iter().flatten());
-        out
-    }
-
-    pub fn version(&self) -> u64 {
-        self.counters.iter().map(|&(_, count)| u64::from(count)).sum()
-    }
-
-    /// Whether `head`, which has another hash, can come after this state.
-    pub fn can_precede(&self, head: &Head) -> bool {
-        self.counters.iter().all(|&(writer, count)| head.counter(writer) >= count)
-            && head.version() > self.version()
-            && (head.version() > self.version() + 1 || Some(head.previous) == self.batch)
-    }
-}
-
-/// The error for a state that is older than, or a rival of, one that was seen.
-pub fn went_back(what: &str) -> Error {
-    Error::unverified(format!("The store shows {what} that is older than, or a rival of, one that it showed before."))
-        .with_hint(
-            "If the store was restored from a backup, the table's owner accepts that with `timecrypt reset`. \
-             If it is a replica that lags, add target_session_attrs=standby to its address.",
-        )
-}
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::error::Result;
+use timecrypt_seal::sync::lock;
+use timecrypt_seal::verify::{SeenState, went_back};
 
 /// The memories of one table have this many bytes of its id in common.
-pub const SHARED_BYTES: usize = 10;
+const SHARED_BYTES: usize = 10;
 
 fn key(table: &Hash, stream: Option<StreamId>) -> Vec<u8> {
     [&table[..16], stream.as_ref().map_or(&[], |stream| &stream.0)].concat()
@@ -80,8 +24,8 @@ pub struct Memory(Arc<Map>);
 
 impl Memory {
     /// A stream's head, or with `None` the directory.
-    pub fn get(&self, table: &Hash, stream: Option<StreamId>) -> Option<Sighting> {
-        Sighting::decode(self.0.get(&key(table, stream)[..])?)
+    pub fn get(&self, table: &Hash, stream: Option<StreamId>) -> Option<SeenState> {
+        SeenState::decode(self.0.get(&key(table, stream)[..])?)
     }
 }
 
@@ -97,15 +41,15 @@ impl Seen {
     }
 
     /// Keeps each state unless a later one is known.
-    pub fn remember(&self, table: &Hash, sightings: Vec<(Option<StreamId>, Sighting)>) -> Result<()> {
-        if sightings.is_empty() {
+    pub fn remember(&self, table: &Hash, seen_states: Vec<(Option<StreamId>, SeenState)>) -> Result<()> {
+        if seen_states.is_empty() {
             return Ok(());
         }
         lock(&self.0).update(|map| {
-            let newer = sightings.into_iter().filter_map(|(stream, sighting)| {
+            let newer = seen_states.into_iter().filter_map(|(stream, seen_state)| {
                 let key = key(table, stream);
-                let known = map.get(&key[..]).and_then(|bytes| Sighting::decode(bytes));
-                known.is_none_or(|known| known.version() < sighting.version()).then(|| (key, sighting.encode()))
+                let known = map.get(&key[..]).and_then(|bytes| SeenState::decode(bytes));
+                known.is_none_or(|known| known.version() < seen_state.version()).then(|| (key, seen_state.encode()))
             });
             newer.collect()
         })
@@ -116,5 +60,46 @@ impl Seen {
         lock(&self.0).update(|map| {
             map.keys().filter(|key| key.starts_with(prefix)).map(|key| (key.to_vec(), Vec::new())).collect()
         })
+    }
+}
+
+/// Stands for the latest reset among the streams that a home has seen.
+const RESETS: StreamId = StreamId([0xff; 16]);
+
+fn scope(table: &Hash, inputs: &[&[u8]]) -> Hash {
+    let mut scope = hash(Label::CHECKSUM, inputs);
+    scope[..SHARED_BYTES].copy_from_slice(&table[..SHARED_BYTES]);
+    scope
+}
+
+/// What a home remembers a table's states under. Each reset starts afresh, and so does a `replica`,
+/// since that may rightly lag behind.
+pub fn scope_of(table: &Hash, reset: u32, replica: &str) -> Hash {
+    scope(table, &[&reset.to_le_bytes(), replica.as_bytes()])
+}
+
+/// The scope for the states that a source called `name` shows.
+pub fn scope_within(outer: Hash, name: &str) -> Hash {
+    scope(&outer, &[&outer, name.as_bytes()])
+}
+
+impl Memory {
+    pub fn latest_reset(&self, table: &Hash, replica: &str) -> u32 {
+        let seen = self.get(&scope_of(table, 0, replica), Some(RESETS));
+        seen.map_or(0, |seen| seen.version().try_into().unwrap_or(u32::MAX))
+    }
+}
+
+impl Seen {
+    /// Fails if a later reset has been seen, and remembers this one.
+    pub fn check_reset(&self, memory: &Memory, table: &Hash, reset: u32, replica: &str) -> Result<()> {
+        match memory.latest_reset(table, replica).cmp(&reset) {
+            std::cmp::Ordering::Less => self.remember(
+                &scope_of(table, 0, replica),
+                vec![(Some(RESETS), SeenState::of_directory(reset.into(), *table))],
+            ),
+            std::cmp::Ordering::Equal => Ok(()),
+            std::cmp::Ordering::Greater => Err(went_back("a directory")),
+        }
     }
 }

@@ -3,27 +3,20 @@
 //! Only data crosses, and all of it is checked against signatures, for which no key is needed. So
 //! the first store cannot plant a bad record in both images, and watch for the reader who trips on it.
 
-use super::stores::{no_image, of_second};
+use super::stand_in::{Image, StandIn};
 use super::walk::{Fetched, Pages};
-use super::{Image, StandIn};
-use crate::catalog::table_id;
-use crate::client::Client;
-use crate::crypto::prf::Label;
-use crate::data::cut::describe_seconds;
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::home::seen::{Sighting, went_back};
-use crate::read::log_check::LogCheck;
-use crate::session::Session;
-use crate::store::connection::Statement;
+use super::{no_image, of_second};
+use crate::handle::Table;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use crate::read::pager::LogCheck;
 use crate::store::conninfo::StoreAddress;
-use crate::table::directory::Directory;
-use crate::table::log::{record_leaf, signed_batch_hash, signed_head_hash};
-use crate::table::token::token_hash;
-use crate::table::{Table, bind_columns};
+use crate::store::images::CopyState;
+use crate::store::{Access, Store};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
-use timecrypt_core::codec::{self, Reader};
+use timecrypt_core::codec::{self, Format, Reader};
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, SignedHead, Span};
 use timecrypt_core::ids::{ColumnId, StreamId, Window};
@@ -32,7 +25,14 @@ use timecrypt_core::oblivious::image::{PAGE_BYTES, Place, Shelf, is_coarse};
 use timecrypt_core::record::{Cells, Row, read_cells};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::data::buckets::describe_seconds;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::directory::listing::Listing;
+use timecrypt_seal::directory::log::{record_leaf, signed_batch_hash, signed_head_hash};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::verify::{SeenState, went_back};
 
 /// Each is about 32 KiB.
 const PIECES_AT_ONCE: usize = 128;
@@ -82,17 +82,6 @@ pub struct Mirrored {
     pub has_points: bool,
 }
 
-/// What the second store has of a table.
-struct Known {
-    columns: i32,
-    /// The SHA-256 of each.
-    entries: Vec<Vec<u8>>,
-    tokens: Vec<Vec<u8>>,
-    heads: Vec<Vec<u8>>,
-    /// Of its newest image: the resolution in windows, and whether it has points.
-    scope: (Option<i32>, Option<bool>),
-}
-
 struct Mirror<'a> {
     table: &'a Table,
     image: &'a Image,
@@ -120,15 +109,17 @@ impl Client {
         let mut mirror = Mirror { table: &table, image: &image, first, second, log, unchecked: 0, pieces: 0 };
         let mirrored = mirror.copy(options)?;
         for role in &options.readers {
-            mirror.put(table.call("add_access($1, $2, 'read')").bind(Type::NAME, role.clone()))?;
+            mirror.at_second(|store| store.set_access(table.id(), role, Access::Read, false))?;
         }
         mirror.second.commit().map_err(of_second).map(|()| mirrored)
     }
 }
 
 impl Mirror<'_> {
-    fn put(&mut self, call: Statement) -> Result<()> {
-        self.second.execute(call).map_err(of_second)
+    /// Calls `work` with the second store, and waits for what it has queued.
+    fn at_second<T>(&mut self, work: impl FnOnce(&mut dyn Store) -> Result<T>) -> Result<T> {
+        let store = &mut *self.second.store;
+        work(store).and_then(|done| store.drain().map(|()| done)).map_err(of_second)
     }
 
     fn copy(&mut self, options: &MirrorOptions) -> Result<Mirrored> {
@@ -159,11 +150,12 @@ impl Mirror<'_> {
         self.rows(&known.heads, &old, false)?;
         self.rows(&known.heads, &old, true)?;
         self.log.settle(table, &mut self.first)?;
-        let end = table.call("end_mirror($1, $2, $3, $4)").bind(Type::INT8, same as i64);
-        self.put(end.bind(Type::BYTEA_ARRAY, entries).bind(Type::BYTEA_ARRAY, state.heads.clone()))?;
+        self.at_second(|store| store.extension()?.end_mirror(table.id(), same, &entries, &state.heads))?;
 
-        let built = table.build_image_in(&mut self.second, Some(resolution), Some(state.scope.has_points));
-        let is_same = built.map_err(of_second)?.0 == self.image.root;
+        let has_points = Some(state.scope.has_points);
+        let (root, _) =
+            self.at_second(|store| store.extension()?.build_image(table.id(), Some(resolution), has_points))?;
+        let is_same = root == self.image.root;
         verify(is_same, "The image in the first store is not what the signed records give in the second.")?;
         let counts = self.image.streams.iter().map(|(head, _)| fresh(head, old.get(&head.stream)));
         Ok(Mirrored { records: counts.fold(0, u64::saturating_add), resolution, has_points: state.scope.has_points })
@@ -172,36 +164,24 @@ impl Mirror<'_> {
     /// Whether the image has this head, or one that can come after it.
     fn follows(&self, (signed, old): (&Vec<u8>, &Head)) -> bool {
         let Ok(SignedHead { batch, .. }) = SignedHead::decode(signed) else { return false };
-        let seen = Sighting::of_head(old, signed_head_hash(signed), signed_batch_hash(batch));
+        let seen = SeenState::of_head(old, signed_head_hash(signed), signed_batch_hash(batch));
         let is_later =
             |at: usize| self.image.manifest.state.heads[at] == *signed || seen.can_precede(&self.image.streams[at].0);
         self.image.index(old.stream).is_some_and(is_later)
     }
 
     /// Makes the table in the second store, or makes it wide enough.
-    fn begin(&mut self) -> Result<Known> {
+    fn begin(&mut self) -> Result<CopyState> {
         let (table, definition) = (self.table, self.table.state().definition);
-        let salt = || Statement::new("SELECT (SELECT salt FROM timecrypt.catalog WHERE id = $1)").bytes(table.id());
-        if self.second.one(salt(), |row| row.get::<Option<Vec<u8>>>(0)).map_err(of_second)?.is_none() {
-            let salt: Vec<u8> = self.first.one(salt(), |row| row.get(0))?;
-            verify(table_id(table.owner(), table.name(), &salt) == table.id(), "The table's salt has changed.")?;
-            let create =
-                table.call("create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, table.name().to_owned());
-            let create = create.bytes(table.owner().0).bytes(salt).bind(Type::INT4, definition.window.seconds() as i32);
-            self.put(bind_columns(create, &definition, 1))?;
+        if self.at_second(|store| store.extension()?.read_salt(table.id()))?.is_none() {
+            let salt = self.first.store.extension()?.read_salt(table.id())?.unwrap_or_default();
+            let listing = Listing::new(table.owner(), table.name(), &salt);
+            verify(listing.id == table.id(), "The table's salt has changed.")?;
+            self.at_second(|store| store.queue_table(&listing, &definition))?;
         }
-        let known = self.second.one(table.call("begin_mirror($1)"), |row| {
-            Ok(Known {
-                columns: row.get(0)?,
-                entries: row.get(1)?,
-                tokens: row.get(2)?,
-                heads: row.get(3)?,
-                scope: (row.get(4)?, row.get(5)?),
-            })
-        });
-        let known = known.map_err(of_second)?;
+        let known = self.at_second(|store| store.extension()?.begin_mirror(table.id()))?;
         if let Some(width) = u16::try_from(known.columns).ok().filter(|&width| width < definition.width()) {
-            self.put(bind_columns(table.call("add_columns($1, $2, $3)"), &definition, width))?;
+            self.at_second(|store| store.queue_columns(table.id(), &definition, width))?;
         }
         Ok(known)
     }
@@ -212,8 +192,8 @@ impl Mirror<'_> {
         // The known directory has no entries' bytes, and its hashes leave their signatures out.
         let mut copy = Directory::new(directory.table, directory.owner, directory.keys.identity.clone())?;
         let (mut entries, mut items, mut reset_at) = (Vec::new(), 0, None);
-        self.first.query(self.table.call("read($1, $2)").bytes(Request::heads(Vec::new()).encode(0)), |row| {
-            let mut frame = Reader::versioned(row.get(0)?)?;
+        self.first.store.read(directory.table, Request::heads(Vec::new()).encode(0), &mut |frame| {
+            let mut frame = Format::FRAME.reader(frame)?;
             loop {
                 items += 1;
                 verify(items <= directory.len() + 2, "The directory does not end.")?;
@@ -240,10 +220,13 @@ impl Mirror<'_> {
         let named = directory.ledger.holders().flat_map(|holder| &holder.tokens).map(|token| token.hash);
         for hash in named.filter(|hash| !known.contains(&hash[..])).collect::<HashSet<_>>() {
             // The directory may be newer than the snapshot.
-            let call = self.table.call("read_tokens($1, ARRAY[$2])").bytes(hash);
-            let token: Vec<u8> = Session::new(self.table.client()).one(call, |row| row.get(0))?;
-            verify(token_hash(&token) == hash, "A token is not the one that was signed.")?;
-            self.put(self.table.call("put_token($1, $2, $3)").bytes(hash).bytes(token))?;
+            let mut found = None;
+            Session::new(self.table.client()).store.read_tokens(directory.table, &[hash], &mut |token| {
+                let is_it = token_hash(token) == hash && found.replace(token.to_vec()).is_none();
+                verify(is_it, "A token is not the one that was signed.")
+            })?;
+            let token = found.ok_or_else(|| Error::unverified("A token is missing."))?;
+            self.at_second(|store| store.queue_token(directory.table, hash, token))?;
         }
         Ok(())
     }
@@ -263,15 +246,12 @@ impl Mirror<'_> {
         if is_paid(&owed) {
             return Ok(());
         }
-        let declare =
-            Statement::new("DECLARE records NO SCROLL CURSOR FOR SELECT timecrypt.read_records($1, $2, $3, $4)");
-        let declare = declare.bytes(table.id()).bind(Type::BYTEA_ARRAY, image.manifest.state.heads.clone());
-        self.first.queue(declare.bind(Type::BYTEA_ARRAY, known.to_vec()).bind(Type::BOOL, of_digests))?;
+        self.first.store.extension()?.open_records(table.id(), &image.manifest.state.heads, known, of_digests)?;
         loop {
-            let (mut piece, mut pieces) = (codec::versioned(), 0);
-            self.first.query(Statement::new(format!("FETCH {PIECES_AT_ONCE} FROM records")), |row| {
+            let (mut piece, mut pieces) = (Format::PIECE.begin(), 0);
+            self.first.store.extension()?.fetch_records(PIECES_AT_ONCE, &mut |fetched| {
                 pieces += 1;
-                let rows = Reader::versioned(row.get(0)?)?.rest();
+                let rows = Format::PIECE.reader(fetched)?.rest();
                 verify(pieces <= PIECES_AT_ONCE && !rows.is_empty(), "A reply has more than was asked for.")?;
                 piece.extend_from_slice(rows);
                 verify(piece.len() <= MOST_BYTES, "A reply is larger than was asked for.")
@@ -281,7 +261,7 @@ impl Mirror<'_> {
             }
             self.pass_on(piece, &mut owed, of_digests)?;
         }
-        self.first.queue(Statement::new("CLOSE records"))?;
+        self.first.store.extension()?.close_records()?;
         if !is_paid(&owed) {
             return Err(Error::new(ErrorKind::Unavailable, "the first store lacks records of its newest image")
                 .with_detail(
@@ -302,14 +282,14 @@ impl Mirror<'_> {
         let entries = |n, span: &Span| (Shelf::Points, Place::before(n, span.first_window), Place::of(n, &span.last));
         let tails: Vec<_> = tails.map(|(stream, number, span)| (stream, entries(number, span))).collect();
         for tails in tails.chunks(TAILS_AT_ONCE) {
-            let (mut wanted, mut bytes, mut piece) = (BTreeSet::new(), Vec::new(), codec::versioned());
+            let (mut wanted, mut bytes, mut piece) = (BTreeSet::new(), Vec::new(), Format::PIECE.begin());
             for (_, entries) in tails {
                 Pages::Wanted(&mut wanted, &mut None).entries(manifest, *entries, |_, _| Ok(()))?;
             }
             let numbers: Vec<_> = wanted.iter().map(|&number| number as i32).collect();
-            let (call, length) = (self.table.call("read_pages($1, $2, $3)").bytes(*root), wanted.len() * PAGE_BYTES);
-            self.first.query(call.bind(Type::INT4_ARRAY, numbers), |row| {
-                bytes.extend_from_slice(row.get(0)?);
+            let length = wanted.len() * PAGE_BYTES;
+            self.first.store.extension()?.read_pages(self.table.id(), *root, numbers, &mut |page| {
+                bytes.extend_from_slice(page);
                 verify(bytes.len() <= length.min(MOST_BYTES), "A reply is larger than was asked for.")
             })?;
             verify(bytes.len() == length, "Pages of an image are missing.")?;
@@ -332,17 +312,18 @@ impl Mirror<'_> {
     /// The second store inserts one piece while the next is read and checked.
     fn pass_on(&mut self, piece: Vec<u8>, owed: &mut BTreeMap<StreamId, Owed<'_>>, of_digests: bool) -> Result<()> {
         self.check(&piece, owed, of_digests)?;
-        let (chunks, digests) = if of_digests { (codec::versioned(), piece) } else { (piece, codec::versioned()) };
+        let (chunks, digests) =
+            if of_digests { (Format::PIECE.begin(), piece) } else { (piece, Format::PIECE.begin()) };
         self.pieces += 1;
-        let call = self.table.call("put_piece($1, '', $2, '', $3, $4)").bind(Type::INT4, self.pieces);
-        let second = &mut self.second;
-        let queued = second.drain().and_then(|()| second.queue(call.bytes(chunks).bytes(digests)));
+        let second = self.second.store.extension()?;
+        let queued = second.drain().and_then(|()| second.queue_mirrored(self.table.id(), self.pieces, chunks, digests));
         queued.and_then(|()| second.send()).map_err(of_second)
     }
 
     /// Counts a piece's rows off, and has them looked up in the signed log.
     fn check(&mut self, piece: &[u8], owed: &mut BTreeMap<StreamId, Owed<'_>>, of_digests: bool) -> Result<()> {
-        let (mut reader, label) = (Reader::versioned(piece)?, if of_digests { Label::DIGESTS } else { Label::CHUNKS });
+        let (mut reader, label) =
+            (Format::PIECE.reader(piece)?, if of_digests { Label::DIGESTS } else { Label::CHUNKS });
         while !reader.rest().is_empty() {
             let row = Row::read(&mut reader)?;
             let is_owed = owed.get_mut(&row.stream).is_some_and(|owed| owed.take(&row));

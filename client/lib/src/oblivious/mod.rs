@@ -2,34 +2,33 @@
 //!
 //! A query runs twice against a stand-in for the store. The first time, the stand-in shows only heads
 //! and notes which pages of the image each request needs. One batch fetches those. The second time
-//! it makes ordinary replies from them, which [`crate::read::verify`] checks as it would a store's.
+//! it makes ordinary replies from them, which [`timecrypt_seal::verify`] checks as it would a store's.
 //!
 //! Whatever depends on the query can fail only where no store sees it: a query that cannot be planned
 //! still sends a batch, and nothing is sent after the batch. What a store can make fail is checked
 //! in full whatever was asked: every head before the batch, and every bucket of the batch.
 
 pub mod mirror;
-mod stand_in;
-mod stores;
-mod walk;
+pub mod stand_in;
+pub mod walk;
 
-use crate::client::Client;
-use crate::error::{Error, ErrorKind, Result};
-use crate::read::note::Note;
-use crate::read::query::{Answer, Query};
-use crate::session::Session;
+use crate::handle::Table;
+use crate::handle::client::{Client, not_oblivious};
+use crate::handle::client::{Concealed, Concealer};
+use crate::handle::session::Session;
+use crate::read::selection::check_age;
+use crate::store::EachValue;
 use crate::store::conninfo::StoreAddress;
-use crate::table::Table;
-use crate::table::freshness::check_age;
 pub(crate) use stand_in::{Image, StandIn};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use stores::Stores;
 use timecrypt_core::ids::Hash;
-use timecrypt_core::oblivious::batch::Class;
-use timecrypt_core::oblivious::image::PAGE_BYTES;
-use tokio_postgres::types::Type;
+use timecrypt_core::oblivious::batch::{Batch, Class, xor};
+use timecrypt_core::oblivious::image::{PAGE_BYTES, page_hash};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::sync::lock;
+use walk::Fetched;
 
 /// What an oblivious client has besides its first store.
 pub(crate) struct Second {
@@ -38,10 +37,6 @@ pub(crate) struct Second {
     class: Option<Class>,
     /// The last image of each table.
     images: Mutex<HashMap<Hash, Arc<Image>>>,
-}
-
-pub(crate) fn not_oblivious(detail: impl Into<String>) -> Error {
-    Error::new(ErrorKind::NotOblivious, "this cannot be answered obliviously").with_detail(detail)
 }
 
 impl Client {
@@ -63,17 +58,7 @@ impl Client {
     pub fn oblivious(&self, second: StoreAddress, batch_pages: Option<usize>) -> Result<Self> {
         let unknown = || Error::usage("a batch must have 16, 64, 256, 1024 or 4096 pages");
         let class = batch_pages.map(|pages| Class::of(pages).ok_or_else(unknown)).transpose()?;
-        Ok(self.with_second(Second { client: self.at_second(second)?, class, images: Mutex::default() }))
-    }
-
-    /// Whether it was made by [`Self::oblivious`].
-    pub fn is_oblivious(&self) -> bool {
-        self.second().is_some()
-    }
-
-    /// A change names its streams to the store.
-    pub(crate) fn check_may_change(&self) -> Result<()> {
-        if self.is_oblivious() { Err(not_oblivious("An oblivious client changes nothing in a store.")) } else { Ok(()) }
+        Ok(self.with_concealer(Second { client: self.at_second(second)?, class, images: Mutex::default() }))
     }
 }
 
@@ -85,25 +70,14 @@ impl Table {
     /// `with_points` and its reader may read them. `None` keeps what the last image had, or else
     /// means the table's window and no points.
     pub fn build_image(&self, resolution: Option<Duration>, with_points: Option<bool>) -> Result<u64> {
-        let (_, pages) = self.build_image_in(&mut Session::new(self.client()), resolution, with_points)?;
+        let (_, pages) =
+            Session::new(self.client()).store.extension()?.build_image(self.id(), resolution, with_points)?;
         Ok(u64::from(pages.unsigned_abs()) * PAGE_BYTES as u64)
-    }
-
-    /// Gives the image's root and its number of pages.
-    fn build_image_in(
-        &self,
-        session: &mut Session,
-        resolution: Option<Duration>,
-        with_points: Option<bool>,
-    ) -> Result<(Vec<u8>, i32)> {
-        let call = self.call("build_image($1, make_interval(secs => $2), $3)");
-        let call = call.bind(Type::FLOAT8, resolution.map(|every| every.as_secs_f64())).bind(Type::BOOL, with_points);
-        session.one(call, |row| Ok((row.get(0)?, row.get(1)?)))
     }
 
     /// Deletes the store's images of the table.
     pub fn drop_images(&self) -> Result<()> {
-        Session::new(self.client()).execute(self.call("drop_images($1)"))
+        Session::new(self.client()).store.extension()?.drop_images(self.id())
     }
 }
 
@@ -118,22 +92,32 @@ impl Second {
         let detail = format!("It needs {pages} pages of the image, and a batch has at most {}.", largest.pages());
         (largest, Err(not_oblivious(detail).with_hint("Ask for fewer streams, fields or buckets.")))
     }
+}
 
-    /// Answers a query. `session` keeps the image for its later ones, and never reaches a store.
-    pub fn query(&self, query: &Query<'_>, table: &Table, session: &mut Session) -> Result<Answer> {
+impl Concealer for Second {
+    /// `session` keeps the image for its later queries, and never reaches a store.
+    fn run(
+        &self,
+        table: &Table,
+        session: &mut Session,
+        max_age: Option<Duration>,
+        read: &mut dyn FnMut(&mut Session) -> Result<()>,
+    ) -> Result<Concealed> {
         // What has been seen is recalled before any store is asked.
         session.isolate();
         session.memory()?;
         let mut stores = Stores::new(table, self);
-        let image = session.images.get(&table.id()).cloned().map_or_else(|| stores.common_image(), Ok)?;
-        session.images.insert(table.id(), image.clone());
-
-        let mut stand_in = StandIn::new(image.clone(), format!("image {}", self.client.store_name()));
+        let mut stand_in = match session.fixed_sources.get(&table.id()).and_then(|source| StandIn::of(&**source)) {
+            Some(unused) => unused.clone(),
+            None => StandIn::new(stores.common_image()?, format!("image {}", self.client.store_name())),
+        };
+        session.fixed_sources.insert(table.id(), Box::new(stand_in.clone()));
+        let image = stand_in.image.clone();
         // Of all streams, or a store could hold some back and see whose queries fail.
         let as_of = stand_in.check_heads(table, session)?;
-        check_age(as_of, query.selection.max_age)?;
+        check_age(as_of, max_age)?;
 
-        let planned = stand_in.serve(session, |session| query.run(table, session));
+        let planned = stand_in.serve(session, &mut *read);
         let (class, fits) = self.class_for(stand_in.wanted().len());
         let pages = match planned.and(stand_in.refusal()).and(fits) {
             Ok(()) => stores.fetch(&image, class, stand_in.wanted())?,
@@ -141,9 +125,126 @@ impl Second {
         };
         let (requests, bytes) = stores.close();
         stand_in.fill(pages);
-        let mut answer = stand_in.serve(session, |session| query.run(table, session))?;
-        (answer.read.requests, answer.read.bytes, answer.read.as_of) = (requests, bytes, as_of);
-        answer.notes.extend(stand_in.lacks_streams().then_some(Note::NewerThanImage));
-        Ok(answer)
+        stand_in.serve(session, read)?;
+        Ok(Concealed { requests, bytes, as_of, lacks_streams: stand_in.lacks_streams() })
+    }
+}
+
+// All that an oblivious query says to its two stores.
+
+/// An honest store has two.
+const MOST_IMAGES: usize = 16;
+
+impl Session {
+    /// The roots of a table's images, newest first.
+    pub(super) fn roots(&mut self, table: &Table) -> Result<Vec<Hash>> {
+        let mut roots = Vec::new();
+        self.store.extension()?.read_roots(table.id(), &mut |root| {
+            roots.push(root.try_into().map_err(|_| Error::unverified("A root is not a hash."))?);
+            verify(roots.len() <= MOST_IMAGES, "The list of images does not end.")
+        })?;
+        Ok(roots)
+    }
+
+    pub(super) fn image(&mut self, table: &Table, root: Hash) -> Result<Image> {
+        Image::new(root, &self.store.extension()?.read_manifest(table.id(), root)?)
+    }
+}
+
+pub fn no_image(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::NotFound, message).with_hint("The table's owner builds one with `timecrypt image`.")
+}
+
+/// Says that an error is not of the usual store.
+pub fn of_second(error: Error) -> Error {
+    let detail = error.detail().map(|detail| format!(" {detail}")).unwrap_or_default();
+    error.with_detail(format!("That is the second store.{detail}"))
+}
+
+/// XORs a store's rows, one after the other, into all of `joined`.
+fn join(mut joined: &mut [u8], read: impl FnOnce(EachValue<'_>) -> Result<()>) -> Result<()> {
+    const WRONG: &str = "A store's shares have the wrong length.";
+    read(&mut |shares| {
+        let part = joined.split_off_mut(..shares.len()).filter(|part| !part.is_empty());
+        part.map(|part| xor(part, shares)).ok_or_else(|| Error::unverified(WRONG))
+    })?;
+    verify(joined.is_empty(), WRONG)
+}
+
+pub struct Stores<'a> {
+    table: &'a Table,
+    second: &'a Second,
+    sessions: [Session; 2],
+    requests: u64,
+    bytes: usize,
+}
+
+impl<'a> Stores<'a> {
+    pub fn new(table: &'a Table, second: &'a Second) -> Self {
+        Self { table, second, sessions: [table.client(), &second.client].map(Session::new), requests: 0, bytes: 0 }
+    }
+
+    /// The newest image that both stores have. Each has built it from its own rows, so if either is
+    /// honest, its root fixes every page.
+    pub fn common_image(&mut self) -> Result<Arc<Image>> {
+        let (table, [first, second]) = (self.table, &mut self.sessions);
+        // The second store gets an image after the first, so it is asked before.
+        let theirs = match second.roots(table) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            roots => roots.map_err(of_second)?,
+        };
+        let ours = first.roots(table)?;
+        let root = *ours.iter().find(|root| theirs.contains(root)).ok_or_else(|| match ours[..] {
+            [] => no_image(format!("the table {:?} has no image for oblivious queries", table.name())),
+            _ => Error::new(
+                ErrorKind::Unavailable,
+                format!("the two stores have no image of {:?} in common", table.name()),
+            )
+            .with_hint("`timecrypt mirror` brings the second store up to date."),
+        })?;
+        // All new entries, and all tokens of this identity.
+        self.requests += 2 + first.heads(table, Vec::new())?.counts.requests;
+
+        if let Some(image) = lock(&self.second.images).get(&table.id()).filter(|image| image.root == root) {
+            return Ok(image.clone());
+        }
+        let image = Arc::new(first.image(table, root)?);
+        (self.requests, self.bytes) = (self.requests + 1, image.manifest_bytes);
+        lock(&self.second.images).insert(table.id(), image.clone());
+        Ok(image)
+    }
+
+    /// Fetches pages. A store knows how its own answer differs from the right one, and this fails
+    /// exactly if it does: so failing tells it nothing.
+    pub fn fetch(&mut self, image: &Image, class: Class, wanted: &BTreeSet<u32>) -> Result<Fetched> {
+        if image.manifest.pages == 0 {
+            return Ok(Fetched::default());
+        }
+        let Batch { requests, buckets } =
+            Batch::new(class, image.manifest.pages, wanted, openssl::rand::rand_priv_bytes)?;
+        let ([ours, theirs], [first, second], table) = (requests, &mut self.sessions, self.table.id());
+        let (first, second, mut joined) =
+            (first.store.extension()?, second.store.extension()?, vec![0; class.share_bytes()]);
+        // Both scan at once, and each is heard out whatever the other does.
+        let started = second.start_shares(table, image.root, theirs);
+        let of_first = join(&mut joined, |visit| first.read_shares(table, image.root, ours, visit));
+        let of_other = started.and_then(|started| join(&mut joined, |visit| second.finish_shares(started, visit)));
+        of_first.and(of_other.map_err(of_second))?;
+        (self.requests, self.bytes) = (self.requests + 2, self.bytes + 2 * joined.len());
+
+        // The same work for every bucket, and no early end.
+        let (zeros, mut is_right) = (page_hash(&[0; PAGE_BYTES]), true);
+        for (page, bytes) in buckets.iter().zip(joined.chunks(PAGE_BYTES)) {
+            is_right &= page_hash(bytes) == page.map_or(zeros, |page| image.hashes[page as usize]);
+        }
+        verify(is_right, "The shares of the two stores do not add up to pages of their image.").map_err(|error| {
+            error.with_hint("If a store's pages are damaged, `timecrypt.drop_images` there lets it pack them anew.")
+        })?;
+        Ok(Fetched::new(joined, &buckets))
+    }
+
+    /// Gives the number of round trips, and the bytes of manifest and shares.
+    pub fn close(self) -> (u64, u64) {
+        (self.requests, self.bytes as u64)
     }
 }

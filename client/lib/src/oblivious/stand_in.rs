@@ -1,21 +1,21 @@
 //! Takes the store's place in a session, and answers its requests from an image.
 
-use super::not_oblivious;
 use super::walk::{Fetched, Pages, Walk};
-use crate::crypto::prf::{Label, hash};
-use crate::data::time::Timestamp;
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::home::seen::SHARED_BYTES;
-use crate::session::Session;
-use crate::table::Table;
+use crate::handle::Table;
+use crate::handle::client::not_oblivious;
+use crate::handle::session::{Session, Source};
+use crate::store::EachValue;
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use timecrypt_core::codec;
+use timecrypt_core::codec::Format;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::oblivious::image::{self, Manifest};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 
 /// A manifest that has the expected root. Its heads have yet to be verified.
 pub struct Image {
@@ -43,7 +43,7 @@ impl Image {
 
 #[derive(Clone)]
 pub struct StandIn {
-    image: Arc<Image>,
+    pub image: Arc<Image>,
     /// What its states are remembered under, since they may rightly be older than the store's.
     name: String,
     /// The requests whose pages are wanted.
@@ -59,6 +59,10 @@ impl StandIn {
         Self { image, name, planned: Vec::new(), wanted: BTreeSet::new(), refusal: None, fetched: None }
     }
 
+    pub fn of(source: &dyn Source) -> Option<&Self> {
+        (source as &dyn Any).downcast_ref()
+    }
+
     /// Answers all that `read` asks of `session`.
     pub fn serve<T>(&mut self, session: &mut Session, read: impl FnOnce(&mut Session) -> T) -> T {
         /// In the gateway an error can unwind, and the session outlast it.
@@ -66,11 +70,13 @@ impl StandIn {
 
         impl Drop for Serving<'_> {
             fn drop(&mut self) {
-                self.1.stand_in.take().into_iter().for_each(|stand_in| *self.0 = Arc::unwrap_or_clone(stand_in));
+                if let Some(Ok(stand_in)) = self.1.source.take().map(|source| (source as Box<dyn Any>).downcast()) {
+                    *self.0 = *stand_in;
+                }
             }
         }
 
-        session.stand_in = Some(Arc::new(self.clone()));
+        session.source = Some(Box::new(self.clone()));
         read(Serving(self, session).1)
     }
 
@@ -110,16 +116,15 @@ impl StandIn {
     pub fn fill(&mut self, pages: Fetched) {
         self.fetched = Some(Arc::new(pages));
     }
+}
 
-    /// What to remember its states under, in place of `scope`.
-    pub fn memory_of(&self, scope: Hash) -> Hash {
-        let mut own = hash(Label::CHECKSUM, &[&scope, self.name.as_bytes()]);
-        own[..SHARED_BYTES].copy_from_slice(&scope[..SHARED_BYTES]);
-        own
+impl Source for StandIn {
+    fn lagging_name(&self) -> Option<&str> {
+        Some(&self.name)
     }
 
     /// While planning, notes the pages that a request for records needs, and says that it has.
-    pub fn plans(&mut self, table: &Table, request: &Request) -> Result<bool> {
+    fn defers(&mut self, table: &Table, request: &Request) -> Result<bool> {
         let Self { image, planned, wanted, refusal, fetched: None, .. } = self else { return Ok(false) };
         if request.plan.windows().is_empty() {
             return Ok(false);
@@ -129,9 +134,9 @@ impl StandIn {
         Ok(true)
     }
 
-    /// Hands `take` the frames of a reply.
-    pub fn reply(&self, table: &Table, request: &Request, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (Self { image, planned, fetched, .. }, mut frame) = (self, codec::versioned());
+    /// Nothing that fails here may send a store anything.
+    fn reply(&mut self, table: &Table, request: &Request, _known_entries: u64, take: EachValue<'_>) -> Result<()> {
+        let (Self { image, planned, fetched, .. }, mut frame) = (&*self, Format::FRAME.begin());
         let mut send = |item: Item<'_>| {
             frame.truncate(1);
             item.write(&mut frame);
@@ -169,16 +174,4 @@ fn walk(
         (*first..).zip(&head.spans).try_for_each(|(number, span)| walk.span(stream, head, number, span))?;
     }
     Ok(())
-}
-
-impl Session {
-    /// Fails if an oblivious client is about to ask its store for more than the directory.
-    pub(crate) fn check_open(&self, table: &Table, request: &Request) -> Result<()> {
-        let is_refresh = request.streams.is_empty() && request.plan.windows().is_empty() && !self.in_transaction();
-        if table.client().is_oblivious() && self.stand_in.is_none() && !is_refresh {
-            return Err(not_oblivious("It reads or changes rows, and only statistics can be had obliviously.")
-                .with_hint("Ask for count, sum, avg, variance or stddev, grouped by buckets of time and by tags."));
-        }
-        Ok(())
-    }
 }

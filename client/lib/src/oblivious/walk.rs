@@ -3,15 +3,10 @@
 //! The same walk first lists the pages that it needs and later reads them. Where it looks depends
 //! on the request and the manifest alone, so one batch is always enough.
 
-use super::not_oblivious;
-use crate::data::cut::describe_seconds;
-use crate::data::time::intersect;
-use crate::error::{Error, Result, verify};
-use crate::limits;
-use crate::table::definition::{Definition, Slot};
+use crate::handle::client::not_oblivious;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
-use timecrypt_core::codec::Reader;
+use timecrypt_core::codec::{Format, Reader};
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ColumnId, Window};
@@ -20,6 +15,11 @@ use timecrypt_core::oblivious::image::{Border, Fence, Manifest, PAGE_BYTES, Plac
 use timecrypt_core::record::read_cells;
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
+use timecrypt_seal::data::buckets::describe_seconds;
+use timecrypt_seal::data::time::intersect;
+use timecrypt_seal::error::{Error, Result, verify};
+use timecrypt_seal::limits;
+use timecrypt_seal::schema::{Attribute, Definition};
 
 /// Pages that have the hashes in their manifest.
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Fetched {
 
     fn payload(&self, fence: &Fence) -> Result<&[u8]> {
         let start = *self.starts.get(&fence.number).ok_or_else(lacking)?;
-        Ok(Reader::versioned(&self.bytes[start..][..PAGE_BYTES])?.rest())
+        Ok(Format::PAGE.reader(&self.bytes[start..][..PAGE_BYTES])?.rest())
     }
 }
 
@@ -103,7 +103,7 @@ struct Walked<'a> {
 pub struct Walk<'a> {
     manifest: &'a Manifest,
     definition: &'a Definition,
-    summed: Vec<Slot>,
+    summed: Vec<Attribute>,
     request: &'a Request,
     pages: Pages<'a>,
     send: &'a mut dyn FnMut(Item<'_>) -> Result<()>,
@@ -131,7 +131,7 @@ impl<'a> Walk<'a> {
     }
 
     fn has(&self, span: &Span, column: ColumnId) -> bool {
-        self.summed.iter().any(|slot| slot.id == column && slot.since <= span.scheme.schema)
+        self.summed.iter().any(|attribute| attribute.id == column && attribute.since <= span.scheme.schema)
     }
 
     fn sums(&mut self, at: &Walked<'_>, windows: Range<Window>) -> Result<()> {
@@ -186,7 +186,7 @@ impl<'a> Walk<'a> {
             let detail = "Digests do not hold what is asked for, so it needs points.";
             (detail.to_owned(), "Ask for statistics of number fields, with no condition on their values".to_owned())
         } else {
-            let times = crate::data::ranges::describe(&[window.times(windows)]);
+            let times = timecrypt_seal::data::time::describe_ranges(&[window.times(windows)]);
             let detail = format!("The table's image has totals per {every}, and this needs the points {times}.");
             (detail, format!("Have the range and the buckets start and end on multiples of {every}"))
         };

@@ -1,19 +1,21 @@
 //! Decrypting, as an owner or as a reader.
 
-use super::Ciphertext;
-use super::search::{Element, MAX_LIMB, Table};
+use super::encrypt::Ciphertext;
 use super::secret::Seed;
-use crate::client::Client;
-use crate::data::decimal;
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::session::Session;
-use crate::store::connection::Statement;
-use blstrs::{G2Affine, G2Prepared, G2Projective, Gt};
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use blstrs::{Fp12, G2Affine, G2Prepared, G2Projective, Gt};
+use k256::elliptic_curve::BatchNormalize;
+use k256::elliptic_curve::point::AffineCoordinates;
 use std::collections::HashMap;
 use std::fmt;
+use std::iter::successors;
+use std::ops::{Add, Neg};
 use std::sync::LazyLock;
 use timecrypt_core::public_key::groups::{Group, Secp, Target};
 use timecrypt_core::public_key::{Form, Key, LIMB_BITS, LIMB_BOUND, Limbs, Scheme};
+use timecrypt_seal::data::decimal;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use zeroize::Zeroizing;
 
 /// Any role of the store can offer a reader a key.
@@ -90,15 +92,18 @@ impl Decryptor {
         let identity = self.client.home().identity();
         let mut found = Some(Seed::derive(identity, key.scheme(), key.salt())?).filter(|own| own.key() == *key);
         if found.is_none() && key.scheme() == Scheme::Shared {
-            let offers = Statement::new("SELECT sealed FROM timecrypt.reader_keys WHERE reader = $1 AND key = $2");
             let mut rows = 0;
-            Session::new(&self.client).query(offers.bytes(identity.public_key().0).bytes(key.as_bytes()), |row| {
-                rows += 1;
-                if found.is_none() {
-                    found = Seed::open(identity, key, row.get(0)?);
-                }
-                verify(rows <= MAX_OFFERS, "The list of a reader's keys does not end.")
-            })?;
+            Session::new(&self.client).store.extension()?.read_reader_keys(
+                identity.public_key(),
+                key.as_bytes(),
+                &mut |sealed| {
+                    rows += 1;
+                    if found.is_none() {
+                        found = Seed::open(identity, key, sealed);
+                    }
+                    verify(rows <= MAX_OFFERS, "The list of a reader's keys does not end.")
+                },
+            )?;
         }
         found.ok_or_else(|| {
             Error::new(ErrorKind::NotGranted, "the value is under a key that this identity does not have")
@@ -131,5 +136,127 @@ fn open<E: Element>(
         None => Err(Error::limit("the value is too large to decrypt")
             .with_detail("One of its limbs is beyond 2^40, or a value that went into it is damaged.")
             .with_hint("Sum fewer rows at a time, or multiply after decrypting.")),
+    }
+}
+
+// Finds m from m·B, by baby steps and giant steps.
+//
+// The search goes outwards from zero, and the table of baby steps doubles whenever as many giant steps
+// have been taken as it has entries. So a limb m costs about √m, and many limbs cost less each.
+// The time taken shows roughly how large m is.
+
+/// The largest limb that is looked for.
+pub const MAX_LIMB: u64 = 1 << 40;
+const FIRST_TABLE: u32 = 1 << 9;
+const MAX_TABLE: u32 = 1 << 20;
+const MAX_BATCH: usize = 128;
+
+/// A group's elements in a form that can be looked up.
+pub trait Element: Copy + PartialEq + Add<Output = Self> + Neg<Output = Self> {
+    fn multiple(of_base: i64) -> Self;
+    /// Equal for equal elements, and seldom for others.
+    fn fingerprints(elements: &[Self]) -> Vec<u64>;
+}
+
+fn fingerprint(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(std::array::from_fn(|at| bytes[at]))
+}
+
+impl Element for Secp {
+    fn multiple(of_base: i64) -> Self {
+        Self::base().times(of_base.into())
+    }
+
+    /// With one inversion for them all. A point and its negative differ only in y.
+    fn fingerprints(elements: &[Self]) -> Vec<u64> {
+        Self::batch_normalize(elements).iter().map(|point| fingerprint(&point.y())).collect()
+    }
+}
+
+impl Element for Gt {
+    fn multiple(of_base: i64) -> Self {
+        Target::base().times(of_base.into()).into()
+    }
+
+    /// From the half of an element that differs from its inverse's.
+    fn fingerprints(elements: &[Self]) -> Vec<u64> {
+        elements.iter().map(|&element| fingerprint(&Fp12::from(element).c1().c0().c0().to_bytes_le())).collect()
+    }
+}
+
+/// The baby steps 0·B to (`size` − 1)·B.
+pub struct Table<E> {
+    steps: HashMap<u64, u32>,
+    size: u32,
+    /// `size`·B.
+    stride: E,
+    giant_steps: usize,
+}
+
+impl<E: Element> Table<E> {
+    pub fn new() -> Self {
+        Self { steps: HashMap::new(), size: 0, stride: E::multiple(0), giant_steps: 0 }
+    }
+
+    fn grow(&mut self) {
+        let (base, size) = (E::multiple(1), (self.size * 2).max(FIRST_TABLE));
+        self.steps.reserve((size - self.size) as usize);
+        let mut multiples = successors(Some(self.stride), |&multiple| Some(multiple + base));
+        for first in (self.size..size).step_by(MAX_BATCH) {
+            let batch: Vec<_> = multiples.by_ref().take(MAX_BATCH).collect();
+            self.steps.extend(E::fingerprints(&batch).into_iter().zip(first..));
+        }
+        (self.size, self.stride, self.giant_steps) = (size, E::multiple(size.into()), 0);
+    }
+
+    /// The m of m·B. It is found if it is within `bound`, and at most [`MAX_LIMB`], of zero.
+    pub fn find(&mut self, element: E, bound: u64) -> Option<i64> {
+        let bound = bound.min(MAX_LIMB) as i64;
+        // All of [−reach, reach) has been tried. These are `element` ∓ reach·B.
+        let (mut reach, mut above, mut below, mut rounds) = (0, element, element, 1);
+        while reach <= bound {
+            if self.giant_steps >= self.size as usize && self.size < MAX_TABLE {
+                self.grow();
+            }
+            let (mut batch, mut starts) = (Vec::with_capacity(2 * rounds), Vec::with_capacity(2 * rounds));
+            while batch.len() < 2 * rounds && reach <= bound {
+                below = below + self.stride;
+                batch.extend([above, below]);
+                starts.extend([reach, -reach - i64::from(self.size)]);
+                above = above + -self.stride;
+                reach += i64::from(self.size);
+            }
+            self.giant_steps += batch.len();
+            let hits = E::fingerprints(&batch).into_iter().zip(starts);
+            let mut hits = hits.filter_map(|(print, start)| Some(start + i64::from(*self.steps.get(&print)?)));
+            // A fingerprint can match by chance.
+            if let Some(found) = hits.find(|&found| E::multiple(found) == element) {
+                return (found.abs() <= bound).then_some(found);
+            }
+            rounds = (rounds * 2).min(MAX_BATCH / 2);
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finds<E: Element>() {
+        let edges = [0, 1, 511, 512, 513, 1024, 32_768, 5_000_000, rand::random_range(0..1 << 24)];
+        let mut shared = Table::new();
+        for limb in edges.into_iter().flat_map(|limb: i64| [limb, -limb]) {
+            for table in [&mut Table::new(), &mut shared] {
+                assert_eq!(table.find(E::multiple(limb), limb.unsigned_abs()), Some(limb));
+            }
+            assert_eq!(shared.find(E::multiple(limb + limb.signum()), limb.unsigned_abs()), (limb == 0).then_some(0));
+        }
+    }
+
+    #[test]
+    fn a_limb_is_found_exactly_if_it_is_within_the_bound() {
+        finds::<Secp>();
+        finds::<Gt>();
     }
 }

@@ -1,13 +1,13 @@
 //! What a writer needs, none of which is secret.
 
-use crate::crypto::key_text;
-use crate::crypto::prf::{Key, Label};
-use crate::data::decimal;
-use crate::error::{Error, ErrorKind, Result, printable};
 use std::fmt;
 use std::str::FromStr;
 use timecrypt_core::codec::{FormatError, Reader};
 use timecrypt_core::public_key::{self as raw, Check, Kind, Width};
+use timecrypt_seal::crypto::identity;
+use timecrypt_seal::crypto::prf::{Key, Label};
+use timecrypt_seal::data::decimal;
+use timecrypt_seal::error::{Error, ErrorKind, Result, printable};
 
 const TEXT_PREFIX: &str = "timecrypt-column1";
 /// A `bigint` has 18 whole digits.
@@ -106,7 +106,7 @@ impl EncryptionKey {
         if plain.split_once('.').is_some_and(|(_, fraction)| fraction.len() > places.into()) {
             return Err(bad(&format!("has more decimal places than the type {kind}")));
         }
-        let (seed, mut drawn) = (Key::new(crate::crypto::random()?), 0_u8);
+        let (seed, mut drawn) = (Key::new(timecrypt_seal::crypto::random()?), 0_u8);
         let mut random = || {
             let mut bytes = [0; 64];
             drawn += 1;
@@ -121,7 +121,7 @@ impl EncryptionKey {
 
 impl fmt::Display for EncryptionKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&key_text::format(TEXT_PREFIX, self.as_bytes()))
+        f.write_str(&identity::format_key(TEXT_PREFIX, self.as_bytes()))
     }
 }
 
@@ -139,7 +139,7 @@ impl FromStr for EncryptionKey {
         let read = |bytes: Vec<u8>| {
             raw::Key::read(&mut Reader::new(&bytes), Check::All).ok().filter(|key| key.as_bytes() == bytes)
         };
-        let key = key_text::parse(TEXT_PREFIX, text).and_then(read).map(Self);
+        let key = identity::parse_key(TEXT_PREFIX, text).and_then(read).map(Self);
         key.filter(|key| key.0.scheme() != raw::Scheme::Shared).ok_or_else(|| {
             Error::usage("not the public key of a column, or one that was not copied whole")
                 .with_hint("Its owner prints it with `timecrypt column public-key NAME`.")

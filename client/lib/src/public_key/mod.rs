@@ -22,12 +22,10 @@
 mod decrypt;
 mod encrypt;
 pub(crate) mod record;
-mod rekey;
-mod search;
 pub(crate) mod secret;
 mod sharing;
 
 pub use decrypt::{Decryptor, Unverified};
 pub use encrypt::{Ciphertext, EncryptionKey, NumberType, Scheme};
 pub use record::ColumnKey;
-pub use rekey::{Rekeyed, SqlColumn};
+pub use sharing::{Rekeyed, SqlColumn};

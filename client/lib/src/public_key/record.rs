@@ -3,21 +3,20 @@
 //!
 //! A key belongs to the role that made it, like its tokens. No other role can add to its records.
 
+use super::encrypt::{EncryptionKey, Scheme};
 use super::secret::Seed;
-use super::{EncryptionKey, Scheme};
-use crate::client::Client;
-use crate::crypto::identity::{Identity, PublicKey};
-use crate::crypto::prf::{Label, hash};
-use crate::error::{Error, ErrorKind, Result, verify};
-use crate::home::seen::Sighting;
-use crate::session::Session;
-use crate::share::views::Grantee;
-use crate::store::connection::Statement;
+use crate::groups::Grantee;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
 use std::collections::{BTreeMap, BTreeSet};
-use timecrypt_core::codec::{self, Reader, Writer, require};
+use timecrypt_core::codec::{Format, Reader, Writer, require};
 use timecrypt_core::fact::SIGNATURE_BYTES;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::public_key::Salt;
+use timecrypt_seal::crypto::identity::{Identity, PublicKey};
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::verify::SeenState;
 
 const MAX_LISTED: usize = 100_000;
 /// Where a home remembers a key's salts, beside its record.
@@ -39,7 +38,7 @@ pub struct Record {
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = codec::versioned();
+        let mut out = Format::COLUMN_KEY.begin();
         out.put_bytes(self.name.as_bytes());
         out.put_unsigned(self.version);
         out.push((self.scheme == Scheme::Shareable).into());
@@ -65,7 +64,7 @@ impl Record {
             };
             require(!record.salts.is_empty() && record.encode() == signed, "list").map(|()| record)
         };
-        owner.verifies(Label::COLUMN_KEY, signed, signature).then(|| Reader::whole(signed, read).ok())?
+        owner.verifies(Label::COLUMN_KEY, signed, signature).then(|| Format::COLUMN_KEY.whole(signed, read).ok())?
     }
 
     /// That of the newest generation.
@@ -73,15 +72,15 @@ impl Record {
         Seed::derive(owner, self.scheme.raw(), self.salts[self.salts.len() - 1])
     }
 
-    fn sighting(&self) -> Sighting {
-        Sighting::of_directory(self.version, hash(Label::COLUMN_KEY, &[&self.encode()]))
+    fn seen_state(&self) -> SeenState {
+        SeenState::of_directory(self.version, hash(Label::COLUMN_KEY, &[&self.encode()]))
     }
 
     /// That of its first `count` salts. A record of the same name from another store, or from before a
     /// restore, may have a higher version, but it does not continue these.
-    fn lineage(&self, count: u64) -> Sighting {
+    fn lineage(&self, count: u64) -> SeenState {
         let salts = &self.salts[..self.salts.len().min(count as usize)];
-        Sighting::of_directory(salts.len() as u64, hash(Label::COLUMN_KEY, &[salts.as_flattened()]))
+        SeenState::of_directory(salts.len() as u64, hash(Label::COLUMN_KEY, &[salts.as_flattened()]))
     }
 }
 
@@ -133,20 +132,18 @@ impl Client {
     }
 
     pub(super) fn remember_record(&self, record: &Record) -> Result<()> {
-        let sightings = vec![(None, record.sighting()), (SALTS, record.lineage(u64::MAX))];
-        self.home().seen.remember(&self.record_id(&record.name), sightings)
+        let seen_states = vec![(None, record.seen_state()), (SALTS, record.lineage(u64::MAX))];
+        self.home().seen.remember(&self.record_id(&record.name), seen_states)
     }
 
     /// The newest record of each of this identity's keys. The one called `expected` must be among them
     /// if it has been seen.
     pub(super) fn records(&self, expected: Option<&str>) -> Result<BTreeMap<String, Record>> {
         let (me, memory) = (self.home().public_key(), self.home().seen.recall()?);
-        let sql = "SELECT DISTINCT ON (name) record FROM timecrypt.column_keys \
-                   WHERE owner_key = $1 AND role = current_user ORDER BY name, version DESC";
         let mut records = BTreeMap::new();
-        Session::new(self).query(Statement::new(sql).bytes(me.0), |row| {
-            Reader::versioned(row.get(0)?)?;
-            let record = Record::verified(row.get(0)?, me);
+        Session::new(self).store.extension()?.read_key_records(me, &mut |signed| {
+            Format::COLUMN_KEY.reader(signed)?;
+            let record = Record::verified(signed, me);
             let record = record.ok_or_else(|| Error::unverified("A column key's record is not the owner's."))?;
             let is_new = records.insert(record.name.clone(), record).is_none();
             verify(is_new && records.len() <= MAX_LISTED, "The list of column keys does not end.")
@@ -154,7 +151,7 @@ impl Client {
         for name in records.keys().map(String::as_str).chain(expected) {
             let [seen, salts] = [None, SALTS].map(|part| memory.get(&self.record_id(name), part));
             let follows = records.get(name).map_or(seen.is_none(), |record| {
-                seen.is_none_or(|seen| record.version > seen.version() || record.sighting() == seen)
+                seen.is_none_or(|seen| record.version > seen.version() || record.seen_state() == seen)
                     && salts.is_none_or(|salts| record.lineage(salts.version()) == salts)
             });
             if !follows {
@@ -167,7 +164,7 @@ impl Client {
             return Err(went_back("all column keys"));
         }
         if count > 0 {
-            self.home().seen.remember(&all, vec![(None, Sighting::of_directory(count, Hash::default()))])?;
+            self.home().seen.remember(&all, vec![(None, SeenState::of_directory(count, Hash::default()))])?;
         }
         records.values().try_for_each(|record| self.remember_record(record)).map(|()| records)
     }

@@ -1,11 +1,11 @@
 //! The secret keys of columns. Each derives from the owner's identity and a salt, which values carry.
 
-use crate::crypto::identity::{Identity, PublicKey};
-use crate::crypto::prf::{self, Label, hash};
-use crate::error::Result;
 use blstrs::G2Projective;
 use timecrypt_core::public_key::groups::{G1, Group, Scalar, Secp};
 use timecrypt_core::public_key::{Key, Salt, Scheme, ShareToken, UpdateToken};
+use timecrypt_seal::crypto::identity::{Identity, PublicKey};
+use timecrypt_seal::crypto::prf::{self, Label, hash};
+use timecrypt_seal::error::Result;
 use zeroize::{Zeroize, Zeroizing};
 
 /// What the secret scalar of one key is drawn from.

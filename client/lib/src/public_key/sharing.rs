@@ -1,31 +1,16 @@
-//! Making, sharing and rotating column keys. Each change is one transaction, which stores the next
+//! Making, sharing, rotating and re-keying column keys. Each change is one transaction, which stores the next
 //! version of the record and exactly the tokens that it calls for.
 
-use super::record::Record;
-use super::{ColumnKey, Scheme};
-use crate::client::Client;
-use crate::crypto::identity::PublicKey;
-use crate::crypto::prf::Label;
-use crate::error::{Error, ErrorKind, Result};
-use crate::session::Session;
-use crate::share::groups::{Group, went_back};
-use crate::share::views::Grantee;
-use crate::store::connection::Statement;
-use crate::table::definition::check_name;
-use tokio_postgres::types::Type;
-
-const PUT_RECORD: &str = "INSERT INTO timecrypt.column_keys (owner_key, name, version, record) VALUES ($1, $2, $3, $4)";
-const DROP_TOKENS: &str =
-    "DELETE FROM timecrypt.share_tokens WHERE owner_key = $1 AND name = $2 AND recipient <> ALL ($3)";
-const PUT_TOKEN: &str = "INSERT INTO timecrypt.share_tokens (owner_key, name, recipient, key, token) \
-    VALUES ($1, $2, $3, $4, $5) \
-    ON CONFLICT (owner_key, name, recipient, role) DO UPDATE SET key = excluded.key, token = excluded.token";
-const PUT_READER_KEYS: &str = "INSERT INTO timecrypt.reader_keys (key, reader, sealed) \
-    SELECT $1, * FROM unnest($2, $3) ON CONFLICT DO NOTHING";
-/// The cast fails if there is no such role.
-const SET_ROLES: &str = "UPDATE timecrypt.share_tokens \
-    SET usable_by = ARRAY(SELECT pg_get_userbyid(quote_ident(named)::regrole) FROM unnest($4) AS named) \
-    WHERE owner_key = $1 AND name = $2 AND recipient = $3 AND role = current_user";
+use super::encrypt::Scheme;
+use super::record::{ColumnKey, Record};
+use super::secret::Seed;
+use crate::groups::{Grantee, Group, went_back};
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::check_name;
 
 /// How `timecrypt.share` names a recipient.
 fn sql_name(recipient: &Grantee) -> String {
@@ -42,7 +27,7 @@ impl Client {
         if self.records(Some(name))?.contains_key(name) {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a column key {name:?} already")));
         }
-        let (salts, (readers, groups)) = (vec![crate::crypto::random()?], Default::default());
+        let (salts, (readers, groups)) = (vec![timecrypt_seal::crypto::random()?], Default::default());
         self.store_record(Record { name: name.to_owned(), version: 0, scheme, salts, readers, groups }, None)?;
         // Reading it back has the home count it.
         self.column_key(name)
@@ -62,9 +47,7 @@ impl Client {
             Grantee::Key(key) => drop(record.readers.insert(*key)),
             Grantee::Group(group) => drop(record.groups.entry(group.clone()).or_default()),
         }
-        let roles: Vec<_> = roles.iter().map(|&role| role.to_owned()).collect();
-        let set_roles = self.about(SET_ROLES, name).bind(Type::TEXT, sql_name(recipient)).bind(Type::TEXT_ARRAY, roles);
-        self.store_record(record, Some(set_roles))
+        self.store_record(record, Some((recipient, roles)))
     }
 
     /// Takes recipients off a column key, and moves it to a new generation, for which the others get new
@@ -83,7 +66,7 @@ impl Client {
                 );
             }
         }
-        record.salts.push(crate::crypto::random()?);
+        record.salts.push(timecrypt_seal::crypto::random()?);
         self.store_record(record, None)
     }
 
@@ -94,10 +77,6 @@ impl Client {
             .into_values()
             .filter(is_behind)
             .try_for_each(|record| self.store_record(record, None).map(drop))
-    }
-
-    fn about(&self, sql: &str, name: &str) -> Statement {
-        Statement::new(sql).bytes(self.home().public_key().0).bind(Type::TEXT, name.to_owned())
     }
 
     /// Each recipient's name and members. It brings the record's groups up to date.
@@ -114,29 +93,94 @@ impl Client {
     }
 
     /// Stores the version after `record`'s. Of two that race, the table's primary key lets one through.
-    fn store_record(&self, mut record: Record, afterwards: Option<Statement>) -> Result<ColumnKey> {
+    /// `roles` are those that may use one recipient's token from now on.
+    fn store_record(&self, mut record: Record, roles: Option<(&Grantee, &[&str])>) -> Result<ColumnKey> {
         let (owner, audiences) = (self.home().identity(), self.audiences(&mut record)?);
         record.version += 1;
         let (seed, mut signed) = (record.seed(owner)?, record.encode());
         signed.extend(owner.sign(Label::COLUMN_KEY, &signed)?);
 
-        let (mut session, about) = (Session::writing(self), |sql| self.about(sql, &record.name));
-        session.queue(about(PUT_RECORD).bind(Type::INT8, record.version as i64).bytes(signed))?;
-        let names: Vec<_> = audiences.iter().map(|(name, _)| name.clone()).collect();
-        session.queue(about(DROP_TOKENS).bind(Type::TEXT_ARRAY, names))?;
+        let (mut session, key) = (Session::writing(self), (owner.public_key(), record.name.as_str()));
+        let store = session.store.extension()?;
+        store.queue_key_record(
+            key,
+            record.version,
+            signed,
+            audiences.iter().map(|(name, _)| name.clone()).collect(),
+        )?;
         for (name, members) in audiences {
             let shared = seed.for_readers(owner, &members)?;
             let sealed: Vec<_> = members.iter().map(|&member| shared.seal(member)).collect::<Result<_>>()?;
-            let members: Vec<_> = members.iter().map(|member| member.0.to_vec()).collect();
-            let keys = Statement::new(PUT_READER_KEYS).bytes(shared.key().as_bytes());
-            session.queue(keys.bind(Type::BYTEA_ARRAY, members).bind(Type::BYTEA_ARRAY, sealed))?;
-            let token = about(PUT_TOKEN).bind(Type::TEXT, name).bytes(seed.key().as_bytes());
-            session.queue(token.bytes(seed.share_token(&shared)))?;
+            store.queue_reader_keys(shared.key().as_bytes(), &members, &sealed)?;
+            store.queue_share_token(key, name, seed.key().as_bytes(), seed.share_token(&shared))?;
         }
-        afterwards.into_iter().try_for_each(|statement| session.queue(statement))?;
-        session.drain()?;
+        roles
+            .into_iter()
+            .try_for_each(|(recipient, roles)| store.queue_token_roles(key, sql_name(recipient), roles))?;
+        session.store.drain()?;
         session.commit()?;
         self.remember_record(&record)?;
         ColumnKey::new(record, owner)
+    }
+}
+
+// Moving a column to the newest generation of its key, within the store.
+
+/// A column of an ordinary table, a hypertable or a continuous aggregate. Names are taken as they are.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct SqlColumn<'a> {
+    /// The schema's name.
+    pub schema: Option<&'a str>,
+    /// The relation's name.
+    pub table: &'a str,
+    /// The column's name.
+    pub column: &'a str,
+}
+
+impl<'a> SqlColumn<'a> {
+    /// Without a `schema`, the role's search path decides.
+    pub fn new(schema: Option<&'a str>, table: &'a str, column: &'a str) -> Self {
+        Self { schema, table, column }
+    }
+}
+
+/// What the store says about a column that it has re-keyed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rekeyed {
+    /// The generation that the update token was from.
+    pub from: usize,
+    /// The values that it moved.
+    pub moved: u64,
+    /// Those that are under some other key than the newest, and were left alone.
+    pub others: u64,
+}
+
+impl Client {
+    /// Has the store move a column's values from one generation of a key to the newest, in one transaction.
+    /// Without `from`, that is the one before the newest. It can be repeated, for rows that came late.
+    ///
+    /// The store gets an update token between the two generations, which holds for all the key's columns.
+    /// So the caller chooses the generation, and never a reply. A reader of that generation is revoked
+    /// only if the store then discards the token and the old values.
+    pub fn rekey_column(&self, key: &str, from: Option<usize>, of: SqlColumn<'_>) -> Result<Rekeyed> {
+        let (record, owner) = (self.record(key)?, self.home().identity());
+        let generation = record.salts.len() - 1;
+        let Some(from) = from.or(generation.checked_sub(1)).filter(|&from| from < generation) else {
+            return Err(Error::usage(format!("the column key {key:?} has no such earlier generation"))
+                .with_detail(format!("Its newest is {generation}, and they count from 0.")));
+        };
+        let (old, newest) = (Seed::derive(owner, record.scheme.raw(), record.salts[from])?, record.seed(owner)?);
+
+        let mut session = Session::writing(self);
+        let store = session.store.extension()?;
+        let column = store.begin_rekeying(of.schema, of.table, of.column)?;
+        let moved = match store.count_values(&column, old.key().as_bytes(), true)? {
+            0 => 0,
+            _ => store.rekey_values(&column, old.key().as_bytes(), old.update_token(&newest))?,
+        };
+        let others = store.count_values(&column, newest.key().as_bytes(), false)?;
+        session.commit().map(|()| Rekeyed { from, moved, others })
     }
 }

@@ -1,28 +1,29 @@
 //! Adds what a reply holds to the buckets and groups of a query.
 
-use super::cells::Cells;
 use super::columns::Columns;
-use super::leg::{Grain, Leg};
 use super::note::Note;
-use super::opener::Event;
 use super::query::{AnswerRow, Query};
-use super::verify::ReadCounts;
-use crate::data::moments::{Extra, Moments, Precision};
-use crate::data::points::Points;
-use crate::data::tally::{Statistic, Tally};
-use crate::data::time::{Timestamp, WindowLength, hull, intersect};
-use crate::data::value::Value;
-use crate::derived::Form;
-use crate::derived::histogram::Histogram;
-use crate::error::{Error, ErrorKind, Result};
-use crate::session::Session;
-use crate::table::definition::Slot;
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
+use super::subread::{Granularity, Subread};
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use timecrypt_core::ids::Window;
+use timecrypt_seal::data::buckets::Buckets;
+use timecrypt_seal::data::moments::{Extra, Moments, Precision};
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::tally::{Extremes, Statistic, Tally};
+use timecrypt_seal::data::time::{Timestamp, WindowLength, hull, intersect};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::limits;
+use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::schema::histogram::Histogram;
+use timecrypt_seal::schema::statistics::Form;
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::verify::ReadCounts;
+use timecrypt_seal::verify::opener::Event;
 
 pub struct Gathered {
     pub rows: Vec<AnswerRow>,
@@ -50,7 +51,7 @@ pub struct Gathering<'a> {
     notes: Vec<Note>,
     extent: Option<Range<Window>>,
     /// A declared statistic that some records lack.
-    unfilled: Option<&'a Slot>,
+    unfilled: Option<&'a Attribute>,
 }
 
 impl<'a> Gathering<'a> {
@@ -60,29 +61,30 @@ impl<'a> Gathering<'a> {
         Self { query, columns, state, window, precision, groups, cells, notes, extent: None, unfilled: None }
     }
 
-    /// Makes a round trip for each leg, all in one state of the store.
+    /// Makes a round trip for each subread, all in one state of the store.
     pub fn read(
         &mut self,
         table: &Table,
         session: &mut Session,
-        legs: &mut [Leg],
+        subreads: &mut [Subread],
         read: &mut ReadCounts,
     ) -> Result<()> {
-        if legs.len() > 1 {
+        if subreads.len() > 1 {
             session.isolate();
-        } else if legs.is_empty() {
+        } else if subreads.is_empty() {
             // There may be new streams or grants.
             *read += session.heads(table, Vec::new())?.counts;
         }
         let columns = self.columns;
-        for leg in legs {
-            let request = leg.request(table, session, self.state, self.query.buckets.as_ref(), columns, read)?;
-            let (wanted, lists) = columns.wanted(request, leg.grain.has_chunk_keys());
-            let groups: Vec<_> = leg.streams.iter().map(|(_, stream)| self.group(stream)).collect();
-            let outcome = session.read(table, &wanted, |stream, event| self.add(leg, &lists, groups[stream], event))?;
+        for subread in subreads {
+            let request = subread.request(table, session, self.state, self.query.buckets.as_ref(), columns, read)?;
+            let (wanted, lists) = columns.wanted(request, subread.granularity.has_chunk_keys());
+            let groups: Vec<_> = subread.streams.iter().map(|(_, stream)| self.group(stream)).collect();
+            let outcome =
+                session.read(table, &wanted, |stream, event| self.add(subread, &lists, groups[stream], event))?;
             *read += outcome.counts;
-            self.unfilled = self.unfilled.or(leg.unfilled(&outcome.heads, columns, self.state));
-            self.notes.extend(leg.notes(&outcome.heads, self.window));
+            self.unfilled = self.unfilled.or(subread.unfilled(&outcome.heads, columns, self.state));
+            self.notes.extend(subread.notes(&outcome.heads, self.window));
             let extents = outcome.heads.iter().flatten().filter_map(|verified| verified.head.windows());
             self.extent = extents.chain(self.extent.take()).reduce(hull);
         }
@@ -95,26 +97,29 @@ impl<'a> Gathering<'a> {
     }
 
     /// `lists` are the columns whose digests and whose extremes were asked for.
-    fn add(&mut self, leg: &Leg, lists: &[Vec<usize>; 2], group: usize, event: Event<'_>) -> Result<()> {
+    fn add(&mut self, subread: &Subread, lists: &[Vec<usize>; 2], group: usize, event: Event<'_>) -> Result<()> {
         let (columns, length) = (self.columns, self.window);
         // A cell's first window may have no record, but lies in the same bucket.
-        let time = |window: Window| match &leg.grain {
-            Grain::Envelopes(_, cut) => cut.start(window),
+        let time = |window: Window| match &subread.granularity {
+            Granularity::Envelopes(_, cut) => cut.start(window),
             _ => length.start(window).max(Timestamp::STORABLE.start),
         };
         match event {
             Event::Moments { window, column, moments } => {
                 let at = self.cells.at(group, time(window))?;
                 let cell = &mut self.cells.list[at];
-                cell.can_refine |= matches!(leg.grain, Grain::Points) && (moments.rounded || moments.incomplete);
-                cell.is_spoilt |= matches!(leg.grain, Grain::Folded(_)) && moments.incomplete;
+                cell.can_refine |=
+                    matches!(subread.granularity, Granularity::Points) && (moments.rounded || moments.incomplete);
+                cell.is_spoilt |= matches!(subread.granularity, Granularity::Downsampled(_)) && moments.incomplete;
                 self.cells.add_moments(at, lists[0][column], moments);
             }
             Event::Extremes { run, column, extremes, .. } => {
                 let at = self.cells.at(group, time(run.last.window))?;
                 self.cells.add_extremes(at, lists[1][column], extremes);
             }
-            Event::Record(record) => self.add_points(group, &record.points(&columns.chunks, length)?, &leg.range)?,
+            Event::Record(record) => {
+                self.add_points(group, &record.points(&columns.chunks, length)?, &subread.range)?
+            }
             Event::Tiled(_) | Event::Leaf(..) => {}
         }
         Ok(())
@@ -127,10 +132,10 @@ impl<'a> Gathering<'a> {
             let cell = self.cells.at(group, Timestamp(times[left.start]))?;
             let end = self.cells.list[cell].times.end.0;
             let rows = left.start..left.start + times[left.clone()].partition_point(|&time| time < end);
-            for (at, slot) in columns.slots.iter().enumerate() {
+            for (at, attribute) in columns.attributes.iter().enumerate() {
                 let wanted = [&columns.moments, &columns.extremes].map(|list| list.binary_search(&at).is_ok());
                 if wanted != [false; 2] {
-                    let tally = slot.tally((&columns.chunks, points), rows.clone(), precision, wanted);
+                    let tally = attribute.tally((&columns.chunks, points), rows.clone(), precision, wanted);
                     self.cells.add_moments(cell, at, tally.moments);
                     self.cells.add_extremes(cell, at, tally.extremes);
                 }
@@ -191,10 +196,10 @@ impl<'a> Gathering<'a> {
     }
 
     pub fn finish(mut self) -> Result<Finished> {
-        if let Some(slot) = self.unfilled {
+        if let Some(attribute) = self.unfilled {
             return Err(Error::new(
                 ErrorKind::Unavailable,
-                format!("{:?} has not been computed for older rows yet", slot.column.name),
+                format!("{:?} has not been computed for older rows yet", attribute.column.name),
             )
             .with_hint("The table's owner finishes that with `timecrypt maintain`."));
         }
@@ -205,12 +210,13 @@ impl<'a> Gathering<'a> {
         let places = self.joined_cells();
         let Self { query, columns, window, cells, mut notes, extent, .. } = self;
         let (tags, none): (Vec<_>, _) = (self.groups.into_keys().collect(), Moments::default());
-        let moments = |cell: usize, slot: usize| cells.moments(cell, slot).unwrap_or(&none);
+        let moments = |cell: usize, attribute: usize| cells.moments(cell, attribute).unwrap_or(&none);
 
         // A digest counts NaN and the infinities without summing them, but the extremes show which there are.
         let non_finite = |cell: usize, at: usize| {
-            let of = columns.slots[at].derivation.as_ref().filter(|_| !columns.slots[at].is_like_field());
-            let at = of.map_or(Some(at), |of| columns.slots.iter().position(|slot| slot.id == of.source))?;
+            let of = columns.attributes[at].derivation.as_ref().filter(|_| !columns.attributes[at].is_like_field());
+            let at =
+                of.map_or(Some(at), |of| columns.attributes.iter().position(|attribute| attribute.id == of.source))?;
             cells.extremes(cell, at)?.non_finite()
         };
         let (mut inexact, mut is_rounded) = (Vec::new(), false);
@@ -225,7 +231,7 @@ impl<'a> Gathering<'a> {
                     inexact.push(window.touched(&times));
                     break;
                 } else if moments(place, at).incomplete {
-                    return Err(needs_points(&columns.slots[at].column.name, statistic, times, cell.is_spoilt));
+                    return Err(needs_points(&columns.attributes[at].column.name, statistic, times, cell.is_spoilt));
                 }
                 is_rounded = true;
             }
@@ -236,7 +242,7 @@ impl<'a> Gathering<'a> {
         notes.extend(is_rounded.then_some(Note::Rounded));
         let row = |(time, rank, cell): Place| {
             let value = |&(at, statistic): &(usize, Statistic)| {
-                let (column, mut sums) = (&columns.slots[at].column, Cow::Borrowed(moments(cell, at)));
+                let (column, mut sums) = (&columns.attributes[at].column, Cow::Borrowed(moments(cell, at)));
                 if let Some(sum) = sums.incomplete.then(|| non_finite(cell, at)).flatten() {
                     sums.to_mut().non_finite = sum;
                 }
@@ -249,7 +255,7 @@ impl<'a> Gathering<'a> {
                     value => Ok(value),
                 }
             };
-            let histogram = |&at: &usize| match (columns.slots[at].form(), moments(cell, at).extra.as_deref()) {
+            let histogram = |&at: &usize| match (columns.attributes[at].form(), moments(cell, at).extra.as_deref()) {
                 (Some(Form::Histogram(bins)), Some(Extra::Bins(counts))) => Some(Histogram::new(bins, counts)),
                 (Some(Form::Histogram(bins)), _) => Some(Histogram::new(bins, &[])),
                 _ => None,
@@ -266,13 +272,138 @@ impl<'a> Gathering<'a> {
 }
 
 fn needs_points(field: &str, statistic: Statistic, times: Range<Timestamp>, are_gone: bool) -> Error {
-    let times = crate::data::ranges::describe(&[times]);
+    let times = timecrypt_seal::data::time::describe_ranges(&[times]);
     let (kind, hint) = if are_gone {
-        (ErrorKind::Decayed, "Leave that time out: its points have been rolled up.")
+        (ErrorKind::Decayed, "Leave that time out: its points have been downsampled.")
     } else {
         (ErrorKind::NotGranted, "Leave that time out, or ask the owner for a view with points.")
     };
     Error::new(kind, format!("the {statistic} of {field:?} cannot be had without its points"))
         .with_detail(format!("A value {times} is NaN, infinite or out of scale, and is counted but not summed."))
         .with_hint(hint)
+}
+
+// What a query has gathered, for each group and stretch of time.
+
+/// One group in one stretch of time.
+pub struct Cell {
+    pub times: Range<Timestamp>,
+    pub group: usize,
+    /// Whether some sums are not exact, and their points can be read instead.
+    pub can_refine: bool,
+    /// Whether some sums lack a value whose point has been deleted.
+    pub is_spoilt: bool,
+    /// The cell that was last asked for after this one. The next stream of a group goes the same way.
+    next: usize,
+}
+
+/// Cells are known by their place in `list`.
+pub struct Cells<'a> {
+    columns: &'a Columns,
+    buckets: Option<&'a Buckets>,
+    pub list: Vec<Cell>,
+    /// By attribute and then by cell, for the attributes that the query needs them of.
+    moments: Vec<Vec<Option<Moments>>>,
+    extremes: Vec<Vec<Option<Extremes>>>,
+    current: usize,
+    /// Where each group's latest cell ends. A time from there on has no cell yet.
+    ends: Vec<Timestamp>,
+    /// The first cells, by start and group. It catches up only when records come out of order.
+    index: HashMap<(Timestamp, usize), usize>,
+}
+
+impl<'a> Cells<'a> {
+    pub fn new(columns: &'a Columns, buckets: Option<&'a Buckets>) -> Self {
+        let (moments, extremes) =
+            (vec![Vec::new(); columns.attributes.len()], vec![Vec::new(); columns.attributes.len()]);
+        Self {
+            columns,
+            buckets,
+            list: Vec::new(),
+            moments,
+            extremes,
+            current: 0,
+            ends: Vec::new(),
+            index: HashMap::new(),
+        }
+    }
+
+    /// The cell of `group` that holds `time`.
+    #[inline]
+    pub fn at(&mut self, group: usize, time: Timestamp) -> Result<usize> {
+        let fits = |at: usize| self.list.get(at).is_some_and(|cell| cell.group == group && cell.times.contains(&time));
+        if !fits(self.current) {
+            let hint = self.list.get(self.current).map(|cell| cell.next).filter(|&next| fits(next));
+            let found = hint.map_or_else(|| self.find(group, time), Ok)?;
+            (self.list[self.current].next, self.current) = (found, found);
+        }
+        Ok(self.current)
+    }
+
+    fn find(&mut self, group: usize, time: Timestamp) -> Result<usize> {
+        let times = self.buckets.map_or(Timestamp(i64::MIN)..Timestamp(i64::MAX), |buckets| buckets.stretch(time));
+        self.ends.resize(self.ends.len().max(group + 1), Timestamp(i64::MIN));
+        if times.start < self.ends[group] {
+            let unlisted = self.list.iter().enumerate().skip(self.index.len());
+            self.index.extend(unlisted.map(|(at, cell)| ((cell.times.start, cell.group), at)));
+            if let Some(&at) = self.index.get(&(times.start, group)) {
+                return Ok(at);
+            }
+        }
+        if self.list.len() >= limits::ANSWER_ROWS {
+            return Err(Error::limit(format!("the answer has more than {} rows", limits::ANSWER_ROWS))
+                .with_hint("Ask for wider buckets, a shorter range or fewer groups."));
+        }
+        self.ends[group] = self.ends[group].max(times.end);
+        self.columns.moments.iter().for_each(|&attribute| self.moments[attribute].push(None));
+        self.columns.extremes.iter().for_each(|&attribute| self.extremes[attribute].push(None));
+        self.list.push(Cell { times, group, can_refine: false, is_spoilt: false, next: 0 });
+        Ok(self.list.len() - 1)
+    }
+
+    #[inline]
+    pub fn add_moments(&mut self, cell: usize, attribute: usize, moments: Moments) {
+        match self.moments[attribute].get_mut(cell) {
+            Some(Some(known)) => known.merge(moments, self.columns.attributes[attribute].column.kind),
+            Some(place) => *place = Some(moments),
+            None => {}
+        }
+    }
+
+    #[inline]
+    pub fn add_extremes(&mut self, cell: usize, attribute: usize, extremes: Option<Extremes>) {
+        if let Some(known) = self.extremes[attribute].get_mut(cell) {
+            Extremes::merge(known, extremes);
+        }
+    }
+
+    pub fn moments(&self, cell: usize, attribute: usize) -> Option<&Moments> {
+        self.moments[attribute].get(cell)?.as_ref()
+    }
+
+    pub fn extremes(&self, cell: usize, attribute: usize) -> Option<&Extremes> {
+        self.extremes[attribute].get(cell)?.as_ref()
+    }
+
+    /// Empties a cell, and gives a tally for each attribute.
+    pub fn take(&mut self, cell: usize) -> Vec<Tally> {
+        let tally = |(moments, extremes): (&mut Vec<Option<Moments>>, &mut Vec<Option<Extremes>>)| Tally {
+            moments: moments.get_mut(cell).and_then(Option::take).unwrap_or_default(),
+            extremes: extremes.get_mut(cell).and_then(Option::take),
+        };
+        self.moments.iter_mut().zip(&mut self.extremes).map(tally).collect()
+    }
+
+    /// Moves all that `other` has into `kept`.
+    pub fn join(&mut self, kept: usize, other: usize) {
+        for (attribute, tally) in self.take(other).into_iter().enumerate() {
+            self.add_moments(kept, attribute, tally.moments);
+            self.add_extremes(kept, attribute, tally.extremes);
+        }
+        let Cell { ref times, can_refine, is_spoilt, .. } = self.list[other];
+        let (times, kept) = (times.clone(), &mut self.list[kept]);
+        kept.times = hull(kept.times.clone(), times);
+        kept.can_refine |= can_refine;
+        kept.is_spoilt |= is_spoilt;
+    }
 }

@@ -1,4 +1,4 @@
-//! Reads records page by page, in bounded memory.
+//! Reads records page by page, in bounded memory, and finds them in the signed log.
 //!
 //! A page is a range of whole windows and is verified by itself. Its links say where each stream
 //! goes on, so a gap costs nothing. All pages come from one transaction, and from one head.
@@ -6,20 +6,24 @@
 //! Readers have the key of links, so a link alone must not let the store skip records. Positions
 //! are counted: each page begins where the one before ended, and the last ends where the head does.
 
-use super::opener::{Event, Record, Wanted};
-use super::verify::ReadCounts;
-use crate::data::time::{hull, intersect};
-use crate::error::{Error, Result, verify};
-use crate::limits;
-use crate::session::Session;
-use crate::table::Table;
-use crate::table::definition::Slot;
-use crate::table::stream::Stream;
+use crate::handle::Table;
+use crate::handle::session::Session;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
-use timecrypt_core::ids::{ChainId, StreamId, Window};
+use timecrypt_core::ids::Nonce;
+use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
+use timecrypt_core::link::Link;
 use timecrypt_core::request::{Plan, Request, Source};
+use timecrypt_seal::data::time::{hull, intersect};
+use timecrypt_seal::directory::log::{SignedBatch, decode_leaves, piece_leaf, pieces_in};
+use timecrypt_seal::error::{Error, Result, verify};
+use timecrypt_seal::limits;
+use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::verify::ReadCounts;
+use timecrypt_seal::verify::opener::{Event, Record, Wanted};
 
 /// Pages grow towards this size, and one that is several times larger is cut.
 const PAGE_BYTES: RangeInclusive<usize> = 2 << 20..=12 << 20;
@@ -34,7 +38,7 @@ pub type Page = Vec<(usize, Record)>;
 pub struct Pager {
     table: Table,
     /// Time first.
-    pub columns: Vec<Slot>,
+    pub columns: Vec<Attribute>,
     /// In the order of their ids.
     pub streams: Vec<Arc<Stream>>,
     /// For each stream, windows that contain all its records that have not been read.
@@ -81,7 +85,7 @@ fn hull_within(ranges: impl Iterator<Item = Range<Window>>, within: &Range<Windo
 }
 
 impl Pager {
-    pub fn new(table: &Table, columns: Vec<Slot>, streams: Vec<Arc<Stream>>, windows: Range<Window>) -> Self {
+    pub fn new(table: &Table, columns: Vec<Attribute>, streams: Vec<Arc<Stream>>, windows: Range<Window>) -> Self {
         let (table, left, counts) = (table.clone(), vec![windows.clone(); streams.len()], ReadCounts::default());
         Self {
             table,
@@ -237,5 +241,62 @@ impl Pager {
             page.reverse();
         }
         Ok(Some((page, bytes)))
+    }
+}
+
+// Finds records in the signed log.
+//
+// A record's keys are symmetric, so a reader together with the store could forge one. Without this
+// check, a rewrite would put the writer's signature on that forgery, and a mirror would copy it.
+
+/// The log comes a whole batch at a time, so it pays to check this many records at once.
+const RECORDS_AT_ONCE: usize = 100_000;
+
+/// Records that have been read with their leaves, and not yet found in the log.
+#[derive(Default)]
+pub struct LogCheck {
+    unproven: HashMap<Option<Hash>, StreamId>,
+    nonces: BTreeSet<Nonce>,
+}
+
+impl LogCheck {
+    pub fn add(&mut self, page: &Page, streams: &[Arc<Stream>]) {
+        page.iter().for_each(|(stream, record)| self.add_leaf(streams[*stream].id, &record.link, record.leaf));
+    }
+
+    pub fn add_leaf(&mut self, stream: StreamId, link: &Link, leaf: Option<Hash>) {
+        self.unproven.insert(leaf, stream);
+        self.nonces.insert(link.node.nonce);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.unproven.len() >= RECORDS_AT_ONCE
+    }
+
+    /// Fails unless each record is in a batch that a writer of its stream has signed.
+    pub fn settle(&mut self, table: &Table, session: &mut Session) -> Result<()> {
+        let Self { mut unproven, mut nonces } = std::mem::take(self);
+        if unproven.is_empty() {
+            return Ok(());
+        }
+        let (directory, mut signed) = (table.state().directory, None);
+        // The leaves of the current batch that no piece has claimed yet.
+        let mut unclaimed = HashSet::new();
+        session.store.read_log(table.id(), &Vec::from_iter(nonces.iter().copied()), &mut |row| {
+            let leaves = decode_leaves(row.leaves)?;
+            if let Some(batch) = row.batch {
+                let batch = SignedBatch::verify(batch, &directory)?;
+                let pieces = pieces_in(leaves, &batch.root).filter(|_| nonces.remove(&batch.nonce));
+                let pieces = pieces.ok_or_else(|| Error::unverified("The log of a batch is not the signed one."))?;
+                (unclaimed, signed) = (pieces.iter().copied().collect(), Some(batch));
+            } else {
+                verify(unclaimed.remove(&piece_leaf(leaves)), "A piece of the log is not in its batch.")?;
+                for stream in leaves.iter().filter_map(|leaf| unproven.remove(&Some(*leaf))) {
+                    signed.iter().try_for_each(|batch: &SignedBatch| batch.check_stream(stream, &directory))?;
+                }
+            }
+            Ok(())
+        })?;
+        verify(unproven.is_empty(), "A record is not the one that its writer signed.")
     }
 }

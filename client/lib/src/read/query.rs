@@ -2,24 +2,22 @@
 
 use super::columns::Columns;
 use super::gather::{Gathered, Gathering};
-use super::gone::Gone;
-use super::latest;
-use super::leg::{Grain, Leg};
-use super::note::Note;
+use super::note::{Gone, Note};
 use super::reach::Reach;
-use super::selection::Selection;
-use super::verify::ReadCounts;
-use crate::data::buckets::Buckets;
-use crate::data::tally::Statistic;
-use crate::data::time::Timestamp;
-use crate::data::value::Value;
-use crate::derived::condition::Condition;
-use crate::derived::histogram::{Bins, Histogram};
-use crate::error::{ErrorKind, Result};
-use crate::session::{Session, Snapshot};
-use crate::table::freshness::check_age;
-use crate::table::{State, Table};
+use super::selection::{Selection, check_age};
+use super::subread::{Granularity, Subread};
+use crate::handle::client::Concealed;
+use crate::handle::session::{Session, Snapshot};
+use crate::handle::{State, Table};
 use std::ops::Range;
+use timecrypt_seal::data::buckets::Buckets;
+use timecrypt_seal::data::tally::Statistic;
+use timecrypt_seal::data::time::{Timestamp, WindowLength};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{ErrorKind, Result};
+use timecrypt_seal::schema::condition::Condition;
+use timecrypt_seal::schema::histogram::{Bins, Histogram};
+use timecrypt_seal::verify::ReadCounts;
 
 #[derive(Debug, Clone)]
 pub struct Measure {
@@ -96,31 +94,47 @@ impl<'a> Query<'a> {
     }
 
     pub(crate) fn run(&self, table: &Table, session: &mut Session) -> Result<Answer> {
-        if let Some(second) = table.client().second().filter(|_| table.is_stored() && session.stand_in.is_none()) {
-            return second.query(self, table, session);
-        }
+        let Some(concealer) = table.client().concealer().filter(|_| table.is_stored() && session.source.is_none())
+        else {
+            return self.answer(table, session);
+        };
+        let mut last = None;
+        let mut read = |session: &mut Session| self.answer(table, session).map(|answer| last = Some(answer));
+        let Concealed { requests, bytes, as_of, lacks_streams } =
+            concealer.run(table, session, self.selection.max_age, &mut read)?;
+        let mut answer = last.unwrap_or_else(|| unreachable!("a concealer that succeeds has read"));
+        (answer.read.requests, answer.read.bytes, answer.read.as_of) = (requests, bytes, as_of);
+        answer.notes.extend(lacks_streams.then_some(Note::NewerThanImage));
+        Ok(answer)
+    }
+
+    fn answer(&self, table: &Table, session: &mut Session) -> Result<Answer> {
         let mut read = ReadCounts::default();
         let (mut rows, notes) = self.selection.resolve(table, session, |session, state, streams| {
             let columns = Columns::new(self, &state.definition)?;
             let needs = columns.needs(self.buckets.as_ref());
-            let (legs, mut notes) = Reach::of(&state.directory).legs(table, &streams, &self.selection.range, &needs)?;
+            let (subreads, mut notes) =
+                Reach::of(&state.directory).subreads(table, &streams, &self.selection.range, &needs)?;
             let gone =
                 Gone::find((table, state, session), (&self.selection, &streams), &mut notes, self.buckets.is_none())?;
-            let mut legs = self.selection.unmasked(legs, state);
-            let mut gather = |legs: &mut [Leg]| match self.gather(table, session, (state, &columns), legs, &mut read) {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted)
-                        && error.sqlstate().is_none() =>
+            let mut subreads = self.selection.unremoved(subreads, state);
+            let mut gather =
+                |subreads: &mut [Subread]| match self.gather(table, session, (state, &columns), subreads, &mut read) {
+                    Err(error)
+                        if matches!(error.kind(), ErrorKind::Decayed | ErrorKind::NotGranted)
+                            && error.sqlstate().is_none() =>
+                    {
+                        self.gather_with_extremes(table, session, state, subreads, &mut read)?.ok_or(error)
+                    }
+                    gathered => gathered,
+                };
+            let gathered = match (&mut subreads[..], self.buckets.as_ref().zip(self.latest)) {
+                ([subread], Some(latest))
+                    if matches!(subread.granularity, Granularity::Points) && self.selection.pending.is_none() =>
                 {
-                    self.gather_with_extremes(table, session, state, legs, &mut read)?.ok_or(error)
+                    search_latest(subread, latest, state.definition.window, gather)?
                 }
-                gathered => gathered,
-            };
-            let gathered = match (&mut legs[..], self.buckets.as_ref().zip(self.latest)) {
-                ([leg], Some(latest)) if matches!(leg.grain, Grain::Points) && self.selection.pending.is_none() => {
-                    latest::search(leg, latest, state.definition.window, gather)?
-                }
-                (legs, _) => gather(legs)?,
+                (subreads, _) => gather(subreads)?,
             };
             if let Some(gone) = gone.times().filter(|gone| self.reaches_back_to(&gathered.rows, gone.end)) {
                 return Err(Gone::error(&state.definition, gone));
@@ -128,7 +142,7 @@ impl<'a> Query<'a> {
             notes.extend(gathered.notes);
             Ok((gathered.rows, notes))
         })?;
-        rows.drain(..self.latest.map_or(0, |count| latest::start_of(&rows, count)));
+        rows.drain(..self.latest.map_or(0, |count| start_of_latest(&rows, count)));
         check_age(read.as_of, self.selection.max_age).map(|()| Answer { rows, notes, read })
     }
 
@@ -145,13 +159,13 @@ impl<'a> Query<'a> {
         table: &Table,
         session: &mut Session,
         state: &State,
-        legs: &mut [Leg],
+        subreads: &mut [Subread],
         read: &mut ReadCounts,
     ) -> Result<Option<Gathered>> {
         let (mut wider, of_sums) =
             (self.clone(), self.measures.iter().filter(|measure| measure.statistic.is_of_sums()));
         wider.measures.extend(of_sums.map(|measure| Measure { statistic: Statistic::Max, ..measure.clone() }));
-        match wider.gather(table, session, (state, &Columns::new(&wider, &state.definition)?), legs, read) {
+        match wider.gather(table, session, (state, &Columns::new(&wider, &state.definition)?), subreads, read) {
             Ok(mut gathered) => {
                 gathered.rows.iter_mut().for_each(|row| row.values.truncate(self.measures.len()));
                 Ok(Some(gathered))
@@ -170,21 +184,23 @@ impl<'a> Query<'a> {
         table: &Table,
         session: &mut Session,
         (state, columns): (&State, &Columns),
-        legs: &mut [Leg],
+        subreads: &mut [Subread],
         read: &mut ReadCounts,
     ) -> Result<Gathered> {
         // The first reply can show that some sums are not close enough. Those buckets are then
         // read from points, with all others again so that the answer is of one moment.
         for attempt in 0..3 {
             let mut gathering = Gathering::new(self, columns, state);
-            gathering.read(table, session, legs, read)?;
+            gathering.read(table, session, subreads, read)?;
             gathering.add_pending()?;
             match gathering.finish()? {
                 Ok(gathered) => return Ok(gathered),
-                Err(inexact) => legs.iter_mut().for_each(|leg| leg.read_points((attempt == 0).then_some(&inexact))),
+                Err(inexact) => {
+                    subreads.iter_mut().for_each(|subread| subread.read_points((attempt == 0).then_some(&inexact)))
+                }
             }
         }
-        Err(crate::Error::unverified("The store sent sums where points were asked for."))
+        Err(timecrypt_seal::error::Error::unverified("The store sent sums where points were asked for."))
     }
 }
 
@@ -220,7 +236,7 @@ impl Table {
     #[cfg(feature = "internals")]
     pub fn has_filter(&self, column: &str, statistic: Statistic, condition: &Condition) -> bool {
         let measure = Measure { column: column.to_owned(), statistic, condition: Some(condition.clone()) };
-        self.state().definition.measured(&measure).is_ok_and(|slot| slot.has_digests())
+        super::columns::measured(&self.state().definition, &measure).is_ok_and(|attribute| attribute.has_digests())
     }
 
     /// Answers a query, usually in one round trip.
@@ -244,5 +260,47 @@ impl std::fmt::Debug for Query<'_> {
             .field("by", &self.by)
             .field("buckets", &self.buckets)
             .finish_non_exhaustive()
+    }
+}
+
+// Finds a query's latest buckets without reading the history before them.
+
+/// Each attempt reaches this many times as far back as the one before.
+const GROWTH: i64 = 8;
+
+/// Where the last `count` buckets begin among `rows`.
+pub fn start_of_latest(rows: &[AnswerRow], count: usize) -> usize {
+    rows.len() - rows.chunk_by(|a, b| a.time == b.time).rev().take(count).map(<[_]>::len).sum::<usize>()
+}
+
+/// Reads ever more of the end of `subread`, until its last `count` buckets are whole. Each attempt is a
+/// read by itself, and its own heads say whether anything lies before it.
+pub fn search_latest(
+    subread: &Subread,
+    (buckets, count): (&Buckets, usize),
+    window: WindowLength,
+    mut gather: impl FnMut(&mut [Subread]) -> Result<Gathered>,
+) -> Result<Gathered> {
+    let mut reach = buckets.typical_width().saturating_mul(count.max(1).try_into().unwrap_or(i64::MAX));
+    let back = |end: Timestamp, reach: i64| buckets.start(Timestamp(end.0.saturating_sub(reach).saturating_sub(1)));
+    let mut start = back(subread.range.end, reach);
+    loop {
+        let gathered = gather(&mut [subread.since(start)])?;
+        let stored = gathered.extent.as_ref().map(|windows| window.times(windows));
+        // The earliest bucket may be joined with earlier rows, so there must be one to spare.
+        let is_enough = start <= subread.range.start || start_of_latest(&gathered.rows, count) > 0;
+        let Some(stored) = stored.filter(|stored| stored.start < start && !is_enough) else { return Ok(gathered) };
+        // The last window may have rows only at its start.
+        let last = window.start(window.window(Timestamp(stored.end.min(start).0 - 1)));
+        start = back(last, reach);
+        reach = reach.saturating_mul(GROWTH);
+    }
+}
+
+impl Table {
+    /// Those of the histogram that was declared last for `field`, as of the last exchange with the
+    /// store. A query that gives no bins takes these.
+    pub fn bins(&self, field: &str) -> Option<Bins> {
+        self.state().definition.bins(field)
     }
 }

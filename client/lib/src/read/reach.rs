@@ -2,32 +2,30 @@
 //!
 //! This only plans, and explains a refusal. What enforces a view is that other keys are not there.
 
-use super::leg::{Grain, Leg};
 use super::note::Note;
-use crate::crypto::keys::Purpose;
-use crate::data::buckets::Buckets;
-use crate::data::cut::Cut;
-use crate::data::ranges::{Ranges, common, union, without};
-use crate::data::time::{Timestamp, intersect};
-use crate::derived::Form;
-use crate::error::{Error, ErrorKind, Result};
-use crate::table::Table;
-use crate::table::definition::Slot;
-use crate::table::directory::Directory;
-use crate::table::ledger::Holder;
-use crate::table::stream::Stream;
-use crate::table::terms::times;
+use super::subread::{Granularity, Subread};
+use crate::handle::Table;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::fact::{Opens, ViewTerms};
 use timecrypt_core::ids::{ColumnId, StreamId};
+use timecrypt_seal::crypto::keys::Purpose;
+use timecrypt_seal::data::buckets::{Buckets, Cut};
+use timecrypt_seal::data::time::{Ranges, Timestamp, common, intersect, union, without};
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::ledger::Holder;
+use timecrypt_seal::directory::terms::times;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::schema::statistics::Form;
+use timecrypt_seal::schema::stream::Stream;
 
 /// What a read takes.
 pub struct Needs<'a> {
-    pub columns: &'a [Slot],
+    pub columns: &'a [Attribute],
     /// The key trees that would do in place of the columns' points, if any would.
-    pub trees: Option<Vec<(&'a Slot, Purpose)>>,
+    pub trees: Option<Vec<(&'a Attribute, Purpose)>>,
     pub buckets: Option<&'a Buckets>,
 }
 
@@ -39,7 +37,7 @@ pub struct Reach<'a> {
 }
 
 /// Ranges that do not overlap, each with what it is read from.
-type Pieces = Vec<(Range<Timestamp>, Grain)>;
+type Pieces = Vec<(Range<Timestamp>, Granularity)>;
 
 impl<'a> Reach<'a> {
     pub fn of(directory: &'a Directory) -> Self {
@@ -65,21 +63,27 @@ impl<'a> Reach<'a> {
             .with_detail(detail))
     }
 
-    /// The times of `within` for which `views` have all that `needs` takes at this grain.
-    fn granted(views: &[&ViewTerms], grain: &Grain, within: Ranges, needs: &Needs<'_>) -> Ranges {
-        let chunks = needs.columns.iter().filter(|_| grain.has_chunk_keys()).map(|slot| (slot, Purpose::Chunks));
-        let trees = match (grain, &needs.trees) {
-            (Grain::Points, _) => &[][..],
+    /// The times of `within` for which `views` have all that `needs` takes at this granularity.
+    fn granted(views: &[&ViewTerms], granularity: &Granularity, within: Ranges, needs: &Needs<'_>) -> Ranges {
+        let chunks =
+            needs.columns.iter().filter(|_| granularity.has_chunk_keys()).map(|attribute| (attribute, Purpose::Chunks));
+        let trees = match (granularity, &needs.trees) {
+            (Granularity::Points, _) => &[][..],
             (_, None) => return Vec::new(),
             (_, Some(trees)) => trees,
         };
-        let resolution = if let Grain::Envelopes(number, _) = grain { Some(*number) } else { None };
-        let whole = |times: Range<Timestamp>| grain.cut().map_or(times.clone(), |cut| cut.within(&times));
-        let mut granted = chunks.chain(trees.iter().copied()).fold(within, |granted, (slot, purpose)| {
-            let fit = views.iter().filter(|view| view.resolution == resolution && slot.is_open_to(view, purpose));
+        let resolution = if let Granularity::Envelopes(number, _) = granularity { Some(*number) } else { None };
+        let whole = |times: Range<Timestamp>| granularity.cut().map_or(times.clone(), |cut| cut.within(&times));
+        let mut granted = chunks.chain(trees.iter().copied()).fold(within, |granted, (attribute, purpose)| {
+            let fit = views.iter().filter(|view| view.resolution == resolution && attribute.is_open_to(view, purpose));
             common(&union(granted.into_iter().map(whole)), &union(fit.map(|view| whole(times(view)))))
         });
-        granted.retain(|times| grain.cut().zip(needs.buckets).is_none_or(|(cut, buckets)| cut.divides(buckets, times)));
+        granted.retain(|times| {
+            granularity
+                .cut()
+                .zip(needs.buckets)
+                .is_none_or(|(cut, buckets)| cut.divides(buckets, times, Timestamp::now()))
+        });
         granted
     }
 
@@ -87,45 +91,49 @@ impl<'a> Reach<'a> {
     /// read whole from its envelope. Buckets with any time in `lacks` are left out.
     fn pieces(&self, views: &[&ViewTerms], needs: &Needs<'_>, lacks: &[Range<Timestamp>]) -> Result<Pieces> {
         let definition = self.directory.definition()?;
-        let intact = without(&[Timestamp::STORABLE], &definition.tier_times());
-        let mut grains =
-            vec![(Grain::Points, intact.clone()), (Grain::Windows(Cut::windows_of(definition.window)), intact)];
-        for tier in &definition.tiers {
-            let cut = definition.fold_cut(tier.width);
-            grains.extend(
-                [Grain::Folded(cut.clone()), Grain::Windows(cut)].map(|grain| (grain, vec![tier.times.clone()])),
+        let intact = without(&[Timestamp::STORABLE], &definition.downsampled_times());
+        let mut granularities = vec![
+            (Granularity::Points, intact.clone()),
+            (Granularity::Windows(Cut::windows_of(definition.window)), intact),
+        ];
+        for coarse in &definition.downsampled {
+            let cut = definition.downsampled_cut(coarse.width);
+            granularities.extend(
+                [Granularity::Downsampled(cut.clone()), Granularity::Windows(cut)]
+                    .map(|granularity| (granularity, vec![coarse.times.clone()])),
             );
         }
-        let envelopes = |number: u32| Grain::Envelopes(number, self.directory.ledger.resolution(number).cut.clone());
-        grains.extend(
+        let envelopes =
+            |number: u32| Granularity::Envelopes(number, self.directory.ledger.resolution(number).cut.clone());
+        granularities.extend(
             views
                 .iter()
                 .filter_map(|view| view.resolution)
                 .map(|number| (envelopes(number), vec![Timestamp::STORABLE])),
         );
-        grains.sort_by_key(|(grain, _)| grain.cut().map(|cut| cut.buckets.typical_width()));
+        granularities.sort_by_key(|(granularity, _)| granularity.cut().map(|cut| cut.buckets.typical_width()));
 
         let mut pieces = Pieces::new();
-        for (grain, within) in grains {
+        for (granularity, within) in granularities {
             let taken = union(pieces.iter().map(|(times, _)| times.clone()));
-            for free in without(&Self::granted(views, &grain, without(&within, lacks), needs), &taken) {
-                let piece = grain.cut().map_or(free.clone(), |cut| {
+            for free in without(&Self::granted(views, &granularity, without(&within, lacks), needs), &taken) {
+                let piece = granularity.cut().map_or(free.clone(), |cut| {
                     let can_yield = |time: Timestamp| {
                         let mut around = pieces.iter().filter(|(times, _)| times.start < time && time < times.end);
-                        around.all(|(_, grain)| grain.cut().is_none_or(|other| other.is_border(time)))
+                        around.all(|(_, granularity)| granularity.cut().is_none_or(|other| other.is_border(time)))
                     };
                     let (wide, narrow) = (cut.around(&free), cut.within(&free));
                     let pick = |wide: Timestamp, narrow: Timestamp| if can_yield(wide) { wide } else { narrow };
                     pick(wide.start, narrow.start)..pick(wide.end, narrow.end)
                 });
                 if !piece.is_empty() {
-                    let rest = |(times, grain): (Range<Timestamp>, Grain)| {
+                    let rest = |(times, granularity): (Range<Timestamp>, Granularity)| {
                         without(&[times], std::slice::from_ref(&piece))
                             .into_iter()
-                            .map(move |times| (times, grain.clone()))
+                            .map(move |times| (times, granularity.clone()))
                     };
                     pieces = pieces.into_iter().flat_map(rest).collect();
-                    pieces.push((piece, grain.clone()));
+                    pieces.push((piece, granularity.clone()));
                 }
             }
         }
@@ -133,17 +141,17 @@ impl<'a> Reach<'a> {
     }
 
     /// How to read `range` of `streams`, as far as it is granted.
-    pub fn legs(
+    pub fn subreads(
         &self,
         table: &Table,
         streams: &[Arc<Stream>],
         range: &Range<Timestamp>,
         needs: &Needs<'_>,
-    ) -> Result<(Vec<Leg>, Vec<Note>)> {
+    ) -> Result<(Vec<Subread>, Vec<Note>)> {
         let ledger = &self.directory.ledger;
         // The directory of a table that is not stored has no definition.
-        if !table.is_stored() || (self.is_whole && self.directory.definition()?.tiers.is_empty()) {
-            return Ok((vec![Leg::new(ledger, streams, range.clone(), Grain::Points)], Vec::new()));
+        if !table.is_stored() || (self.is_whole && self.directory.definition()?.downsampled.is_empty()) {
+            return Ok((vec![Subread::new(ledger, streams, range.clone(), Granularity::Points)], Vec::new()));
         }
         let definition = self.directory.definition()?;
         let mut by_holders = BTreeMap::<Vec<usize>, Vec<Arc<Stream>>>::new();
@@ -158,9 +166,9 @@ impl<'a> Reach<'a> {
         let times_of_all = Timestamp::STORABLE.start.0..Timestamp::STORABLE.end.0;
         let all =
             ViewTerms { name: String::new(), fields: None, times: times_of_all, resolution: None, opens: Opens::ALL };
-        let (mut legs, mut notes, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let (mut subreads, mut notes, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
         let [mut clipped, mut decayed, mut undeclared] = [(); 3].map(|()| Ranges::new());
-        let derived = needs.trees.iter().flatten().flat_map(|(slot, _)| &slot.derivation);
+        let derived = needs.trees.iter().flatten().flat_map(|(attribute, _)| &attribute.derivation);
         let lacks = union(derived.flat_map(|derivation| derivation.lacks.clone()));
         let rest = |pieces: &Pieces| {
             without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone())))
@@ -172,76 +180,86 @@ impl<'a> Reach<'a> {
             is_answerable |= !pieces.is_empty();
             let left_out = if lacks.is_empty() { rest(&pieces) } else { rest(&self.pieces(&views, needs, &[])?) };
             undeclared.extend(without(&rest(&pieces), &left_out));
-            // What the views would have answered, had nothing been rolled up.
-            let grains = [Grain::Points, Grain::Windows(Cut::windows_of(definition.window))];
-            let once =
-                union(grains.iter().flat_map(|grain| Self::granted(&views, grain, definition.tier_times(), needs)));
+            // What the views would have answered, had nothing been downsampled.
+            let granularities = [Granularity::Points, Granularity::Windows(Cut::windows_of(definition.window))];
+            let once = union(
+                granularities
+                    .iter()
+                    .flat_map(|granularity| Self::granted(&views, granularity, definition.downsampled_times(), needs)),
+            );
             clipped.extend(without(&left_out, &once));
             decayed.extend(common(&left_out, &once));
-            for (times, grain) in pieces {
-                let asked = grain.cut().map_or(range.clone(), |cut| cut.starting_in(range));
-                let is_tier = !matches!(grain, Grain::Envelopes(..))
-                    && definition.tiers.iter().any(|tier| tier.times.contains(&times.start));
+            for (times, granularity) in pieces {
+                let asked = granularity.cut().map_or(range.clone(), |cut| cut.starting_in(range));
+                let is_downsampled = !matches!(granularity, Granularity::Envelopes(..))
+                    && definition.downsampled.iter().any(|coarse| coarse.times.contains(&times.start));
                 for (end, moved) in [(range.start, asked.start), (range.end, asked.end)] {
-                    let is_snapped = is_tier && end != moved && times.contains(&end) && !range.is_empty();
+                    let is_snapped = is_downsampled && end != moved && times.contains(&end) && !range.is_empty();
                     notes.extend(Some(Note::Snapped(moved)).filter(|note| is_snapped && !notes.contains(note)));
                 }
-                let mut leg = Leg::new(ledger, &streams, intersect(&times, &asked), grain);
-                leg.takes_summaries = views.len() == 1;
-                legs.extend((!leg.range.is_empty()).then_some(leg));
+                let mut subread = Subread::new(ledger, &streams, intersect(&times, &asked), granularity);
+                subread.takes_summaries = views.len() == 1;
+                subreads.extend((!subread.range.is_empty()).then_some(subread));
             }
             involved.extend(views);
         }
 
         let [clipped, decayed, undeclared] = [clipped, decayed, undeclared].map(union);
         let is_met = |view: &&ViewTerms| !common(&[times(view)], &clipped).is_empty();
-        if legs.is_empty() && !decayed.is_empty() {
+        if subreads.is_empty() && !decayed.is_empty() {
             let hint = "Ask for statistics of number fields, by a multiple of those buckets and with no other condition on values.";
             return Err(definition.too_fine("the query", &decayed).with_hint(hint));
-        } else if legs.is_empty() && !undeclared.is_empty() {
+        } else if subreads.is_empty() && !undeclared.is_empty() {
             let hint = "Ask for a later time: these points were gone when the statistic was added.";
             return Err(definition.too_fine("the query", &undeclared).with_hint(hint));
-        } else if legs.is_empty() && !notes.is_empty() {
+        } else if subreads.is_empty() && !notes.is_empty() {
             let hint = "Ask for a range in which one of those buckets starts.";
             return Err(definition.too_fine("the query", std::slice::from_ref(range)).with_hint(hint));
-        } else if legs.is_empty() && (!is_answerable || involved.iter().any(is_met)) {
+        } else if subreads.is_empty() && (!is_answerable || involved.iter().any(is_met)) {
             involved.sort_by_key(|view| (!is_met(view), &view.name));
             involved.dedup();
             return Err(self.refusal(table, &involved, needs)?);
         }
         notes.extend((!clipped.is_empty()).then_some(Note::Clipped(clipped)));
         notes.extend((!undeclared.is_empty()).then_some(Note::Undeclared(undeclared)));
-        let mut tiers = definition.decayed();
-        tiers.retain(|tier| !common(std::slice::from_ref(&tier.times), &decayed).is_empty());
-        notes.extend((!tiers.is_empty()).then_some(Note::Decayed(tiers)));
-        Ok((legs, notes))
+        let mut downsampled = definition.decayed();
+        downsampled.retain(|coarse| !common(std::slice::from_ref(&coarse.times), &decayed).is_empty());
+        notes.extend((!downsampled.is_empty()).then_some(Note::Decayed(downsampled)));
+        Ok((subreads, notes))
     }
 
     /// Says why the first of `views` will not do, and what they all allow.
     fn refusal(&self, table: &Table, views: &[&ViewTerms], needs: &Needs<'_>) -> Result<Error> {
         let (view, table) = (views[0], table.name());
         let (name, cut) = (&view.name, self.directory.cut(view)?.name);
-        let is_granted = |slot: &&Slot| view.fields.as_ref().is_none_or(|fields| fields.contains(&slot.id));
+        let is_granted =
+            |attribute: &&Attribute| view.fields.as_ref().is_none_or(|fields| fields.contains(&attribute.id));
         let mut trees = needs.trees.iter().flatten();
-        let (message, hint) = if let Some(slot) = needs.columns[1..].iter().find(|slot| !is_granted(slot)) {
-            (format!("view {name:?} does not have {table}.{}", slot.column.name), "Name only its fields".to_owned())
-        } else if needs.trees.is_none() {
-            let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
-            (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
-        } else if let Some((slot, purpose)) = trees.find(|(slot, purpose)| !slot.is_open_to(view, *purpose)) {
-            let what = match purpose {
-                _ if matches!(slot.form(), Some(Form::Histogram(_))) => "histograms",
-                _ if matches!(slot.form(), Some(Form::Trend)) => "trends",
-                _ if slot.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
-                Purpose::Totals if slot.id == ColumnId::TIME => "the number of rows",
-                Purpose::Totals => "count, sum or avg",
-                Purpose::Squares => "variance or stddev",
-                _ => "min, max, first or last",
+        let (message, hint) =
+            if let Some(attribute) = needs.columns[1..].iter().find(|attribute| !is_granted(attribute)) {
+                (
+                    format!("view {name:?} does not have {table}.{}", attribute.column.name),
+                    "Name only its fields".to_owned(),
+                )
+            } else if needs.trees.is_none() {
+                let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
+                (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
+            } else if let Some((attribute, purpose)) =
+                trees.find(|(attribute, purpose)| !attribute.is_open_to(view, *purpose))
+            {
+                let what = match purpose {
+                    _ if matches!(attribute.form(), Some(Form::Histogram(_))) => "histograms",
+                    _ if matches!(attribute.form(), Some(Form::Trend)) => "trends",
+                    _ if attribute.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
+                    Purpose::Totals if attribute.id == ColumnId::TIME => "the number of rows",
+                    Purpose::Totals => "count, sum or avg",
+                    Purpose::Squares => "variance or stddev",
+                    _ => "min, max, first or last",
+                };
+                (format!("view {name:?} does not allow {what} of {table}"), "Ask for its statistics".to_owned())
+            } else {
+                (format!("view {name:?} allows {table} only per {cut}"), format!("Group by a multiple of {cut}"))
             };
-            (format!("view {name:?} does not allow {what} of {table}"), "Ask for its statistics".to_owned())
-        } else {
-            (format!("view {name:?} allows {table} only per {cut}"), format!("Group by a multiple of {cut}"))
-        };
         let allowed = views
             .iter()
             .take(8)
@@ -252,16 +270,27 @@ impl<'a> Reach<'a> {
     }
 }
 
-/// Legs of points as stretches of time in order, each with its streams in the order of their ids.
-pub fn by_time(legs: Vec<Leg>) -> Vec<(Range<Timestamp>, Vec<Arc<Stream>>)> {
-    let mut borders: Vec<_> = legs.iter().flat_map(|leg| [leg.range.start, leg.range.end]).collect();
+/// Subreads of points as stretches of time in order, each with its streams in the order of their ids.
+pub fn by_time(subreads: Vec<Subread>) -> Vec<(Range<Timestamp>, Vec<Arc<Stream>>)> {
+    let mut borders: Vec<_> = subreads.iter().flat_map(|subread| [subread.range.start, subread.range.end]).collect();
     borders.sort_unstable();
     borders.dedup();
     let stretch = |pair: &[Timestamp]| {
-        let legs = legs.iter().filter(|leg| leg.range.contains(&pair[0]));
-        let mut streams: Vec<_> = legs.flat_map(|leg| &leg.streams).map(|(_, stream)| stream.clone()).collect();
+        let subreads = subreads.iter().filter(|subread| subread.range.contains(&pair[0]));
+        let mut streams: Vec<_> =
+            subreads.flat_map(|subread| &subread.streams).map(|(_, stream)| stream.clone()).collect();
         streams.sort_unstable_by_key(|stream| stream.id);
         (pair[0]..pair[1], streams)
     };
     borders.windows(2).map(stretch).collect()
+}
+
+impl Table {
+    /// The streams that this identity can read, as of the last exchange with the store. Some may
+    /// have no rows.
+    pub fn streams(&self) -> Vec<Arc<Stream>> {
+        let directory = self.state().directory;
+        let reach = Reach::of(&directory);
+        directory.streams.iter().filter(|stream| reach.holds(stream.id)).cloned().collect()
+    }
 }

@@ -1,29 +1,26 @@
 //! Scans of verified points.
 
-use super::gone::Gone;
-use super::note::Note;
-use super::opener::Record;
+use super::note::{Gone, Note};
 use super::pager::{Page, Pager, window_too_large};
 use super::reach::{Needs, Reach, by_time};
-use super::selection::Selection;
-use super::sieve::Sieve;
-use super::verify::ReadCounts;
-use crate::client::Client;
-use crate::data::points::Points;
-use crate::data::time::{Timestamp, WindowLength};
-use crate::data::value::Value;
-use crate::derived::condition::Condition;
-use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
-use crate::session::{Session, Snapshot};
-use crate::table::definition::{Definition, Slot};
-use crate::table::freshness::check_age;
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
-use crate::write::sorted::SpoolReader;
+use super::selection::{Selection, check_age};
+use crate::handle::client::Client;
+use crate::handle::session::{Session, Snapshot};
+use crate::handle::{State, Table};
+use crate::spool::spill::SpoolReader;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Timestamp, WindowLength};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::limits;
+use timecrypt_seal::schema::condition::{Clause, Condition};
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Attribute, Definition};
+use timecrypt_seal::verify::ReadCounts;
+use timecrypt_seal::verify::opener::Record;
 
 /// Without an order, streams are read this many at a time, so that one window of them fits memory.
 const STREAMS_AT_ONCE: usize = 2048;
@@ -93,11 +90,11 @@ pub(crate) struct Cursor {
     window: WindowLength,
     /// For each field that was asked for, its index among the pagers' columns.
     fields: Vec<usize>,
-    sieve: Sieve,
+    row_filter: RowFilter,
     client: Client,
     pagers: VecDeque<Pager>,
     notes: Vec<Note>,
-    /// The rolled-up rows that it must not pass. A stream leaves once its edge is found before them.
+    /// The downsampled rows that it must not pass. A stream leaves once its edge is found before them.
     gone: Gone,
     definition: Arc<Definition>,
     page: VecDeque<(usize, Record)>,
@@ -156,17 +153,20 @@ impl Cursor {
         order: Order,
     ) -> Result<Self> {
         let (definition, range) = (&state.definition, selection.range.clone());
-        let asked =
-            fields.iter().map(|name| definition.slot_as(name, false).cloned()).collect::<Result<Vec<Slot>>>()?;
-        let mut columns: Vec<Slot> = asked.iter().cloned().chain([definition.time()]).collect();
-        columns.sort_by_key(|slot| slot.id);
+        let asked = fields
+            .iter()
+            .map(|name| definition.attribute_as(name, false).cloned())
+            .collect::<Result<Vec<Attribute>>>()?;
+        let mut columns: Vec<Attribute> = asked.iter().cloned().chain([definition.time()]).collect();
+        columns.sort_by_key(|attribute| attribute.id);
         columns.dedup();
-        let fields = asked.iter().map(|slot| columns.partition_point(|other| other.id < slot.id)).collect();
+        let fields = asked.iter().map(|attribute| columns.partition_point(|other| other.id < attribute.id)).collect();
 
-        let sieve = selection.condition.map_or(Ok(Sieve::default()), |of| Sieve::new(of, definition, &columns))?;
+        let row_filter =
+            selection.condition.map_or(Ok(RowFilter::default()), |of| RowFilter::new(of, definition, &columns))?;
 
         let needs = Needs { columns: &columns, trees: None, buckets: None };
-        let (legs, mut notes) = Reach::of(&state.directory).legs(table, &streams, &range, &needs)?;
+        let (subreads, mut notes) = Reach::of(&state.directory).subreads(table, &streams, &range, &needs)?;
         let mut gone = Gone::default();
         if selection.is_whole {
             gone = Gone::find((table, state, session), (selection, &streams), &mut notes, true)?;
@@ -177,14 +177,14 @@ impl Cursor {
             // A scan by time ends at the first such row of any stream.
             gone.0 = gone.0.into_keys().take(1).map(|stream| (stream, times.clone())).collect();
         }
-        let legs = selection.unmasked(legs, state);
+        let subreads = selection.unremoved(subreads, state);
         let backward = matches!(order, Order::Descending | Order::Latest);
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
             let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
             (pager.backward, pager.is_narrow, pager.starts_small) = (backward, order.is_edge(), order != Order::Any);
             pager
         };
-        let (size, mut stretches) = (if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX }, by_time(legs));
+        let (size, mut stretches) = (if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX }, by_time(subreads));
         if backward {
             stretches.reverse();
         }
@@ -201,7 +201,7 @@ impl Cursor {
             order,
             window: definition.window,
             fields,
-            sieve,
+            row_filter,
             client: table.client().clone(),
             pagers,
             notes,
@@ -253,7 +253,7 @@ impl Cursor {
         let mut bytes = 0;
         for (stream, record) in self.page.drain(..count) {
             // A stream's edge is that of all its rows.
-            if !self.order.is_edge() && !self.sieve.may_pass(&record, &pager.columns)? {
+            if !self.order.is_edge() && !self.row_filter.may_pass(&record, &pager.columns)? {
                 continue;
             }
             let points = record.points(&pager.columns, self.window)?;
@@ -279,20 +279,20 @@ impl Cursor {
                 block.rows = block.points.rows_in(&(Timestamp(edge)..Timestamp(edge + 1)));
             }
         }
-        self.blocks.iter_mut().for_each(|block| self.sieve.apply(&mut block.points, &mut block.rows));
+        self.blocks.iter_mut().for_each(|block| self.row_filter.apply(&mut block.points, &mut block.rows));
         Ok(true)
     }
 
     /// Refills a block of pending rows. False if the block has no rows and will get none.
-    fn refill(block: &mut Block, range: &Range<Timestamp>, sieve: &Sieve, client: &Client) -> Result<bool> {
+    fn refill(block: &mut Block, range: &Range<Timestamp>, row_filter: &RowFilter, client: &Client) -> Result<bool> {
         while block.rows.is_empty() {
-            // With a sieve, this may go through all pending rows before it has one to return.
+            // With a filter, this may go through all pending rows before it has one to return.
             if block.source.is_some() && client.is_interrupted() {
                 return Err(Error::new(ErrorKind::Interrupted, "interrupted while reading pending rows"));
             }
             let Some(points) = block.source.as_mut().map_or(Ok(None), SpoolReader::next)? else { return Ok(false) };
             (block.rows, block.points) = (points.rows_in(range), points);
-            sieve.apply(&mut block.points, &mut block.rows);
+            row_filter.apply(&mut block.points, &mut block.rows);
         }
         Ok(true)
     }
@@ -300,7 +300,7 @@ impl Cursor {
     fn enqueue(&mut self, is_pending: bool, index: usize) -> Result<()> {
         let is_ascending = self.order == Order::Ascending;
         let block = if is_pending { &mut self.pending[index] } else { &mut self.blocks[index] };
-        if Self::refill(block, &self.range, &self.sieve, &self.client)? {
+        if Self::refill(block, &self.range, &self.row_filter, &self.client)? {
             let times = block.points.times();
             let key = if is_ascending { -times[block.rows.start] } else { times[block.rows.end - 1] };
             self.heap.push((key, is_pending, std::cmp::Reverse(index)));
@@ -330,7 +330,7 @@ impl Cursor {
         }
         loop {
             if let Some(block) = self.blocks.last_mut() {
-                if !block.rows.is_empty() || Self::refill(block, &self.range, &self.sieve, &self.client)? {
+                if !block.rows.is_empty() || Self::refill(block, &self.range, &self.row_filter, &self.client)? {
                     break;
                 }
                 self.blocks.pop();
@@ -416,5 +416,45 @@ impl Table {
 impl std::fmt::Debug for Scan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Scan").field("read", &self.read()).finish_non_exhaustive()
+    }
+}
+
+// Keeps the rows of a scan that meet a condition, column by column.
+//
+// It sees only pages that have been verified whole. If it spared a chunk its authentication, the store
+// could forge that chunk and learn from the reader's silence that no row of the record passes.
+
+/// Clauses, each with the index of its column among those of the scan. The default keeps every row.
+#[derive(Default)]
+pub struct RowFilter(Vec<(usize, Clause)>);
+
+impl RowFilter {
+    pub fn new(condition: &Condition, definition: &Definition, columns: &[Attribute]) -> Result<Self> {
+        let place = |clause: Clause| match columns.iter().position(|attribute| attribute.id == clause.column) {
+            Some(index) => Ok((index, clause)),
+            None => {
+                let name = &definition.attribute_by_id(clause.column).column.name;
+                Err(Error::usage(format!("the condition compares {name:?}, which is not among the scan's fields")))
+            }
+        };
+        condition.clauses(definition)?.into_iter().map(place).collect::<Result<_>>().map(Self)
+    }
+
+    /// False if one column shows that no row passes, so that the others need not be decompressed.
+    pub fn may_pass(&self, record: &Record, columns: &[Attribute]) -> Result<bool> {
+        let Some((index, clause)) = self.0.first() else { return Ok(true) };
+        Ok(record.series(*index, columns)?.is_some_and(|series| !clause.rows_of(&series, 0..series.len()).is_empty()))
+    }
+
+    /// Leaves those of `rows` that pass.
+    pub fn apply(&self, points: &mut Points, rows: &mut Range<usize>) {
+        let Some(((index, first), rest)) = self.0.split_first() else { return };
+        let mut kept = first.rows_of(&points.columns[*index], rows.clone());
+        for (index, clause) in rest {
+            kept = clause.rows_of(&points.columns[*index], kept.into_iter());
+        }
+        if kept.len() < rows.len() {
+            (*points, *rows) = (points.pick(&kept), 0..kept.len());
+        }
     }
 }

@@ -1,20 +1,20 @@
 //! Which rows a query or scan is about.
 
-use super::leg::Leg;
 use super::reach::Reach;
-use crate::data::time::{Timestamp, intersect};
-use crate::data::value::Value;
-use crate::derived::condition::Condition;
-use crate::error::{Error, ErrorKind, Result};
-use crate::session::Session;
-use crate::table::definition::Column;
-use crate::table::stream::Stream;
-use crate::table::{ATTEMPTS, State, Table};
-use crate::write::masks::unmasked_legs;
-use crate::write::spool::{Mark, Spool};
+use super::subread::{Subread, without_removed};
+use crate::handle::session::Session;
+use crate::handle::{ATTEMPTS, State, Table};
+use crate::spool::{Mark, Spool};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+use timecrypt_seal::data::buckets::describe_seconds;
+use timecrypt_seal::data::time::{Timestamp, intersect};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Column;
+use timecrypt_seal::schema::condition::Condition;
+use timecrypt_seal::schema::stream::Stream;
 
 /// A range of time and a set of streams. The default is everything.
 #[derive(Clone)]
@@ -92,8 +92,8 @@ impl<'a> Selection<'a> {
         Self { max_age: Some(max_age), ..self }
     }
 
-    /// Makes a scan fail with [`ErrorKind::Decayed`] once it comes to rows that have been rolled up,
-    /// as a query does. Otherwise it passes over them, with a [`Note`](crate::Note).
+    /// Makes a scan fail with [`ErrorKind::Decayed`] once it comes to rows that have been downsampled,
+    /// as a query does. Otherwise it passes over them, with a [`Note`](crate::read::note::Note).
     #[must_use]
     pub fn whole(self) -> Self {
         Self { is_whole: true, ..self }
@@ -111,15 +111,15 @@ impl<'a> Selection<'a> {
             && self.filter.is_none_or(|filter| filter(stream))
     }
 
-    /// `legs` without the stored rows that pending changes have taken away.
-    pub(crate) fn unmasked(&self, legs: Vec<Leg>, state: &State) -> Vec<Leg> {
-        unmasked_legs(legs, self.pending, &state.directory.ledger)
+    /// `subreads` without the stored rows that pending changes have taken away.
+    pub(crate) fn unremoved(&self, subreads: Vec<Subread>, state: &State) -> Vec<Subread> {
+        without_removed(subreads, self.pending, &state.directory.ledger)
     }
 
     /// In the order of their ids.
     fn select(&self, table: &Table, state: &State) -> Result<Vec<Arc<Stream>>> {
         for (name, values) in &self.tags {
-            let kind = state.definition.slot_as(name, true)?.column.kind;
+            let kind = state.definition.attribute_as(name, true)?.column.kind;
             values.iter().try_for_each(|value| kind.accept(value).map(drop))?;
         }
         let reach = Reach::of(&state.directory);
@@ -148,7 +148,7 @@ impl<'a> Selection<'a> {
             }
             let reset = state.directory.ledger.reset;
             let is_superseded =
-                |now: &State| now.definition.tiers != known.tiers || now.directory.ledger.reset != reset;
+                |now: &State| now.definition.downsampled != known.downsampled || now.directory.ledger.reset != reset;
             session.planned = Some(known.clone());
             let result = self.select(table, &state).and_then(|streams| read(session, &state, streams));
             session.planned = None;
@@ -179,5 +179,17 @@ impl<'a> Selection<'a> {
 impl std::fmt::Debug for Selection<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Selection").field("range", &self.range).field("tags", &self.tags).finish_non_exhaustive()
+    }
+}
+
+/// Fails if an answer that holds as of `as_of` is older than `max_age`.
+pub fn check_age(as_of: Option<Timestamp>, max_age: Option<Duration>) -> Result<()> {
+    match as_of.zip(max_age) {
+        Some((as_of, max_age)) if i128::from(Timestamp::now().0) - i128::from(as_of.0) > max_age.as_micros() as i128 => {
+            Err(Error::new(ErrorKind::Stale, format!("the answer is older than {}", describe_seconds(max_age.as_secs().max(1))))
+                .with_detail(format!("One of its streams was last signed at {as_of}."))
+                .with_hint("The store may be behind, or the stream idle. With a heartbeat, `timecrypt maintain` signs idle streams."))
+        }
+        _ => Ok(()),
     }
 }

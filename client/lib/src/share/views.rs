@@ -1,48 +1,25 @@
 //! Creating, granting and revoking views.
 
+use super::members;
 use super::policy::Policy;
-use super::{Leaks, groups, leaks};
-use crate::client::Client;
-use crate::crypto::identity::PublicKey;
-use crate::data::cut::{Cut, describe_seconds};
-use crate::data::tally::Statistic;
-use crate::data::time::{Timestamp, intersect};
-use crate::error::{Error, ErrorKind, Result};
-use crate::table::Table;
-use crate::table::amendment::Amendment;
-use crate::table::definition::{Definition, Role, check_name};
-use crate::table::directory::Directory;
-use crate::table::filter::Filter;
-use crate::table::ledger::Holder;
-use crate::table::terms::{statistics, times};
+use crate::groups::Grantee;
+use crate::handle::Table;
+use crate::handle::client::Client;
 use timecrypt_core::fact::{self, Fact, Opens, Terms, ViewTerms};
 use timecrypt_core::ids::ColumnId;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::data::buckets::{Cut, describe_seconds};
+use timecrypt_seal::data::tally::Statistic;
+use timecrypt_seal::data::time::{Timestamp, intersect};
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::leaks::{self, Leaks};
+use timecrypt_seal::directory::ledger::Holder;
+use timecrypt_seal::directory::terms::{Filter, statistics, times};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::{Definition, Role, check_name};
 
 pub const DEFAULT_GRACE_SECONDS: u32 = 300;
-
-/// Whom to grant a view to.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Grantee {
-    /// One identity.
-    Key(PublicKey),
-    /// Whoever is a member of one of the owner's groups.
-    Group(String),
-}
-
-impl From<PublicKey> for Grantee {
-    fn from(key: PublicKey) -> Self {
-        Self::Key(key)
-    }
-}
-
-impl Grantee {
-    fn to_fact(&self) -> fact::Grantee {
-        match self {
-            Self::Key(key) => fact::Grantee::Key(key.0),
-            Self::Group(name) => fact::Grantee::Group(name.clone()),
-        }
-    }
-}
 
 /// A reader who has or had a view.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -119,14 +96,14 @@ fn fields(policy: &Policy, opens: Opens, definition: &Definition) -> Result<Opti
     let Some(names) = &policy.fields else { return Ok(None) };
     let mut ids = Vec::new();
     for name in names {
-        let slot = definition.slot_as(name, false)?;
-        if !slot.has_digests() && !opens.has(Opens::POINTS) {
+        let attribute = definition.attribute_as(name, false)?;
+        if !attribute.has_digests() && !opens.has(Opens::POINTS) {
             return Err(Error::usage(format!(
                 "{name:?} is of type {}, and can be shared only with its points",
-                slot.column.kind
+                attribute.column.kind
             )));
         }
-        ids.extend((slot.column.role == Role::Field).then_some(slot.id));
+        ids.extend((attribute.column.role == Role::Field).then_some(attribute.id));
     }
     ids.sort_unstable();
     ids.dedup();
@@ -215,32 +192,25 @@ fn missing(name: &str) -> Error {
         .with_hint("`timecrypt view list` lists the views.")
 }
 
-impl Directory {
-    fn view(&self, name: &str) -> Option<(&Holder, &ViewTerms)> {
-        let live = self.ledger.holders().filter(|holder| holder.is_live());
-        live.filter_map(|holder| Some((&**holder, holder.view()?))).find(|(_, view)| view.name == name)
-    }
-
-    fn grants(&self, holder: &Holder) -> Vec<Grant> {
-        let grant = |reader: PublicKey, group: Option<&String>, is_revoked: bool| Grant {
-            reader,
-            group: group.cloned(),
-            is_revoked,
-        };
-        let mut grants = Vec::new();
-        for grantee in &holder.grantees {
-            match grantee {
-                fact::Grantee::Key(key) => grants.push(grant(PublicKey(*key), None, false)),
-                fact::Grantee::Group(name) => {
-                    let members = self.ledger.groups.get(name).into_iter().flat_map(|(_, members)| members);
-                    grants.extend(members.map(|member| grant(*member, Some(name), false)));
-                }
+fn grants(directory: &Directory, holder: &Holder) -> Vec<Grant> {
+    let grant = |reader: PublicKey, group: Option<&String>, is_revoked: bool| Grant {
+        reader,
+        group: group.cloned(),
+        is_revoked,
+    };
+    let mut grants = Vec::new();
+    for grantee in &holder.grantees {
+        match grantee {
+            fact::Grantee::Key(key) => grants.push(grant(PublicKey(*key), None, false)),
+            fact::Grantee::Group(name) => {
+                let members = directory.ledger.groups.get(name).into_iter().flat_map(|(_, members)| members);
+                grants.extend(members.map(|member| grant(*member, Some(name), false)));
             }
         }
-        let present = self.ledger.recipients(holder);
-        grants.extend(holder.delivered.keys().filter(|key| !present.contains(key)).map(|key| grant(*key, None, true)));
-        grants
     }
+    let present = directory.ledger.recipients(holder);
+    grants.extend(holder.delivered.keys().filter(|key| !present.contains(key)).map(|key| grant(*key, None, true)));
+    grants
 }
 
 impl Table {
@@ -286,7 +256,7 @@ impl Table {
                 stats: statistics(view.opens),
                 counts_rows: view.opens.has(Opens::ROWS),
                 groups: holder.grantees.iter().filter_map(group).collect(),
-                grants: directory.grants(holder),
+                grants: grants(&directory, holder),
                 summary: directory.describe(view)?,
             })
         };
@@ -295,19 +265,19 @@ impl Table {
     }
 
     /// Those of [`Self::columns`] of which this identity can read anything.
-    pub fn readable_columns(&self) -> Vec<crate::Column> {
+    pub fn readable_columns(&self) -> Vec<timecrypt_seal::schema::Column> {
         let state = self.state();
         let holders = state.directory.own_holders();
-        let is_readable = |slot: &&crate::table::definition::Slot| {
+        let is_readable = |attribute: &&timecrypt_seal::schema::Attribute| {
             let has = |view: &ViewTerms| {
-                view.fields.as_ref().is_none_or(|ids| ids.contains(&slot.id))
-                    && (slot.has_digests() || view.opens.has(Opens::POINTS))
+                view.fields.as_ref().is_none_or(|ids| ids.contains(&attribute.id))
+                    && (attribute.has_digests() || view.opens.has(Opens::POINTS))
             };
             self.is_own()
-                || slot.column.role != Role::Field
+                || attribute.column.role != Role::Field
                 || holders.iter().any(|holder| holder.view().is_none_or(has))
         };
-        state.definition.slots.iter().filter(is_readable).map(|slot| slot.column.clone()).collect()
+        state.definition.attributes.iter().filter(is_readable).map(|attribute| attribute.column.clone()).collect()
     }
 
     /// Gives a view's keys to a reader or a group. Gives what the owner should be told: all that the
@@ -325,9 +295,9 @@ impl Table {
             if !holder.grantees.contains(&grantee.to_fact()) {
                 amendment.add(Fact::Grant { holder: holder.number, grantee: grantee.to_fact(), is_granted: true })?;
             }
-            group.iter().try_for_each(|group| groups::follow(amendment, group))?;
+            group.iter().try_for_each(|group| members::follow(amendment, group))?;
             let opened = format!("view {view:?} opens {}", before.describe(terms)?);
-            Ok([opened].into_iter().chain(leaks::check(&amendment.directory, leaks)?).collect())
+            Ok([opened].into_iter().chain(leaks::check(&amendment, leaks)?).collect())
         })
     }
 
@@ -339,7 +309,7 @@ impl Table {
         self.amend("revoke its views", |amendment| {
             let before = amendment.directory.clone();
             let (holder, _) = before.view(view).ok_or_else(|| missing(view))?;
-            let groups = before.grants(holder).into_iter().filter(|grant| *grantee == Grantee::Key(grant.reader));
+            let groups = grants(&before, holder).into_iter().filter(|grant| *grantee == Grantee::Key(grant.reader));
             let groups: Vec<_> = groups.filter_map(|grant| grant.group).collect();
             let through = (!groups.is_empty())
                 .then(|| format!("the reader has the view through the group {}", groups.join(" and ")));

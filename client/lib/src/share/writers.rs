@@ -2,20 +2,20 @@
 //!
 //! A store can hide a revocation from a writer, so certificates expire.
 
-use crate::crypto::identity::PublicKey;
-use crate::data::time::{SECOND, Timestamp};
-use crate::error::{Error, ErrorKind, Result};
-use crate::table::Table;
-use crate::table::amendment::Amendment;
-use crate::table::definition::Role;
-use crate::table::directory::Directory;
-use crate::table::filter::Filter;
-use crate::table::ledger::Holder;
-use crate::table::stream::{Stream, Tags};
+use crate::handle::Table;
 use std::sync::Arc;
 use std::time::Duration;
 use timecrypt_core::fact::{Fact, Terms, WriterTerms};
 use timecrypt_core::ids::StreamId;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::data::time::{SECOND, Timestamp};
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::ledger::Holder;
+use timecrypt_seal::directory::terms::Filter;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Role;
+use timecrypt_seal::schema::stream::{Stream, Tags};
 
 const MAX_NEW_STREAMS: usize = 100_000;
 
@@ -64,8 +64,11 @@ pub fn renew(amendment: &mut Amendment, all: bool) -> Result<()> {
 fn list_named_streams(amendment: &mut Amendment, filter: &Filter) -> Result<()> {
     let directory = amendment.directory.clone();
     let definition = directory.definition()?;
-    let tags =
-        definition.slots.iter().filter(|slot| slot.column.role == Role::Tag).map(|slot| slot.column.name.as_str());
+    let tags = definition
+        .attributes
+        .iter()
+        .filter(|attribute| attribute.column.role == Role::Tag)
+        .map(|attribute| attribute.column.name.as_str());
     let unnamed: Vec<_> = tags.filter(|tag| filter.tags().all(|(named, _)| named != *tag)).collect();
     if !unnamed.is_empty() {
         return directory.streams.iter().any(|stream| filter.matches(stream)).then_some(()).ok_or_else(|| {
@@ -78,7 +81,10 @@ fn list_named_streams(amendment: &mut Amendment, filter: &Filter) -> Result<()> 
     let too_many = || Error::limit(format!("a writer can be given at most {MAX_NEW_STREAMS} streams by name"));
     let stream = |tags: Tags| {
         let stream = Stream { id: StreamId([0; 16]), tags, listed: 0 };
-        let id = directory.keys.stream_id(&stream.encode_tags(definition)?).ok_or_else(crate::crypto::tree::no_key)?;
+        let id = directory
+            .keys
+            .stream_id(&stream.encode_tags(definition)?)
+            .ok_or_else(timecrypt_seal::crypto::keys::no_key)?;
         Ok(Arc::new(Stream { id, ..stream }))
     };
     let mut new = filter

@@ -5,14 +5,18 @@
 
 use super::conninfo::StoreAddress;
 use super::dial::{Dialed, dial};
-use super::meter::Meter;
-use crate::error::{Error, ErrorKind, Result, printable};
 use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use futures_util::{FutureExt, TryStreamExt};
 use std::collections::VecDeque;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use timecrypt_seal::error::{Error, ErrorKind, Result, printable};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::runtime::Runtime;
 use tokio_postgres::types::{FromSql, ToSql, Type};
 
@@ -57,6 +61,11 @@ impl Statement {
     #[must_use]
     pub fn bytes(self, value: impl Into<Vec<u8>>) -> Self {
         self.bind(Type::BYTEA, value.into())
+    }
+
+    #[must_use]
+    pub fn byte_arrays(self, values: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.bind(Type::BYTEA_ARRAY, values.into_iter().map(|value| value.as_ref().to_vec()).collect::<Vec<_>>())
     }
 
     async fn start(&self, client: &tokio_postgres::Client) -> Result<tokio_postgres::RowStream, tokio_postgres::Error> {
@@ -124,6 +133,7 @@ pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
 type Queued<T = ()> = Pin<Box<MaybeDone<BoxFuture<'static, Result<T, tokio_postgres::Error>>>>>;
 
 /// A statement that has been sent, and whose rows have not been read.
+#[cfg(feature = "oblivious")]
 pub struct Started(Queued<tokio_postgres::RowStream>);
 
 pub struct Connection {
@@ -234,6 +244,7 @@ impl Connection {
     }
 
     /// Sends a statement, for [`Self::finish`] to read its rows.
+    #[cfg(feature = "oblivious")]
     pub fn start(&mut self, statement: Statement) -> Result<Started> {
         let client = self.dialed.client.clone();
         let mut rows = Box::pin(maybe_done(async move { statement.start(&client).await }.boxed()));
@@ -241,6 +252,7 @@ impl Connection {
         self.send().map(|()| Started(rows))
     }
 
+    #[cfg(feature = "oblivious")]
     pub fn finish(&mut self, Started(mut rows): Started, visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let rows = async move {
             rows.as_mut().await;
@@ -273,5 +285,85 @@ impl Connection {
             }
             Ok(())
         })
+    }
+}
+
+// A socket that limits how much the store can send without completing a row.
+//
+// The driver buffers a message whole, however long the server says that it is.
+
+/// Several times the largest record.
+const MAX_ROW_BYTES: usize = 128 << 20;
+
+#[derive(Debug, Default)]
+pub struct Meter {
+    since_row: AtomicUsize,
+    write_blocked: AtomicBool,
+    heard: AtomicBool,
+}
+
+impl Meter {
+    pub fn row_arrived(&self) {
+        self.since_row.store(0, Relaxed);
+    }
+
+    pub fn is_exceeded(&self) -> bool {
+        self.since_row.load(Relaxed) > MAX_ROW_BYTES
+    }
+
+    /// Whether the store has sent or taken anything since the last call.
+    pub fn take_heard(&self) -> bool {
+        self.heard.swap(false, Relaxed)
+    }
+
+    /// Whether the last write found the socket full.
+    pub fn is_write_blocked(&self) -> bool {
+        self.write_blocked.load(Relaxed)
+    }
+}
+
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync + std::fmt::Debug {}
+
+impl Socket for tokio::net::TcpStream {}
+
+impl Socket for tokio::net::UnixStream {}
+
+#[derive(Debug)]
+pub struct Metered {
+    pub socket: Box<dyn Socket>,
+    pub meter: Arc<Meter>,
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.meter.is_exceeded() {
+            return Poll::Ready(Err(io::ErrorKind::InvalidData.into()));
+        }
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
+        self.meter.since_row.fetch_add(buffer.filled().len() - before, Relaxed);
+        self.meter.heard.store(true, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.socket).poll_write(context, bytes);
+        self.meter.write_blocked.store(written.is_pending(), Relaxed);
+        self.meter.heard.fetch_or(written.is_ready(), Relaxed);
+        written
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

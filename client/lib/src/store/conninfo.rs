@@ -1,10 +1,11 @@
 //! Connection settings as libpq reads them: a URL or `key=value` pairs, then the service file,
 //! then the `PG*` variables.
 
-use crate::error::{Error, Result};
 use percent_encoding::percent_decode_str;
 use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use timecrypt_seal::error::{Error, Result};
 
 /// The settings that are understood, each with its variable.
 const SETTINGS: &[(&str, &str)] = &[
@@ -31,7 +32,6 @@ const SETTINGS: &[(&str, &str)] = &[
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
     ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
 ];
-
 /// Those that have no variable.
 const KEEPALIVES: [&str; 5] =
     ["keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout"];
@@ -45,7 +45,6 @@ const UNSUPPORTED: [(&str, &str, &[&str]); 6] = [
     ("sslnegotiation", "PGSSLNEGOTIATION", &["postgres"]),
     ("load_balance_hosts", "PGLOADBALANCEHOSTS", &["disable"]),
 ];
-
 /// Text is always exchanged as UTF-8, and this client has a name of its own.
 const WITHOUT_EFFECT: [&str; 2] = ["client_encoding", "fallback_application_name"];
 
@@ -109,11 +108,8 @@ impl StoreAddress {
         settings.retain(|key, _| !["service", "passfile"].contains(&key.as_str()));
         settings.retain(|key, _| UNSUPPORTED.iter().all(|(unsupported, ..)| unsupported != key));
         let server = self.servers().unwrap_or_default().into_iter().next();
-        settings.extend(
-            server
-                .and_then(|server| super::passfile::password(self, &server))
-                .map(|found| ("password".to_owned(), found)),
-        );
+        settings
+            .extend(server.and_then(|server| find_password(self, &server)).map(|found| ("password".to_owned(), found)));
         for (key, name) in [
             ("sslrootcert", "root.crt"),
             ("sslcrl", "root.crl"),
@@ -299,6 +295,52 @@ fn read_service(file: &Path, service: &str) -> Option<Vec<(String, String)>> {
             .map(|(key, value)| (key.to_owned(), value.to_owned()))
             .collect(),
     )
+}
+
+// Finds a password in `~/.pgpass`, as libpq does.
+
+fn passfile_path(address: &StoreAddress) -> Option<PathBuf> {
+    address.get("passfile").map(PathBuf::from).or(address.in_home(".pgpass"))
+}
+
+/// The file that would be read, if others have access to it. It is not used then.
+pub fn exposed_passfile(address: &StoreAddress) -> Option<PathBuf> {
+    let is_exposed = |file: &PathBuf| file.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0);
+    passfile_path(address).filter(|file| address.get("password").is_none() && is_exposed(file))
+}
+
+/// The password for `server`.
+pub fn find_password(address: &StoreAddress, server: &Server) -> Option<String> {
+    if let Some(password) = address.get("password") {
+        return Some(password.to_owned());
+    }
+    let bytes =
+        std::fs::read(passfile_path(address).filter(|file| file.is_file() && exposed_passfile(address).is_none())?)
+            .ok()?;
+    // Only the usual socket counts as this machine. Another folder may be anyone's.
+    let host = if server.host == socket_folder() { "localhost" } else { &server.host };
+    let wanted = [host, &server.port.to_string(), address.database(), address.user()];
+    let password_in = |line: &str| {
+        let after = |rest, wanted: &&str| match split_field(rest) {
+            (field, Some(after)) if rest.starts_with("*:") || field == *wanted => Some(after),
+            _ => None,
+        };
+        wanted.iter().try_fold(line, after).map(|rest| split_field(rest).0)
+    };
+    String::from_utf8_lossy(&bytes).lines().filter(|line| !line.starts_with('#')).find_map(password_in)
+}
+
+/// The first field without its escapes, and what follows its colon.
+fn split_field(text: &str) -> (String, Option<&str>) {
+    let (mut field, mut characters) = (String::new(), text.chars());
+    while let Some(c) = characters.next() {
+        match c {
+            '\\' => field.push(characters.next().unwrap_or(c)),
+            ':' => return (field, Some(characters.as_str())),
+            _ => field.push(c),
+        }
+    }
+    (field, None)
 }
 
 #[cfg(test)]

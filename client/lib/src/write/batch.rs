@@ -4,35 +4,35 @@
 //! report. Records go out in pieces: the store inserts one while the next is sealed.
 
 use super::chains::Chains;
-use super::doubt::Change;
-use super::spool::too_many_streams;
-use crate::client::Client;
-use crate::crypto::prf::Label;
-use crate::data::moments::Precision;
-use crate::data::points::Points;
-use crate::data::tally::Tally;
-use crate::data::time::Timestamp;
-use crate::error::{Error, ErrorKind, Result};
-use crate::home::seen::Sighting;
-use crate::limits;
-use crate::seal::chunk::{MAX_ROWS, TARGET_BYTES};
-use crate::seal::cipher::{Scratch, StreamCipher};
-use crate::session::Session;
-use crate::table::amendment::Amendment;
-use crate::table::definition::Slot;
-use crate::table::directory::Directory;
-use crate::table::log::{self, BatchTree, Intent, SignedBatch};
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
+use crate::home::seen::scope_of;
+use crate::spool::in_doubt::Change;
+use crate::spool::too_many_streams;
+use crate::store::{NewBatch, NewPiece};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::codec;
+use timecrypt_core::codec::Format;
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::Link;
 use timecrypt_core::record::{Cells, Row};
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::data::moments::Precision;
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::tally::Tally;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::log::{self, BatchTree, Intent, SignedBatch};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::limits;
+use timecrypt_seal::record::chunk::{MAX_ROWS, TARGET_BYTES};
+use timecrypt_seal::record::cipher::{Scratch, StreamCipher};
+use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::verify::SeenState;
 
 const PIECE_BYTES: usize = 1 << 20;
 /// The first pieces are small, so that the store has work before a batch of middling size is sealed.
@@ -47,7 +47,7 @@ struct Piece {
 
 impl Default for Piece {
     fn default() -> Self {
-        Self { chunks: codec::versioned(), digests: codec::versioned(), leaves: Vec::new() }
+        Self { chunks: Format::PIECE.begin(), digests: Format::PIECE.begin(), leaves: Vec::new() }
     }
 }
 
@@ -72,8 +72,7 @@ impl Locked {
     /// A stream's lock is also that of its envelopes.
     fn new(table: &Table, session: &mut Session, streams: &[Arc<Stream>]) -> Result<Self> {
         let sources: BTreeMap<_, _> = streams.iter().map(|stream| (stream.id, stream)).collect();
-        let texts: Vec<String> = sources.keys().map(StreamId::to_string).collect();
-        session.queue(table.call("lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))?;
+        session.store.queue_stream_locks(table.id(), &Vec::from_iter(sources.keys().copied()))?;
         let with_envelopes = || {
             let (directory, mut all) = (table.state().directory, sources.clone());
             for stream in streams {
@@ -113,9 +112,9 @@ pub struct Batch {
     /// What the batch adds to the directory.
     pub amendment: Amendment,
     /// The columns of every record, time first.
-    pub columns: Vec<Slot>,
+    pub columns: Vec<Attribute>,
     /// Those that have digests, and the derived ones.
-    summed: Vec<Slot>,
+    summed: Vec<Attribute>,
     pub intent: Intent,
     nonce: Nonce,
     piece: Piece,
@@ -130,7 +129,7 @@ pub struct Signed {
     pub session: Session,
     table: Table,
     directory: Arc<Directory>,
-    sightings: Vec<(Option<StreamId>, Sighting)>,
+    seen_states: Vec<(Option<StreamId>, SeenState)>,
     pub changes: Vec<Change>,
     pub new_streams: u64,
 }
@@ -160,14 +159,14 @@ impl Batch {
     /// Begins with the directory locked, and no stream.
     pub fn begin_amending(table: &Table) -> Result<Self> {
         let mut session = Session::writing(table.client());
-        session.queue(table.call("lock_streams($1, '{}', with_directory => true)"))?;
+        session.store.queue_directory_lock(table.id())?;
         session.heads(table, Vec::new())?;
         Self::new(session, table, Locked { table: table.clone(), streams: BTreeMap::new() })
     }
 
     fn new(session: Session, table: &Table, locked: Locked) -> Result<Self> {
         let state = table.state();
-        let amendment = Amendment::new(state.directory.clone())?;
+        let amendment = Amendment::new(state.directory.clone(), Timestamp::now())?;
         table.check_accepted()?;
         Ok(Self {
             locked,
@@ -178,7 +177,7 @@ impl Batch {
             summed: state.definition.summed(),
             state,
             intent: Intent::Write,
-            nonce: Nonce(crate::crypto::random()?),
+            nonce: Nonce(timecrypt_seal::crypto::random()?),
             piece: Piece::default(),
             pieces: Vec::new(),
             cipher: None,
@@ -253,34 +252,52 @@ impl Batch {
         if self.piece.chunks.len() + self.piece.digests.len() < full {
             return Ok(());
         }
-        self.session.drain()?;
+        self.session.store.drain()?;
         self.queue_piece()?;
-        self.session.send()
+        self.session.store.send()
     }
 
     /// Puts a new record on one of a stream's chains, and sets [`Self::cipher`] for it.
-    fn next_record(&mut self, stream: StreamId, window: Window, tail: bool, fold: u32) -> Result<(Link, Scheme)> {
+    fn next_record(
+        &mut self,
+        stream: StreamId,
+        window: Window,
+        tail: bool,
+        downsampled_width: u32,
+    ) -> Result<(Link, Scheme)> {
         let (directory, definition) = (&self.amendment.directory, &self.state.definition);
         let scheme = Scheme { generation: directory.ledger.generation_of(stream), schema: definition.schema };
         let cipher = match &mut self.cipher {
-            Some((id, cipher)) if *id == (stream, fold) => cipher,
+            Some((id, cipher)) if *id == (stream, downsampled_width) => cipher,
             other => {
                 &mut other
                     .insert((
-                        (stream, fold),
-                        StreamCipher::new(directory.stream_keys(stream, scheme.generation)?).folded(fold),
+                        (stream, downsampled_width),
+                        StreamCipher::new(directory.stream_keys(stream, scheme.generation)?)
+                            .downsampled(downsampled_width),
                     ))
                     .1
             }
         };
-        let link =
-            self.locked.chains(stream).next_link(window, (scheme, tail, fold), self.nonce, definition, &cipher.keys)?;
+        let link = self.locked.chains(stream).next_link(
+            window,
+            (scheme, tail, downsampled_width),
+            self.nonce,
+            definition,
+            &cipher.keys,
+        )?;
         Ok((link, scheme))
     }
 
     /// Seals a record that has digests and extremes, and no chunks.
-    pub fn append_tallies(&mut self, stream: StreamId, window: Window, fold: u32, tallies: &[Tally]) -> Result<()> {
-        let (link, scheme) = self.next_record(stream, window, false, fold)?;
+    pub fn append_tallies(
+        &mut self,
+        stream: StreamId,
+        window: Window,
+        downsampled_width: u32,
+        tallies: &[Tally],
+    ) -> Result<()> {
+        let (link, scheme) = self.next_record(stream, window, false, downsampled_width)?;
         self.seal_tallies(stream, link, scheme, tallies)?;
         self.send_full_piece()
     }
@@ -289,10 +306,11 @@ impl Batch {
     fn seal_tallies(&mut self, stream: StreamId, link: Link, scheme: Scheme, tallies: &[Tally]) -> Result<()> {
         let Some((_, cipher)) = &mut self.cipher else { unreachable!("a record has a cipher") };
         let [mut digests, mut extremes] = [(); 2].map(|()| vec![Vec::new(); self.state.definition.width().into()]);
-        for (slot, tally) in self.summed.iter().zip(tallies) {
-            let (id, at, kind) = (slot.id, usize::from(slot.id.0), slot.column.kind);
-            digests[at] = cipher.seal_digest(&GroupKey { stream, column: id, scheme }, slot, &link, &tally.moments)?;
-            if slot.is_like_field() {
+        for (attribute, tally) in self.summed.iter().zip(tallies) {
+            let (id, at, kind) = (attribute.id, usize::from(attribute.id.0), attribute.column.kind);
+            digests[at] =
+                cipher.seal_digest(&GroupKey { stream, column: id, scheme }, attribute, &link, &tally.moments)?;
+            if attribute.is_like_field() {
                 extremes[at] = cipher.seal_extremes(id, kind, &link, tally.extremes.as_ref(), &mut self.scratch)?;
             }
         }
@@ -307,27 +325,24 @@ impl Batch {
             unreachable!("a record has a cipher")
         };
         let mut chunks = vec![Vec::new(); definition.width().into()];
-        for (slot, series) in self.columns.iter().zip(&points.columns) {
-            chunks[usize::from(slot.id.0)] =
-                cipher.seal_chunk(slot.id, &link, (series, rows.clone()), definition.chunk_bytes, scratch)?;
+        for (attribute, series) in self.columns.iter().zip(&points.columns) {
+            chunks[usize::from(attribute.id.0)] =
+                cipher.seal_chunk(attribute.id, &link, (series, rows.clone()), definition.chunk_bytes, scratch)?;
         }
         piece.leaves.push(put_row(&mut piece.chunks, Label::CHUNKS, stream, link, &chunks, &[]));
         if tail {
             return Ok(());
         }
-        let tally = |slot: &Slot| slot.tally((&self.columns, points), rows.clone(), Precision::Fixed, [true; 2]);
+        let tally =
+            |attribute: &Attribute| attribute.tally((&self.columns, points), rows.clone(), Precision::Fixed, [true; 2]);
         self.seal_tallies(stream, link, scheme, &self.summed.iter().map(tally).collect::<Vec<_>>())
     }
 
     fn queue_piece(&mut self) -> Result<()> {
         let Piece { chunks, digests, leaves } = std::mem::take(&mut self.piece);
-        let call = self
-            .table
-            .call("put_piece($1, $2, $3, $4, $5, $6)")
-            .bytes(self.nonce.0)
-            .bind(Type::INT4, self.pieces.len() as i32);
+        let piece = NewPiece { number: self.pieces.len(), leaves: log::encode_leaves(&leaves), chunks, digests };
         self.pieces.push(log::piece_leaf(&leaves));
-        self.session.queue(call.bytes(log::encode_leaves(&leaves)).bytes(chunks).bytes(digests))
+        self.session.store.queue_piece(self.table.id(), self.nonce, piece)
     }
 
     /// Lists the streams that get their first head, and gives their number.
@@ -355,7 +370,7 @@ impl Batch {
             self.queue_piece()?;
         }
         let new_streams = self.list_new_streams()?;
-        self.amendment.queue(&self.table, &mut self.session)?;
+        self.table.queue_amendment(&mut self.amendment, &mut self.session)?;
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();
         changed.iter_mut().for_each(|chains| chains.advance_head(writer));
@@ -381,7 +396,7 @@ impl Batch {
         let batch = batch.sign(&directory, self.table.client().home().identity())?;
         let batch_hash = log::signed_batch_hash(&batch);
 
-        let mut sightings = vec![(None, Sighting::of_directory(directory.len(), directory.tip()))];
+        let mut seen_states = vec![(None, SeenState::of_directory(directory.len(), directory.tip()))];
         let (mut signed_heads, mut changes) = (Vec::new(), Vec::new());
         for (index, (chains, head)) in changed.iter().zip(&heads).enumerate() {
             let signed = tree.signed_head(index, head, &batch);
@@ -394,21 +409,19 @@ impl Batch {
                 counter: (writer, head.counter(writer)),
                 record,
             });
-            sightings.push((Some(stream), Sighting::of_head(head, hash, batch_hash)));
+            seen_states.push((Some(stream), SeenState::of_head(head, hash, batch_hash)));
             signed_heads.push(signed);
         }
-        let call = self.table.call("append_batch($1, $2, $3, $4, $5, $6)").bytes(self.nonce.0).bytes(batch);
-        let Self { locked, mut session, table, .. } = self;
+        let Self { locked, mut session, table, nonce, .. } = self;
         drop(locked);
         if !signed_heads.is_empty() {
-            let call = call.bytes(log::encode_leaves(&tree.leaves)).bind(Type::BYTEA_ARRAY, signed_heads);
-            session.queue(call.bind(Type::BOOL, may_drop))?;
+            let batch =
+                NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads, may_drop };
+            session.store.queue_batch(table.id(), nonce, batch)?;
         }
-        Ok(Some(Signed { session, table, directory, sightings, changes, new_streams }))
+        Ok(Some(Signed { session, table, directory, seen_states, changes, new_streams }))
     }
-}
 
-impl Batch {
     /// Signs and commits. Only for a batch that can safely be made again after any failure.
     pub fn commit(self) -> Result<()> {
         self.sign()?.map_or(Ok(()), Signed::commit)
@@ -424,9 +437,9 @@ impl Signed {
     /// Once the store has acknowledged the batch, it is held to it.
     pub fn acknowledged(self) -> Result<()> {
         let client = self.table.client();
-        let scope = Client::memory_of(&self.directory.table, self.directory.ledger.reset, "");
+        let scope = scope_of(&self.directory.table, self.directory.ledger.reset, "");
         // A full disk must not make a committed batch look failed. The next read remembers it, or fails.
-        let _ = client.home().seen.remember(&scope, self.sightings);
+        let _ = client.home().seen.remember(&scope, self.seen_states);
         self.table.advance(&self.directory)
     }
 }

@@ -1,15 +1,15 @@
 //! One stream within a batch: which chain each record goes on, and what its head will say.
 
-use crate::crypto::keys::StreamKeys;
-use crate::error::Result;
-use crate::table::definition::Definition;
-use crate::table::log::VerifiedHead;
-use crate::table::stream::Stream;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ChainId, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::{Link, Node};
+use timecrypt_seal::crypto::keys::StreamKeys;
+use timecrypt_seal::directory::log::VerifiedHead;
+use timecrypt_seal::error::Result;
+use timecrypt_seal::schema::Definition;
+use timecrypt_seal::schema::stream::Stream;
 
 pub struct Chains {
     /// For envelopes, the stream that they are of.
@@ -44,7 +44,9 @@ impl Chains {
     ) -> Result<Link> {
         self.is_changed = true;
         let fits = |span: &&mut Span| {
-            (span.scheme, span.tail, span.fold) == like && span.last.window <= window && self.tips.contains(&span.last)
+            (span.scheme, span.tail, span.downsampled_width) == like
+                && span.last.window <= window
+                && self.tips.contains(&span.last)
         };
         if let Some(span) = self.head.spans.iter_mut().filter(fits).max_by_key(|span| span.last.window) {
             let previous = span.last;
@@ -53,7 +55,7 @@ impl Chains {
             return Ok(keys.link(previous, span.last, definition.crosses_epoch(previous.window, window)));
         }
         let chain = loop {
-            let chain = ChainId(i64::from_le_bytes(crate::crypto::random()?));
+            let chain = ChainId(i64::from_le_bytes(timecrypt_seal::crypto::random()?));
             if self.head.spans.iter().all(|span| span.last.chain != chain) {
                 break chain;
             }
@@ -65,7 +67,7 @@ impl Chains {
             last: node,
             scheme: like.0,
             tail: like.1,
-            fold: like.2,
+            downsampled_width: like.2,
         });
         self.tips.push(node);
         Ok(keys.link(Node { seq: 0, ..node }, node, true))

@@ -6,34 +6,31 @@
 
 use super::batch::Batch;
 use super::upkeep::{MAX_SPANS, STREAMS_AT_ONCE};
-use crate::crypto::prf::{Label, hash};
-use crate::data::cut::Cut;
-use crate::data::ranges::{Ranges, common, join_closest, union, without};
-use crate::data::tally::{Statistic, Tally};
-use crate::data::time::{SECOND, Timestamp, hull, intersect};
-use crate::error::Result;
-use crate::life::tiers::Tier;
-use crate::read::leg::{Grain, Leg};
+use crate::handle::Table;
+use crate::handle::session::Session;
+use crate::read::columns::{Totals, slices};
 use crate::read::query::Query;
 use crate::read::selection::Selection;
-use crate::read::totals::{Totals, slices};
-use crate::seal::{extremes, lanes};
-use crate::session::Session;
-use crate::share::Leaks;
-use crate::sync::lock;
-use crate::table::Table;
-use crate::table::definition::Definition;
-use crate::table::directory::Directory;
-use crate::table::filter::Filter;
-use crate::table::ledger::Resolution;
-use crate::table::log::Intent;
-use crate::table::stream::Stream;
-use crate::{Error, ErrorKind, Value};
+use crate::read::subread::{Granularity, Subread};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{Reader, Writer};
 use timecrypt_core::head::{Head, Sealed, Span};
 use timecrypt_core::ids::{Hash, StreamId, Window};
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::data::buckets::Cut;
+use timecrypt_seal::data::tally::{Statistic, Tally};
+use timecrypt_seal::data::time::{Ranges, SECOND, Timestamp, common, hull, intersect, join_closest, union, without};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::leaks::Leaks;
+use timecrypt_seal::directory::ledger::Resolution;
+use timecrypt_seal::directory::log::Intent;
+use timecrypt_seal::directory::terms::Filter;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::record::{cipher, lanes};
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::sync::lock;
 
 /// A head joins its closest marks to stay at this many.
 const MAX_MARKS: usize = 64;
@@ -79,32 +76,13 @@ fn set_state(head: &mut Head, until: Timestamp, marks: Ranges) {
         Some(Sealed { until: until.0, incomplete: marks.iter().map(|times| times.start.0..times.end.0).collect() });
 }
 
-impl Definition {
-    /// The buckets of a resolution that cannot be made from what is kept of their rows.
-    pub fn lost(&self, cut: &Cut) -> Ranges {
-        let is_coarse = |tier: &&Tier| !self.fold_cut(tier.width).divides(&cut.buckets, &tier.times);
-        union(self.tiers.iter().filter(is_coarse).map(|tier| cut.around(&tier.times)))
-    }
-}
-
-impl Directory {
-    fn resolution_of(&self, envelopes: StreamId) -> (u32, Arc<Resolution>) {
-        let number = self.ledger.derived[&envelopes].resolution;
-        (number, self.ledger.resolution(number).clone())
-    }
-
-    pub(super) fn envelopes_of(&self, stream: StreamId) -> &[StreamId] {
-        self.ledger.listed.get(&stream).map_or(&[], |listed| &listed.envelopes)
-    }
-
-    /// The buckets that might close, by the heads alone.
-    fn closable(&self, source: &Head, envelopes: &Head, closing: Closing) -> Option<Range<Timestamp>> {
-        let (rows, (_, resolution)) =
-            (self.definition().ok()?.window.times(&source.windows()?), self.resolution_of(envelopes.stream));
-        let rows = intersect(&rows, &Timestamp::STORABLE);
-        let from = closed_until(envelopes).max(resolution.cut.floor(rows.start));
-        Some(from..closing.until(&resolution, Timestamp(rows.end.0 - 1))).filter(|times| !times.is_empty())
-    }
+/// The buckets that might close, by the heads alone.
+fn closable(directory: &Directory, source: &Head, envelopes: &Head, closing: Closing) -> Option<Range<Timestamp>> {
+    let (rows, (_, resolution)) =
+        (directory.definition().ok()?.window.times(&source.windows()?), directory.resolution_of(envelopes.stream));
+    let rows = intersect(&rows, &Timestamp::STORABLE);
+    let from = closed_until(envelopes).max(resolution.cut.floor(rows.start));
+    Some(from..closing.until(&resolution, Timestamp(rows.end.0 - 1))).filter(|times| !times.is_empty())
 }
 
 impl Batch {
@@ -165,7 +143,7 @@ impl Batch {
             let mut envelopes = directory.envelopes_of(id).iter().map(|id| &self.locked.streams[id].head);
             !directory.ledger.listed.contains_key(&id)
                 || (directory.ledger.sealer(id) == self.amendment.signer
-                    && envelopes.any(|envelopes| directory.closable(head, envelopes, Closing::Passed).is_some()))
+                    && envelopes.any(|envelopes| closable(&directory, head, envelopes, Closing::Passed).is_some()))
         };
         changed.filter(|(id, chains)| closes(**id, &chains.head)).map(|(_, chains)| chains.stream.clone()).collect()
     }
@@ -174,12 +152,16 @@ impl Batch {
     fn totals(&mut self, envelopes: StreamId, times: Range<Timestamp>, of_rows: bool) -> Result<Totals> {
         let ((number, resolution), source) =
             (self.amendment.directory.resolution_of(envelopes), self.chains(envelopes).stream.clone());
-        let grain = if of_rows { Grain::Points } else { Grain::Envelopes(number, resolution.cut.clone()) };
-        let (lost, mut totals) =
-            (if of_rows { self.state.definition.lost(&resolution.cut) } else { Vec::new() }, Totals::new());
+        let granularity =
+            if of_rows { Granularity::Points } else { Granularity::Envelopes(number, resolution.cut.clone()) };
+        let (lost, mut totals) = (
+            if of_rows { self.state.definition.lost(&resolution.cut, Timestamp::now()) } else { Vec::new() },
+            Totals::new(),
+        );
         for times in without(&[intersect(&times, &Timestamp::STORABLE)], &lost) {
-            let leg = Leg::new(&self.state.directory.ledger, std::slice::from_ref(&source), times, grain.clone());
-            totals.extend(self.session.totals(&self.table, &self.state, leg, &resolution.cut.buckets)?);
+            let subread =
+                Subread::new(&self.state.directory.ledger, std::slice::from_ref(&source), times, granularity.clone());
+            totals.extend(self.session.totals(&self.table, &self.state, subread, &resolution.cut.buckets)?);
         }
         Ok(totals)
     }
@@ -193,14 +175,14 @@ impl Batch {
 
     /// All that envelopes with these totals would show.
     fn fingerprint(&self, totals: &Totals) -> Hash {
-        let (slots, mut bytes, mut plain) = (self.state.definition.summed(), Vec::new(), Vec::new());
+        let (attributes, mut bytes, mut plain) = (self.state.definition.summed(), Vec::new(), Vec::new());
         for (start, tallies) in totals {
-            for (slot, tally) in slots.iter().zip(tallies).filter(|(_, tally)| tally.moments.count > 0) {
+            for (attribute, tally) in attributes.iter().zip(tallies).filter(|(_, tally)| tally.moments.count > 0) {
                 bytes.put_signed(start.0);
-                bytes.put_unsigned(slot.id.0.into());
-                let parts = lanes::PARTS.map(|part| slot.encode(&tally.moments, part));
+                bytes.put_unsigned(attribute.id.0.into());
+                let parts = lanes::PARTS.map(|part| attribute.encode(&tally.moments, part));
                 bytes.extend(parts.iter().flatten().flat_map(|lane| lane.to_bytes()));
-                extremes::encode(tally.extremes.as_ref(), slot.column.kind, &mut plain);
+                cipher::encode_extremes(tally.extremes.as_ref(), attribute.column.kind, &mut plain);
                 bytes.put_bytes(&plain);
             }
         }
@@ -210,20 +192,21 @@ impl Batch {
     /// Gives sealed `totals` the `unfilled` columns, and returns the buckets that are left without.
     /// Were a bucket's rows not those of its envelope, the new columns would reveal the difference.
     fn fill(&self, totals: &mut Totals, of_rows: &Totals, unfilled: &[usize], cut: &Cut) -> Ranges {
-        let (slots, mut left) = (self.state.definition.summed(), Ranges::new());
+        let (attributes, mut left) = (self.state.definition.summed(), Ranges::new());
         for (start, sealed) in totals {
             let is_same = |fresh: &&Vec<Tally>| {
                 let sums =
                     |tally: &Tally| (tally.moments.count, tally.moments.sum.clone(), tally.moments.squares.clone());
-                slots
+                attributes
                     .iter()
                     .zip(&*sealed)
                     .zip(*fresh)
-                    .all(|((slot, a), b)| slot.derivation.is_some() || sums(a) == sums(b))
+                    .all(|((attribute, a), b)| attribute.derivation.is_some() || sums(a) == sums(b))
             };
             let fresh = of_rows.binary_search_by_key(start, |(start, _)| *start).ok().map(|at| &of_rows[at].1);
             let bucket = [cut.around(&(*start..Timestamp(start.0 + 1)))];
-            let is_read = |&at: &usize| slots[at].derivation.iter().any(|of| common(&of.lacks, &bucket).is_empty());
+            let is_read =
+                |&at: &usize| attributes[at].derivation.iter().any(|of| common(&of.lacks, &bucket).is_empty());
             match fresh.filter(is_same) {
                 Some(fresh) => unfilled.iter().for_each(|&at| sealed[at] = fresh[at].clone()),
                 None if unfilled.iter().any(is_read) => left.extend(bucket),
@@ -247,7 +230,7 @@ impl Batch {
         let (directory, source) = (self.amendment.directory.clone(), self.chains(envelopes).stream.id);
         let (rows, head) = (self.chains(source).head.clone(), self.chains(envelopes).head.clone());
         let (Some(closable), (_, resolution)) =
-            (directory.closable(&rows, &head, closing), directory.resolution_of(envelopes))
+            (closable(&directory, &rows, &head, closing), directory.resolution_of(envelopes))
         else {
             return Ok(0);
         };
@@ -290,7 +273,8 @@ impl Batch {
             self.append_totals(envelopes, &totals)?;
             (reached, count) = (times.end, count + totals.len() as u64);
         }
-        marks.extend(common(&self.state.definition.lost(&resolution.cut), &[closable.start..reached]));
+        marks
+            .extend(common(&self.state.definition.lost(&resolution.cut, Timestamp::now()), &[closable.start..reached]));
         let chains = self.chains(envelopes);
         set_state(&mut chains.head, reached, union(marks));
         chains.is_changed = true;
@@ -303,13 +287,14 @@ impl Batch {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         let (head, source) = (self.chains(envelopes).head.clone(), self.chains(envelopes).stream.id);
         let (cut, changed, mut incomplete) = (&resolution.cut, marks(&head), marks(&head));
-        let stale = if reseal { without(&changed, &self.state.definition.lost(cut)) } else { Vec::new() };
+        let stale =
+            if reseal { without(&changed, &self.state.definition.lost(cut, Timestamp::now())) } else { Vec::new() };
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
         let records = head.spans.iter().chain(&self.chains(source).head.spans).map(Span::records).sum();
-        let (slots, definition) = (self.state.definition.summed(), &self.state.definition);
-        let is_unfilled = |&at: &usize| head.spans.iter().any(|span| slots[at].is_missing_from(span, definition));
-        let unfilled: Vec<usize> = (0..slots.len()).filter(is_unfilled).collect();
+        let (attributes, definition) = (self.state.definition.summed(), &self.state.definition);
+        let is_unfilled = |&at: &usize| head.spans.iter().any(|span| attributes[at].is_missing_from(span, definition));
+        let unfilled: Vec<usize> = (0..attributes.len()).filter(is_unfilled).collect();
         self.chains(envelopes).drop_chains(|_| true);
         for times in slices(&resolution.cut, all, records) {
             let mut totals = self.totals(envelopes, times.clone(), false)?;
@@ -375,12 +360,12 @@ impl Table {
     fn close_buckets(&self, mut streams: Vec<Arc<Stream>>, closing: Closing) -> Result<u64> {
         let may_seal = |directory: &Directory, stream: StreamId| {
             (closing == Closing::Idle && self.is_own())
-                || directory.signer().is_ok_and(|me| me == directory.ledger.sealer(stream))
+                || directory.signer(Timestamp::now()).is_ok_and(|me| me == directory.ledger.sealer(stream))
         };
         let (directory, mut sealed) = (self.state().directory, 0);
         streams.retain(|stream| may_seal(&directory, stream.id));
-        let due =
-            self.with_envelopes(streams, |source, envelopes| directory.closable(source, envelopes, closing).is_some())?;
+        let due = self
+            .with_envelopes(streams, |source, envelopes| closable(&directory, source, envelopes, closing).is_some())?;
         self.change_envelopes(&due, |batch, id| {
             if may_seal(&batch.state.directory, batch.state.directory.ledger.source(id)) {
                 sealed += batch.close_buckets(id, closing)?;
@@ -419,7 +404,7 @@ impl Table {
             !marks(envelopes).is_empty()
         })?;
         if !streams.is_empty() && leaks == Leaks::Refuse {
-            let times = crate::data::ranges::describe(&union(stale));
+            let times = timecrypt_seal::data::time::describe_ranges(&union(stale));
             return Err(Error::new(ErrorKind::Unconfirmed, "sealing a bucket again reveals the rows that came late").with_detail(format!(
                 "Buckets {times} are incomplete, in {} streams. A reader can subtract the old totals from the new ones, \
                  and where one row came late, that is its value.",

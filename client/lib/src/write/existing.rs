@@ -1,17 +1,19 @@
 //! Compares new rows with those that a stream has at the same times.
 
 use super::batch::Batch;
-use crate::data::points::Points;
-use crate::data::ranges::common;
-use crate::data::time::Timestamp;
-use crate::data::value::Value;
-use crate::error::{Error, ErrorKind, Result};
 use crate::read::scan::{Cursor, Order};
 use crate::read::selection::Selection;
-use crate::table::stream::Stream;
+use crate::spool::spill::SpoolReader;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use timecrypt_core::codec::Writer;
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Timestamp, common};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Attribute, Column};
 
 /// What a write does about rows that the table has already.
 ///
@@ -60,12 +62,12 @@ impl Comparison {
             return Ok(None);
         }
         let (definition, asked) = (&batch.state.definition, std::slice::from_ref(&range));
-        if !common(&definition.tier_times(), asked).is_empty() {
+        if !common(&definition.downsampled_times(), asked).is_empty() {
             return Err(definition
                 .too_fine("telling new rows from stored ones", asked)
                 .with_hint("Leave out the rows of that time."));
         }
-        let indexed = batch.columns.iter().map(|slot| slot.column.name.clone()).zip(0..);
+        let indexed = batch.columns.iter().map(|attribute| attribute.column.name.clone()).zip(0..);
         let fields: Vec<(String, usize)> = indexed.filter(|(name, _)| names.contains(&name.as_str())).collect();
         let names: Vec<&str> = fields.iter().map(|(name, _)| name.as_str()).collect();
         let stored = Cursor::start(
@@ -133,7 +135,7 @@ impl Comparison {
         let of = if self.stream.tags.is_empty() { String::new() } else { format!(" for {}", self.stream) };
         let error = Error::new(ErrorKind::Conflict, format!("a row at {time}{of} is stored with other values"));
         let show = |value: &Value<'_>| {
-            if value.is_null() { "NULL".to_owned() } else { crate::error::printable(&value.to_string()) }
+            if value.is_null() { "NULL".to_owned() } else { timecrypt_seal::error::printable(&value.to_string()) }
         };
         match self.fields.iter().zip(old.iter().zip(new)).find(|(_, (old, new))| old != new) {
             Some(((name, _), (old, new))) => {
@@ -141,5 +143,105 @@ impl Comparison {
             }
             None => error,
         }
+    }
+}
+
+// Takes one stream's old rows out of the rows that it has. Of equal rows, each takes one.
+
+/// The other form that a field's text may have in an old row.
+pub type Shown<'a> = &'a dyn Fn(&Column, &str) -> Option<String>;
+
+/// A spool's rows, given out up to a time.
+pub struct Queue {
+    reader: SpoolReader,
+    stretch: Points,
+    given: usize,
+}
+
+impl Queue {
+    pub fn new(reader: SpoolReader) -> Self {
+        Self { reader, stretch: Points::new([]), given: 0 }
+    }
+
+    /// Some of the next rows; `None` once all before `end` have been given.
+    pub fn next_before(&mut self, end: Timestamp) -> Result<Option<Points>> {
+        if self.given == self.stretch.len() {
+            let Some(stretch) = self.reader.next()? else { return Ok(None) };
+            (self.stretch, self.given) = (stretch, 0);
+        }
+        let rows = self.given..self.given + self.stretch.times()[self.given..].partition_point(|&time| time < end.0);
+        self.given = rows.end;
+        Ok((!rows.is_empty()).then(|| self.stretch.slice(rows)))
+    }
+}
+
+pub struct Matcher<'a> {
+    old: Queue,
+    attributes: &'a [Attribute],
+    shown: Shown<'a>,
+    /// The old rows that have been read and not met yet, with the number of their repeats.
+    waiting: BTreeMap<(i64, Vec<u8>), usize>,
+}
+
+/// Unlike SQL's equality, it tells 0 from -0 and 1.0 from 1.00. Columns that `points` lacks are NULL.
+fn key(points: &Points, row: usize, shown: impl Fn(usize, &str) -> Option<String>) -> (i64, Vec<u8>) {
+    let mut key = Vec::new();
+    for (column, series) in points.columns.iter().enumerate().skip(1).filter(|(_, series)| !series.is_null(row)) {
+        key.put_unsigned(column as u64);
+        match series.get(row) {
+            Value::Text(text) => key.put_bytes(shown(column, &text).as_deref().unwrap_or(&text).as_bytes()),
+            Value::Numeric(text) => key.put_bytes(text.as_bytes()),
+            Value::Float(x) if x.is_nan() => key.extend(f64::NAN.to_le_bytes()),
+            _ => key.extend(series.words[row].to_le_bytes()),
+        }
+    }
+    (points.times()[row], key)
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(old: SpoolReader, attributes: &'a [Attribute], shown: Shown<'a>) -> Self {
+        Self { old: Queue::new(old), attributes, shown, waiting: BTreeMap::new() }
+    }
+
+    fn read_until(&mut self, end: Timestamp) -> Result<()> {
+        while let Some(old) = self.old.next_before(end)? {
+            (0..old.len()).for_each(|row| *self.waiting.entry(key(&old, row, |_, _| None)).or_default() += 1);
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, key: &(i64, Vec<u8>)) -> bool {
+        match self.waiting.get_mut(key) {
+            None => return false,
+            Some(1) => drop(self.waiting.remove(key)),
+            Some(repeats) => *repeats -= 1,
+        }
+        true
+    }
+
+    /// The rows of `points` that stay.
+    pub fn sift(&mut self, points: Points) -> Result<Points> {
+        let Some(&last) = points.times().last() else { return Ok(points) };
+        self.read_until(Timestamp(last + 1))?;
+        let (attributes, shown) = (self.attributes, self.shown);
+        let mut goes = |row: usize| {
+            let time = points.times()[row];
+            self.waiting.range((time, Vec::new())..).next().is_some_and(|((next, _), _)| *next == time)
+                && (self.take(&key(&points, row, |_, _| None))
+                    || self.take(&key(&points, row, |column, text| shown(&attributes[column].column, text))))
+        };
+        let kept: Vec<usize> = (0..points.len()).filter(|&row| !goes(row)).collect();
+        Ok(if kept.len() == points.len() { points } else { points.pick(&kept) })
+    }
+
+    /// Fails unless every old row has been met.
+    pub fn finish(mut self, stream: &Stream) -> Result<()> {
+        let unread = self.old.next_before(Timestamp(i64::MAX))?.map(|points| points.times()[0]);
+        let Some(time) = self.waiting.keys().next().map(|(time, _)| *time).or(unread) else { return Ok(()) };
+        let of = if stream.tags.is_empty() { String::new() } else { format!(" for {stream}") };
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("a row at {}{of} that is to be changed is not there", Timestamp(time)),
+        ))
     }
 }

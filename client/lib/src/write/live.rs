@@ -1,17 +1,18 @@
 //! The live writer: takes rows one by one, and writes them in the background by size and by age.
 
 use super::existing::Existing;
-use super::spool::Spool;
-use super::writer::{WriteOptions, Written};
-use crate::data::time::Timestamp;
-use crate::data::value::Value;
-use crate::error::{Error, ErrorKind, Result};
-use crate::sync::lock;
-use crate::table::Table;
-use crate::table::definition::Column;
+use super::writer::WriteOptions;
+use crate::handle::Table;
+use crate::spool::Spool;
+use crate::spool::Written;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Column;
+use timecrypt_seal::sync::lock;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 

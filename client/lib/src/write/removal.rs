@@ -1,30 +1,29 @@
 //! Updating and deleting: reads the rows that go and those beside them, and notes the outcome in a spool.
 
 use super::batch::{Batch, not_authorised};
-use super::doubt::in_doubt;
-use super::masks::{Mask, unmasked};
-use super::matcher::{Matcher, Queue, Shown};
+use super::existing::{Matcher, Queue, Shown};
 use super::rewrite::{count_and_tile, whole_and_edges};
-use super::spool::{Mark, Spool, SpoolStream};
 use super::upkeep::STREAMS_AT_ONCE;
 use super::writer::{WriteOptions, fill};
-use crate::data::points::Points;
-use crate::data::ranges::{Ranges, common, join_closest, union};
-use crate::data::time::{Timestamp, WindowLength, intersect};
-use crate::error::{Error, ErrorKind, Result};
-use crate::read::log_check::LogCheck;
-use crate::read::pager::{Page, Pager};
+use crate::handle::session::{Session, Snapshot};
+use crate::handle::{State, Table};
+use crate::read::pager::{LogCheck, Page, Pager};
 use crate::read::selection::Selection;
-use crate::session::{Session, Snapshot};
-use crate::table::definition::{Column, Definition, Role, Slot};
-use crate::table::filter::Filter;
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
+use crate::spool::in_doubt::in_doubt;
+use crate::spool::removals::PendingRemoval;
+use crate::spool::removals::unremoved;
+use crate::spool::{Mark, Spool, SpoolStream};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
 use timecrypt_core::ids::{StreamId, Window};
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Ranges, Timestamp, WindowLength, common, intersect, join_closest, union};
+use timecrypt_seal::directory::terms::Filter;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Attribute, Column, Definition, Role};
 
 /// Each range that an edit rewrites splits a span. Past this many in a stream, the closest are joined.
 const MAX_RANGES: usize = 16;
@@ -50,7 +49,7 @@ pub struct Deletion {
 }
 
 /// One change, on its way into a spool.
-struct Removal<'a> {
+struct Remover<'a> {
     table: &'a Table,
     session: &'a mut Session,
     state: State,
@@ -59,28 +58,32 @@ struct Removal<'a> {
     /// The table's, with the columns that only pending rows have as drafts.
     definition: Definition,
     /// The columns of stored records, and then the fields that are drafts.
-    slots: Vec<Slot>,
+    attributes: Vec<Attribute>,
     log: LogCheck,
 }
 
-/// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges unless `tiers` part them.
-fn windows_around(changed: &Ranges, window: WindowLength, tiers: &Ranges) -> Ranges {
+/// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges unless `downsampled` part them.
+fn windows_around(changed: &Ranges, window: WindowLength, downsampled: &Ranges) -> Ranges {
     let ranges = union(changed.iter().map(|times| window.times(&window.touched(times))));
-    join_closest(ranges, MAX_RANGES, |gap| common(std::slice::from_ref(gap), tiers).is_empty())
+    join_closest(ranges, MAX_RANGES, |gap| common(std::slice::from_ref(gap), downsampled).is_empty())
 }
 
-impl Removal<'_> {
+impl Remover<'_> {
     /// Unless `work` succeeds, the spool stays as it was.
     fn run<T>(
         (table, state, session): (&Table, State, &mut Session),
         spool: &mut Spool,
         more_columns: &[Column],
-        work: impl FnOnce(&mut Removal<'_>) -> Result<T>,
+        work: impl FnOnce(&mut Remover<'_>) -> Result<T>,
     ) -> Result<T> {
         let definition = state.definition.with(&spool.used_columns(), true)?.with(more_columns, true)?;
-        let drafts = definition.slots.iter().filter(|slot| slot.is_draft() && slot.column.role == Role::Field);
-        let (slots, mark) = (definition.stored().into_iter().chain(drafts.cloned()).collect(), spool.mark());
-        let mut removal = Removal { table, session, state, spool, mark, definition, slots, log: LogCheck::default() };
+        let drafts = definition
+            .attributes
+            .iter()
+            .filter(|attribute| attribute.is_draft() && attribute.column.role == Role::Field);
+        let (attributes, mark) = (definition.stored().into_iter().chain(drafts.cloned()).collect(), spool.mark());
+        let mut removal =
+            Remover { table, session, state, spool, mark, definition, attributes, log: LogCheck::default() };
         let result = work(&mut removal).and_then(|done| removal.log.settle(table, removal.session).map(|()| done));
         if result.is_ok() {
             spool.mark();
@@ -94,7 +97,7 @@ impl Removal<'_> {
         if !self.table.is_stored() {
             return Ok(());
         }
-        let (ledger, signer) = (&self.state.directory.ledger, self.state.directory.signer()?);
+        let (ledger, signer) = (&self.state.directory.ledger, self.state.directory.signer(Timestamp::now())?);
         let refused = streams.into_iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX));
         refused.map_or(Ok(()), |stream| Err(not_authorised(stream)))
     }
@@ -123,14 +126,14 @@ impl Removal<'_> {
     /// Deletes the pending rows of `stream` in `range`, and gives their number.
     fn delete_pending(&mut self, stream: &Stream, range: &Range<Timestamp>) -> Result<u64> {
         let (target, mut rows) = (self.target(stream)?, 0);
-        let mut reader = self.spool.reader(target, &self.slots[..1], self.mark)?.within(range);
+        let mut reader = self.spool.reader(target, &self.attributes[..1], self.mark)?.within(range);
         while let Some(points) = reader.next()? {
             rows += points.rows_in(range).len() as u64;
         }
         if rows > 0 {
             let (pending, changed) = (vec![range.clone()], vec![range.clone()]);
-            let mask = Mask { pending, changed, erased: Some(range.clone()), ..Mask::default() };
-            self.spool.add_mask(target, self.mark, mask);
+            let removal = PendingRemoval { pending, changed, erased: Some(range.clone()), ..PendingRemoval::default() };
+            self.spool.add_removal(target, self.mark, removal);
         }
         Ok(rows)
     }
@@ -139,17 +142,20 @@ impl Removal<'_> {
     fn delete_stored(&mut self, streams: &[Arc<Stream>], range: &Range<Timestamp>) -> Result<u64> {
         self.check_authorised(streams)?;
         self.definition.check_borders("the deletion", range)?;
-        let (window, mut found) = (self.definition.window, HashMap::<StreamId, (u64, Mask)>::new());
+        let (window, mut found) = (self.definition.window, HashMap::<StreamId, (u64, PendingRemoval)>::new());
         let ((whole, edges), mut wanted) = (whole_and_edges(window, range), Vec::new());
         for stream in streams {
-            let stored = unmasked(&window.times(&whole), self.spool.masks(stream), self.mark);
+            let stored = unremoved(&window.times(&whole), self.spool.removals(stream), self.mark);
             wanted.extend(stored.iter().map(|times| (stream.id, window.touched(times))));
-            found.insert(stream.id, (0, Mask { stored, erased: Some(range.clone()), ..Mask::default() }));
+            found.insert(
+                stream.id,
+                (0, PendingRemoval { stored, erased: Some(range.clone()), ..PendingRemoval::default() }),
+            );
         }
         count_and_tile(self.table, self.session, wanted, |stream, count, tiled| {
-            let (rows, mask) = found.entry(stream).or_default();
+            let (rows, removal) = found.entry(stream).or_default();
             *rows += count;
-            tiled.iter().filter_map(Coverage::whole).for_each(|run| mask.seen.add(run));
+            tiled.iter().filter_map(Coverage::whole).for_each(|run| removal.seen.add(run));
         })?;
         for edge in edges {
             self.delete_from_window(streams, edge, range, &mut found)?;
@@ -157,12 +163,12 @@ impl Removal<'_> {
 
         let mut deleted = 0;
         for stream in streams {
-            let (rows, mut mask) = found.remove(&stream.id).unwrap_or_default();
+            let (rows, mut removal) = found.remove(&stream.id).unwrap_or_default();
             // Envelopes can outlast their rows.
             if rows > 0 || !self.state.directory.envelopes_of(stream.id).is_empty() {
-                mask.changed.extend((rows > 0).then(|| range.clone()));
+                removal.changed.extend((rows > 0).then(|| range.clone()));
                 let target = self.target(stream)?;
-                self.spool.add_mask(target, self.mark, mask);
+                self.spool.add_removal(target, self.mark, removal);
             }
             deleted += rows;
         }
@@ -175,11 +181,11 @@ impl Removal<'_> {
         streams: &[Arc<Stream>],
         edge: Window,
         range: &Range<Timestamp>,
-        found: &mut HashMap<StreamId, (u64, Mask)>,
+        found: &mut HashMap<StreamId, (u64, PendingRemoval)>,
     ) -> Result<()> {
         let (window, mut streams) = (self.definition.window, streams.to_vec());
         let times = window.times(&(edge..edge.plus(1)));
-        streams.retain(|stream| !unmasked(&times, self.spool.masks(stream), self.mark).is_empty());
+        streams.retain(|stream| !unremoved(&times, self.spool.removals(stream), self.mark).is_empty());
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut pager = self.pager(streams, &times);
             while let Some(page) = self.next_page(&mut pager)? {
@@ -191,14 +197,14 @@ impl Removal<'_> {
                     if doomed == 0 {
                         continue;
                     }
-                    let (target, (rows, mask)) = (self.target(stream)?, found.entry(stream.id).or_default());
+                    let (target, (rows, removal)) = (self.target(stream)?, found.entry(stream.id).or_default());
                     *rows += doomed;
-                    mask.stored.push(times.clone());
+                    removal.stored.push(times.clone());
                     for (_, record) in records {
                         let mut points = record.points(&pager.columns, window)?;
                         points.take(points.rows_in(range));
-                        self.spool.push_points(target, &self.slots, &points)?;
-                        mask.seen.add(&record.link.into());
+                        self.spool.push_points(target, &self.attributes, &points)?;
+                        removal.seen.add(&record.link.into());
                     }
                 }
             }
@@ -214,31 +220,33 @@ impl Removal<'_> {
         stored: Option<&Arc<Stream>>,
         shown: Shown<'_>,
     ) -> Result<()> {
-        let (window, mut mask) = (self.definition.window, Mask::default());
-        let mut times = old.reader(source, &self.slots[..1], Mark::END)?;
+        let (window, mut removal) = (self.definition.window, PendingRemoval::default());
+        let mut times = old.reader(source, &self.attributes[..1], Mark::END)?;
         while let Some(points) = times.next()? {
             for time in points.times().iter().map(|&time| Timestamp(time)) {
                 let next = Timestamp(time.0 + 1);
-                match mask.changed.last_mut() {
+                match removal.changed.last_mut() {
                     Some(last) if window.window(time) <= window.touched(last).end => last.end = next,
-                    _ => mask.changed.push(time..next),
+                    _ => removal.changed.push(time..next),
                 }
             }
         }
-        mask.pending = windows_around(&mask.changed, window, &self.definition.tier_times());
-        if !common(&mask.pending, &self.definition.tier_times()).is_empty() {
-            return Err(self.definition.too_fine("changing these rows", &mask.pending));
+        removal.pending = windows_around(&removal.changed, window, &self.definition.downsampled_times());
+        if !common(&removal.pending, &self.definition.downsampled_times()).is_empty() {
+            return Err(self.definition.too_fine("changing these rows", &removal.pending));
         }
-        let (Some(first), Some(last)) = (mask.pending.first(), mask.pending.last()) else { return Ok(()) };
+        let (Some(first), Some(last)) = (removal.pending.first(), removal.pending.last()) else { return Ok(()) };
 
-        let (target, slots) = (self.target(stream)?, self.slots.clone());
-        let mut pending = Queue::new(self.spool.reader(target, &slots, self.mark)?.within(&(first.start..last.end)));
-        let mut matcher = Matcher::new(old.reader(source, &slots, Mark::END)?, &slots, shown);
-        let mut keep = |spool: &mut Spool, points: Points| spool.push_points(target, &slots, &matcher.sift(points)?);
+        let (target, attributes) = (self.target(stream)?, self.attributes.clone());
+        let mut pending =
+            Queue::new(self.spool.reader(target, &attributes, self.mark)?.within(&(first.start..last.end)));
+        let mut matcher = Matcher::new(old.reader(source, &attributes, Mark::END)?, &attributes, shown);
+        let mut keep =
+            |spool: &mut Spool, points: Points| spool.push_points(target, &attributes, &matcher.sift(points)?);
         // Pending and stored rows take turns in time, so that the matcher holds about one window.
-        for range in &mask.pending {
+        for range in &removal.pending {
             while pending.next_before(range.start)?.is_some() {}
-            let visible = stored.map(|stream| (stream, unmasked(range, self.spool.masks(stream), self.mark)));
+            let visible = stored.map(|stream| (stream, unremoved(range, self.spool.removals(stream), self.mark)));
             for (stream, times) in visible.iter().flat_map(|(stream, all)| all.iter().map(move |t| (*stream, t))) {
                 let (mut pager, mut has_records) = (self.pager(std::slice::from_ref(stream), times), false);
                 while let Some(page) = self.next_page(&mut pager)? {
@@ -247,27 +255,27 @@ impl Removal<'_> {
                             keep(self.spool, points)?;
                         }
                         keep(self.spool, record.points(&pager.columns, window)?)?;
-                        mask.seen.add(&record.link.into());
+                        removal.seen.add(&record.link.into());
                         has_records = true;
                     }
                 }
-                mask.stored.extend(has_records.then(|| times.clone()));
+                removal.stored.extend(has_records.then(|| times.clone()));
             }
             while let Some(points) = pending.next_before(range.end)? {
                 keep(self.spool, points)?;
             }
         }
         matcher.finish(stream)?;
-        self.spool.add_mask(target, self.mark, mask);
+        self.spool.add_removal(target, self.mark, removal);
         Ok(())
     }
 
     fn edit(&mut self, Edit { old, new }: &Edit, shown: Shown<'_>) -> Result<()> {
-        let lacks = |slot: &&Slot| {
-            slot.column.role != Role::Time && !old.columns().any(|column| column.name == slot.column.name)
+        let lacks = |attribute: &&Attribute| {
+            attribute.column.role != Role::Time && !old.columns().any(|column| column.name == attribute.column.name)
         };
-        if let Some(slot) = self.state.definition.settled().into_iter().find(lacks) {
-            let (table, column) = (self.table.name(), &slot.column.name);
+        if let Some(attribute) = self.state.definition.settled().into_iter().find(lacks) {
+            let (table, column) = (self.table.name(), &attribute.column.name);
             return Err(Error::usage(format!("cannot change rows of {table:?} without its column {column:?}"))
                 .with_detail("The store's table has this column, and its values would be lost."));
         }
@@ -278,10 +286,10 @@ impl Removal<'_> {
             self.remove_rows(old, (source, stream), stored.get(&source), shown)?;
         }
         self.spool.mark();
-        for (stream, mut reader) in new.readers(&self.slots.clone(), Mark::END, |_| true)? {
+        for (stream, mut reader) in new.readers(&self.attributes.clone(), Mark::END, |_| true)? {
             let target = self.target(&stream)?;
             while let Some(points) = reader.next()? {
-                self.spool.push_points(target, &self.slots, &points)?;
+                self.spool.push_points(target, &self.attributes, &points)?;
             }
         }
         Ok(())
@@ -317,7 +325,7 @@ impl Edit {
         let (session, columns) =
             (&mut *snapshot.session(), [self.old.used_columns(), self.new.used_columns()].concat());
         session.heads(table, Vec::new())?;
-        Removal::run((table, table.state(), session), spool, &columns, |removal| removal.edit(self, shown))?;
+        Remover::run((table, table.state(), session), spool, &columns, |removal| removal.edit(self, shown))?;
         self.old.clear();
         self.new.clear();
         Ok(())
@@ -344,7 +352,7 @@ impl Deletion {
         if range.is_empty() {
             return Ok(0);
         }
-        Removal::run((table, table.state(), &mut snapshot.session()), spool, &[], |removal| {
+        Remover::run((table, table.state(), &mut snapshot.session()), spool, &[], |removal| {
             let rows = pending.iter().map(|stream| removal.delete_pending(stream, range)).sum::<Result<u64>>()?;
             Ok(rows + removal.delete_stored(stored, range)?)
         })
@@ -355,11 +363,11 @@ impl Batch {
     /// Deletes the rows of `streams` in `range`, and gives their number. Nothing must have been appended yet.
     pub fn delete_all(&mut self, streams: &[Arc<Stream>], range: &Range<Timestamp>) -> Result<u64> {
         let (table, mut spool) = (self.table.clone(), Spool::new(&[])?);
-        let rows = Removal::run((&table, self.state.clone(), &mut self.session), &mut spool, &[], |removal| {
+        let rows = Remover::run((&table, self.state.clone(), &mut self.session), &mut spool, &[], |removal| {
             removal.delete_stored(streams, range)
         })?;
         let changed = table.name_streams(&spool)?;
-        self.apply_masks(&spool, &changed)?;
+        self.apply_removals(&spool, &changed)?;
         fill(self, &spool, &changed, &WriteOptions::new()).map(|_| rows)
     }
 }
@@ -371,7 +379,7 @@ impl Table {
     /// It holds the streams' locks meanwhile, so other writers wait and nothing conflicts.
     pub fn delete(&self, streams: &Filter, range: Range<Timestamp>) -> Result<u64> {
         self.refresh()?;
-        self.state().directory.signer()?;
+        self.state().directory.signer(Timestamp::now())?;
         let (filter, range) = (streams.checked(&self.state().definition)?, intersect(&range, &Timestamp::STORABLE));
         let mut streams = self.streams();
         streams.retain(|stream| filter.matches(stream));

@@ -2,21 +2,13 @@
 //! replaces them.
 
 use super::batch::Batch;
-use super::spool::{Mark, Spool};
 use super::upkeep::{Due, MAX_SPANS};
-use crate::data::points::Points;
-use crate::data::time::{Timestamp, WindowLength, intersect};
-use crate::data::value::Value;
-use crate::error::Result;
-use crate::read::log_check::LogCheck;
-use crate::read::opener::{Event, Wanted};
-use crate::read::pager::Pager;
-use crate::session::Session;
-use crate::table::definition::{Column, Role};
-use crate::table::log::Intent;
-use crate::table::stream::Stream;
-use crate::table::{ATTEMPTS, State, Table};
-use std::collections::{BTreeMap, BTreeSet};
+use crate::handle::session::Session;
+use crate::handle::{ATTEMPTS, State, Table};
+use crate::read::pager::{LogCheck, Pager};
+use crate::spool::removals::{PendingRemoval, Records};
+use crate::spool::{Mark, Spool};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::coverage::Coverage;
@@ -24,6 +16,14 @@ use timecrypt_core::head::Span;
 use timecrypt_core::ids::{ChainId, StreamId, Window};
 use timecrypt_core::link::Run;
 use timecrypt_core::request::{Plan, Request, Source};
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Timestamp, WindowLength, intersect, union};
+use timecrypt_seal::data::value::Value;
+use timecrypt_seal::directory::log::Intent;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Column, Role};
+use timecrypt_seal::verify::opener::{Event, Wanted};
 
 /// The windows that `range` covers, and those that it cuts.
 pub fn whole_and_edges(window: WindowLength, range: &Range<Timestamp>) -> (Range<Window>, BTreeSet<Window>) {
@@ -83,13 +83,16 @@ impl Batch {
     /// Nothing must have been appended yet. Gives the number of rows.
     pub fn compact(&mut self, chosen: &[(StreamId, Vec<ChainId>)]) -> Result<u64> {
         self.intent = Intent::Compaction;
-        let fields = self.columns.iter().map(|slot| slot.column.clone()).filter(|column| column.role == Role::Field);
+        let fields =
+            self.columns.iter().map(|attribute| attribute.column.clone()).filter(|column| column.role == Role::Field);
         // The spool's one tag is the index of the stream.
         let name = (0..)
             .map(|n| format!("stream {n}"))
-            .find(|name| self.state.definition.slot(name).is_err())
+            .find(|name| self.state.definition.attribute(name).is_err())
             .unwrap_or_default();
-        let mut spool = Spool::new(&fields.chain([Column::tag(&name, crate::Kind::BigInt)]).collect::<Vec<_>>())?;
+        let mut spool = Spool::new(
+            &fields.chain([Column::tag(&name, timecrypt_seal::data::value::Kind::BigInt)]).collect::<Vec<_>>(),
+        )?;
         let streams = chosen.iter().map(|(stream, _)| self.chains(*stream).stream.clone()).collect();
         let mut pager = Pager::new(&self.table, self.columns.clone(), streams, Window::ALL);
         pager.chains = chosen.iter().flat_map(|(_, chains)| chains).copied().collect();
@@ -116,10 +119,10 @@ impl Batch {
         let (window, listed) = (self.state.definition.window, self.chains(stream).stream.clone());
         let (touched, mut kept) = (
             window.touched(range),
-            [(); 2].map(|()| Points::new(self.columns[1..].iter().map(|slot| slot.column.kind))),
+            [(); 2].map(|()| Points::new(self.columns[1..].iter().map(|attribute| attribute.column.kind))),
         );
-        // A folded record holds rows of windows that its span does not name.
-        let reach = |span: &Span| span.first_window..span.last.window.plus(span.fold.max(1).into());
+        // A downsampled record holds rows of windows that its span does not name.
+        let reach = |span: &Span| span.first_window..span.last.window.plus(span.downsampled_width.max(1).into());
         if self.chains(stream).head.spans.iter().all(|span| intersect(&reach(span), &touched).is_empty()) {
             return Ok((0, kept));
         }
@@ -184,5 +187,42 @@ impl Table {
                 break;
             }
         }
+    }
+}
+
+impl Batch {
+    /// Drops the stored rows that `spool` hides, and gives their number. Nothing must have been
+    /// appended yet. Fails if they are not those that were read.
+    pub(super) fn apply_removals(&mut self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
+        let with_removals =
+            streams.iter().map(|stream| (stream, spool.removals(stream))).filter(|(_, removals)| !removals.is_empty());
+        let (window, mut of_rows, mut of_envelopes) = (self.state.definition.window, Vec::new(), Vec::new());
+        for (stream, removals) in with_removals.clone() {
+            let all = |part: fn(&PendingRemoval) -> &[Range<Timestamp>]| {
+                union(removals.iter().flat_map(|(_, m)| part(m)).cloned())
+            };
+            of_rows.extend(all(|removal| &removal.stored).iter().map(|times| (stream.id, window.touched(times))));
+            of_envelopes.extend(self.note_removal(
+                stream.id,
+                all(|removal| &removal.changed),
+                &all(|m| m.erased.as_slice()),
+            ));
+        }
+        let mut dropped = HashMap::<StreamId, Records>::new();
+        let rows = self.drop_windows(of_rows, |stream, run| dropped.entry(stream).or_default().add(run))?;
+        for (stream, removals) in with_removals {
+            let seen = Records::join(removals.iter().map(|(_, removal)| &removal.seen));
+            if seen.normalized() != dropped.remove(&stream.id).unwrap_or_default().normalized() {
+                return Err(self.changed_meanwhile(stream));
+            }
+        }
+        self.drop_windows(of_envelopes, |_, _| {}).map(|_| rows)
+    }
+
+    fn changed_meanwhile(&self, stream: &Stream) -> Error {
+        let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
+        Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", self.table.name()))
+            .with_detail(format!("A window{of} that this change rewrites has been written since it was read."))
+            .with_hint("Nothing was changed. Try again from the start.")
     }
 }

@@ -3,25 +3,25 @@
 //! One verified read gives the widest summaries that are live and the records that none covers.
 //! Those add up to the summaries that are missing.
 
-use crate::crypto::prf::{Label, hash};
-use crate::data::extremes::Extremes;
-use crate::error::Result;
-use crate::read::opener::{Event, Wanted};
-use crate::seal::cipher::Scratch;
-use crate::session::Session;
-use crate::sync::lock;
-use crate::table::ciphers::Ciphers;
-use crate::table::definition::Slot;
-use crate::table::{State, Table};
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
+use crate::store::NewSummary;
 use std::collections::BTreeMap;
-use timecrypt_core::codec::{self, Writer};
+use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{ChainId, StreamId, Window};
 use timecrypt_core::ladder::ladder;
 use timecrypt_core::link::Run;
 use timecrypt_core::record::Summary;
 use timecrypt_core::request::{Plan, Request, Source};
-use tokio_postgres::types::Type;
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::data::tally::Extremes;
+use timecrypt_seal::directory::Ciphers;
+use timecrypt_seal::error::Result;
+use timecrypt_seal::record::cipher::Scratch;
+use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::sync::lock;
+use timecrypt_seal::verify::opener::{Event, Wanted};
 
 const SUMMARIES_AT_ONCE: usize = 2048;
 /// Streams are read together until they have about this many records.
@@ -33,7 +33,7 @@ struct Partial {
     /// The records and the items that went into it.
     records: u64,
     items: u64,
-    /// Unset if a folded record reaches beyond the bucket.
+    /// Unset if a downsampled record reaches beyond the bucket.
     fits: bool,
     extremes: Vec<Option<Extremes>>,
 }
@@ -58,17 +58,18 @@ impl Table {
         &self,
         session: &mut Session,
         streams: Vec<StreamId>,
-        slots: &[Slot],
+        attributes: &[Attribute],
         widths: &[i64],
     ) -> Result<Vec<(Head, Partials)>> {
         let mut partials: Vec<_> = streams.iter().map(|_| Partials::new()).collect();
         let plan = Plan::uniform(Window::ALL, Source::Total);
         let request = Request { plan, digests_since: Some(1), takes_summaries: true, ..Request::heads(streams) };
-        let outcome = session.read(self, &Wanted::new(request, &[], slots, &[]), |stream, event| {
+        let outcome = session.read(self, &Wanted::new(request, &[], attributes, &[]), |stream, event| {
             let Event::Extremes { run, span, windows, column, extremes } = event else { return Ok(()) };
             for &width in widths.iter().filter(|&&width| width >= windows.end.0 - windows.start.0) {
                 let bucket = windows.start.floor(width, Window(0));
-                let new = || Partial { run: *run, records: 0, items: 0, fits: true, extremes: vec![None; slots.len()] };
+                let new =
+                    || Partial { run: *run, records: 0, items: 0, fits: true, extremes: vec![None; attributes.len()] };
                 let partial =
                     partials[stream].entry((width, bucket, span.last.chain, span.first_seq)).or_insert_with(new);
                 Extremes::merge(&mut partial.extremes[column], extremes.clone());
@@ -94,7 +95,7 @@ impl Table {
         &self,
         session: &mut Session,
         state: &State,
-        slots: &[Slot],
+        attributes: &[Attribute],
         head: &Head,
         partials: Partials,
     ) -> Result<()> {
@@ -110,28 +111,29 @@ impl Table {
                 && Some(bucket.plus(*width)) < end
         };
         for partials in partials.into_iter().filter(is_due).collect::<Vec<_>>().chunks(SUMMARIES_AT_ONCE) {
-            let (mut numbers, mut encoded) = ([(); 5].map(|()| Vec::new()), Vec::new());
+            let mut summaries = Vec::new();
             for ((width, bucket, chain, _), Partial { run, extremes, .. }) in partials {
                 let Some(scheme) = head.span_of(run).map(|span| head.spans[span].scheme) else { continue };
                 let cipher = ciphers.of(scheme.generation, 0)?;
-                let summary =
-                    Summary { width: *width, run: *run, salt: crate::crypto::random()?, cells: Default::default() };
+                let summary = Summary {
+                    width: *width,
+                    run: *run,
+                    salt: timecrypt_seal::crypto::random()?,
+                    cells: Default::default(),
+                };
                 let mut cells = vec![Vec::new(); state.definition.width().into()];
-                for (slot, extremes) in slots.iter().zip(extremes).filter(|(slot, _)| slot.since <= scheme.schema) {
-                    cells[usize::from(slot.id.0)] =
-                        cipher.seal_summary(slot, &summary, extremes.as_ref(), &mut scratch)?;
+                for (attribute, extremes) in
+                    attributes.iter().zip(extremes).filter(|(attribute, _)| attribute.since <= scheme.schema)
+                {
+                    cells[usize::from(attribute.id.0)] =
+                        cipher.seal_summary(attribute, &summary, extremes.as_ref(), &mut scratch)?;
                 }
-                let mut bytes = codec::versioned();
+                let mut bytes = Format::SUMMARY.begin();
                 Summary { cells: cells.iter().map(Vec::as_slice).collect(), ..summary }.write(&mut bytes);
-                encoded.push(bytes);
-                let row = [*width, bucket.0, chain.0, run.first.node.seq as i64, run.last.seq as i64];
-                numbers.iter_mut().zip(row).for_each(|(column, number)| column.push(number));
+                let seqs = [run.first.node.seq, run.last.seq];
+                summaries.push(NewSummary { width: *width, bucket: *bucket, chain: *chain, seqs, encoded: bytes });
             }
-            let call = self
-                .call("put_summaries($1, $2::uuid, $3, $4, $5, $6, $7, $8)")
-                .bind(Type::TEXT, head.stream.to_string());
-            let call = numbers.into_iter().fold(call, |call, column| call.bind(Type::INT8_ARRAY, column));
-            session.execute(call.bind(Type::BYTEA_ARRAY, encoded))?;
+            session.store.put_summaries(self.id(), head.stream, summaries)?;
         }
         Ok(())
     }
@@ -141,7 +143,7 @@ impl Table {
         let (streams, state, mut session) = (self.writable_streams()?, self.state(), Session::new(self.client()));
         let seconds = state.definition.window.seconds();
         let widths: Vec<i64> = ladder(seconds).into_iter().map(|width| (width / u64::from(seconds)) as i64).collect();
-        let slots: Vec<_> = state.definition.summed().into_iter().filter(Slot::is_like_field).collect();
+        let attributes: Vec<_> = state.definition.summed().into_iter().filter(Attribute::is_like_field).collect();
         let (log, heads) = (
             &self.client().home().summarised,
             session.heads(self, state.directory.ledger.with_envelopes(&streams))?.heads,
@@ -157,10 +159,10 @@ impl Table {
                 some.push(head.stream);
             }
             let mut noted = Vec::new();
-            for (head, partials) in self.partial_summaries(&mut session, some, &slots, &widths)? {
-                // A column that is newer than `slots` would be missing from the summary for good.
+            for (head, partials) in self.partial_summaries(&mut session, some, &attributes, &widths)? {
+                // A column that is newer than `attributes` would be missing from the summary for good.
                 if head.spans.iter().all(|span| span.scheme.schema <= state.definition.schema) {
-                    self.put_summaries(&mut session, &state, &slots, &head, partials)?;
+                    self.put_summaries(&mut session, &state, &attributes, &head, partials)?;
                     noted.push((head.stream.0.to_vec(), fingerprint(&head, widths[0])));
                 }
             }

@@ -1,18 +1,17 @@
 //! Keeping tails short, spans few and rollups fresh. None of it changes an answer.
 
 use super::batch::Batch;
-use crate::data::time::{SECOND, Timestamp};
-use crate::error::{ErrorKind, Result};
-use crate::session::Session;
-use crate::store::connection::Statement;
-use crate::table::definition::Definition;
-use crate::table::log::VerifiedHead;
-use crate::table::stream::Stream;
-use crate::table::{ATTEMPTS, State, Table};
+use crate::handle::session::Session;
+use crate::handle::{ATTEMPTS, State, Table};
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ChainId, StreamId};
+use timecrypt_seal::data::time::{SECOND, Timestamp};
+use timecrypt_seal::directory::log::VerifiedHead;
+use timecrypt_seal::error::{ErrorKind, Result};
+use timecrypt_seal::schema::Definition;
+use timecrypt_seal::schema::stream::Stream;
 
 /// A writer compacts a stream before it adds to this many spans, or this many records of tail.
 pub const MAX_SPANS: usize = 24;
@@ -48,7 +47,7 @@ pub struct Compacted {
 
 /// The chains of a stream that should be merged.
 fn chains_due(definition: &Definition, verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
-    let spans = definition.rewritable(&verified.head);
+    let spans = definition.rewritable(&verified.head, Timestamp::now());
     let tail = || spans.iter().filter(|span| span.tail);
     let records: u64 = tail().map(Span::records).sum();
     let is_ripe = || {
@@ -102,7 +101,7 @@ impl Table {
     pub(crate) fn writable_streams(&self) -> Result<Vec<Arc<Stream>>> {
         self.refresh()?;
         let directory = self.state().directory;
-        let signer = directory.signer()?;
+        let signer = directory.signer(Timestamp::now())?;
         let may_write = |stream: &&Arc<Stream>| directory.ledger.may_write(signer, stream.id, u64::MAX);
         let mut streams: Vec<_> = directory.streams.iter().filter(may_write).cloned().collect();
         streams.sort_by_key(|stream| stream.id);
@@ -143,10 +142,11 @@ impl Table {
     }
 
     /// Writes the chains of points and of envelopes again that have a span for which `is_stale` holds.
-    fn rewrite(&self, is_stale: impl Fn(&State, StreamId, &Span) -> bool) -> Result<Compacted> {
+    pub(crate) fn rewrite(&self, is_stale: impl Fn(&State, StreamId, &Span) -> bool) -> Result<Compacted> {
         let stale = |state: &State, head: &Head| -> Vec<ChainId> {
             let is_derived = state.directory.ledger.derived.contains_key(&head.stream);
-            let spans = if is_derived { head.spans.clone() } else { state.definition.rewritable(head) };
+            let spans =
+                if is_derived { head.spans.clone() } else { state.definition.rewritable(head, Timestamp::now()) };
             spans.iter().filter(|span| is_stale(state, head.stream, span)).map(|span| span.last.chain).collect()
         };
         let mut rewritten = Compacted::default();
@@ -165,21 +165,13 @@ impl Table {
         Ok(rewritten)
     }
 
-    /// Writes everything of an earlier generation again in the present one. The store can keep
-    /// what this replaces, and a revoked reader what it has fetched.
-    pub fn rekey(&self) -> Result<Compacted> {
-        let rekeyed =
-            self.rewrite(|state, id, span| span.scheme.generation < state.directory.ledger.generation_of(id))?;
-        self.fold(true).map(|()| rekeyed)
-    }
-
     /// Computes declared statistics for the records that are older than they are.
     pub(crate) fn backfill(&self) -> Result<()> {
         if self.state().definition.derived.is_empty() {
             return Ok(());
         }
         self.rewrite(|State { definition, .. }, _, span| {
-            definition.derived.iter().any(|slot| slot.is_missing_from(span, definition))
+            definition.derived.iter().any(|attribute| attribute.is_missing_from(span, definition))
         })
         .map(drop)
     }
@@ -190,9 +182,7 @@ impl Table {
         self.summarise()?;
         let mut attempt = 1;
         loop {
-            match Session::new(self.client())
-                .execute(Statement::new("CALL timecrypt.refresh_rollups($1)").bytes(self.id()))
-            {
+            match Session::new(self.client()).store.refresh_rollups(self.id()) {
                 // A continuous aggregate refuses a second refresh while its policy runs one. And a new
                 // column replaces the rollups, after which their refresh fails in any number of ways.
                 Err(error)

@@ -2,18 +2,21 @@
 
 use super::batch::{Batch, not_authorised};
 use super::existing::{Comparison, Existing};
-use super::sorted::SpoolReader;
-use super::spool::{Mark, Spool};
-use super::together::write_spools;
-use crate::data::points::Points;
-use crate::data::time::{Timestamp, hull};
-use crate::error::{Error, ErrorKind, Result};
-use crate::table::definition::Column;
-use crate::table::stream::Stream;
-use crate::table::{State, Table};
+use super::upkeep::Due;
+use crate::handle::client::Client;
+use crate::handle::session::Session;
+use crate::handle::{State, Table};
+use crate::spool::in_doubt::{Attempt, SentBatches, in_doubt};
+use crate::spool::spill::SpoolReader;
+use crate::spool::{Mark, Spool, Written};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Timestamp, hull};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Column;
+use timecrypt_seal::schema::stream::Stream;
 
 /// A digest for a single point costs many times the point. Fewer rows than this can go to the tail.
 const TAIL_ROWS: u64 = 64;
@@ -52,20 +55,6 @@ impl<'a> WriteOptions<'a> {
     }
 }
 
-/// What a write did.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Written {
-    /// Rows that were added, with those that an edit or a deletion had to write again.
-    pub rows: u64,
-    /// Rows that were stored already.
-    pub skipped: u64,
-    /// Stored rows that were replaced, deleted or written again.
-    pub deleted: u64,
-    /// Streams that the table did not have.
-    pub new_streams: u64,
-}
-
 impl Table {
     /// An empty spool with all columns of this table.
     pub fn spool(&self) -> Result<Spool> {
@@ -99,13 +88,13 @@ impl Table {
     /// Settles the drafts that get their first value, and gives the spool's streams their ids.
     pub(super) fn prepare(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
         let used = spool.used_columns();
-        let is_unknown = |column: &Column| self.state().definition.slot(&column.name).is_err();
-        if used.iter().any(is_unknown) || self.state().directory.signer().is_err() {
+        let is_unknown = |column: &Column| self.state().definition.attribute(&column.name).is_err();
+        if used.iter().any(is_unknown) || self.state().directory.signer(Timestamp::now()).is_err() {
             self.refresh()?;
-            self.state().directory.signer()?;
+            self.state().directory.signer(Timestamp::now())?;
         }
         self.check_accepted()?;
-        used.iter().try_for_each(|column| self.state().definition.slot(&column.name).map(drop))?;
+        used.iter().try_for_each(|column| self.state().definition.attribute(&column.name).map(drop))?;
         self.add_columns(&used)?;
         self.name_streams(spool).or_else(|_| self.refresh().and_then(|()| self.name_streams(spool)))
     }
@@ -144,14 +133,14 @@ fn instants(points: &Points) -> impl Iterator<Item = Range<Timestamp>> + Clone {
     points.times().iter().map(|&time| Timestamp(time)..Timestamp(time + 1))
 }
 
-/// Appends the spool's rows. Its masks must have been applied.
+/// Appends the spool's rows. Its removals must have been applied.
 pub(super) fn fill(
     batch: &mut Batch,
     spool: &Spool,
     streams: &[Arc<Stream>],
     options: &WriteOptions<'_>,
 ) -> Result<Written> {
-    if spool.has_masks() && options.existing != Existing::Ignore {
+    if spool.has_removals() && options.existing != Existing::Ignore {
         return Err(Error::usage("a spool with edits or deletions cannot be compared with stored rows"));
     }
     let (mut written, columns) = (Written::default(), batch.columns.clone());
@@ -159,7 +148,7 @@ pub(super) fn fill(
     let readers = spool.readers(&columns, Mark::END, |_| true)?;
     let mut times = spool.readers(&columns[..1], Mark::END, |_| true)?;
     for ((stream, (own, _)), (_, mut reader)) in streams.iter().zip(spool.occupied()).zip(readers) {
-        let (rows, is_rewritten) = (spool.rows_of(own), !spool.masks(stream).is_empty());
+        let (rows, is_rewritten) = (spool.rows_of(own), !spool.removals(stream).is_empty());
         if is_rewritten && !batch.state.directory.envelopes_of(stream.id).is_empty() {
             let mut given = spool.given(own, &columns[..1])?;
             while let Some(points) = given.next()? {
@@ -181,8 +170,11 @@ pub(super) fn fill(
         let tail = options.tail && rows < TAIL_ROWS && options.existing != Existing::Replace && !is_rewritten;
         // A record in the tail would show that its stream has few rows.
         let tail = tail && batch.state.definition.chunk_bytes.is_none();
-        let tail =
-            tail && batch.state.definition.can_rewrite_from(batch.state.definition.window.window(reader.range().start));
+        let tail = tail
+            && batch
+                .state
+                .definition
+                .can_rewrite_from(batch.state.definition.window.window(reader.range().start), Timestamp::now());
         batch.append_all(stream.id, tail, |batch| {
             if before.is_some() {
                 return Ok(before.take());
@@ -204,20 +196,198 @@ pub(super) fn fill(
     Ok(written)
 }
 
-impl std::ops::AddAssign for Written {
-    fn add_assign(&mut self, other: Self) {
-        self.rows += other.rows;
-        self.skipped += other.skipped;
-        self.deleted += other.deleted;
-        self.new_streams += other.new_streams;
-    }
-}
-
 impl std::fmt::Debug for WriteOptions<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("WriteOptions")
             .field("existing", &self.existing)
             .field("tail", &self.tail)
             .finish_non_exhaustive()
+    }
+}
+
+// Writing the spools of one or more tables in one transaction of the store.
+
+/// After a deadlock or a lost connection, a write starts again at once, this often in all.
+const TRIES: usize = 3;
+
+struct Job<'a> {
+    table: &'a Table,
+    spool: &'a mut Spool,
+    streams: Vec<Arc<Stream>>,
+}
+
+/// Every job's streams, locked. The batches are without the transaction, which they share.
+struct Locks {
+    // Dropped first, so that their tips are back when the store lets the next writer in.
+    batches: Vec<Batch>,
+    session: Session,
+}
+
+impl Locks {
+    fn take(jobs: &[Job<'_>]) -> Result<Self> {
+        let mut locks = Self { batches: Vec::new(), session: Session::writing(jobs[0].table.client()) };
+        for job in jobs {
+            let mut batch = Batch::begin_in(locks.session.take(), job.table, job.streams.iter().cloned())?;
+            locks.session = batch.session.take();
+            locks.batches.push(batch);
+        }
+        Ok(locks)
+    }
+
+    /// Calls `work` with each job and its batch, which has the transaction meanwhile.
+    fn each(&mut self, jobs: &[Job<'_>], mut work: impl FnMut(&Job<'_>, &mut Batch) -> Result<()>) -> Result<()> {
+        for (job, batch) in jobs.iter().zip(&mut self.batches) {
+            batch.session = self.session.take();
+            let done = work(job, batch);
+            self.session = batch.session.take();
+            done?;
+        }
+        Ok(())
+    }
+
+    /// What an earlier transaction of these spools did, if it took effect after all.
+    fn resolve_sent_batches(&self, jobs: &mut [Job<'_>]) -> Result<Option<Written>> {
+        let (mut kept, mut is_refuted, mut unknown) = (None, false, None);
+        for (job, batch) in jobs.iter_mut().zip(&self.batches) {
+            let rows = job.spool.size();
+            let Some(sent_batches) = &mut job.spool.sent_batches else { continue };
+            match sent_batches.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref()) {
+                Ok(Some(attempt)) if attempt.rows != rows => {
+                    return Err(in_doubt("The store kept it, but the spool has been given more rows since."));
+                }
+                Ok(Some(attempt)) => kept = Some(attempt.written),
+                Ok(None) => is_refuted = true,
+                Err(error) if error.kind() == ErrorKind::InDoubt => unknown = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        match (kept, unknown) {
+            (Some(_), _) if is_refuted => {
+                Err(Error::unverified("The store has applied a write to some of its tables only."))
+            }
+            (None, Some(error)) => Err(error),
+            _ => Ok(kept),
+        }
+    }
+}
+
+fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written> {
+    let mut locks = Locks::take(jobs)?;
+    if let Some(written) = locks.resolve_sent_batches(jobs)? {
+        return Ok(written);
+    }
+    let is_overgrown =
+        |(job, batch): (&Job<'_>, &Batch)| !job.spool.has_removals() && !batch.due(Due::Overgrown).is_empty();
+    if jobs.iter().zip(&locks.batches).any(is_overgrown) {
+        drop(locks);
+        for job in jobs.iter().filter(|job| !job.spool.has_removals()) {
+            let batch = Batch::begin(job.table, job.streams.iter().cloned())?;
+            let overgrown = batch.due(Due::Overgrown);
+            batch.commit_compaction(&overgrown)?;
+        }
+        locks = Locks::take(jobs)?;
+        if let Some(written) = locks.resolve_sent_batches(jobs)? {
+            return Ok(written);
+        }
+    }
+
+    // Whatever can refuse one table's rows comes before another's batch is signed.
+    let (mut written, mut upkeep) = (Written::default(), Vec::new());
+    locks.each(jobs, |job, batch| {
+        written.deleted += batch.apply_removals(job.spool, &job.streams)?;
+        written += fill(batch, job.spool, &job.streams, options)?;
+        upkeep.push((batch.closing_streams(), batch.crowded_streams()));
+        Ok(())
+    })?;
+    let mut signed = Vec::new();
+    for (job, mut batch) in jobs.iter_mut().zip(std::mem::take(&mut locks.batches)) {
+        if batch.is_changed() {
+            batch.session = locks.session.take();
+            let mut batch = batch.sign()?.unwrap_or_else(|| unreachable!("a batch with changes is signed"));
+            (locks.session, written.new_streams) = (batch.session.take(), written.new_streams + batch.new_streams);
+            let attempt = Attempt { changes: std::mem::take(&mut batch.changes), rows: job.spool.size(), written };
+            job.spool.sent_batches.get_or_insert_default().add(attempt);
+            signed.push(batch);
+        }
+    }
+    if signed.is_empty() {
+        return Ok(written);
+    }
+    locks.session.commit()?;
+    signed.into_iter().try_for_each(|batch| batch.acknowledged())?;
+    for (job, (closing, crowded)) in jobs.iter().zip(upkeep) {
+        if job.spool.has_removals() {
+            job.table.compact_after_change(&crowded);
+        }
+        job.table.seal_after_write(closing);
+    }
+    Ok(written)
+}
+
+/// The outcome of a write that has ended in `error`. The store's word that it failed is worth
+/// nothing, but its heads are.
+fn settle(jobs: &mut [Job<'_>], error: Error) -> Result<Written> {
+    let is_open = jobs.iter().any(|job| job.spool.sent_batches.as_ref().is_some_and(SentBatches::is_open));
+    if !is_open || matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) {
+        return Err(error);
+    }
+    match Locks::take(jobs).and_then(|locks| locks.resolve_sent_batches(jobs)) {
+        Ok(written) => written.ok_or(error),
+        Err(second) if second.kind() == ErrorKind::Unverified => Err(second),
+        Err(second) => {
+            let unknown = in_doubt(format!("The cause: {}.", error.message()));
+            Err(if second.kind() == ErrorKind::Unavailable { unknown.temporary() } else { unknown })
+        }
+    }
+}
+
+/// Writes and empties the spools. After an error they keep their rows, and can be written again.
+pub(super) fn write_spools<'a>(
+    writes: impl Iterator<Item = (&'a Table, &'a mut Spool)>,
+    options: &WriteOptions<'_>,
+) -> Result<Written> {
+    let (mut jobs, mut listed) = (Vec::new(), 0);
+    for (table, spool) in writes {
+        let streams = table.prepare(spool)?;
+        if streams.is_empty() {
+            spool.clear();
+            continue;
+        } else if spool.sent_batches.is_none() {
+            listed += table.make_room(spool, &streams)?;
+        }
+        jobs.push(Job { table, spool, streams });
+    }
+    // Tables, like streams, are locked in the order of their ids.
+    jobs.sort_by_key(|job| job.table.id());
+    if jobs.is_empty() {
+        return Ok(Written::default());
+    } else if jobs.windows(2).any(|pair| pair[0].table.id() == pair[1].table.id()) {
+        return Err(Error::usage("one transaction cannot write to a table under two names"));
+    }
+    let mut tries = 1;
+    let written = loop {
+        match try_write(&mut jobs, options) {
+            Ok(written) => break written,
+            Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
+            Err(error) => break settle(&mut jobs, error)?,
+        }
+    };
+    jobs.into_iter().for_each(|job| job.spool.clear());
+    Ok(Written { new_streams: written.new_streams + listed, ..written })
+}
+
+impl Client {
+    /// Writes each spool to its table, in one transaction of the store: with an honest store, all
+    /// take effect or none. The tables must be of this client, and differ.
+    ///
+    /// Give `&mut Spool`s to keep their rows after an error. It is then safe to write them again
+    /// together, also after [`ErrorKind::InDoubt`]: no row is added twice.
+    pub fn write_together(
+        &self,
+        writes: impl IntoIterator<Item = (Table, impl std::borrow::BorrowMut<Spool>)>,
+        options: &WriteOptions<'_>,
+    ) -> Result<Written> {
+        let mut writes: Vec<_> = writes.into_iter().collect();
+        write_spools(writes.iter_mut().map(|(table, spool)| (&*table, spool.borrow_mut())), options)
     }
 }

@@ -90,7 +90,7 @@ fn a_deletion_does_not_pass_for_compaction_or_retention() {
         [(COMPACTION, Timestamp::now()), (RETENTION, Timestamp::now()), (RETENTION, at("2999-01-01T00:00:00Z"))];
     twin.for_each_undoing(cases, |twin, (intent, time)| {
         twin.owner_signs(|draft| {
-            draft.head.spans.retain(|span| span.fold > 0);
+            draft.head.spans.retain(|span| span.downsampled_width > 0);
             (draft.intent, draft.time) = (intent, time);
         });
         assert_eq!(reasons(&twin.assert_sound(Some(&checkpoint))), [Reason::Retention, Reason::Correction]);
@@ -102,7 +102,7 @@ fn an_owner_cannot_change_records_and_keep_their_positions() {
     let mut twin = sparse(0..10);
     let (checkpoint, place) = (twin.checkpoint(), twin.place("a", 4));
     let restatements: [fn(&mut Draft); 5] = [
-        |draft| draft.head.spans[0].fold = 1,
+        |draft| draft.head.spans[0].downsampled_width = 1,
         |draft| draft.head.spans[0].tail = true,
         |draft| draft.head.spans[0].scheme.schema -= 1,
         |draft| draft.head.spans[0].first_window.0 += 5,

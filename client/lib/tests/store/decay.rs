@@ -192,7 +192,7 @@ fn a_view_has_the_folded_buckets_that_lie_wholly_in_it() {
     }
     twin.check_on(&points.table(), &everything().per("1d").during(24..108));
 
-    // A folded record lies in its bucket's first window, and that window's key must not open it.
+    // A downsampled record lies in its bucket's first window, and that window's key must not open it.
     let early = twin.reader("early", &during(0..36));
     let sum = twin.store_says(&format!(
         "SELECT timecrypt.sum(bytes) FROM $.digests WHERE time = '{}' AND stream = {}",
@@ -281,7 +281,7 @@ fn a_fold_takes_only_records_that_are_in_the_signed_log() {
         let result = twin.table.roll_up(hour(0)..hour(48), Some(Duration::from_secs(3600 * every)));
         assert_has(&refusal(result, ErrorKind::Unverified), "not the one that its writer signed");
         assert_eq!(twin.stored("digests", 0..48), 48);
-        // Signed and not yet folded, the range reads as it will afterwards.
+        // Signed and not yet downsampled, the range reads as it will afterwards.
         twin.check(&daily());
         twin.store_does(&format!("INSERT INTO $.pieces TABLE before{every}_pieces"));
         twin.table.maintain().unwrap();

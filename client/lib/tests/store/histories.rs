@@ -54,7 +54,7 @@ struct History {
     now: i64,
     /// Whether some values are beyond what digests carry.
     is_wild: bool,
-    /// What has been rolled up, and to which length.
+    /// What has been downsampled, and to which length.
     rolled: Vec<(Range<Timestamp>, Duration)>,
 }
 
@@ -299,7 +299,7 @@ impl History {
         }
     }
 
-    /// Whether `result` agrees with the plaintext table, and leaves out only what has been rolled up.
+    /// Whether `result` agrees with the plaintext table, and leaves out only what has been downsampled.
     fn judge(&mut self, question: &Question, result: &Result<Answer>) -> Result<(), String> {
         let asked = question.from.unwrap_or(Timestamp::STORABLE.start)..question.to.unwrap_or(Timestamp::STORABLE.end);
         let may_lack = self.is_rolled(&asked) && !self.survives_decay(question);

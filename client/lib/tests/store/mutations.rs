@@ -1,7 +1,7 @@
 //! What a store can do to the items of a reply.
 
 use rand::prelude::*;
-use timecrypt_core::codec::{self, Reader};
+use timecrypt_core::codec::{Format, Reader};
 use timecrypt_core::digest::{self, Wrap};
 use timecrypt_core::field::Element;
 use timecrypt_core::link::{Link, Node, Run};
@@ -70,7 +70,7 @@ pub const MUTATIONS: [Mutation; 16] = [
 pub fn items(frames: &[Vec<Vec<u8>>]) -> Items {
     let mut items = Vec::new();
     for frame in frames {
-        let mut reader = Reader::versioned(&frame[0]).unwrap();
+        let mut reader = Format::FRAME.reader(&frame[0]).unwrap();
         while let rest @ [_, ..] = reader.rest() {
             Item::read(&mut reader).unwrap();
             items.push(rest[..rest.len() - reader.rest().len()].to_vec());
@@ -80,7 +80,7 @@ pub fn items(frames: &[Vec<Vec<u8>>]) -> Items {
 }
 
 pub fn frames(items: &Items, items_in_each: usize) -> Vec<Vec<Vec<u8>>> {
-    items.chunks(items_in_each).map(|items| vec![[codec::versioned(), items.concat()].concat()]).collect()
+    items.chunks(items_in_each).map(|items| vec![[Format::FRAME.begin(), items.concat()].concat()]).collect()
 }
 
 fn encode(item: &Item) -> Vec<u8> {

@@ -151,7 +151,7 @@ fn probes(twin: &Twin, [points, windows, envelopes]: &[Arc<User>; 3]) -> Vec<Pro
         ("owner: ragged", &owner, Start::Open, query(ragged.clone())),
         ("owner: hours", &owner, Start::Open, query(hourly().during(78..83))),
         ("owner: summaries", &owner, Start::Open, query(extremes.during(24..73))),
-        ("owner: rolled up", &owner, Start::Open, query(six_hourly.during(12..30))),
+        ("owner: downsampled", &owner, Start::Open, query(six_hourly.during(12..30))),
         ("owner: declared", &owner, Start::Open, Ask::Declared(Question::default().during(0..72))),
         ("owner: scan", &owner, Start::Open, scan(Question::default().during(78..84), Order::Any)),
         ("owner: scan back", &owner, Start::Open, scan(of_a(92..100), Order::Descending)),

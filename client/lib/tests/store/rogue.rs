@@ -5,7 +5,7 @@ use openssl::pkey::{PKey, Private};
 use openssl::sign::Signer;
 use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
 use timecrypt::Timestamp;
-use timecrypt_core::codec::{Reader, Writer};
+use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::field::Element;
 use timecrypt_core::head::{Head, SignedHead};
@@ -94,7 +94,7 @@ impl Twin {
     /// Changes the last value of `bytes` in a summary from 1 to 7, as every reader of extremes can.
     pub fn forge_last(&mut self, place: &str) {
         let stored = self.bytes(&format!("SELECT summary FROM $.summaries WHERE {place}"));
-        let (summary, mut run) = (Reader::whole(&stored, Summary::read).unwrap(), Vec::new());
+        let (summary, mut run) = (Format::SUMMARY.whole(&stored, Summary::read).unwrap(), Vec::new());
         summary.run.write(&mut run);
         let tree = prf(self.stream_key(), "1 tree", &[&BYTES, &[1]]);
         let [mut next, end] = [summary.bucket().start, summary.bucket().end].map(|window| window.0 + (1 << 39));

@@ -38,17 +38,9 @@ fn an_opened_digest_says_what_it_covers() {
 }
 
 #[test]
-fn a_users_continuous_aggregate_decrypts() {
+#[ignore = "needs TimescaleDB's Community edition"]
+fn a_users_continuous_aggregate_decrypts_needs_community() {
     let mut twin = Twin::new(spec());
-    if !twin.store.is_community {
-        // Not through `eprintln!`, whose output the test harness hides.
-        std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"SKIPPED: continuous aggregates need the Community edition\n",
-        )
-        .unwrap();
-        return;
-    }
     twin.write(&rows("a", 0..24 * 60));
     let view = "CREATE MATERIALIZED VIEW tc_t.shifts WITH (timescaledb.continuous) AS SELECT time_bucket('8 hours', time) \
                 AS shift, stream, timecrypt.sum(load) AS load FROM tc_t.digests GROUP BY 1, 2";

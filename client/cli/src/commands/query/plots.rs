@@ -38,7 +38,7 @@ pub(super) fn length_to_plot<'a>(
     let span = if let [first, last] = ends[..] { last.micros().abs_diff(first.micros()) } else { 0 };
 
     let micros = |length: &str| timecrypt::parse_duration(length).ok().map(|length| length.as_micros());
-    // Where rows are rolled up, a finer plot would leave them out.
+    // Where rows are downsampled, a finer plot would leave them out.
     let is_met =
         |times: &std::ops::Range<_>| matches!(ends[..], [first, last] if first < times.end && times.start <= last);
     let kept =

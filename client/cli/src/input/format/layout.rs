@@ -19,8 +19,7 @@ const SAMPLE_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Layout {
-    /// `None` is UTF-8 for want of any other sign.
-    pub encoding: Option<&'static Encoding>,
+    encoding: &'static Encoding,
     pub syntax: Syntax,
     /// The header's cells, some of which may be empty or the same. JSON Lines has none.
     names: Vec<String>,
@@ -31,7 +30,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn detect(source: &Source, encoding: Option<&'static Encoding>, options: &ReadOptions) -> Result<Self> {
+    pub fn detect(source: &Source, options: &ReadOptions) -> Result<Self> {
+        let head = source.head(4096)?;
+        let encoding = super::encoding::choose(&head, options.encoding)?;
         let sample = |separator| -> Result<Grid> {
             let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, encoding, Syntax::Delimited(separator));
             let (mut sampled, mut bytes) = (Vec::new(), 0);
@@ -52,8 +53,14 @@ impl Layout {
         let mut layout =
             Self { encoding, syntax: Syntax::JsonLines, names: Vec::new(), header: None, data_line, notes: Vec::new() };
 
-        let head = source.head(4096)?;
-        let head = encoding.unwrap_or(encoding_rs::UTF_8).decode(&head).0;
+        let head = encoding.decode(&head).0;
+        if head.lines().next().is_some_and(|line| line.contains('\0')) {
+            return Err(Error::failed(format!(
+                "the input is not {} text: its first line has NUL characters",
+                encoding.name()
+            ))
+            .hint("If it is UTF-16 without a byte-order mark, add --encoding utf-16le or utf-16be."));
+        }
         if options.separator.is_none() && is_json_lines(&head)? {
             return Ok(layout);
         }
@@ -150,7 +157,7 @@ impl Layout {
             Syntax::Delimited(b' ') => "space-separated".into(),
             Syntax::Delimited(other) => format!("separated by {}", char::from(other)),
         };
-        format!("{syntax}, {}", self.encoding.map_or("UTF-8", Encoding::name))
+        format!("{syntax}, {}", self.encoding.name())
     }
 
     /// Starts a pass over the rows of data.
@@ -221,9 +228,5 @@ impl Data {
     /// The columns' names as the file has them. Those of JSON Lines grow during the pass.
     pub fn names(&self) -> &[String] {
         if self.layout.syntax == Syntax::JsonLines { &self.rows.keys.names } else { &self.layout.names }
-    }
-
-    pub fn damaged(&self) -> bool {
-        self.rows.damaged()
     }
 }

@@ -9,7 +9,7 @@ use crate::error::Result;
 /// Calls `visit` with each row after the first `skip`. Rows of NULLs count, but a blank line only if
 /// there is just one column.
 pub fn each_row(source: &Source, mut skip: usize, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
-    let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, None, Syntax::Delimited(b','));
+    let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, encoding_rs::UTF_8, Syntax::Delimited(b','));
     let mut columns = None;
     while rows.advance()? == Step::Row {
         rows.keeps_empty = true;

@@ -121,7 +121,7 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(input: Box<dyn Read>, encoding: Option<&'static Encoding>, syntax: Syntax) -> Self {
+    pub fn new(input: Box<dyn Read>, encoding: &'static Encoding, syntax: Syntax) -> Self {
         Self {
             text: Text::new(input, encoding),
             syntax,
@@ -166,10 +166,6 @@ impl Rows {
     }
 
     /// Whether any bytes so far could not be decoded.
-    pub fn damaged(&self) -> bool {
-        self.text.damaged
-    }
-
     pub fn reject(&mut self, fault: Error) {
         self.cells.fault = Some(fault);
     }
@@ -198,7 +194,7 @@ impl Rows {
         if self.text.damaged && rest[..length].contains(DAMAGE) {
             cells.fault = Some(
                 Error::failed("the row has bytes that are not valid in the file's encoding")
-                    .hint("If the encoding is another, name it with --encoding."),
+                    .hint("Name the encoding with --encoding. Excel on Windows saves Western text as windows-1252."),
             );
         }
         self.after_cr = rest[length..].starts_with('\r');
@@ -229,7 +225,7 @@ mod tests {
     fn read(text: &'static str, syntax: Syntax) -> Vec<String> {
         let [whole, trickled] =
             [Box::new(text.as_bytes()) as Box<dyn Read>, Box::new(Trickle(text.as_bytes()))].map(|input| {
-                let (mut rows, mut seen) = (Rows::new(input, None, syntax), Vec::new());
+                let (mut rows, mut seen) = (Rows::new(input, encoding_rs::UTF_8, syntax), Vec::new());
                 while rows.advance().unwrap() == Step::Row {
                     let row = rows.row();
                     let cells: Vec<_> = row.cells().map(|cell| cell.text).collect();

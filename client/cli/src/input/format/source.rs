@@ -18,7 +18,9 @@ use crate::error::{Error, Result};
 pub const GZIP: &[u8] = b"\x1f\x8b";
 
 /// How formats begin that people take for text files, and what to do with each.
-const OTHER_FORMATS: [(&[u8], &str, &str); 7] = [
+const OTHER_FORMATS: [(&[u8], &str, &str); 9] = [
+    (b"\xff\xfe\0\0", "UTF-32", "Pipe it in through `iconv -f utf-32 -t utf-8`."),
+    (b"\0\0\xfe\xff", "UTF-32", "Pipe it in through `iconv -f utf-32 -t utf-8`."),
     (b"PK\x03\x04", "a ZIP archive or a spreadsheet", "Unpack it, or save the sheet as CSV."),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook", "Save the sheet as CSV."),
     (b"PAR1\x15", "a Parquet file", "Convert it to CSV or JSON Lines."),

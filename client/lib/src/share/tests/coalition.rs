@@ -2,13 +2,8 @@
 //! on each stored value, in every role that the key might have.
 
 use super::Scene;
-use crate::crypto::aead;
-use crate::crypto::homac::elements;
-use crate::crypto::identity::Identity;
-use crate::crypto::keys::Purpose;
-use crate::crypto::prf::{Key, Label};
-use crate::crypto::tree::DEPTH;
-use crate::{Client, StreamId};
+use crate::StreamId;
+use crate::handle::client::Client;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,6 +13,11 @@ use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::field::Element;
 use timecrypt_core::ids::{ChainId, Window};
 use timecrypt_core::link::{Link, Node};
+use timecrypt_seal::crypto::aead;
+use timecrypt_seal::crypto::homac::elements;
+use timecrypt_seal::crypto::identity::Identity;
+use timecrypt_seal::crypto::keys::{DEPTH, Purpose};
+use timecrypt_seal::crypto::prf::{Key, Label};
 
 /// The columns with keys: their ids, their names in the store, and their names here.
 const COLUMNS: [(u16, &str, &str); 3] = [(0, "rows", "time"), (2, "x", "x"), (3, "y", "y")];

@@ -1,9 +1,9 @@
 //! What a cohort's analyst can open.
 
 use super::*;
-use crate::crypto::aead;
-use crate::crypto::prf::Label;
 use timecrypt_core::field::Element;
+use timecrypt_seal::crypto::aead;
+use timecrypt_seal::crypto::prf::Label;
 
 #[test]
 fn only_the_total_of_all_members_in_one_bucket_loses_its_masks() {

@@ -3,9 +3,9 @@
 
 use super::coalition::{Coalition, Opened, each};
 use super::*;
-use crate::crypto::keys::Purpose::{self, *};
-use crate::crypto::prf::{Key, Label};
 use std::time::Duration;
+use timecrypt_seal::crypto::keys::Purpose::{self, *};
+use timecrypt_seal::crypto::prf::{Key, Label};
 
 const EVERY_COLUMN: [&str; 3] = ["time", "x", "y"];
 

@@ -2,13 +2,13 @@
 
 use super::coalition::{Coalition, Opened, each};
 use super::*;
-use crate::crypto::aead;
-use crate::crypto::keys::{Purpose, StreamKeys};
-use crate::crypto::prf::{Key, Label};
-use crate::table::token::token_hash;
 use crate::write::batch::Batch;
 use std::sync::Arc;
 use timecrypt_core::fact::{Entry, Fact, Grantee};
+use timecrypt_seal::crypto::aead;
+use timecrypt_seal::crypto::keys::{Purpose, StreamKeys};
+use timecrypt_seal::crypto::prf::{Key, Label};
+use timecrypt_seal::directory::keyring::token_hash;
 
 fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
@@ -113,7 +113,7 @@ fn a_writer_cannot_choose_the_keys_of_a_later_generation() {
 }
 
 /// Lists one stream.
-fn listing(directory: &crate::table::directory::Directory, id: StreamId, tags: &[u8]) -> Fact {
+fn listing(directory: &timecrypt_seal::directory::Directory, id: StreamId, tags: &[u8]) -> Fact {
     let key = directory.keys.tags_key(0, &[0; 16]).unwrap();
     Fact::Streams { ids: vec![id], salt: [0; 16], tags: aead::seal(&key, &directory.tip(), tags).unwrap() }
 }

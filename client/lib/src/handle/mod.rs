@@ -1,0 +1,173 @@
+//! An open table: its verified state, and the client and sessions through which it reaches the store.
+
+pub mod client;
+pub mod session;
+
+use client::Client;
+use session::Session;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use timecrypt_core::ids::Hash;
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::statistics::Declaration;
+use timecrypt_seal::schema::{Column, Definition};
+use timecrypt_seal::sync::lock;
+
+/// How often to start again when another client got in the way.
+pub(crate) const ATTEMPTS: usize = 8;
+
+/// An open table. Clones share what they have verified, and can be used from several threads.
+#[derive(Clone)]
+pub struct Table(Arc<Inner>);
+
+struct Inner {
+    client: Client,
+    name: String,
+    is_stored: bool,
+    /// The longest directory that has been verified, and its definition.
+    state: Mutex<State>,
+}
+
+#[derive(Clone)]
+pub(crate) struct State {
+    pub directory: Arc<Directory>,
+    pub definition: Arc<Definition>,
+}
+
+impl Table {
+    /// `definition` stands in until the directory has been read. Without an id, the table is empty
+    /// and the store is never asked.
+    pub(crate) fn new(
+        client: Client,
+        name: &str,
+        id: Option<Hash>,
+        owner: PublicKey,
+        definition: Definition,
+    ) -> Result<Self> {
+        let directory = Directory::new(id.unwrap_or_default(), owner, client.home().identity().clone())?;
+        let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
+        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), is_stored: id.is_some(), state })))
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        self.0.is_stored
+    }
+
+    pub(crate) fn state(&self) -> State {
+        lock(&self.0.state).clone()
+    }
+
+    /// Keeps `directory` unless a longer one is known.
+    pub(crate) fn advance(&self, directory: &Arc<Directory>) -> Result<()> {
+        let mut state = lock(&self.0.state);
+        if (directory.ledger.reset, directory.len()) > (state.directory.ledger.reset, state.directory.len()) {
+            *state = State { definition: directory.definition()?.clone(), directory: directory.clone() };
+        }
+        Ok(())
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The hash of its owner's key, its name and a salt.
+    pub fn id(&self) -> [u8; 32] {
+        lock(&self.0.state).directory.table
+    }
+
+    /// Its owner.
+    pub fn owner(&self) -> PublicKey {
+        lock(&self.0.state).directory.owner
+    }
+
+    /// Whether this identity is its owner.
+    pub fn is_own(&self) -> bool {
+        self.owner() == self.client().home().public_key()
+    }
+
+    pub(crate) fn check_own(&self, action: &str) -> Result<()> {
+        let refusal = || Error::new(ErrorKind::NotGranted, format!("only the owner of {:?} can {action}", self.name()));
+        self.is_own().then_some(()).ok_or_else(refusal)
+    }
+
+    /// The fixed size of its chunks.
+    pub fn chunk_bytes(&self) -> Option<u32> {
+        self.state().definition.chunk_bytes
+    }
+
+    /// The length of its windows.
+    pub fn window(&self) -> Duration {
+        Duration::from_secs(self.state().definition.window.seconds().into())
+    }
+
+    /// The length of its epochs.
+    pub fn epoch(&self) -> Option<Duration> {
+        let seconds = |windows: i64| windows.unsigned_abs().saturating_mul(self.window().as_secs());
+        self.state().definition.epoch.map(seconds).map(Duration::from_secs)
+    }
+
+    /// Its columns as of the last exchange with the store, in the order of their declaration.
+    pub fn columns(&self) -> Vec<Column> {
+        self.state().definition.attributes.iter().map(|attribute| attribute.column.clone()).collect()
+    }
+
+    /// Those of [`Self::columns`] that are not drafts, and so keep their kind and role.
+    #[cfg(feature = "internals")]
+    pub fn settled_columns(&self) -> Vec<Column> {
+        self.state().definition.settled().into_iter().map(|attribute| attribute.column.clone()).collect()
+    }
+
+    /// Fetches new columns and streams. Queries, scans and writes do that themselves.
+    /// An oblivious client leaves it to its queries, so that its traffic does not show what they are.
+    pub fn refresh(&self) -> Result<()> {
+        let (reset, read) = (self.state().directory.ledger.reset, || self.refresh_in(&mut Session::new(self.client())));
+        read().or_else(|error| if self.state().directory.ledger.reset > reset { read() } else { Err(error) })
+    }
+
+    pub(crate) fn refresh_in(&self, session: &mut Session) -> Result<()> {
+        if self.client().is_oblivious() && self.state().directory.len() > 0 {
+            return Ok(());
+        }
+        session.heads(self, Vec::new()).map(drop)
+    }
+
+    /// Its declared statistics, as of the last exchange with the store.
+    pub fn statistics(&self) -> Vec<Declaration> {
+        self.state().definition.declarations()
+    }
+}
+
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Table").field("name", &self.name()).field("owner", &self.owner()).finish_non_exhaustive()
+    }
+}
+
+/// For a call that began on the abandoned state. The next one will work.
+pub fn just_reset() -> Error {
+    Error::new(ErrorKind::Unavailable, "the table has just been reset")
+}
+
+impl Table {
+    /// After a directory that does not follow the known one: whether that is because of a reset,
+    /// which is then taken in.
+    pub(crate) fn follows_reset(&self) -> bool {
+        let known = self.state().directory;
+        let fresh = Self::new(
+            self.client().clone(),
+            self.name(),
+            Some(known.table),
+            known.owner,
+            Definition::clone(&self.state().definition),
+        );
+        let fresh = fresh.and_then(|fresh| fresh.refresh().map(|()| fresh.state().directory));
+        fresh.is_ok_and(|fresh| fresh.ledger.reset > known.ledger.reset && self.advance(&fresh).is_ok())
+    }
+}

@@ -1,0 +1,270 @@
+//! A client's use of its store for one task, and the verified round trips within it.
+
+use super::client::{Client, not_oblivious};
+use super::{ATTEMPTS, Table, just_reset};
+use crate::home::seen::{Memory, scope_of, scope_within};
+use crate::store::transaction::Mode;
+use crate::store::{self, EachValue, Store};
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::request::Request;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::log::VerifiedHead;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::schema::Definition;
+use timecrypt_seal::sync::lock;
+use timecrypt_seal::verify::opener::{Event, Wanted};
+use timecrypt_seal::verify::{Outcome, PriorStates, ReadCounts, Reply, SeenState, Verdict};
+
+/// Where a read's replies come from. Whichever it is, they are verified alike.
+pub(crate) trait Source: Any + Send {
+    /// Hands `take` the frames of the reply, for a client that knows `known_entries` of the directory.
+    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: EachValue<'_>) -> Result<()>;
+
+    /// True if it only notes the request for later. The read then gets heads and no records.
+    fn defers(&mut self, _table: &Table, _request: &Request) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// If its states may rightly be older than the store's: a name to remember them under.
+    fn lagging_name(&self) -> Option<&str> {
+        None
+    }
+}
+
+impl Source for Box<dyn Store> {
+    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: EachValue<'_>) -> Result<()> {
+        self.read(table.id(), request.encode(known_entries), take).map_err(|error| {
+            let is_reset = error.kind() == ErrorKind::Unverified && known_entries > 0 && table.follows_reset();
+            if is_reset { just_reset() } else { error }
+        })
+    }
+}
+
+/// What the home had seen of a table when a read began.
+struct Recalled<'a> {
+    table: &'a Table,
+    memory: Memory,
+    replica: String,
+    source: Option<String>,
+    /// What the table's states are remembered under, once the directory is known.
+    scope: Hash,
+}
+
+impl PriorStates for Recalled<'_> {
+    fn begin(&mut self, directory: &Directory) -> Result<()> {
+        let (table, reset) = (&directory.table, directory.ledger.reset);
+        self.table.client().home().seen.check_reset(&self.memory, table, reset, &self.replica)?;
+        self.scope =
+            self.source.iter().fold(scope_of(table, reset, &self.replica), |scope, name| scope_within(scope, name));
+        Ok(())
+    }
+
+    fn last_seen(&self, stream: Option<StreamId>) -> Option<SeenState> {
+        self.memory.get(&self.scope, stream)
+    }
+
+    fn advance(&mut self, directory: &Arc<Directory>) -> Result<()> {
+        self.table.advance(directory)
+    }
+}
+
+pub(crate) struct Session {
+    pub client: Client,
+    pub store: Box<dyn Store>,
+    /// What answers reads in place of the store.
+    pub source: Option<Box<dyn Source>>,
+    /// By table, the source that has fixed the state which its reads see.
+    #[cfg(feature = "oblivious")]
+    pub fixed_sources: HashMap<Hash, Box<dyn Source>>,
+    memory: Option<Memory>,
+    /// Within a transaction, the head that the store has shown for each stream.
+    pub heads: HashMap<StreamId, Option<Arc<VerifiedHead>>>,
+    /// The length of the directory in the last reply.
+    pub directory_length: u64,
+    /// While a read is being planned and made: the definition whose downsampled ranges it relies on.
+    pub planned: Option<Arc<Definition>>,
+}
+
+impl Session {
+    fn open(client: &Client, mode: Mode, permission: Result<()>) -> Self {
+        Self {
+            client: client.clone(),
+            store: store::open(client.pool(), mode, permission),
+            source: None,
+            #[cfg(feature = "oblivious")]
+            fixed_sources: HashMap::new(),
+            memory: None,
+            heads: HashMap::new(),
+            directory_length: 0,
+            planned: None,
+        }
+    }
+
+    pub fn new(client: &Client) -> Self {
+        Self::open(client, Mode::Plain, Ok(()))
+    }
+
+    pub fn writing(client: &Client) -> Self {
+        Self::open(client, Mode::Writing, client.check_may_change())
+    }
+
+    /// Hands the transaction on, and leaves a session that has no connection.
+    pub fn take(&mut self) -> Self {
+        let unused = Self::new(&self.client);
+        std::mem::replace(self, unused)
+    }
+
+    /// Makes all further reads see one state.
+    pub fn isolate(&mut self) {
+        self.store.isolate();
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.store.mode() != Mode::Plain
+    }
+
+    /// Never sent twice: after a failure the transaction may have taken effect.
+    pub fn commit(mut self) -> Result<()> {
+        self.store.commit()
+    }
+
+    /// The address, if the user has said that it may be a replica; otherwise empty. No write builds
+    /// on a state that lags, whatever the address says.
+    fn replica(&self) -> String {
+        let may_lag = self.store.mode() != Mode::Writing && self.client.address().wants_replica();
+        if may_lag { self.client.store_name() } else { String::new() }
+    }
+
+    /// What had been seen before the state that the next read will show.
+    pub fn memory(&mut self) -> Result<Memory> {
+        let memory = self.memory.take().map_or_else(|| self.client.home().seen.recall(), Ok)?;
+        self.memory = (self.store.mode() == Mode::Snapshot).then(|| memory.clone());
+        Ok(memory)
+    }
+
+    /// Fails if an oblivious client is about to ask its store for more than the directory.
+    fn check_may_ask(&self, table: &Table, request: &Request) -> Result<()> {
+        let is_refresh = request.streams.is_empty() && request.plan.windows().is_empty() && !self.in_transaction();
+        if table.client().is_oblivious() && self.source.is_none() && !is_refresh {
+            return Err(not_oblivious("It reads or changes rows, and only statistics can be had obliviously.")
+                .with_hint("Ask for count, sum, avg, variance or stddev, grouped by buckets of time and by tags."));
+        }
+        Ok(())
+    }
+
+    /// One verified round trip. `sink` gets each event with its stream's index in the request.
+    pub fn read(
+        &mut self,
+        table: &Table,
+        wanted: &Wanted,
+        mut sink: impl FnMut(usize, Event<'_>) -> Result<()>,
+    ) -> Result<Outcome> {
+        if !table.is_stored() {
+            return Ok(Outcome { counts: ReadCounts::default(), is_over_budget: false, heads: Vec::new() });
+        }
+        self.check_may_ask(table, &wanted.request)?;
+        if table.client().home().dropped(&table.id())?.is_some() {
+            return Err(Error::new(ErrorKind::NotFound, format!("the table {:?} has been dropped", table.name())));
+        }
+        if self.source.as_mut().map_or(Ok(false), |source| source.defers(table, &wanted.request))? {
+            return self.heads(table, wanted.request.streams.clone());
+        }
+        for _ in 0..ATTEMPTS {
+            if let Some(outcome) = self.try_read(table, wanted, &mut sink)? {
+                return self.check_same_heads(&wanted.request.streams, &outcome).map(|()| outcome);
+            }
+        }
+        Err(Error::new(ErrorKind::Unavailable, "the table's keys keep changing"))
+    }
+
+    /// `None`, and no events, if there were new keys to fetch.
+    fn try_read(
+        &mut self,
+        table: &Table,
+        wanted: &Wanted,
+        sink: impl FnMut(usize, Event<'_>) -> Result<()>,
+    ) -> Result<Option<Outcome>> {
+        let (memory, replica, directory) = (self.memory()?, self.replica(), table.state().directory);
+        let source = self.source.as_deref_mut().unwrap_or(&mut self.store);
+        let name = source.lagging_name().map(str::to_owned);
+        let (mut prior, known) =
+            (Recalled { table, memory, replica, source: name, scope: Hash::default() }, directory.len());
+        let mut reply = Reply::new(wanted, (directory, self.planned.clone()), &mut prior, sink);
+        source.reply(table, &wanted.request, known, &mut |frame| reply.frame(frame))?;
+        match reply.finish()? {
+            Verdict::LacksTokens(mut directory) => {
+                Arc::make_mut(&mut directory)
+                    .open_tokens(|hashes, take| self.store.read_tokens(table.id(), hashes, take))?;
+                table.advance(&directory).map(|()| None)
+            }
+            Verdict::Outdated => Err(Error::new(ErrorKind::Unavailable, "the table has just been downsampled")),
+            Verdict::Verified { outcome, directory_length, newer } => {
+                // While the map is shared, changing it would copy parts of it.
+                drop(prior.memory);
+                table.client().home().seen.remember(&prior.scope, newer)?;
+                self.directory_length = directory_length;
+                Ok(Some(outcome))
+            }
+        }
+    }
+
+    fn check_same_heads(&mut self, streams: &[StreamId], outcome: &Outcome) -> Result<()> {
+        if self.in_transaction() && !outcome.is_over_budget {
+            for (stream, head) in streams.iter().zip(&outcome.heads) {
+                let first = self.heads.entry(*stream).or_insert_with(|| head.clone());
+                let hash = |head: &Option<Arc<VerifiedHead>>| head.as_ref().map(|head| head.hash);
+                verify(hash(first) == hash(head), "A head changed within one transaction.")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The heads of `streams`, which are in order. Brings the directory up to date as well.
+    pub fn heads(&mut self, table: &Table, streams: Vec<StreamId>) -> Result<Outcome> {
+        self.read(table, &Wanted::new(Request::heads(streams), &[], &[], &[]), |_, _| Ok(()))
+    }
+}
+
+/// One state of the store, for any number of queries and scans. It holds a transaction open there
+/// until it and its scans are dropped.
+#[derive(Clone)]
+pub struct Snapshot(Arc<Mutex<Session>>);
+
+impl Snapshot {
+    pub(crate) fn new(client: &Client) -> Self {
+        let mut session = Session::new(client);
+        session.isolate();
+        Self(Arc::new(Mutex::new(session)))
+    }
+
+    /// Whether a read is under way, as it is while a query calls a filter. Another would wait for it.
+    #[cfg(feature = "internals")]
+    pub fn is_busy(&self) -> bool {
+        matches!(self.0.try_lock(), Err(std::sync::TryLockError::WouldBlock))
+    }
+
+    /// Whether its state is fixed, and so whether it holds a connection.
+    #[cfg(feature = "internals")]
+    pub fn has_begun(&self) -> bool {
+        self.session().store.has_begun()
+    }
+
+    /// Like [`Table::refresh`](Table::refresh), on this snapshot's connection. That fixes its state.
+    #[cfg(feature = "internals")]
+    pub fn refresh(&self, table: &Table) -> Result<()> {
+        table.refresh_in(&mut self.session())
+    }
+
+    pub(crate) fn session(&self) -> MutexGuard<'_, Session> {
+        lock(&self.0)
+    }
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Snapshot").finish_non_exhaustive()
+    }
+}

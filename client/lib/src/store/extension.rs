@@ -1,0 +1,291 @@
+//! The store that has the extension pg_timecrypt: nearly every method is a call of one of its functions.
+
+use super::connection::{Row, Statement};
+use super::transaction::{Mode, Transaction};
+use super::{
+    Access, ContributionRow, EachValue, GroupRow, HistoryRow, LogRow, NewBatch, NewPiece, NewSummary, Store, StreamRow,
+    TableRow,
+};
+use std::ops::Range;
+use std::time::Duration;
+use timecrypt_core::ids::{Hash, Nonce, StreamId};
+use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::listing::Listing;
+use timecrypt_seal::error::Result;
+use timecrypt_seal::schema::{Attribute, Definition, Role};
+use tokio_postgres::types::Type;
+
+pub struct Extension(pub(super) Transaction);
+
+/// A call of `function`, whose first argument is the table's id.
+pub(super) fn call(table: Hash, function: &str) -> Statement {
+    Statement::new(format!("SELECT * FROM timecrypt.{function}")).bytes(table)
+}
+
+/// Binds the names of the columns from id `first` on, and whether each has digests.
+fn bind_columns(statement: Statement, definition: &Definition, first: u16) -> Statement {
+    let added = definition.numbered().into_iter().filter(|attribute| attribute.id.0 >= first);
+    let describe = |attribute: &Attribute| {
+        ((attribute.column.role == Role::Field).then(|| attribute.column.name.clone()), attribute.has_digests())
+    };
+    let (names, summed): (Vec<_>, Vec<_>) = added.map(describe).unzip();
+    statement.bind(Type::TEXT_ARRAY, names).bind(Type::BOOL_ARRAY, summed)
+}
+
+fn cells(row: &Row, column: usize) -> Result<Vec<&[u8]>> {
+    let cells: Option<Vec<Option<&[u8]>>> = row.get(column)?;
+    Ok(cells.unwrap_or_default().into_iter().map(Option::unwrap_or_default).collect())
+}
+
+impl Store for Extension {
+    fn mode(&self) -> Mode {
+        self.0.mode
+    }
+
+    fn isolate(&mut self) {
+        self.0.isolate();
+    }
+
+    #[cfg(feature = "internals")]
+    fn has_begun(&self) -> bool {
+        self.0.connection.is_some()
+    }
+
+    fn send(&mut self) -> Result<()> {
+        self.0.send()
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.0.drain()
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        self.0.commit()
+    }
+
+    fn now(&mut self) -> Result<Timestamp> {
+        let sql = "SELECT (extract(epoch FROM pg_catalog.clock_timestamp()) * 1000000)::bigint";
+        self.0.one(Statement::new(sql), |row| row.get(0).map(Timestamp))
+    }
+
+    fn tables(&mut self, name: Option<&str>, visit: &mut dyn FnMut(TableRow<'_>) -> Result<()>) -> Result<()> {
+        let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, ''::bytea FROM timecrypt.catalog \
+                   UNION ALL SELECT id, name, owner_key, salt, tombstone FROM timecrypt.tombstones) AS listed \
+                   WHERE name = coalesce($1, name) AND timecrypt._is_ready() ORDER BY name, id";
+        self.0.query(Statement::new(sql).bind(Type::TEXT, name.map(str::to_owned)), |row| {
+            let tombstone = Some(row.get::<&[u8]>(4)?).filter(|tombstone| !tombstone.is_empty());
+            visit(TableRow { id: row.get(0)?, name: row.get(1)?, owner: row.get(2)?, salt: row.get(3)?, tombstone })
+        })
+    }
+
+    fn may_create_tables(&mut self) -> Result<bool> {
+        let sql = "SELECT pg_catalog.has_database_privilege(pg_catalog.current_database(), 'CREATE')";
+        self.0.one(Statement::new(sql), |row| row.get(0))
+    }
+
+    fn check_owner(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(call(table, "_own_table($1)"))
+    }
+
+    fn queue_table(&mut self, listing: &Listing, definition: &Definition) -> Result<()> {
+        let create =
+            call(listing.id, "create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, listing.name.clone());
+        let create = create.bytes(listing.owner.0).bytes(&listing.salt[..]);
+        self.0.queue(bind_columns(create.bind(Type::INT4, definition.window.seconds() as i32), definition, 1))
+    }
+
+    fn queue_columns(&mut self, table: Hash, definition: &Definition, first: u16) -> Result<()> {
+        self.0.queue(bind_columns(call(table, "add_columns($1, $2, $3)"), definition, first))
+    }
+
+    fn drop_table(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(call(table, "drop_table($1)"))
+    }
+
+    fn queue_tombstone(&mut self, listing: &Listing, tombstone: Vec<u8>) -> Result<()> {
+        let sql = "INSERT INTO timecrypt.tombstones (id, name, owner_key, salt, tombstone) \
+                   VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
+        let insert = Statement::new(sql).bytes(listing.id).bind(Type::TEXT, listing.name.clone());
+        self.0.queue(insert.bytes(listing.owner.0).bytes(&listing.salt[..]).bytes(tombstone))
+    }
+
+    fn set_access(&mut self, table: Hash, role: &str, access: Access, may_lower: bool) -> Result<()> {
+        let change = call(table, if may_lower { "set_access($1, $2, $3)" } else { "add_access($1, $2, $3)" });
+        self.0.execute(
+            change.bind(Type::NAME, role.to_owned()).bind(Type::TEXT, ["none", "read", "append"][access as usize]),
+        )
+    }
+
+    fn read(&mut self, table: Hash, request: Vec<u8>, visit: EachValue<'_>) -> Result<()> {
+        // In FROM, PostgreSQL would gather all frames before it sends the first.
+        self.0.values(Statement::new("SELECT timecrypt.read($1, $2)").bytes(table).bytes(request), visit)
+    }
+
+    fn read_tokens(&mut self, table: Hash, hashes: &[Hash], visit: EachValue<'_>) -> Result<()> {
+        self.0.values(call(table, "read_tokens($1, $2)").byte_arrays(hashes), visit)
+    }
+
+    fn read_log(
+        &mut self,
+        table: Hash,
+        nonces: &[Nonce],
+        visit: &mut dyn FnMut(LogRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let read = call(table, "read_log($1, $2)").byte_arrays(nonces.iter().map(|nonce| nonce.0));
+        self.0.query(read, |row| visit(LogRow { batch: row.get(2)?, leaves: row.get(3)? }))
+    }
+
+    fn read_history(
+        &mut self,
+        table: Hash,
+        position: Option<u64>,
+        visit: &mut dyn FnMut(HistoryRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let read = match position {
+            None => call(table, "read_history($1)"),
+            Some(position) => call(table, "read_history($1, $2)").bind(Type::INT8, position as i64),
+        };
+        self.0.query(read, |row| {
+            visit(HistoryRow { is_placed: row.get::<Option<i64>>(0)?.is_some(), kind: row.get(1)?, body: row.get(2)? })
+        })
+    }
+
+    fn read_tree(&mut self, table: Hash, nodes: &[(u32, u64)], visit: EachValue<'_>) -> Result<()> {
+        let (levels, indices): (Vec<_>, Vec<_>) =
+            nodes.iter().map(|&(level, index)| (level as i32, index as i64)).unzip();
+        let read = call(table, "read_tree($1, $2, $3)").bind(Type::INT4_ARRAY, levels);
+        self.0.values(read.bind(Type::INT8_ARRAY, indices), visit)
+    }
+
+    fn read_stream(
+        &mut self,
+        table: Hash,
+        stream: StreamId,
+        visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.0.query(call(table, "read_stream($1, $2::uuid)").bind(Type::TEXT, stream.to_string()), |row| {
+            visit(StreamRow {
+                kind: row.get(0)?,
+                seconds: row.get(1)?,
+                width: row.get(2)?,
+                link: row.get::<Option<&[u8]>>(3)?.unwrap_or_default(),
+                chunks: cells(&row, 4)?,
+                digests: cells(&row, 5)?,
+                extremes: cells(&row, 6)?,
+            })
+        })
+    }
+
+    fn queue_stream_locks(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
+        let texts: Vec<_> = streams.iter().map(StreamId::to_string).collect();
+        self.0.queue(call(table, "lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))
+    }
+
+    fn queue_directory_lock(&mut self, table: Hash) -> Result<()> {
+        self.0.queue(call(table, "lock_streams($1, '{}', with_directory => true)"))
+    }
+
+    fn queue_token(&mut self, table: Hash, hash: Hash, token: Vec<u8>) -> Result<()> {
+        self.0.queue(call(table, "put_token($1, $2, $3)").bytes(hash).bytes(token))
+    }
+
+    fn queue_entries(&mut self, table: Hash, length: u64, entries: &[Vec<u8>]) -> Result<()> {
+        self.0.queue(call(table, "append_entries($1, $2, $3)").bind(Type::INT8, length as i64).byte_arrays(entries))
+    }
+
+    fn queue_piece(&mut self, table: Hash, nonce: Nonce, piece: NewPiece) -> Result<()> {
+        let put = call(table, "put_piece($1, $2, $3, $4, $5, $6)").bytes(nonce.0).bind(Type::INT4, piece.number as i32);
+        self.0.queue(put.bytes(piece.leaves).bytes(piece.chunks).bytes(piece.digests))
+    }
+
+    fn queue_batch(&mut self, table: Hash, nonce: Nonce, batch: NewBatch) -> Result<()> {
+        let append = call(table, "append_batch($1, $2, $3, $4, $5, $6)").bytes(nonce.0).bytes(batch.signed);
+        self.0.queue(append.bytes(batch.leaves).bind(Type::BYTEA_ARRAY, batch.heads).bind(Type::BOOL, batch.may_drop))
+    }
+
+    fn queue_partitions(&mut self, table: Hash, seconds: Vec<i64>) -> Result<()> {
+        self.0.queue(call(table, "make_partitions($1, $2)").bind(Type::INT8_ARRAY, seconds))
+    }
+
+    fn put_summaries(&mut self, table: Hash, stream: StreamId, summaries: Vec<NewSummary>) -> Result<()> {
+        let numbers = |one: &NewSummary| [one.width, one.bucket.0, one.chain.0, one.seqs[0] as i64, one.seqs[1] as i64];
+        let column = |at: usize| summaries.iter().map(|summary| numbers(summary)[at]).collect::<Vec<_>>();
+        let put =
+            call(table, "put_summaries($1, $2::uuid, $3, $4, $5, $6, $7, $8)").bind(Type::TEXT, stream.to_string());
+        let put = (0..5).fold(put, |put, at| put.bind(Type::INT8_ARRAY, column(at)));
+        self.0.execute(put.byte_arrays(summaries.iter().map(|summary| &summary.encoded)))
+    }
+
+    fn refresh_rollups(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(Statement::new("CALL timecrypt.refresh_rollups($1)").bytes(table))
+    }
+
+    fn extend_history(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(call(table, "extend_history($1)"))
+    }
+
+    fn move_to_columnstore(&mut self, table: Hash, age: Duration) -> Result<bool> {
+        let pack = call(table, "move_to_columnstore($1, make_interval(secs => $2), at_most => 1)");
+        self.0.one(pack.bind(Type::FLOAT8, age.as_secs_f64()), |row| Ok(row.get::<i32>(0)? > 0))
+    }
+
+    fn groups(&mut self, owner: PublicKey, visit: &mut dyn FnMut(GroupRow<'_>) -> Result<()>) -> Result<()> {
+        let sql = "SELECT DISTINCT ON (name, role) members, role = current_user, role::text FROM timecrypt.groups \
+                   WHERE owner_key = $1 ORDER BY name, role, version DESC";
+        self.0.query(Statement::new(sql).bytes(owner.0), |row| {
+            visit(GroupRow { signed: row.get(0)?, is_own_role: row.get(1)?, role: row.get(2)? })
+        })
+    }
+
+    fn put_group(
+        &mut self,
+        owner: PublicKey,
+        (name, version): (&str, u64),
+        signed: Vec<u8>,
+        role: Option<String>,
+    ) -> Result<()> {
+        let sql = "INSERT INTO timecrypt.groups (owner_key, name, version, members, role) \
+                   VALUES ($1, $2, $3, $4, coalesce($5, current_user))";
+        let insert = Statement::new(sql).bytes(owner.0).bind(Type::TEXT, name.to_owned());
+        self.0.execute(insert.bind(Type::INT8, version as i64).bytes(signed).bind(Type::TEXT, role))
+    }
+
+    fn contributions(
+        &mut self,
+        cohort: Hash,
+        times: &Range<Timestamp>,
+        visit: &mut dyn FnMut(ContributionRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let sql = "SELECT (extract(epoch FROM bucket) * 1000000)::bigint, member, envelope FROM timecrypt.contributions \
+                   WHERE cohort = $1 AND bucket >= to_timestamp($2) AND bucket < to_timestamp($3)";
+        let [from, to] = [times.start, times.end].map(|time| time.0 as f64 / 1e6);
+        self.0.query(Statement::new(sql).bytes(cohort).bind(Type::FLOAT8, from).bind(Type::FLOAT8, to), |row| {
+            visit(ContributionRow {
+                bucket: Timestamp(row.get(0)?),
+                member: row.get::<i32>(1)? as usize,
+                sealed: row.get(2)?,
+            })
+        })
+    }
+
+    fn has_contributed(&mut self, cohort: Hash, member: usize) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT FROM timecrypt.contributions WHERE cohort = $1 AND member = $2)";
+        self.0.one(Statement::new(sql).bytes(cohort).bind(Type::INT4, member as i32), |row| row.get(0))
+    }
+
+    fn put_contributions(&mut self, cohort: Hash, member: usize, sealed: Vec<(i64, Vec<u8>)>) -> Result<()> {
+        let sql = "INSERT INTO timecrypt.contributions (cohort, member, bucket, envelope) \
+                   SELECT $1, $2, to_timestamp(seconds), envelope FROM unnest($3, $4) AS new(seconds, envelope) \
+                   ON CONFLICT DO NOTHING";
+        let (seconds, envelopes): (Vec<_>, Vec<_>) =
+            sealed.into_iter().map(|(bucket, sealed)| (bucket as f64 / 1e6, sealed)).unzip();
+        let insert = Statement::new(sql).bytes(cohort).bind(Type::INT4, member as i32);
+        self.0.execute(insert.bind(Type::FLOAT8_ARRAY, seconds).bind(Type::BYTEA_ARRAY, envelopes))
+    }
+
+    #[cfg(any(feature = "oblivious", feature = "public-key"))]
+    fn extension(&mut self) -> Result<&mut Self> {
+        Ok(self)
+    }
+}

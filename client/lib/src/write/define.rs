@@ -1,0 +1,182 @@
+//! Changes to a table's definition, and how new entries of its directory reach the store.
+
+use crate::handle::session::Session;
+use crate::handle::{ATTEMPTS, Table, just_reset};
+use std::time::Duration;
+use timecrypt_core::codec::Format;
+use timecrypt_core::fact::Entry;
+use timecrypt_core::ids::Hash;
+use timecrypt_core::reply::Item;
+use timecrypt_core::request::Request;
+use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::schema::statistics::Declaration;
+use timecrypt_seal::schema::{Column, Definition};
+use timecrypt_seal::verify::went_back;
+
+impl Table {
+    /// Adds the tags and fields that it lacks. They are NULL in the rows that it has.
+    pub fn add_columns(&self, columns: &[Column]) -> Result<()> {
+        self.redefine(columns, false)
+    }
+
+    /// Like [`Self::add_columns`], but a draft's kind and role can change until it has a value.
+    #[cfg(feature = "internals")]
+    pub fn add_drafts(&self, columns: &[Column]) -> Result<()> {
+        self.redefine(columns, true)
+    }
+
+    fn redefine(&self, columns: &[Column], as_drafts: bool) -> Result<()> {
+        self.change_definition("add columns to it", |definition| definition.with(columns, as_drafts))
+    }
+
+    /// Declares statistics, and computes them for the rows that still have their points. If that is
+    /// cut short, [`Self::maintain`] does the rest.
+    pub fn add_statistics(&self, declarations: &[Declaration]) -> Result<()> {
+        self.refresh()?;
+        self.change_definition("add statistics to it", |definition| definition.with_statistics(declarations))?;
+        self.backfill()
+    }
+
+    pub(crate) fn change_definition(
+        &self,
+        action: &str,
+        change: impl Fn(&Definition) -> Result<Definition>,
+    ) -> Result<()> {
+        let mut failure = Error::new(ErrorKind::Unavailable, "other clients keep changing the table's columns");
+        for _ in 0..ATTEMPTS {
+            let before = self.state().definition;
+            let definition = change(&before)?;
+            if definition == *before {
+                return Ok(());
+            }
+            self.check_own(action)?;
+            if !definition.keeps_promises(Some(&before)) {
+                let message =
+                    "an append-only table cannot have a retention policy, be downsampled or get a longer grace period";
+                return Err(Error::new(ErrorKind::NotGranted, message));
+            }
+            match self.replace_definition(&before, &definition) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                // The store has chosen between this and a refresh of the rollups, which a new column rebuilds.
+                Err(error) if error.kind() == ErrorKind::Unavailable && error.sqlstate().is_some() => failure = error,
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure)
+    }
+
+    /// False if the definition is no longer `before`.
+    fn replace_definition(&self, before: &Definition, definition: &Definition) -> Result<bool> {
+        let mut session = Session::writing(self.client());
+        if definition.width() > before.width() {
+            session.store.queue_columns(self.id(), definition, before.width())?;
+        }
+        session.store.queue_directory_lock(self.id())?;
+        session.heads(self, Vec::new())?;
+        let now = self.state();
+        if *now.definition != *before {
+            return Ok(false);
+        }
+        let mut amendment = Amendment::new(now.directory, Timestamp::now())?;
+        amendment.define(definition)?;
+        self.commit_definition(session, amendment).map(|()| true)
+    }
+
+    /// Appends `amendment` to the directory, unless that has grown meanwhile.
+    pub(crate) fn commit_definition(&self, mut session: Session, mut amendment: Amendment) -> Result<()> {
+        self.queue_amendment(&mut amendment, &mut session)?;
+        session.store.drain()?;
+        session.commit()?;
+        self.refresh()?;
+        let is_there = self.state().directory.hash_at(amendment.directory.len()) == Some(amendment.directory.tip());
+        timecrypt_seal::error::verify(is_there, "The store took a definition and does not show it.")
+    }
+
+    /// How often [`Self::maintain`] signs the heads of idle streams again.
+    pub fn heartbeat(&self) -> Option<Duration> {
+        self.state().definition.heartbeat.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// Sets that, so that readers can require a maximum age of streams that are not being written.
+    pub fn set_heartbeat(&self, every: Option<Duration>) -> Result<()> {
+        let seconds = |every: Duration| u32::try_from(every.as_secs()).ok().filter(|&seconds| seconds > 0);
+        let heartbeat = every
+            .map(|every| seconds(every).ok_or_else(|| Error::usage("a heartbeat must be from 1 second to 100 years")))
+            .transpose()?;
+        self.refresh()?;
+        self.change_definition("set its heartbeat", |definition| Ok(Definition { heartbeat, ..definition.clone() }))
+    }
+
+    pub(crate) fn sign_heads_older_than(&self, age: Duration) -> Result<()> {
+        let limit = Timestamp(Timestamp::now().0 - age.as_micros() as i64);
+        self.for_streams_where(
+            |_, head| head.signed_at <= limit,
+            |batch, _| {
+                batch.locked.streams.values_mut().for_each(|chains| chains.is_changed = true);
+                Ok(())
+            },
+        )
+    }
+
+    /// The grace period of an append-only table.
+    pub fn append_only(&self) -> Option<Duration> {
+        self.state().definition.append_only.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// Promises for good that rows older than `grace` are never changed, deleted, downsampled or even
+    /// compacted. Writers refuse to, and an audit calls it a fault. The period can only be shortened.
+    pub fn make_append_only(&self, grace: Duration) -> Result<()> {
+        let seconds = u32::try_from(grace.as_secs()).map_err(|_| Error::usage("the grace period is too long"))?;
+        self.refresh()?;
+        self.change_definition("make it append-only", |definition| {
+            Ok(Definition { append_only: Some(seconds), ..definition.clone() })
+        })?;
+        // New heads, so that no later batch can name a directory without the promise.
+        self.sign_heads_older_than(Duration::ZERO)
+    }
+}
+
+/// One entry, the directory's length and the end of the reply.
+const TIP_FRAMES: usize = 3;
+
+impl Table {
+    /// Lines an amendment up in a transaction that has locked the directory. Nothing must be read in
+    /// it afterwards, or entries that may yet be rolled back would be remembered.
+    pub(super) fn queue_amendment(&self, amendment: &mut Amendment, session: &mut Session) -> Result<()> {
+        let (base, tip) = (amendment.base, amendment.directory.hash_at(amendment.base).unwrap_or_default());
+        let (tokens, entries) = amendment.take_signed()?;
+        tokens.into_iter().try_for_each(|token| session.store.queue_token(self.id(), token_hash(&token), token))?;
+        if entries.is_empty() {
+            return Ok(());
+        }
+        self.check_tip(session, base, tip)?;
+        session.store.queue_entries(self.id(), base, entries)
+    }
+
+    /// Fails unless the store's directory, which `session` has locked, has `tip` as its entry number
+    /// `length`. After a reset it can be as long as the known one and still be another, and an entry
+    /// that does not follow it would make the table unreadable.
+    fn check_tip(&self, session: &mut Session, length: u64, tip: Hash) -> Result<()> {
+        let Some(before) = length.checked_sub(1) else { return Ok(()) };
+        let (mut frames, mut is_same) = (0, false);
+        session.store.read(self.id(), Request::heads(Vec::new()).encode(before), &mut |frame| {
+            frames += 1;
+            if frames == 1
+                && let Item::Entry(entry) = Item::read(&mut Format::FRAME.reader(frame)?)?
+            {
+                is_same = hash(Label::ENTRY, &[Entry::decode(entry)?.signed]) == tip;
+            }
+            verify(frames <= TIP_FRAMES, "The directory has grown while it was locked.")
+        })?;
+        match is_same {
+            true => Ok(()),
+            false if self.follows_reset() => Err(just_reset()),
+            false => Err(went_back("a directory")),
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! An identity: an Ed25519 key that signs and an X25519 key that others seal to.
+
+use super::aead;
+use super::prf::{Key, Label, hash};
+use crate::error::{Error, ErrorKind, Result};
+use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
+use openssl::pkey::{Id, PKey, Private};
+use openssl::sign::{Signer, Verifier};
+use std::fmt;
+use std::str::FromStr;
+use zeroize::Zeroizing;
+
+const FILE_HEADER: &str = "timecrypt identity, format ";
+const PEM_BEGIN: &str = "-----BEGIN";
+const TEXT_PREFIX: &str = "timecrypt1";
+/// Starts the second line of a file with a passphrase.
+const LOCKED: &str = "scrypt ";
+/// scrypt's cost: 128 MiB.
+const LOG_COST: u32 = 17;
+
+type Kem = hpke::kem::X25519HkdfSha256;
+
+type Kdf = hpke::kdf::HkdfSha256;
+
+type Cipher = hpke::aead::ChaCha20Poly1305;
+
+/// Asks for the passphrase of an identity that has one.
+pub type Ask<'a> = &'a mut dyn FnMut() -> Result<Zeroizing<String>>;
+
+fn stretch(passphrase: &str, salt: &[u8]) -> Result<Key> {
+    let mut key = [0; 32];
+    openssl::pkcs5::scrypt(passphrase.as_bytes(), salt, 1 << LOG_COST, 8, 1, 2048 << LOG_COST, &mut key)?;
+    Ok(Key::new(key))
+}
+
+/// The public half of an identity. Exchange it out of band: never take one from the store.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PublicKey(#[doc(hidden)] pub [u8; 64]);
+
+impl PublicKey {
+    /// Whether this key's identity signed `message` for the purpose `label`.
+    #[doc(hidden)]
+    pub fn verifies(&self, label: Label, message: &[u8], signature: &[u8]) -> bool {
+        let check = || {
+            let key = PKey::public_key_from_raw_bytes(&self.0[..32], Id::ED25519)?;
+            Verifier::new_without_digest(&key)?.verify_oneshot(signature, &hash(label, &[message]))
+        };
+        check().unwrap_or(false)
+    }
+
+    /// HPKE (RFC 9180) in its base mode. Anyone can do this, so the result must also be signed.
+    #[doc(hidden)]
+    pub fn seal(&self, context: &[u8], plain: &[u8]) -> Result<Vec<u8>> {
+        let info = hash(Label::GRANT, &[&self.0, context]);
+        let sealed = Deserializable::from_bytes(&self.0[32..])
+            .and_then(|key| hpke::single_shot_seal::<Cipher, Kdf, Kem>(&OpModeS::Base, &key, &info, plain, &[]));
+        let (shared, sealed) = sealed.map_err(|_| Error::usage(format!("nothing can be sealed to the key {self}")))?;
+        Ok([&shared.to_bytes()[..], &sealed].concat())
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format_key(TEXT_PREFIX, &self.0))
+    }
+}
+
+impl fmt::Debug for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        let key = parse_key(TEXT_PREFIX, text).and_then(|bytes| bytes.try_into().ok());
+        key.map(Self).ok_or_else(|| {
+            Error::usage("not a public key, or one that was not copied whole")
+                .with_hint("Its holder prints it with `timecrypt whoami`.")
+                .unless_newer(text, "timecrypt")
+        })
+    }
+}
+
+/// The secret keys of one person or device. An owner's table keys all derive from them.
+pub struct Identity {
+    signing: PKey<Private>,
+    exchange: PKey<Private>,
+    public: PublicKey,
+}
+
+impl Identity {
+    #[doc(hidden)]
+    pub fn generate() -> Result<Self> {
+        Self::from_keys(PKey::generate_ed25519()?, PKey::generate_x25519()?)
+    }
+
+    #[doc(hidden)]
+    pub fn from_keys(signing: PKey<Private>, exchange: PKey<Private>) -> Result<Self> {
+        let public = [signing.raw_public_key()?, exchange.raw_public_key()?].concat().try_into().ok();
+        let public = public.filter(|_| signing.id() == Id::ED25519 && exchange.id() == Id::X25519);
+        let public = public.ok_or_else(|| Error::new(ErrorKind::Local, "it holds other kinds of key"))?;
+        Ok(Self { signing, exchange, public: PublicKey(public) })
+    }
+
+    /// The key that others know this identity by.
+    pub fn public_key(&self) -> PublicKey {
+        self.public
+    }
+
+    /// A version line, then both keys as PKCS #8 in PEM, which `openssl pkey` reads too. With a
+    /// passphrase, that whole file is sealed and follows another version line.
+    #[doc(hidden)]
+    pub fn to_file(&self, passphrase: Option<&str>) -> Result<Zeroizing<Vec<u8>>> {
+        let mut file = Zeroizing::new(Vec::with_capacity(1024));
+        file.extend(format!("{FILE_HEADER}1\n").bytes());
+        for key in [&self.signing, &self.exchange] {
+            file.extend(Zeroizing::new(key.private_key_to_pem_pkcs8()?).iter());
+        }
+        let Some(passphrase) = passphrase else { return Ok(file) };
+        let salt: [u8; 16] = crate::crypto::random()?;
+        let sealed = hex::encode(aead::seal(&stretch(passphrase, &salt)?, &[], &file)?);
+        Ok(Zeroizing::new(format!("{FILE_HEADER}1\n{LOCKED}{LOG_COST} {} {sealed}\n", hex::encode(salt)).into_bytes()))
+    }
+
+    #[doc(hidden)]
+    pub fn from_file(text: &str, ask: Ask<'_>) -> Result<Self> {
+        let damaged = |why: &str| Error::new(ErrorKind::Local, why);
+        match text.lines().next().and_then(|line| line.strip_prefix(FILE_HEADER)) {
+            Some("1") => {}
+            Some(_) => return Err(damaged("it has a newer format; upgrade timecrypt")),
+            None => return Err(damaged("it is not an identity file")),
+        }
+        if let Some(locked) = text.lines().nth(1).and_then(|line| line.strip_prefix(LOCKED)) {
+            let parts = locked.strip_prefix(&format!("{LOG_COST} ")).and_then(|rest| rest.split_once(' '));
+            let parts = parts.and_then(|(salt, sealed)| hex::decode(salt).ok().zip(hex::decode(sealed).ok()));
+            let (salt, sealed) = parts.ok_or_else(|| damaged("its keys are damaged"))?;
+            let plain = aead::open(&stretch(&ask()?, &salt)?, &[], &sealed);
+            let plain = Zeroizing::new(plain.map_err(|_| damaged("the passphrase is wrong"))?);
+            return Self::from_file(std::str::from_utf8(&plain).unwrap_or_default(), ask);
+        }
+        let mut keys = text
+            .match_indices(PEM_BEGIN)
+            .map(|(at, _)| PKey::private_key_from_pem_passphrase(&text.as_bytes()[at..], b""));
+        match (keys.next(), keys.next()) {
+            (Some(Ok(signing)), Some(Ok(exchange))) => Self::from_keys(signing, exchange),
+            _ => Err(damaged("its keys are damaged")),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn sign(&self, label: Label, message: &[u8]) -> Result<Vec<u8>> {
+        Ok(Signer::new_without_digest(&self.signing)?.sign_oneshot_to_vec(&hash(label, &[message]))?)
+    }
+
+    /// Opens what [`PublicKey::seal`] gave.
+    #[doc(hidden)]
+    pub fn open(&self, context: &[u8], sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>> {
+        let (info, secret) = (hash(Label::GRANT, &[&self.public.0, context]), self.exchange.raw_private_key()?);
+        let (secret, (shared, sealed)) = (Zeroizing::new(secret), sealed.split_at(sealed.len().min(32)));
+        let open = || {
+            let (key, shared) =
+                (<Kem as hpke::Kem>::PrivateKey::from_bytes(&secret)?, Deserializable::from_bytes(shared)?);
+            hpke::single_shot_open::<Cipher, Kdf, Kem>(&OpModeR::Base, &key, &shared, &info, sealed, &[])
+        };
+        open().map(Zeroizing::new).map_err(|_| Error::unverified("A grant does not open."))
+    }
+
+    /// A key that only this identity and `other` can derive.
+    #[doc(hidden)]
+    pub fn pair_key(&self, other: PublicKey, context: &[u8]) -> Result<Key> {
+        let agree = || {
+            let peer = PKey::public_key_from_raw_bytes(&other.0[32..], Id::X25519)?;
+            let mut deriver = openssl::derive::Deriver::new(&self.exchange)?;
+            deriver.set_peer(&peer)?;
+            deriver.derive_to_vec().map(Zeroizing::new)
+        };
+        let shared = agree().map_err(|_| Error::usage(format!("no secret can be shared with the key {other}")))?;
+        Ok(Key::new(hash(Label::PAIR, &[&shared, &self.public.min(other).0, &self.public.max(other).0, context])))
+    }
+
+    /// The secret behind the keys of every table that this identity owns.
+    #[doc(hidden)]
+    pub fn owner_secret(&self) -> Result<Key> {
+        let signing = Zeroizing::new(self.signing.raw_private_key()?);
+        let exchange = Zeroizing::new(self.exchange.raw_private_key()?);
+        Ok(Key::new(hash(Label::OWNER, &[&signing, &exchange])))
+    }
+}
+
+// The text of a public key: a prefix, then the key and a checksum in hexadecimal.
+
+const CHECKSUM_BYTES: usize = 4;
+
+pub fn format_key(prefix: &str, key: &[u8]) -> String {
+    format!("{prefix}{}{}", hex::encode(key), hex::encode(&hash(Label::CHECKSUM, &[key])[..CHECKSUM_BYTES]))
+}
+
+/// The key, if `text` is exactly what [`format_key()`] gives for it.
+pub fn parse_key(prefix: &str, text: &str) -> Option<Vec<u8>> {
+    let mut key = hex::decode(text.strip_prefix(prefix)?).ok()?;
+    key.truncate(key.len().checked_sub(CHECKSUM_BYTES)?);
+    (format_key(prefix, &key) == text).then_some(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(text: &str, passphrase: &str) -> Result<Identity> {
+        Identity::from_file(text, &mut || Ok(passphrase.to_owned().into()))
+    }
+
+    #[test]
+    fn a_file_gives_the_same_identity() {
+        let identity = Identity::generate().unwrap();
+        for passphrase in [None, Some("correct horse")] {
+            let text = String::from_utf8(identity.to_file(passphrase).unwrap().to_vec()).unwrap();
+            let again = open(&text, "correct horse").unwrap();
+            assert_eq!(again.public_key(), identity.public_key());
+            assert_eq!(again.owner_secret().unwrap().expose(), identity.owner_secret().unwrap().expose());
+            assert_eq!(
+                (open(&text, "wrong").is_ok(), text.contains(PEM_BEGIN)),
+                (passphrase.is_none(), passphrase.is_none())
+            );
+            assert!(open(&text[..text.len() - 60], "correct horse").is_err());
+            assert!(open(&text.replace("format 1", "format 2"), "").err().unwrap().message().contains("upgrade"));
+        }
+    }
+
+    #[test]
+    fn what_is_sealed_opens_for_one_identity_and_context() {
+        let (identity, other) = (Identity::generate().unwrap(), Identity::generate().unwrap());
+        let sealed = identity.public_key().seal(b"table", b"keys").unwrap();
+        assert_eq!(*identity.open(b"table", &sealed).unwrap(), b"keys");
+        assert!(identity.open(b"other", &sealed).is_err() && other.open(b"table", &sealed).is_err());
+        assert!(identity.open(b"table", &sealed[..20]).is_err());
+        assert!(PublicKey([0; 64]).seal(b"", b"keys").is_err() && identity.pair_key(PublicKey([0; 64]), b"").is_err());
+    }
+
+    #[test]
+    fn a_signature_holds_for_one_key_purpose_and_message() {
+        let (identity, other) = (Identity::generate().unwrap(), Identity::generate().unwrap());
+        let signature = identity.sign(Label::BATCH, b"m").unwrap();
+        assert!(identity.public_key().verifies(Label::BATCH, b"m", &signature));
+        assert!(!identity.public_key().verifies(Label::ENTRY, b"m", &signature));
+        assert!(!identity.public_key().verifies(Label::BATCH, b"n", &signature));
+        assert!(!other.public_key().verifies(Label::BATCH, b"m", &signature));
+    }
+
+    #[test]
+    fn a_typo_in_a_public_key_is_caught() {
+        let key = Identity::generate().unwrap().public_key();
+        let text = key.to_string();
+        assert_eq!(text.parse::<PublicKey>().unwrap(), key);
+        let typo = format!("{}{}{}", &text[..20], if &text[20..21] == "0" { "1" } else { "0" }, &text[21..]);
+        assert!(typo.parse::<PublicKey>().is_err());
+        assert!(text[..text.len() - 2].parse::<PublicKey>().is_err());
+    }
+}

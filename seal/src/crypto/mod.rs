@@ -1,0 +1,17 @@
+//! Keys, and the constructions that use them.
+
+pub mod aead;
+pub mod homac;
+pub mod identity;
+pub mod keys;
+pub mod merkle;
+pub mod prf;
+
+use crate::error::Result;
+
+/// Bytes from OpenSSL's generator.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    openssl::rand::rand_priv_bytes(&mut bytes)?;
+    Ok(bytes)
+}

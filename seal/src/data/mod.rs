@@ -1,0 +1,9 @@
+//! Plaintext: times, values, columns of points, and the statistics of them.
+
+pub mod buckets;
+pub mod decimal;
+pub mod moments;
+pub mod points;
+pub mod tally;
+pub mod time;
+pub mod value;

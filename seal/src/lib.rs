@@ -1,0 +1,34 @@
+//! The scheme of pg_timecrypt: what is sealed under which key, what is signed, and how a store's
+//! reply is verified. It opens no file or socket and reads no clock: bytes and times are arguments.
+//!
+//! | Read | For |
+//! |---|---|
+//! | [`crypto`] | The primitives: the PRF, the key trees, the homomorphic cipher and its MAC |
+//! | [`data`], [`schema`] | The plaintext that is sealed. Neither has a key. |
+//! | [`record`] | How a window's points become chunks, extremes and digests |
+//! | [`directory`] | What owners and writers sign, and which keys each identity gets |
+//! | [`verify`] | The only way from a store's reply to a value |
+//!
+//! The crate is internal. Programs use `timecrypt`, and only what that re-exports is stable.
+
+#![forbid(unsafe_code)]
+
+// From the bottom up: each module uses only those before it.
+
+pub mod sync;
+
+pub mod error;
+
+pub mod limits;
+
+pub mod crypto;
+
+pub mod data;
+
+pub mod schema;
+
+pub mod record;
+
+pub mod directory;
+
+pub mod verify;

@@ -1,0 +1,5 @@
+//! From points to sealed records, and back.
+
+pub mod chunk;
+pub mod cipher;
+pub mod lanes;

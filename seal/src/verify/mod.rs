@@ -1,0 +1,322 @@
+//! Verifies a store's reply to a request.
+//!
+//! The range, the columns and the schemes that are checked come from the request and from signed
+//! heads, never from the reply. Events are passed on as they arrive, so that memory stays bounded;
+//! they mean nothing unless the reply then ends in [`Verdict::Verified`].
+
+pub mod opener;
+
+use crate::data::time::Timestamp;
+use crate::directory::Directory;
+use crate::directory::log::{HeadVerifier, VerifiedHead};
+use crate::error::{Error, Result, verify};
+use crate::record::cipher::Scratch;
+use crate::schema::Definition;
+use opener::{Event, Opener, Wanted};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use timecrypt_core::codec::{Format, Reader, Writer};
+use timecrypt_core::head::Head;
+use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::reply::Item;
+
+/// How much was read from the store.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ReadCounts {
+    /// When the oldest of the heads was signed. The answer was true then, and may be still.
+    pub as_of: Option<Timestamp>,
+    /// Round trips.
+    pub requests: u64,
+    /// Bytes of all replies.
+    pub bytes: u64,
+    /// Heads.
+    pub heads: u64,
+    /// Rollup rows that the store says it summed.
+    pub rollups: u64,
+    /// Rows of digests that the store says it summed.
+    pub digests: u64,
+    /// Sums that were opened.
+    pub sums: u64,
+    /// Records whose sealed extremes were opened.
+    pub extremes: u64,
+    /// Summaries that were opened in place of those.
+    pub summaries: u64,
+    /// Chunks that were opened.
+    pub chunks: u64,
+}
+
+impl std::ops::AddAssign for ReadCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.as_of = self.as_of.into_iter().chain(other.as_of).min();
+        self.requests += other.requests;
+        self.bytes += other.bytes;
+        self.heads += other.heads;
+        self.rollups = self.rollups.saturating_add(other.rollups);
+        self.digests = self.digests.saturating_add(other.digests);
+        self.sums += other.sums;
+        self.extremes += other.extremes;
+        self.summaries += other.summaries;
+        self.chunks += other.chunks;
+    }
+}
+
+/// How a read ended.
+pub struct Outcome {
+    pub counts: ReadCounts,
+    /// If so, the events are void.
+    pub is_over_budget: bool,
+    /// For each stream of the request; `None` for one that has never been written.
+    pub heads: Vec<Option<Arc<VerifiedHead>>>,
+}
+
+/// What a client has seen of a table, which the store must not go back on.
+pub trait PriorStates {
+    /// Called once the reply's directory is verified, and before [`Self::last_seen`].
+    fn begin(&mut self, directory: &Directory) -> Result<()>;
+
+    /// A stream's head, or with `None` the directory.
+    fn last_seen(&self, stream: Option<StreamId>) -> Option<SeenState>;
+
+    /// Takes the reply's directory, once the client has all keys that it names.
+    fn advance(&mut self, directory: &Arc<Directory>) -> Result<()>;
+}
+
+/// What a whole reply comes to.
+pub enum Verdict {
+    /// There were no events. Ask again once the tokens that this directory names have been opened.
+    LacksTokens(Arc<Directory>),
+    /// There were no events: more has been downsampled than the request was planned for.
+    Outdated,
+    Verified {
+        outcome: Outcome,
+        directory_length: u64,
+        /// The states that are newer than those seen before. The client must remember them.
+        newer: Vec<(Option<StreamId>, SeenState)>,
+    },
+}
+
+/// A reply that is being read. `sink` gets each event with its stream's index in the request.
+pub struct Reply<'a, F> {
+    wanted: &'a Wanted,
+    prior: &'a mut dyn PriorStates,
+    directory: Arc<Directory>,
+    /// The length of the store's directory, once it has said so.
+    length: Option<u64>,
+    verifier: HeadVerifier,
+    seen_states: Vec<(Option<StreamId>, SeenState)>,
+    /// The streams of the current group, and whether their records have begun.
+    open: BTreeMap<usize, Opener<'a>>,
+    has_records: bool,
+    has_ended: bool,
+    /// Set if the directory names tokens that must be fetched first. The rest is then passed over.
+    lacks_tokens: bool,
+    planned: Option<Arc<Definition>>,
+    /// Set if more has been downsampled than `planned` says. The rest is then passed over too.
+    is_outdated: bool,
+    scratch: Scratch,
+    outcome: Outcome,
+    sink: F,
+}
+
+impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
+    /// `directory` is the longest that the client has verified, and `planned` the definition that
+    /// the request relies on.
+    pub fn new(
+        wanted: &'a Wanted,
+        (directory, planned): (Arc<Directory>, Option<Arc<Definition>>),
+        prior: &'a mut dyn PriorStates,
+        sink: F,
+    ) -> Self {
+        let (counts, heads) =
+            (ReadCounts { requests: 1, ..ReadCounts::default() }, vec![None; wanted.request.streams.len()]);
+        Self {
+            wanted,
+            prior,
+            directory,
+            length: None,
+            verifier: HeadVerifier::default(),
+            seen_states: Vec::new(),
+            open: BTreeMap::new(),
+            has_records: false,
+            has_ended: false,
+            lacks_tokens: false,
+            planned,
+            is_outdated: false,
+            scratch: Scratch::default(),
+            outcome: Outcome { counts, is_over_budget: false, heads },
+            sink,
+        }
+    }
+
+    /// Takes the next frame.
+    pub fn frame(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut reader = Format::FRAME.reader(bytes)?;
+        self.outcome.counts.bytes += bytes.len() as u64;
+        // Every item has a bounded number of times that it can come, so a reply that counts cannot go on for ever.
+        verify(!reader.rest().is_empty(), "A reply has an empty frame.")?;
+        while !reader.rest().is_empty() {
+            self.item(Item::read(&mut reader)?)?;
+        }
+        Ok(())
+    }
+
+    fn item(&mut self, item: Item<'_>) -> Result<()> {
+        let out_of_place = || Error::unverified("An item of the reply is out of place.");
+        match (self.length, item) {
+            _ if self.outcome.is_over_budget || self.has_ended => Err(out_of_place()),
+            _ if self.lacks_tokens || self.is_outdated => Ok(()),
+            (None, Item::Entry(entry)) => Arc::make_mut(&mut self.directory).apply(entry),
+            (None, Item::Directory(length)) => self.end_directory(length),
+            (Some(length), Item::Head { stream, head }) => self.head(stream, head, length),
+            (Some(_), Item::OverBudget) if self.wanted.request.budget < u64::MAX => {
+                self.outcome.is_over_budget = true;
+                Ok(())
+            }
+            (Some(_), Item::End { rollups, digests }) => {
+                (self.outcome.counts.rollups, self.outcome.counts.digests, self.has_ended) = (rollups, digests, true);
+                Ok(())
+            }
+            (_, item) => {
+                self.has_records = true;
+                let stream = item.stream().ok_or_else(out_of_place)?;
+                let opener = self.open.get_mut(&stream).ok_or_else(out_of_place)?;
+                opener.item(item, &mut self.scratch, &mut self.outcome.counts, &mut |event| (self.sink)(stream, event))
+            }
+        }
+    }
+
+    fn end_directory(&mut self, length: u64) -> Result<()> {
+        let directory = &self.directory;
+        // A snapshot may be older than what this process has verified since it was taken.
+        let tip = directory.hash_at(length).filter(|_| length > 0);
+        let hash = tip.ok_or_else(|| Error::unverified("The directory lacks entries."))?;
+        self.prior.begin(directory)?;
+        let seen = self.prior.last_seen(None);
+        if seen
+            .as_ref()
+            .is_some_and(|seen| seen.version() > length || directory.hash_at(seen.version()) != Some(seen.hash))
+        {
+            return Err(went_back("a directory"));
+        }
+        if seen.is_none_or(|seen| seen.version() < length) {
+            self.seen_states.push((None, SeenState::of_directory(length, hash)));
+        }
+        self.length = Some(length);
+        let downsampled = &directory.definition()?.downsampled;
+        self.is_outdated = self.planned.as_ref().is_some_and(|planned| planned.downsampled != *downsampled);
+        self.lacks_tokens = directory.lacks_tokens();
+        if self.lacks_tokens { Ok(()) } else { self.prior.advance(directory) }
+    }
+
+    fn head(&mut self, index: usize, bytes: &[u8], length: u64) -> Result<()> {
+        if std::mem::take(&mut self.has_records) {
+            self.close_group()?;
+        }
+        verify(
+            self.outcome.heads.get(index).is_some_and(Option::is_none),
+            "A head was not asked for, or comes twice.",
+        )?;
+        let stream = self.wanted.request.streams[index];
+        let seen = self.prior.last_seen(Some(stream));
+        let verified = Arc::new(self.verifier.verify(
+            bytes,
+            stream,
+            (&self.directory, length),
+            seen.as_ref().map(|seen| seen.hash),
+        )?);
+        match seen {
+            Some(seen) if seen.hash == verified.hash => {}
+            Some(seen) if !seen.can_precede(&verified.head) => return Err(went_back("a head")),
+            _ => {
+                self.seen_states.push((Some(stream), SeenState::of_head(&verified.head, verified.hash, verified.batch)))
+            }
+        }
+        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.signed_at), ..ReadCounts::default() };
+        if !self.wanted.request.plan.windows().is_empty() {
+            self.open.insert(index, Opener::new(self.wanted, self.directory.clone(), &verified.head));
+        }
+        self.outcome.heads[index] = Some(verified);
+        Ok(())
+    }
+
+    fn close_group(&mut self) -> Result<()> {
+        std::mem::take(&mut self.open)
+            .into_iter()
+            .try_for_each(|(index, opener)| opener.finish(|event| (self.sink)(index, event)))
+    }
+
+    /// Call after the last frame.
+    pub fn finish(mut self) -> Result<Verdict> {
+        if self.lacks_tokens {
+            return Ok(Verdict::LacksTokens(self.directory));
+        } else if self.is_outdated {
+            return Ok(Verdict::Outdated);
+        }
+        let length = self.length.ok_or_else(|| Error::unverified("The reply has no directory."))?;
+        if !self.outcome.is_over_budget {
+            self.close_group()?;
+            for (stream, head) in self.wanted.request.streams.iter().zip(&self.outcome.heads) {
+                let is_listed = self.directory.ledger.renewed_at(*stream, length).is_some();
+                verify(head.is_some() || !is_listed, "The head of a stream is missing.")?;
+            }
+        }
+        Ok(Verdict::Verified { outcome: self.outcome, directory_length: length, newer: self.seen_states })
+    }
+}
+
+/// A state: its hash, and each writer's counter. A directory has one counter, its length.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SeenState {
+    pub hash: Hash,
+    pub counters: Vec<(u32, u32)>,
+    /// For a head, that of its batch.
+    batch: Option<Hash>,
+}
+
+impl SeenState {
+    pub fn of_directory(length: u64, hash: Hash) -> Self {
+        Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))], batch: None }
+    }
+
+    pub fn of_head(head: &Head, hash: Hash, batch: Hash) -> Self {
+        Self { hash, counters: head.counters.clone(), batch: Some(batch) }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        let (hash, counters) = (reader.array().ok()?, reader.list(|r| Ok((r.number()?, r.number()?))).ok()?);
+        Some(Self { hash, counters, batch: reader.array().ok() })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(80);
+        out.extend(self.hash);
+        out.put_list(&self.counters, |out, &(writer, count)| {
+            out.put_unsigned(writer.into());
+            out.put_unsigned(count.into());
+        });
+        out.extend(self.batch.iter().flatten());
+        out
+    }
+
+    pub fn version(&self) -> u64 {
+        self.counters.iter().map(|&(_, count)| u64::from(count)).sum()
+    }
+
+    /// Whether `head`, which has another hash, can come after this state.
+    pub fn can_precede(&self, head: &Head) -> bool {
+        self.counters.iter().all(|&(writer, count)| head.counter(writer) >= count)
+            && head.version() > self.version()
+            && (head.version() > self.version() + 1 || Some(head.previous) == self.batch)
+    }
+}
+
+/// The error for a state that is older than, or a rival of, one that was seen.
+pub fn went_back(what: &str) -> Error {
+    Error::unverified(format!("The store shows {what} that is older than, or a rival of, one that it showed before."))
+        .with_hint(
+            "If the store was restored from a backup, the table's owner accepts that with `timecrypt reset`. \
+             If it is a replica that lags, add target_session_attrs=standby to its address.",
+        )
+}
