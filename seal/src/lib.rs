@@ -12,6 +12,8 @@
 //! The crate is internal. Programs use `timecrypt`, and only what that re-exports is stable.
 
 #![forbid(unsafe_code)]
+// Its public items serve one crate, which has no use for these.
+#![allow(clippy::len_without_is_empty, clippy::new_without_default)]
 
 // From the bottom up: each module uses only those before it.
 

@@ -33,7 +33,8 @@ pub struct Amendment {
     pub base: u64,
     facts: Vec<Fact>,
     entries: Vec<Vec<u8>>,
-    tokens: Vec<Vec<u8>>,
+    /// The entries name these, and they must reach the store with them.
+    pub tokens: Vec<Vec<u8>>,
 }
 
 impl Amendment {
@@ -205,8 +206,8 @@ impl Amendment {
         Ok(())
     }
 
-    /// Signs what is still open. Gives the tokens that have not been taken yet, and all entries after `base`.
-    pub fn take_signed(&mut self) -> Result<(Vec<Vec<u8>>, &[Vec<u8>])> {
-        self.end_entry().map(|()| (std::mem::take(&mut self.tokens), &self.entries[..]))
+    /// Signs what is still open, and gives all entries after `base`.
+    pub fn sign(&mut self) -> Result<&[Vec<u8>]> {
+        self.end_entry().map(|()| &self.entries[..])
     }
 }

@@ -288,7 +288,7 @@ pub fn stride_of(values: &[i64]) -> Option<[i64; 2]> {
     steps(values).all(|step| step == stride).then_some([first, stride])
 }
 
-/// The `count` values for which [`of`] gives this.
+/// The `count` values for which [`stride_of`] gives this.
 #[inline]
 pub fn expand_stride([first, stride]: [i64; 2], count: usize) -> Vec<i64> {
     (0..count as i64).map(|index| first.wrapping_add(stride.wrapping_mul(index))).collect()

@@ -140,7 +140,7 @@ impl TableSpec {
         }
     }
 
-    /// Fails where [`Client::create_table`](timecrypt_seal::handle::client::Client::create_table) would for its terms, without an identity or a store.
+    /// Fails where `Client::create_table` would for its terms, without an identity or a store.
     pub fn check(&self) -> Result<()> {
         Definition::new(self).map(drop)
     }

@@ -136,7 +136,7 @@ fn the_librarys_sql_is_all_in_its_store() {
 #[test]
 fn the_scheme_does_no_io() {
     let io = r"std::(fs|io|net|env|process|thread)\b|SystemTime|Instant|[^:]Timestamp::now\(";
-    assert_eq!(files_with(io, "seal/src"), [Path::new(""); 0]);
+    assert_eq!(files_with(io, "seal/src"), Vec::<PathBuf>::new());
     assert!(!files_with(io, "client/lib/src").is_empty());
 
     let mut tree = std::process::Command::new(env!("CARGO"));

@@ -297,7 +297,7 @@ impl Table {
             }
             group.iter().try_for_each(|group| members::follow(amendment, group))?;
             let opened = format!("view {view:?} opens {}", before.describe(terms)?);
-            Ok([opened].into_iter().chain(leaks::check(&amendment, leaks)?).collect())
+            Ok([opened].into_iter().chain(leaks::check(amendment, leaks)?).collect())
         })
     }
 

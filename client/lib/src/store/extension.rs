@@ -79,11 +79,13 @@ impl Store for Extension {
         })
     }
 
+    #[cfg(feature = "internals")]
     fn may_create_tables(&mut self) -> Result<bool> {
         let sql = "SELECT pg_catalog.has_database_privilege(pg_catalog.current_database(), 'CREATE')";
         self.0.one(Statement::new(sql), |row| row.get(0))
     }
 
+    #[cfg(feature = "internals")]
     fn check_owner(&mut self, table: Hash) -> Result<()> {
         self.0.execute(call(table, "_own_table($1)"))
     }

@@ -137,8 +137,10 @@ pub trait Store: Send {
 
     /// All tables and tombstones, or those of one name.
     fn tables(&mut self, name: Option<&str>, visit: &mut dyn FnMut(TableRow<'_>) -> Result<()>) -> Result<()>;
+    #[cfg(feature = "internals")]
     fn may_create_tables(&mut self) -> Result<bool>;
     /// Fails unless the role owns the table.
+    #[cfg(feature = "internals")]
     fn check_owner(&mut self, table: Hash) -> Result<()>;
     fn queue_table(&mut self, listing: &Listing, definition: &Definition) -> Result<()>;
     /// Adds the columns of `definition` from the id `first` on.

@@ -1,4 +1,4 @@
-//! What comes before a write: checks that it can succeed, and room for a large one.
+//! Finds out ahead of a write whether it would be refused for good.
 //!
 //! A gateway writes at commit, and a client such as Telegraf repeats a failed commit for ever. It
 //! gives up only what fails at its statement.
@@ -7,16 +7,11 @@ use super::batch::{Batch, not_authorised};
 use crate::handle::Table;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
-use crate::spool::{Mark, Spool, too_many_streams};
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use timecrypt_core::ladder;
-use timecrypt_seal::data::time::SECOND;
+use crate::spool::{Spool, too_many_streams};
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::limits;
 use timecrypt_seal::schema::Column;
-use timecrypt_seal::schema::stream::Stream;
 
 impl Table {
     /// Fails where writing `spool` would, as far as that follows from what is known of the table.
@@ -71,62 +66,5 @@ impl Client {
         }
         Err(Error::new(ErrorKind::NotGranted, "this role cannot create tables in the store")
             .with_hint("The store's administrator grants it CREATE on the database."))
-    }
-}
-
-// What a large or widely spread write does first, in short transactions of their own.
-
-/// A write of this many rows takes long enough for others to notice that it holds the directory.
-const LARGE_ROWS: u64 = 50_000;
-/// The store makes this many partitions as they are needed.
-const FEW_PARTITIONS: usize = 64;
-
-impl Table {
-    /// Gives the number of streams that it has listed.
-    pub(super) fn make_room(&self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
-        self.make_partitions(spool)?;
-        if spool.rows() < LARGE_ROWS { Ok(0) } else { self.list_ahead(streams) }
-    }
-
-    /// A batch with a new stream locks the directory until it ends, and so keeps out all others that have one.
-    fn list_ahead(&self, streams: &[Arc<Stream>]) -> Result<u64> {
-        let directory = self.state().directory;
-        let new: Vec<_> = streams.iter().filter(|stream| directory.stream(stream.id).is_none()).cloned().collect();
-        if new.is_empty() {
-            return Ok(0);
-        }
-        let mut batch = Batch::begin(self, new.iter().cloned())?;
-        for stream in &new {
-            let chains = batch.chains(stream.id);
-            chains.is_changed = chains.base.is_none();
-        }
-        let Some(signed) = batch.sign()? else { return Ok(0) };
-        let listed = signed.new_streams;
-        signed.commit().map(|()| listed)
-    }
-
-    fn make_partitions(&self, spool: &Spool) -> Result<()> {
-        let definition = self.state().definition;
-        let width = ladder::partition(definition.window.seconds()) as i64 * SECOND;
-        if spool.rows() <= FEW_PARTITIONS as u64 || spool.reach() / width < FEW_PARTITIONS as i64 {
-            return Ok(());
-        }
-        let mut partitions = BTreeSet::new();
-        for (_, mut reader) in spool.readers(&[definition.time()], Mark::END, |_| true)? {
-            while let Some(points) = reader.next()? {
-                let start = |&time: &i64| {
-                    definition.window.start(definition.window.window(timecrypt_seal::data::time::Timestamp(time))).0
-                };
-                let numbers = points.times().iter().map(|time| start(time).div_euclid(width));
-                partitions.extend(numbers);
-            }
-        }
-        if partitions.len() <= FEW_PARTITIONS {
-            return Ok(());
-        }
-        let seconds: Vec<i64> = partitions.into_iter().map(|number| number * (width / SECOND)).collect();
-        let mut session = Session::writing(self.client());
-        session.store.queue_partitions(self.id(), seconds)?;
-        session.commit()
     }
 }

@@ -149,7 +149,7 @@ impl Table {
     /// it afterwards, or entries that may yet be rolled back would be remembered.
     pub(super) fn queue_amendment(&self, amendment: &mut Amendment, session: &mut Session) -> Result<()> {
         let (base, tip) = (amendment.base, amendment.directory.hash_at(amendment.base).unwrap_or_default());
-        let (tokens, entries) = amendment.take_signed()?;
+        let (tokens, entries) = (std::mem::take(&mut amendment.tokens), amendment.sign()?);
         tokens.into_iter().try_for_each(|token| session.store.queue_token(self.id(), token_hash(&token), token))?;
         if entries.is_empty() {
             return Ok(());

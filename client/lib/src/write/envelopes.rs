@@ -143,7 +143,7 @@ impl Batch {
             let mut envelopes = directory.envelopes_of(id).iter().map(|id| &self.locked.streams[id].head);
             !directory.ledger.listed.contains_key(&id)
                 || (directory.ledger.sealer(id) == self.amendment.signer
-                    && envelopes.any(|envelopes| closable(&directory, head, envelopes, Closing::Passed).is_some()))
+                    && envelopes.any(|envelopes| closable(directory, head, envelopes, Closing::Passed).is_some()))
         };
         changed.filter(|(id, chains)| closes(**id, &chains.head)).map(|(_, chains)| chains.stream.clone()).collect()
     }

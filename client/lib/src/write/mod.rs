@@ -10,6 +10,7 @@ pub mod existing;
 pub mod live;
 pub mod removal;
 pub mod rewrite;
+mod room;
 pub mod summaries;
 pub mod upkeep;
 pub mod writer;

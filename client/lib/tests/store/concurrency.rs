@@ -81,7 +81,7 @@ fn a_new_column_and_a_refresh_of_the_rollups_do_not_fail_each_other() {
     let maintainer = twin.store.owner.client().table("t").unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| (0..8).for_each(|_| drop(maintainer.maintain().unwrap())));
-        (0..8).for_each(|n| twin.add_column(&Column::field(&format!("f{n}"), Kind::Float8)));
+        (0..8).for_each(|n| twin.add_column(&Column::field(format!("f{n}"), Kind::Float8)));
     });
     twin.check(&crate::scene::totals());
 }

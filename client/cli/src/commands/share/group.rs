@@ -67,6 +67,7 @@ impl Group {
         match self {
             Self::Add { name, members, roles, confirm } => {
                 client.join_group(&name, &parse_keys(&members)?, confirm.leaks())?.iter().for_each(note);
+                #[cfg(feature = "public-key")]
                 crate::commands::column::explain_arrival(&client, &name)?;
                 let tables = tables_of(&client, &name)?;
                 if tables.is_empty() && !roles.roles.is_empty() {
@@ -82,6 +83,7 @@ impl Group {
                     for table in tables_of(&client, &name)? {
                         explain_revocation("through this group, a removed member", table.name());
                     }
+                    #[cfg(feature = "public-key")]
                     crate::commands::column::explain_departure(&client, &name)?;
                 }
                 members.iter().find(|member| !before.contains(member)).map_or(Ok(()), |stranger| {
