@@ -5,7 +5,6 @@
 //!
 //! Every SQL object is declared by hand in `src/sql/`, so that upgrade scripts can be as well.
 
-mod aggregate;
 mod clock;
 mod digest;
 mod error;

@@ -3,7 +3,6 @@
 //! A row that is malformed, dead or out of place is passed over. The reader then finds records
 //! missing, and reports that the store's answer does not verify.
 
-mod extremes;
 pub mod frames;
 pub mod layout;
 mod records;

@@ -3,7 +3,6 @@
 
 #![forbid(unsafe_code)]
 
-mod age;
 mod allowance;
 mod calendar;
 mod commands;

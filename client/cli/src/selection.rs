@@ -1,9 +1,10 @@
-//! The flags that choose rows and columns, which several commands share.
+//! The flags that choose rows and columns, and how recent they must be, which several commands share.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use jiff::tz::TimeZone;
-use timecrypt::{Column, Kind, Role, Selection, Table, Timestamp, Value};
+use timecrypt::{Column, Kind, ReadCounts, Role, Selection, Table, Timestamp, Value};
 
 use crate::calendar::Calendar;
 use crate::context::columns;
@@ -12,7 +13,7 @@ use crate::input::value::boolean;
 use crate::input::value::stamp::Stamp;
 use crate::input::value::time::{self, Moment, Notation, TimeReader, Unit, parse_zone};
 use crate::names;
-use crate::terminal::quoted;
+use crate::terminal::{note, quoted};
 
 #[derive(clap::Args)]
 pub struct Rows {
@@ -142,4 +143,21 @@ pub fn pick(table: &Table, role: Role, flags: &[String]) -> Result<Vec<Column>> 
         }
     }
     Ok(picked)
+}
+
+#[derive(clap::Args)]
+pub struct Age {
+    /// Fail if a stream was last signed longer ago than this, such as 15m
+    #[arg(long, value_name = "AGE", value_parser = timecrypt::parse_duration)]
+    max_age: Option<Duration>,
+}
+
+impl Age {
+    pub fn limit<'a>(&self, selection: Selection<'a>) -> Selection<'a> {
+        self.max_age.into_iter().fold(selection, Selection::max_age)
+    }
+}
+
+pub fn tell_age(read: &ReadCounts) {
+    read.as_of.iter().for_each(|time| note(format!("verified as of {time}")));
 }

@@ -2,12 +2,12 @@
 
 use timecrypt::{Column, Kind, Order, Role};
 
-use crate::age::Age;
 use crate::allowance::Allowance;
 use crate::calendar::Calendar;
 use crate::context::{Context, columns, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer};
+use crate::selection::Age;
 use crate::selection::{Rows, pick};
 use crate::terminal::{note, shell_word};
 

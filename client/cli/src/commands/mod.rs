@@ -1,31 +1,22 @@
-//! The commands, one in each file.
+//! The commands, in a file for each job.
 
-mod audit;
-mod checkpoint;
 #[cfg(feature = "public-key")]
 mod column;
 mod decrypt;
-mod delete;
 mod export;
 mod gateway;
 mod help_files;
+mod history;
+mod identity;
 mod import;
-mod keygen;
 mod maintain;
 #[cfg(feature = "oblivious")]
 mod oblivious;
-mod passphrase;
-mod promise;
 mod query;
-mod reset;
-mod retention;
-mod roll_up;
+mod removal;
 mod share;
-mod statistics;
 mod store;
 mod tables;
-mod trust;
-mod whoami;
 
 use timecrypt::Table;
 
@@ -36,13 +27,13 @@ use crate::terminal::note;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make an identity, and print its public key
-    Keygen(keygen::Keygen),
+    Keygen(identity::Keygen),
     /// Set, change or remove the passphrase of the identity
-    Passphrase(passphrase::Passphrase),
+    Passphrase(identity::Passphrase),
     /// Print this identity's public key
     Whoami,
     /// Accept tables that are owned by a public key
-    Trust(trust::Trust),
+    Trust(identity::Trust),
     /// Prepare a server, and manage its roles
     #[command(subcommand)]
     Store(store::Store),
@@ -55,15 +46,15 @@ pub enum Command {
     /// Print a table's rows
     Export(export::Export),
     /// Delete a range of time, some streams or all rows
-    Delete(delete::Delete),
+    Delete(removal::Delete),
     /// Keep histograms, trends and filters in digests
     #[command(subcommand)]
-    Statistics(statistics::Statistics),
+    Statistics(tables::Statistics),
     /// Say how long points and statistics are kept
     #[command(subcommand)]
-    Retention(retention::Retention),
+    Retention(removal::Retention),
     /// Delete the points of a range for good, and keep their statistics
-    RollUp(roll_up::RollUp),
+    RollUp(removal::RollUp),
     /// Open the digests or public-key values in the output of `psql --csv`
     Decrypt(decrypt::Decrypt),
     /// Encrypt numbers of ordinary tables with a public key; these cannot be verified
@@ -71,13 +62,13 @@ pub enum Command {
     #[cfg(feature = "public-key")]
     Column(column::Column),
     /// Check everything that the store keeps of a table against its signed history
-    Audit(audit::Audit),
+    Audit(history::Audit),
     /// Sign a table's history so far, for someone else to keep and audit against
-    Checkpoint(checkpoint::Checkpoint),
+    Checkpoint(history::Checkpoint),
     /// Promise for good that a table's rows never change once they reach an age
-    AppendOnly(promise::AppendOnly),
+    AppendOnly(history::AppendOnly),
     /// Have idle streams signed regularly, so that readers can require a maximum age
-    Heartbeat(promise::Heartbeat),
+    Heartbeat(history::Heartbeat),
     /// Share a part of a table: some streams, fields, times, statistics or a resolution
     #[command(subcommand)]
     View(share::view::View),
@@ -108,7 +99,7 @@ pub enum Command {
     /// retention, refreshes rollups and publishes to cohorts. Run it every few minutes, unless a gateway does.
     Maintain(maintain::Maintain),
     /// Accept a table as it was restored from an older backup, for all its clients
-    Reset(reset::Reset),
+    Reset(history::Reset),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
     /// Print a script that completes these commands in a shell
@@ -122,7 +113,7 @@ impl Command {
         match self {
             Self::Keygen(command) => command.run(),
             Self::Passphrase(command) => command.run(context),
-            Self::Whoami => whoami::run(context),
+            Self::Whoami => identity::whoami(context),
             Self::Trust(command) => command.run(context),
             Self::Store(command) => command.run(context),
             Self::Tables(command) => command.run(context),

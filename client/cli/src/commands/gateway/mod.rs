@@ -1,7 +1,6 @@
 //! `timecrypt gateway`
 
 mod cluster;
-mod programs;
 mod setup;
 
 use std::path::PathBuf;

@@ -6,7 +6,7 @@ use timecrypt::{Client, Column, Declaration, Role, Table, TableSpec};
 
 use super::Import;
 use crate::calendar::Calendar;
-use crate::commands::statistics::declarations;
+use crate::commands::tables::declarations;
 use crate::context::{self, Context};
 use crate::error::{Error, Result};
 use crate::input::infer::extent::Extent;

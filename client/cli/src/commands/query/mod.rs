@@ -8,7 +8,6 @@ use std::cmp::Ordering;
 use jiff::tz::TimeZone;
 use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, Role, Statistic, Table, Value};
 
-use crate::age::{self, Age};
 use crate::allowance::{Allowance, readable_fields};
 use crate::calendar::Calendar;
 use crate::context::Context;
@@ -16,7 +15,8 @@ use crate::error::{Error, Result};
 use crate::input::value::time::parse_zone;
 use crate::oblivious::Oblivious;
 use crate::output::{Format, Line, Printer, Sort};
-use crate::selection::{Rows, pick};
+use crate::selection::Age;
+use crate::selection::{Rows, pick, tell_age};
 use crate::terminal::{note, quoted};
 use histogram::Histograms;
 
@@ -247,7 +247,7 @@ fn answer(
     let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
     let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
     let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
-    age::tell(&read);
+    tell_age(&read);
     notes.iter().for_each(|text| note(text.to_string()));
     rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
     Ok(rows)

@@ -1,15 +1,20 @@
 //! `timecrypt column`
 
-mod encrypt;
+use std::borrow::Cow;
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::PathBuf;
 
-use timecrypt::public_key::{ColumnKey, Scheme, SqlColumn};
+use timecrypt::public_key::{ColumnKey, EncryptionKey, NumberType, Scheme, SqlColumn};
 use timecrypt::{Client, Grantee};
 
 use super::share::Whom;
 use crate::context::Context;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::input::format::psql::each_row;
+use crate::input::format::rows::{Cell, Form, Row};
+use crate::input::format::source::{self, Source};
 use crate::output::{Format, Line, Printer, Sort, print};
-use crate::terminal::{counted, note, quoted, say, shell_word, warn};
+use crate::terminal::{counted, listed, note, quoted, say, shell_word, warn};
 
 #[derive(clap::Subcommand)]
 pub enum Column {
@@ -33,7 +38,7 @@ pub enum Column {
         format: Format,
     },
     /// Encrypt columns of a CSV file, for COPY. Needs no identity and no store
-    Encrypt(encrypt::Encrypt),
+    Encrypt(Encrypt),
     /// Give the store a token with which timecrypt.share re-encrypts to a reader or a group
     Share {
         /// The column key's name
@@ -178,4 +183,82 @@ fn list(client: &Client, format: Format) -> Result<()> {
         }
     }
     printer.finish()
+}
+
+#[derive(clap::Args)]
+pub struct Encrypt {
+    /// What `timecrypt column public-key` prints. Get it from the owner, never from the store
+    public_key: String,
+    /// CSV with commas and a header; - is standard input
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// A column to encrypt. All others are copied, and the store will see them
+    #[arg(long = "column", value_name = "COL", required = true)]
+    columns: Vec<String>,
+    /// What the columns hold: integer, bigint or numeric:PLACES
+    #[arg(long = "type", value_name = "TYPE", default_value = "bigint")]
+    kind: String,
+}
+
+impl Encrypt {
+    /// Nothing is printed until all is encrypted, since COPY would take half a file for a whole one.
+    pub fn run(self) -> Result<()> {
+        let (key, kind): (EncryptionKey, NumberType) = (self.public_key.parse()?, self.kind.parse()?);
+        let source = Source::new(source::open(&self.file)?)?;
+        let (mut out, mut header) = (BufWriter::new(tempfile::tempfile().map_err(Error::output)?), None);
+        each_row(&source, 0, |row| {
+            let cells: Vec<_> = match &header {
+                None => {
+                    header = Some(self.header(row)?);
+                    row.cells().map(copied).collect()
+                }
+                Some(names) => self.encrypted(row, names, &key, kind)?,
+            };
+            writeln!(out, "{}", cells.join(",")).map_err(Error::output)
+        })?;
+        header.ok_or_else(|| Error::failed("the input is empty"))?;
+        let mut print = || {
+            out.rewind()?;
+            io::copy(out.get_mut(), &mut io::stdout().lock()).map(drop)
+        };
+        print().map_err(Error::output)
+    }
+
+    fn header(&self, row: &Row) -> Result<Vec<String>> {
+        let names: Vec<_> = row.cells().map(|cell| cell.text.to_owned()).collect();
+        match self.columns.iter().find(|column| !names.contains(column)) {
+            Some(missing) => Err(Error::usage(format!("the input has no column {}", quoted(missing)))
+                .detail(format!("Its header has {}.", listed(&names)))),
+            None => Ok(names),
+        }
+    }
+
+    fn encrypted<'a>(
+        &self,
+        row: &Row<'a>,
+        names: &[String],
+        key: &EncryptionKey,
+        kind: NumberType,
+    ) -> Result<Vec<Cow<'a, str>>> {
+        if row.width() != names.len() {
+            return Err(Error::failed(format!("line {} has another number of cells than the header", row.line)));
+        }
+        let convert = |(name, cell): (&String, Cell<'a>)| match cell.text {
+            _ if !self.columns.contains(name) => Ok(copied(cell)),
+            "" => Ok("".into()),
+            number => match key.encrypt(number, kind) {
+                Ok(value) => Ok(value.to_string().into()),
+                Err(error) => Err(Error::from(error).at(format_args!("line {}, column {}", row.line, quoted(name)))),
+            },
+        };
+        names.iter().zip(row.cells()).map(convert).collect()
+    }
+}
+
+/// With the quotes that it had, by which COPY tells an empty text from NULL.
+fn copied(cell: Cell<'_>) -> Cow<'_, str> {
+    match cell.form {
+        Form::Bare if !cell.text.contains('"') => cell.text.into(),
+        _ => format!("\"{}\"", cell.text.replace('"', "\"\"")).into(),
+    }
 }

@@ -1,16 +1,23 @@
-//! `timecrypt._pack_image`: writes the pages of a table's present state.
+//! The store's part in oblivious queries: packing images, answering batches, and feeding a mirror.
 
-use crate::error::raise;
-use crate::read::layout::Layout;
-use crate::spi::{self, Argument, Row};
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
 use pgrx::PgSqlErrorCode;
 use pgrx::prelude::*;
-use std::ops::ControlFlow;
-use timecrypt_core::ids::{ColumnId, Window};
-use timecrypt_core::link::Link;
-use timecrypt_core::oblivious::image::{self, Scope, State};
+use timecrypt_core::digest;
+use timecrypt_core::head::{Head, SignedHead};
+use timecrypt_core::ids::{ColumnId, StreamId, Window};
+use timecrypt_core::link::{Link, Run};
+use timecrypt_core::oblivious::batch::Shares;
+use timecrypt_core::oblivious::image::{self, PAGE_BYTES, Scope, State};
 use timecrypt_core::oblivious::pack::{PackError, Packer};
-use timecrypt_core::record::Cells;
+use timecrypt_core::record::{self, Cells};
+
+use crate::error::{OrRaise, raise};
+use crate::read::frames::Frames;
+use crate::read::layout::Layout;
+use crate::spi::{self, Argument, Plan, Row};
 
 const PAGES_AT_ONCE: usize = 64;
 /// Where `time_bucket` counts from, in seconds: the start of 2000-01-03.
@@ -120,4 +127,72 @@ fn pack_image(table_id: &[u8], image: i64, width: i32, with_points: bool, summed
 #[pg_extern(sql = false)]
 fn image_root(manifest: &[u8]) -> Vec<u8> {
     image::root(manifest).to_vec()
+}
+
+/// PostgreSQL copies a value several times on its way out, which costs little while it fits the cache.
+const ROW_BYTES: usize = 4 * PAGE_BYTES;
+
+#[pg_extern(sql = false)]
+fn read_shares(table_id: &[u8], root: &[u8], batch: &[u8]) -> SetOfIterator<'static, Vec<u8>> {
+    let (layout, mut id, mut pages) = (Layout::load(table_id), 0_i64, 0);
+    let sql = format!(
+        "SELECT id, pages FROM timecrypt._image(timecrypt._table($1), $2) JOIN {} USING (id)",
+        layout.relation("images")
+    );
+    Plan::Kept.for_all_rows(&sql, &[table_id, root].map(Argument::new), |row| {
+        (id, pages) = row.get(0).zip(row.get(1)).unwrap_or_default();
+    });
+
+    let index = |number: i32| number.try_into().unwrap_or(usize::MAX);
+    let mut shares = Shares::new(batch, index(pages)).or_raise("batch");
+    let sql = format!("SELECT number, page FROM {} WHERE image = $1", layout.relation("pages"));
+    Plan::Kept.for_all_rows(&sql, &[Argument::new(id)], |row| {
+        shares.add(index(row.get(0).unwrap_or(-1)), row.bytes(1)).or_raise("image");
+    });
+    let starts = (0..shares.bytes().len()).step_by(ROW_BYTES);
+    SetOfIterator::new(starts.map(move |start| shares.bytes()[start..][..ROW_BYTES].to_vec()))
+}
+
+fn by_stream(heads: &Array<'_, &[u8]>) -> BTreeMap<StreamId, Head> {
+    let decode = |signed| SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head)).or_raise("head");
+    heads.iter().flatten().map(decode).map(|head| (head.stream, head)).collect()
+}
+
+/// The rows of digests or of chunks that `heads` hold and `known` do not, but for tails. `present` says for each
+/// column id whether the relation has it.
+#[pg_extern(sql = false)]
+fn read_records(
+    table_id: &[u8],
+    heads: Array<'_, &[u8]>,
+    known: Array<'_, &[u8]>,
+    of_digests: bool,
+    present: Vec<bool>,
+    fcinfo: pg_sys::FunctionCallInfo,
+) -> SetOfIterator<'static, Vec<u8>> {
+    let (layout, mut heads, known) = (Layout::load(table_id), by_stream(&heads), by_stream(&known));
+    layout.check_snapshot();
+    heads.values_mut().for_each(|head| head.spans.retain(|span| !span.tail));
+    let fresh = heads.iter().flat_map(|(&id, head)| {
+        head.dead_in(known.get(&id).unwrap_or(&Head::empty(id))).into_iter().map(move |fresh| (id, fresh.windows))
+    });
+    let column = |(id, &is_there)| if is_there { layout.select(&[ColumnId(id)]) } else { ", NULL::bytea".into() };
+    let columns: String = (0..=u16::MAX).zip(&present).map(column).collect();
+    let (relation, first) = if of_digests { ("digests", "extremes") } else { ("chunks", "link") };
+    let mut frames = Frames::returned_by(fcinfo);
+    let _ = layout.fetch(relation, &format!(", {first}{columns}"), fresh.collect(), |row| {
+        let array = if of_digests { row.get::<Array<'_, &[u8]>>(1) } else { None };
+        let cells: Cells<'_> = (2..row.width()).map(|column| row.bytes(column)).collect();
+        let extremes = array.iter().flat_map(Array::iter).map(Option::unwrap_or_default).collect();
+        let link = match cells.first() {
+            Some(rows) if of_digests => digest::groups(rows).or_raise("digest")[0].first_run().first,
+            _ => Link::decode(row.bytes(1)).or_raise("link"),
+        };
+        let holds =
+            |heads: &BTreeMap<_, Head>, id| heads.get(&id).is_some_and(|head| head.span_of(&Run::from(link)).is_some());
+        if let Some(stream) = row.stream(0).filter(|&id| holds(&heads, id) && !holds(&known, id)) {
+            frames.append(|frame| record::Row { stream, link, cells, extremes }.write(frame));
+        }
+        ControlFlow::Continue(())
+    });
+    SetOfIterator::new(frames)
 }

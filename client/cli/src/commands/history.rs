@@ -1,17 +1,18 @@
-//! `timecrypt audit`
+//! `timecrypt audit`, `checkpoint`, `append-only`, `heartbeat` and `reset`
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use timecrypt::audit::{Change, Decision, Fault, Report};
-use timecrypt::{ErrorKind, Timestamp};
+use timecrypt::{ErrorKind, Restored, Timestamp};
 
 use crate::context::Context;
 use crate::error::{Error, Result, Status};
-use crate::output::print;
-use crate::terminal::{counted, printable, quoted};
+use crate::output::{print, text};
+use crate::terminal::{counted, note, printable, quoted, say, warn};
 
 /// A checkpoint is about 500 bytes.
 const MAX_CHECKPOINT_BYTES: u64 = 4096;
@@ -120,4 +121,125 @@ fn object(report: &Report) -> Value {
         "fault_count": report.fault_count,
         "faults": Value::from_iter(report.faults.iter().map(fault)),
     })
+}
+
+#[derive(clap::Args)]
+pub struct Checkpoint {
+    /// The table
+    table: String,
+    /// Write it to this file, which must be new [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Checkpoint {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let (checkpoint, left_out) = context.client()?.auditor(&self.table)?.checkpoint()?;
+        match &self.output {
+            None => print(checkpoint.to_string().trim_end())?,
+            Some(path) => std::fs::File::create_new(path)
+                .and_then(|mut file| file.write_all(checkpoint.to_string().as_bytes()).and_then(|()| file.sync_all()))
+                .map_err(|error| Error::failed(format!("cannot write {}: {error}", path.display())))?,
+        }
+        say(format_args!("the checkpoint covers {} until {}", counted(checkpoint.events, "event"), checkpoint.time));
+        if left_out > 0 {
+            warn(format!(
+                "it leaves out {}, which this role cannot place in the history",
+                counted(left_out, "later event")
+            ));
+            note("`timecrypt maintain` by the owner or a writer places them");
+        }
+        Ok(())
+    }
+}
+
+/// Prints a table's setting.
+fn show(setting: Option<Duration>) -> Result<()> {
+    print(setting.map_or("off".into(), |length| text::length(length.as_secs())))
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let length = Some(timecrypt::parse_duration(text)?).filter(|length| length.subsec_nanos() == 0);
+    length.ok_or_else(|| Error::usage(format!("{} is not a whole number of seconds", quoted(text))))
+}
+
+#[derive(clap::Args)]
+pub struct AppendOnly {
+    /// The table
+    table: String,
+    /// How old rows may get until they can no longer change, such as 7d [default: print the present setting]
+    #[arg(long, value_name = "AGE")]
+    after: Option<String>,
+    /// Go ahead even though this cannot be undone
+    #[arg(long, requires = "after")]
+    confirm: bool,
+}
+
+impl AppendOnly {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let grace = self.after.as_deref().map(seconds).transpose()?;
+        let table = context.client()?.table(&self.table)?;
+        let Some(grace) = grace else { return show(table.append_only()) };
+        let age = text::length(grace.as_secs());
+        if !self.confirm {
+            return Err(Error::failed(format!("making {} append-only cannot be undone", quoted(&self.table)))
+                .detail(format!("Rows older than {age} can then never be updated, deleted, downsampled or re-keyed."))
+                .hint("To accept that, add --confirm."));
+        }
+        table.make_append_only(grace)?;
+        say(format_args!("{} is append-only after {age}", printable(&self.table)));
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Heartbeat {
+    /// The table
+    table: String,
+    /// How long a stream may go without a signature, such as 10m, or off [default: print the present setting]
+    #[arg(value_name = "LENGTH")]
+    every: Option<String>,
+}
+
+impl Heartbeat {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let table = context.client()?.table(&self.table)?;
+        let Some(every) = self.every else { return show(table.heartbeat()) };
+        table.set_heartbeat((every != "off").then(|| seconds(&every)).transpose()?)?;
+        if table.heartbeat().is_some() {
+            note("`timecrypt maintain` or a gateway signs idle streams, so one of them must run at least as often");
+        }
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Reset {
+    /// The table
+    table: String,
+    /// Give new keys to the backup's readers and writers, also to any that was revoked since
+    #[arg(long, conflicts_with = "revoke_grants")]
+    keep_grants: bool,
+    /// Revoke all readers and writers. Views stay, and can be granted again
+    #[arg(long)]
+    revoke_grants: bool,
+}
+
+impl Reset {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let restored = match (self.keep_grants, self.revoke_grants) {
+            (true, _) => Restored::KeepGrants,
+            (_, true) => Restored::RevokeGrants,
+            _ => Restored::RefuseGrants,
+        };
+        context.client()?.reset_table(&self.table, restored).map_err(|error| match error.kind() {
+            ErrorKind::Unconfirmed => Error::from(error).hint("Choose --keep-grants or --revoke-grants."),
+            _ => error.into(),
+        })?;
+        say(format_args!("reset {} to the state that the store has now", printable(&self.table)));
+        if self.keep_grants {
+            note("revocations since the backup are undone; check `timecrypt view list` and `timecrypt writer list`");
+        }
+        Ok(())
+    }
 }
