@@ -86,8 +86,10 @@ fn write(remote: &Remote, spools: &mut [(Oid, &mut Spool)], is_patient: bool) ->
     written.map_err(|error| doubt.filter(|_| error.kind() != ErrorKind::Unverified).unwrap_or(error))
 }
 
+type Spools<'a> = Vec<(Oid, &'a mut Spool)>;
+
 /// `rows` are of one identity at one store.
-pub fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Vec<(Oid, &mut Spool)>)>) {
+pub fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<'_>)>) {
     let created: Vec<_> = steps
         .iter()
         .filter_map(|(_, step)| if let Step::Create(spec) = step { Some(spec.name.clone()) } else { None })
