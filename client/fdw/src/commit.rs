@@ -1,9 +1,13 @@
-//! Takes a transaction's changes and rows to the store.
+//! Takes a transaction's changes and rows to the store, at pre-commit.
 
 use crate::error::{self, report, report_as};
+use crate::pg;
 use crate::remote::{self, DEADLINE, Remote};
-use crate::shape::stored_table_name;
-use pgrx::pg_sys::{self, Oid};
+use crate::shape::{Declared, Shape, stored_table_name};
+use crate::transaction::{self, Change, Contents};
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Oid, SubTransactionId, SubXactEvent, XactEvent};
+use std::ffi::c_void;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 use timecrypt::{Column, ErrorKind, Result, Spool, Table, TableSpec, WriteOptions};
@@ -11,7 +15,7 @@ use timecrypt::{Column, ErrorKind, Result, Spool, Table, TableSpec, WriteOptions
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// A change to a store's tables, as it is at commit.
-pub enum Step {
+enum Step {
     Create(TableSpec),
     Alter(Table, Vec<Column>),
     Drop(String),
@@ -32,8 +36,8 @@ impl Step {
     }
 }
 
-/// Calls `attempt` until it succeeds, fails for good, or the statement is cancelled. Its argument
-/// says whether it has been called before. A failure comes with whether it is worth waiting for.
+/// Calls `attempt` until it succeeds, fails for good, or the statement is cancelled. The argument of
+/// `attempt` says whether this is a repeat. A failure comes with whether it is worth waiting for.
 fn patiently(mut attempt: impl FnMut(bool) -> std::result::Result<(), (timecrypt::Error, bool)>) -> Result<()> {
     let mut is_repeat = false;
     loop {
@@ -49,16 +53,6 @@ fn patiently(mut attempt: impl FnMut(bool) -> std::result::Result<(), (timecrypt
         }
         std::thread::sleep(RETRY_PAUSE);
     }
-}
-
-/// PostgreSQL stops a statement's timer before it commits.
-pub fn keep_deadline() {
-    // SAFETY: these only read variables and the clock.
-    let (timeout, spent) = unsafe {
-        (pg_sys::StatementTimeout, pg_sys::GetCurrentTimestamp() - pg_sys::GetCurrentStatementStartTimestamp())
-    };
-    let left = Duration::from_millis(timeout as u64).saturating_sub(Duration::from_micros(spent.max(0) as u64));
-    DEADLINE.set((timeout > 0).then(|| Instant::now() + left));
 }
 
 /// All tables commit together. While it is not known whether they have, this waits, as synchronous
@@ -89,12 +83,12 @@ fn write(remote: &Remote, spools: &mut [(Oid, &mut Spool)], is_patient: bool) ->
 type Spools<'a> = Vec<(Oid, &'a mut Spool)>;
 
 /// `rows` are of one identity at one store.
-pub fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<'_>)>) {
+fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<'_>)>) {
     let created: Vec<_> = steps
         .iter()
         .filter_map(|(_, step)| if let Step::Create(spec) = step { Some(spec.name.clone()) } else { None })
         .collect();
-    // A transaction that fails must not have dropped anything, so that comes last where it can.
+    // A transaction that fails must not have dropped anything, so drops come last where they can.
     let drops: Vec<_> =
         steps.extract_if(.., |(_, step)| matches!(step, Step::Drop(name) if !created.contains(name))).collect();
     // Telegraf takes a new table or column for granted once its statement has succeeded. If the
@@ -114,5 +108,81 @@ pub fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spo
                 .warn(),
             (dropped, _) => remote.check(dropped),
         }
+    }
+}
+
+fn exists(relation: Oid) -> bool {
+    !pg::relation_name(relation).is_empty()
+}
+
+/// The transaction must still hold the lock that the change took.
+fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
+    match *change {
+        Change::Drop(ref remote, ref name) => Some((remote.clone(), Step::Drop(name.clone()))),
+        Change::Create(relation) if exists(relation) => {
+            let remote = Remote::of_table(relation, user);
+            let spooled = transaction::pending(relation, &remote)
+                .map(|pending| pending.borrow().spool.used_columns())
+                .unwrap_or_default();
+            let declared = Declared::load(relation, |name| spooled.iter().find(|column| column.name == name).cloned());
+            Some((remote, Step::Create(declared.spec)))
+        }
+        Change::Alter(relation) if exists(relation) && !transaction::creates(relation) => {
+            let Shape { remote, table, drafts, .. } = Shape::load(relation, user);
+            Some((remote, Step::Alter(table, drafts)))
+        }
+        _ => None,
+    }
+}
+
+/// Call at pre-commit, while the catalogs can be read and an error still aborts.
+fn commit() {
+    remote::release_snapshots();
+    let Some(Contents { changes, pending }) = transaction::contents() else { return };
+    DEADLINE.set(pg::statement_time_left().map(|left| Instant::now() + left));
+    let steps = changes.iter().filter_map(|(user, change)| step(*user, change)).collect();
+    let mut pending: Vec<_> =
+        pending.iter().map(|pending| pending.borrow_mut()).filter(|pending| exists(pending.relation)).collect();
+    let remote = pending.first().map(|pending| pending.remote.clone());
+    let spools = pending.iter_mut().map(|pending| (pending.relation, &mut pending.spool)).collect();
+    run(steps, remote.map(|remote| (remote, spools)));
+}
+
+#[pg_guard]
+extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
+    match event {
+        XactEvent::XACT_EVENT_PRE_COMMIT => commit(),
+        XactEvent::XACT_EVENT_PRE_PREPARE => {
+            remote::release_snapshots();
+            if transaction::contents().is_some() {
+                report(error::NOT_SUPPORTED, "cannot PREPARE a transaction that has changed encrypted tables").raise();
+            }
+        }
+        _ => {
+            DEADLINE.set(None);
+            remote::forget_snapshots();
+            transaction::forget();
+        }
+    }
+}
+
+#[pg_guard]
+extern "C-unwind" fn on_subtransaction(
+    event: SubXactEvent::Type,
+    subtransaction: SubTransactionId,
+    _parent: SubTransactionId,
+    _argument: *mut c_void,
+) {
+    if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+        transaction::roll_back(subtransaction);
+    }
+}
+
+/// Call once, while the library is preloaded.
+pub fn install_callbacks() {
+    // SAFETY: neither callback uses its argument.
+    unsafe {
+        pg_sys::RegisterXactCallback(Some(on_transaction), std::ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(on_subtransaction), std::ptr::null_mut());
     }
 }

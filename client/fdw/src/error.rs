@@ -13,8 +13,8 @@ pub type SqlState = &'static [u8; 5];
 pub const UNVERIFIED: SqlState = b"TC001";
 /// A grant would open more than it says.
 pub const UNCONFIRMED: SqlState = b"TC002";
-/// The query needs more than is kept of a range that is rolled up.
-pub const DECAYED: SqlState = b"TC003";
+/// The query needs more than is kept of a range that is downsampled.
+pub const DOWNSAMPLED: SqlState = b"TC003";
 /// The answer is older than `timecrypt.max_age`.
 pub const STALE: SqlState = b"TC004";
 pub const NOTICE: SqlState = b"00000";
@@ -55,8 +55,12 @@ thread_local! {
 
 /// PostgreSQL calls this while it finishes an error.
 unsafe extern "C-unwind" fn set_code(_argument: *mut c_void) {
-    if let Some(code) = CODE.get().filter(|_| geterrcode() == PgSqlErrorCode::ERRCODE_INTERNAL_ERROR as c_int) {
-        errcode(code);
+    let Some(code) = CODE.get() else { return };
+    // SAFETY: an error is being reported, which both functions need.
+    unsafe {
+        if geterrcode() == PgSqlErrorCode::ERRCODE_INTERNAL_ERROR as c_int {
+            errcode(code);
+        }
     }
 }
 
@@ -124,7 +128,7 @@ fn raise(error: &Error) -> ! {
             report(b"57014", "canceling statement due to statement timeout").raise()
         }
         ErrorKind::Unverified => UNVERIFIED,
-        ErrorKind::Decayed => DECAYED,
+        ErrorKind::Decayed => DOWNSAMPLED,
         ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
         ErrorKind::Stale => STALE,
         ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,

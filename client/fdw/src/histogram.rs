@@ -1,9 +1,11 @@
 //! The aggregate `timecrypt.histogram` over rows, and the functions on its result.
 
 use crate::error::{self, OrRaise, report};
+use crate::pg;
+use pgrx::datum::TryFromDatumError;
 use pgrx::heap_tuple::PgHeapTuple;
 use pgrx::prelude::*;
-use pgrx::{Internal, PgMemoryContexts, PgTupleDesc};
+use pgrx::{Internal, PgMemoryContexts};
 use timecrypt::{Bin, Bins, Histogram};
 
 /// A `timecrypt.bin_counts`.
@@ -13,37 +15,45 @@ fn invalid(message: &str) -> ! {
     report(error::INVALID_PARAMETER, message).raise()
 }
 
-pub fn bins_of(edges: Option<Array<'_, f64>>) -> Bins {
-    let edges = edges.and_then(|edges| edges.iter().collect::<Option<Vec<_>>>());
+/// `edges` is `None` if the array or one of its elements is NULL.
+pub fn bins_of(edges: Option<Vec<f64>>) -> Bins {
     Bins::new(edges.unwrap_or_else(|| invalid("the edges of a histogram must not be null"))).or_raise()
 }
 
-/// `datums` must have the types of the attributes of the composite type `oid`.
-unsafe fn composite<const N: usize>(
+fn floats(array: Option<Array<'_, f64>>) -> Option<Vec<f64>> {
+    array?.iter().collect()
+}
+
+/// A value of the composite type `oid`, with the attributes that `fill` sets.
+fn composite(
     oid: pg_sys::Oid,
-    datums: [Option<pg_sys::Datum>; N],
+    fill: impl FnOnce(&mut PgHeapTuple<'static, AllocatedByRust>) -> Result<(), TryFromDatumError>,
 ) -> Option<PgHeapTuple<'static, AllocatedByRust>> {
-    PgHeapTuple::from_datums(PgTupleDesc::for_composite_type_by_oid(oid)?, datums).ok()
+    let mut tuple = PgHeapTuple::new_composite_type_by_oid(oid).ok()?;
+    fill(&mut tuple).unwrap_or_else(|cause| error!("cannot make a {}: {cause}", pg::type_name(oid, -1)));
+    Some(tuple)
 }
 
-/// The function must have been called through its `FmgrInfo`.
+/// # Safety
+/// `call` must be what PostgreSQL passed to a function that it called through an `FmgrInfo`.
 unsafe fn result_type(call: pg_sys::FunctionCallInfo) -> pg_sys::Oid {
-    pg_sys::get_func_rettype((*(*call).flinfo).fn_oid)
+    // SAFETY: the caller's promise.
+    pg::result_type(unsafe { (*(*call).flinfo).fn_oid })
 }
 
-/// `oid` must be that of `timecrypt.bin_counts`. Like a sum, a histogram of no values is NULL.
-pub unsafe fn counts(oid: pg_sys::Oid, histogram: &Histogram) -> Option<Counts<'static>> {
+/// `oid` is that of `timecrypt.bin_counts`. Like a sum, a histogram of no values is NULL.
+pub fn counts(oid: pg_sys::Oid, histogram: &Histogram) -> Option<Counts<'static>> {
     if histogram.count() == 0 {
         return None;
     }
     let edges: Vec<_> = histogram.bins().iter().skip(1).map(|bin| bin.low).collect();
     let counts: Vec<_> = histogram.bins().iter().map(|bin| bin.count as i64).collect();
-    composite(oid, [edges.into_datum(), counts.into_datum()])
+    composite(oid, |tuple| tuple.set_by_name("edges", edges).and(tuple.set_by_name("counts", counts)))
 }
 
-/// A user can make one by hand, so its counts are checked.
+/// A user can make a `bin_counts` by hand, so its counts are checked.
 fn histogram_of(counts: &Counts<'_>) -> Histogram {
-    let bins = bins_of(counts.get_by_name("edges").ok().flatten());
+    let bins = bins_of(floats(counts.get_by_name("edges").ok().flatten()));
     let counts: Option<Array<'_, i64>> = counts.get_by_name("counts").ok().flatten();
     let counts = counts.and_then(|counts| counts.iter().map(|count| u64::try_from(count?).ok()).collect());
     let is_sound = |counts: &Vec<u64>| {
@@ -61,45 +71,54 @@ struct State {
     counts: Vec<u64>,
 }
 
+impl State {
+    fn new(edges: Option<Array<'_, f64>>) -> Self {
+        let bins = bins_of(floats(edges));
+        Self { counts: vec![0; bins.edges().len() + 1], bins }
+    }
+
+    fn check_same(&self, edges: Option<Array<'_, f64>>) {
+        if !edges.is_some_and(|edges| edges.as_slice().is_ok_and(|edges| edges == self.bins.edges())) {
+            invalid("the edges of a histogram must be the same for all rows of a group");
+        }
+    }
+}
+
 #[pg_extern(sql = false)]
-fn histogram_step(
+unsafe fn histogram_step(
     mut state: Internal,
     value: Option<f64>,
     edges: Option<Array<'_, f64>>,
     call: pg_sys::FunctionCallInfo,
 ) -> Internal {
     let mut memory = std::ptr::null_mut();
+    // SAFETY: PostgreSQL passes the call.
+    if unsafe { pg_sys::AggCheckCallContext(call, &mut memory) } == 0 {
+        error!("histogram_step was called outside an aggregate");
+    }
     // SAFETY: only this function makes the aggregate's state, and does so in the aggregate's memory.
-    let State { bins, counts } = unsafe {
-        if pg_sys::AggCheckCallContext(call, &mut memory) == 0 {
-            error!("histogram_step was called outside an aggregate");
+    match unsafe { state.get::<State>() } {
+        Some(known) => known.check_same(edges),
+        None => {
+            let first = PgMemoryContexts::For(memory).leak_and_drop_on_delete(State::new(edges));
+            state = Some(pg_sys::Datum::from(first)).into();
         }
-        if let Some(State { bins, .. }) = state.get() {
-            if !edges.is_some_and(|edges| edges.as_slice().is_ok_and(|edges| edges == bins.edges())) {
-                invalid("the edges of a histogram must be the same for all rows of a group");
-            }
-        } else {
-            let bins = bins_of(edges);
-            let first = State { counts: vec![0; bins.edges().len() + 1], bins };
-            state = Some(pg_sys::Datum::from(PgMemoryContexts::For(memory).leak_and_drop_on_delete(first))).into();
-        }
-        state.get_mut().unwrap_or_else(|| unreachable!("it has just been set"))
-    };
-    if let Some(value) = value {
+    }
+    // SAFETY: as above.
+    if let Some((State { bins, counts }, value)) = unsafe { state.get_mut() }.zip(value) {
         counts[bins.position(value)] += 1;
     }
     state
 }
 
 #[pg_extern(sql = false)]
-fn histogram_final(
+unsafe fn histogram_final(
     state: Internal,
     call: pg_sys::FunctionCallInfo,
 ) -> Option<pgrx::composite_type!('static, "timecrypt.bin_counts")> {
-    // SAFETY: the state is that of `histogram_step`, and this is declared to return `timecrypt.bin_counts`.
-    unsafe {
-        state.get::<State>().and_then(|state| counts(result_type(call), &Histogram::new(&state.bins, &state.counts)))
-    }
+    // SAFETY: PostgreSQL passes the call, and the state is that of `histogram_step`.
+    let (state, oid) = unsafe { (state.get::<State>()?, result_type(call)) };
+    counts(oid, &Histogram::new(&state.bins, &state.counts))
 }
 
 #[pg_extern(sql = false)]
@@ -143,7 +162,7 @@ fn bottom_bins(
 }
 
 #[pg_extern(sql = false)]
-fn approx_quantile(
+unsafe fn approx_quantile(
     counts: pgrx::composite_type!("timecrypt.bin_counts"),
     fraction: f64,
     call: pg_sys::FunctionCallInfo,
@@ -152,6 +171,8 @@ fn approx_quantile(
         report(b"22003", format!("quantile {fraction} is not between 0 and 1")).raise();
     }
     let quantile = histogram_of(&counts).quantile(fraction)?;
-    // SAFETY: this is declared to return `timecrypt.quantile`, which is three floats.
-    unsafe { composite(result_type(call), [quantile.estimate, quantile.low, quantile.high].map(f64::into_datum)) }
+    let parts = [("estimate", quantile.estimate), ("low", quantile.low), ("high", quantile.high)];
+    // SAFETY: PostgreSQL passes the call.
+    let oid = unsafe { result_type(call) };
+    composite(oid, |tuple| parts.into_iter().try_for_each(|(name, value)| tuple.set_by_name(name, value)))
 }

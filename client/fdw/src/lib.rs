@@ -5,41 +5,53 @@
 //!
 //! # Safety
 //!
-//! This whole crate is the boundary to PostgreSQL. Unless it says more, an `unsafe fn` here asks
-//! only that it run in a backend and that its pointers be what PostgreSQL passed to the current
-//! callback, or nodes reached from those. Such a function is one unsafe operation throughout.
-//! Nodes are cast through `pg::node`, which checks their tag. No `Drop` here calls PostgreSQL.
+//! PostgreSQL's pointers are followed in `pg`, which gives safe handles to them. Elsewhere an `unsafe fn` is
+//! a callback, or a part of one. It asks that its arguments be what PostgreSQL passes to that callback, makes
+//! handles of them that end when it returns, and calls safe code.
 //!
 //! pgrx turns an error of PostgreSQL's into a panic and back, and loses its position, its context,
 //! its constraint's name and an SQLSTATE of the user's on the way. So hooks, and the check of
 //! constraints, call PostgreSQL directly, from frames that have nothing to drop.
 
-#![allow(unsafe_op_in_unsafe_fn)]
-
-mod callback;
-mod commit;
-mod ddl;
-mod error;
-mod exec;
-mod histogram;
-mod insert;
-mod life;
-mod major;
-mod modify;
-mod oblivious;
-mod options;
-mod origin;
+// From the bottom up: each module may use only those before it.
 mod pg;
-mod plan;
-mod redact;
-mod remote;
-mod scratch;
-mod shape;
-mod sharing;
-mod snapshots;
-mod transaction;
+
+mod error;
+
 mod types;
+
 mod version;
+
+mod origin;
+
+mod options;
+
+mod remote;
+
+mod transaction;
+
+mod shape;
+
+mod commit;
+
+mod histogram;
+
+mod life;
+
+mod sharing;
+
+mod ddl;
+
+mod modify;
+
+mod recipe;
+
+mod plan;
+
+mod exec;
+
+mod leaks;
+
 mod worker;
 
 use pgrx::prelude::*;
@@ -53,22 +65,19 @@ extension_sql_file!("statistics.sql", name = "statistics");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {
-    // SAFETY: PostgreSQL calls this once, in the postmaster if the library is preloaded.
-    unsafe {
-        // Without the hooks, CREATE TABLE in an encrypted schema could not be translated.
-        if !pg_sys::process_shared_preload_libraries_in_progress {
-            error::report(error::NOT_IN_PREREQUISITE_STATE, "timecrypt_fdw must be preloaded")
-                .hint("Add it to shared_preload_libraries and restart the server.")
-                .raise();
-        }
-        ddl::install_hooks();
-        plan::install_hooks();
-        redact::install_hook();
-        scratch::install();
-        transaction::install_callbacks();
-        exec::age::register();
-        worker::register();
+    // Without the hooks, CREATE TABLE in an encrypted schema could not be translated.
+    if !pg::is_preloading() {
+        error::report(error::NOT_IN_PREREQUISITE_STATE, "timecrypt_fdw must be preloaded")
+            .hint("Add it to shared_preload_libraries and restart the server.")
+            .raise();
     }
+    ddl::install_hooks();
+    plan::install_hooks();
+    leaks::redact_log();
+    leaks::keep_temporary_files_in_memory();
+    commit::install_callbacks();
+    exec::register_max_age();
+    worker::register();
 }
 
 #[pg_extern(sql = false)]
@@ -84,9 +93,9 @@ fn handler() -> PgBox<pg_sys::FdwRoutine> {
     routine.ReScanForeignScan = Some(exec::rescan);
     routine.EndForeignScan = Some(exec::end);
     routine.ExplainForeignScan = Some(exec::explain);
-    routine.BeginForeignModify = Some(insert::begin_modify);
-    routine.BeginForeignInsert = Some(insert::begin_copy);
-    routine.ExecForeignInsert = Some(insert::insert);
+    routine.BeginForeignModify = Some(modify::begin_modify);
+    routine.BeginForeignInsert = Some(modify::begin_copy);
+    routine.ExecForeignInsert = Some(modify::insert);
     routine.AddForeignUpdateTargets = Some(modify::add_targets);
     routine.ExecForeignUpdate = Some(modify::update);
     routine.ExecForeignDelete = Some(modify::delete);

@@ -1,15 +1,16 @@
-//! The functions that declare statistics, set retention and roll ranges up, and those that list them.
+//! The functions that declare statistics, set retention, downsample ranges and maintain a table, and the
+//! functions that list what was declared, set and downsampled.
 
 use crate::error::{self, OrRaise, report, required};
 use crate::remote::is_encrypted;
-use crate::shape::Shape;
-use crate::types::{datum_time, time_datum};
+use crate::shape::{Shape, check_spec};
+use crate::types::{library_time, postgres_time};
 use crate::{origin, pg, transaction};
 use pgrx::PgRelation;
 use pgrx::datetime::{Interval, TimestampWithTimeZone};
 use pgrx::prelude::*;
 use std::time::Duration;
-use timecrypt::{Decayed, Declaration, ErrorKind, Retention, Table, TableSpec, Timestamp};
+use timecrypt::{Decayed, Declaration, MaintainOptions, Retention, Table, TableSpec, Timestamp};
 
 fn check_encrypted(relation: &PgRelation) {
     if !is_encrypted(relation.oid()) {
@@ -18,15 +19,12 @@ fn check_encrypted(relation: &PgRelation) {
 }
 
 /// Fails unless the caller owns the foreign table.
-pub fn owned(relation: &PgRelation) -> Shape {
+fn owned(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
-    // SAFETY: the argument holds a lock on the relation.
-    let shape = unsafe {
-        if !pg_sys::has_privs_of_role(pg::current_user(), (*relation.rd_rel).relowner) {
-            report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
-        }
-        Shape::load(relation.oid(), pg::current_user())
-    };
+    if !pg::has_privileges_of(pg::current_user(), pg::owner(relation)) {
+        report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
+    }
+    let shape = Shape::load(relation.oid(), pg::current_user());
     shape.remote.check_may_act();
     shape
 }
@@ -34,14 +32,10 @@ pub fn owned(relation: &PgRelation) -> Shape {
 /// The table as the store has it now, for a caller who may read it.
 fn current(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
-    // SAFETY: the argument holds a lock on the relation.
-    let shape = unsafe {
-        let access = pg_sys::pg_class_aclcheck(relation.oid(), pg::current_user(), pg_sys::ACL_SELECT as _);
-        if access != pg_sys::AclResult::ACLCHECK_OK {
-            report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied for table {}", relation.name())).raise();
-        }
-        Shape::load(relation.oid(), pg::current_user())
-    };
+    if !pg::may_select(pg::current_user(), relation.oid()) {
+        report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied for table {}", relation.name())).raise();
+    }
+    let shape = Shape::load(relation.oid(), pg::current_user());
     shape.remote.check(shape.remote.refresh(&shape.table));
     shape
 }
@@ -50,8 +44,8 @@ fn change<T>(function: &str, relation: &PgRelation, work: impl FnOnce(&Shape) ->
     transaction::check_immediate(function);
     let shape = owned(relation);
     let result = shape.remote.check(work(&shape));
-    // SAFETY: this only marks cached plans as stale, since another way to read may be better now.
-    unsafe { pg_sys::CacheInvalidateRelcacheByRelid(relation.oid()) };
+    // Another way to read may be better now.
+    pg::invalidate_plans_of(relation.oid());
     result
 }
 
@@ -59,14 +53,6 @@ fn change<T>(function: &str, relation: &PgRelation, work: impl FnOnce(&Shape) ->
 fn refresh_rollups(table: &Table) -> timecrypt::Result<()> {
     let hint = "The change was made, but the rollups were not refreshed. No answer depends on them.";
     table.refresh_rollups().map_err(|error| error.with_hint(hint))
-}
-
-/// What is not found here is a column that a statistic names.
-pub fn check_spec(spec: &TableSpec) {
-    match spec.check() {
-        Err(error) if error.kind() == ErrorKind::NotFound => error::report_as(b"42703", &error).raise(),
-        checked => checked.or_raise(),
-    }
 }
 
 #[pg_extern(sql = false)]
@@ -87,16 +73,19 @@ fn statistics(relation: PgRelation) -> SetOfIterator<'static, String> {
     SetOfIterator::new(current(&relation).table.statistics().into_iter().map(|declaration| declaration.to_string()))
 }
 
-/// As an aggregate's argument it is called for each row, so it asks the store only once.
+/// As an aggregate's argument this function is called for each row, so it asks the store only once.
 #[pg_extern(sql = false)]
-fn edges_of_field(relation: pg_sys::Oid, field: &str, call: pg_sys::FunctionCallInfo) -> Vec<f64> {
-    // SAFETY: nothing else uses this function's `fn_extra`.
-    let mut known = unsafe { pgrx::pg_func_extra(call, Vec::<(pg_sys::Oid, String, Vec<f64>)>::new) };
+unsafe fn edges_of_field(relation: pg_sys::Oid, field: &str, call: pg_sys::FunctionCallInfo) -> Vec<f64> {
+    // SAFETY: PostgreSQL passes the call, and nothing else uses this function's `fn_extra`.
+    let mut known = unsafe { pgrx::pg_func_extra(call, Vec::new) };
+    declared_edges(relation, field, &mut known)
+}
+
+fn declared_edges(relation: pg_sys::Oid, field: &str, known: &mut Vec<(pg_sys::Oid, String, Vec<f64>)>) -> Vec<f64> {
     if let Some((.., edges)) = known.iter().find(|(of, name, _)| (*of, name.as_str()) == (relation, field)) {
         return edges.clone();
     }
-    // SAFETY: this takes the lock, or raises an error.
-    let opened = unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as _) };
+    let opened = pg::open(relation);
     let edges = current(&opened).table.bins(field).map(|bins| bins.edges().to_vec());
     let edges = edges.unwrap_or_else(|| {
         report(b"42704", format!("no histogram is declared for \"{field}\" of \"{}\"", opened.name()))
@@ -123,9 +112,7 @@ fn retention(relation: PgRelation) -> Option<String> {
 
 /// The start of what can be stored stands for no bound.
 fn bound(time: Timestamp) -> Option<TimestampWithTimeZone> {
-    let datum = if time <= Timestamp::STORABLE.start { i64::MIN.into() } else { time_datum(time) };
-    // SAFETY: any time that can be stored is a `timestamptz`, and so is the least integer.
-    unsafe { TimestampWithTimeZone::from_datum(datum, false) }
+    TimestampWithTimeZone::try_from(if time <= Timestamp::STORABLE.start { i64::MIN } else { postgres_time(time) }).ok()
 }
 
 #[pg_extern(sql = false)]
@@ -138,7 +125,7 @@ fn roll_up(
     'static,
     (name!(from_time, Option<TimestampWithTimeZone>), name!(to_time, Option<TimestampWithTimeZone>)),
 > {
-    let [from, to] = [from_time, to_time].map(|time| datum_time(required("bounds", time.into_datum())));
+    let [from, to] = [from_time, to_time].map(|time| library_time(required("bounds", time).into_inner()));
     let every = every.map(|every| {
         let micros = u64::try_from(every.as_micros()).ok().filter(|_| every.months() == 0);
         Duration::from_micros(micros.unwrap_or_else(|| {
@@ -147,7 +134,7 @@ fn roll_up(
         }))
     });
     let times = change("roll_up", &required("table", relation), |Shape { relation, table, .. }| {
-        origin::check_own(*relation, "roll up");
+        origin::check_own(*relation, "downsample");
         let times = table.roll_up(from..to, every)?;
         refresh_rollups(table).map(|()| times)
     });
@@ -170,4 +157,10 @@ fn rolled_up(
         (bound(times.start), bound(times.end), Interval::new(0, days as i32, seconds as i64 * 1_000_000).ok())
     };
     TableIterator::new(current(&relation).table.decayed().into_iter().map(row))
+}
+
+#[pg_extern(sql = false)]
+fn maintain(relation: PgRelation) -> i64 {
+    let Shape { remote, table, .. } = owned(&relation);
+    remote.check(table.maintain_with(&MaintainOptions::new().compact_all())).compacted.rows as i64
 }

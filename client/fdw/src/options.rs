@@ -1,8 +1,12 @@
 //! The options of servers, user mappings, tables and columns.
+//!
+//! An oblivious server has a second store. Its options have a prefix, and it inherits none from the first
+//! store, so that neither is sent the other's password.
 
 use crate::error::{self, OrRaise, report};
-use crate::{oblivious, pg};
+use crate::{origin, pg};
 use pgrx::prelude::*;
+use timecrypt::limits::BATCH_PAGES;
 
 const SERVER: &[&str] = &[
     "host",
@@ -31,14 +35,27 @@ const SERVER: &[&str] = &[
 const USER_MAPPING: &[&str] =
     &["identity", "passphrase_file", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
 pub const TABLE: &[&str] =
-    &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention", crate::origin::OPTION];
+    &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention", origin::OPTION];
 const COLUMN: &[&str] = &["column_name"];
 
-/// These name files on the gateway. Whoever could set `identity` could borrow another's keys.
+/// Options that name files on the gateway. Whoever could set `identity` could borrow another's keys.
 const PRIVILEGED: &[&str] =
     &["identity", "passphrase_file", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslcrldir"];
 
-/// PostgreSQL passes all options here, also those that an ALTER leaves as they are.
+const SECOND: &str = "second_";
+
+/// Whether an option of a server or a user mapping says how to reach the first store.
+pub fn is_of_address(name: &str) -> bool {
+    !name.starts_with(SECOND)
+        && !["identity", "passphrase_file", "read_only", "oblivious", "batch_pages"].contains(&name)
+}
+
+/// What an option of the second store is called for the first.
+pub fn of_second(name: &str) -> Option<&str> {
+    name.strip_prefix(SECOND).filter(|name| is_of_address(name))
+}
+
+/// PostgreSQL passes all options here, also the ones that an ALTER leaves as they are.
 #[pg_extern(sql = false)]
 fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
     let known = match catalog {
@@ -48,12 +65,10 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
         pg_sys::AttributeRelationId => COLUMN,
         _ => &[],
     };
-    // SAFETY: this runs within a transaction.
-    let is_privileged =
-        unsafe { pg_sys::has_privs_of_role(pg::current_user(), pg_sys::ROLE_PG_READ_SERVER_FILES.into()) };
+    let is_privileged = pg::has_privileges_of(pg::current_user(), pg_sys::ROLE_PG_READ_SERVER_FILES.into());
     let options: Vec<_> = options.iter().flatten().filter_map(|option| option.split_once('=')).collect();
     for &(name, value) in &options {
-        let plain = oblivious::of_second(name).unwrap_or(name);
+        let plain = of_second(name).unwrap_or(name);
         if !known.contains(&plain) || (plain != name && known != SERVER && known != USER_MAPPING) {
             let hint = if known.is_empty() {
                 "There are none here.".into()
@@ -86,7 +101,7 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
         }
     }
     if known == SERVER {
-        oblivious::validate(&options);
+        validate_oblivious(&options);
     }
 }
 
@@ -94,4 +109,26 @@ pub fn chunk_bytes(value: &str) -> u32 {
     value
         .parse()
         .unwrap_or_else(|_| report(error::INVALID_PARAMETER, "\"chunk_bytes\" must be a number of bytes").raise())
+}
+
+/// Checks a server's options together.
+fn validate_oblivious(options: &[(&str, &str)]) {
+    let get = |name: &str| options.iter().find(|(key, _)| *key == name).map(|&(_, value)| value);
+    let invalid = |message: &str| report(error::INVALID_PARAMETER, message);
+    match get("oblivious") {
+        Some("true") if get("second_host").or(get("second_hostaddr")).is_none() => {
+            invalid("an oblivious server needs a second store").hint("Set the option \"second_host\".").raise()
+        }
+        Some("true" | "false") => {}
+        Some(_) => invalid("\"oblivious\" must be true or false").raise(),
+        None if options.iter().any(|(name, _)| name.starts_with(SECOND) || *name == "batch_pages") => {
+            invalid("the server has options for oblivious queries, and its queries would be open")
+                .hint("Set the option \"oblivious\" to true, or to false if that is meant.")
+                .raise()
+        }
+        None => {}
+    }
+    if get("batch_pages").is_some_and(|pages| !pages.parse().is_ok_and(|pages| BATCH_PAGES.contains(&pages))) {
+        invalid("\"batch_pages\" must be 16, 64, 256, 1024 or 4096").raise()
+    }
 }

@@ -1,7 +1,7 @@
 //! Tells the gateway that declared a table from a copy of that gateway.
 //!
-//! A restored dump or a cloned database shows the same tables of the same store. Whoever clears it
-//! out takes them for copies, so it may read them and add to them, and remove nothing.
+//! A restored dump or a cloned database shows the same tables of the same store. Whoever clears the
+//! copy out takes its tables for copies too, so a copy may read them and add to them, and remove nothing.
 
 use crate::error::{self, report};
 use crate::pg;
@@ -11,18 +11,16 @@ use std::os::unix::fs::MetadataExt;
 /// The option of a foreign table that names its gateway.
 pub const OPTION: &str = "gateway";
 
-/// The cluster and the database. A copy of the cluster's files has those too, but other inodes.
+/// The cluster and the database. A copy of the cluster's files has the same two, but other inodes.
 #[pg_extern(sql = false)]
 pub fn gateway_id() -> String {
     let inode = std::fs::metadata("PG_VERSION").map_or(0, |metadata| metadata.ino());
-    // SAFETY: both read variables that are set before any statement runs.
-    let (cluster, database) = unsafe { (pg_sys::GetSystemIdentifier(), pg_sys::MyDatabaseId) };
-    format!("{cluster:x}-{inode:x}-{:x}", database.to_u32())
+    format!("{:x}-{inode:x}-{:x}", pg::system_identifier(), pg::database().to_u32())
 }
 
 /// `action` is what would remove rows, such as "drop".
 pub fn check_own(relation: pg_sys::Oid, action: &str) {
-    if pg::option(&pg::foreign_table(relation).1, OPTION) != Some(&gateway_id()) {
+    if pg::option(&pg::table_options(relation), OPTION) != Some(&gateway_id()) {
         let name = pg::relation_name(relation);
         report(error::NOT_IN_PREREQUISITE_STATE, format!("cannot {action} \"{name}\" in a copy of its gateway"))
             .detail("This database was restored or cloned, and the table's rows in the store are those of the original.")

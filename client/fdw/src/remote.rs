@@ -1,21 +1,28 @@
-//! This backend's clients and open tables.
+//! This backend's clients, their open tables, and which state of a store a scan sees.
+//!
+//! Each of PostgreSQL's snapshots stands for one of the store's. So all scans of a statement agree,
+//! with the scans of the STABLE functions that it calls. Above READ COMMITTED, so do all of a transaction.
 
 use crate::error::{self, OrRaise, report};
-use crate::{major, oblivious, pg, snapshots};
-use pgrx::pg_sys::{self, Oid};
+use crate::pg::{self, PortalId, Ref, SnapshotId};
+use crate::{options, version};
+use pgrx::pg_sys::{Oid, SnapshotData};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Instant;
-use timecrypt::{Client, Error, ErrorKind, Home, Result, StoreAddress, Table};
+use timecrypt::{Client, Error, ErrorKind, Home, Result, Snapshot, StoreAddress, Table};
 
 /// The options of a server and a user mapping. A changed option thus means a new client.
-pub type Settings = Vec<(String, String)>;
+pub type Settings = pg::Options;
 
 thread_local! {
     static REMOTES: RefCell<HashMap<Settings, Rc<Remote>>> = RefCell::default();
     /// PostgreSQL stops the statement's timer before it commits, so a commit keeps its own.
     pub static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static SNAPSHOTS: RefCell<Vec<OpenSnapshot>> = RefCell::default();
+    /// The portals that have a `PortalWatch`.
+    static WATCHED: RefCell<Vec<PortalId>> = RefCell::default();
 }
 
 /// One identity at one store.
@@ -30,27 +37,22 @@ pub struct Remote {
 
 /// Whether to stop waiting for the store.
 pub fn is_interrupted() -> bool {
-    let flags = [
-        &raw const pg_sys::QueryCancelPending,
-        &raw const pg_sys::ProcDiePending,
-        &raw const pg_sys::ShutdownRequestPending,
-    ];
-    // SAFETY: plain flags that signal handlers set.
-    flags.into_iter().any(|flag| unsafe { flag.read_volatile() } != 0)
-        || major::is_transaction_overdue()
-        || DEADLINE.get().is_some_and(|deadline| Instant::now() > deadline)
+    pg::has_interrupt() || DEADLINE.get().is_some_and(|deadline| Instant::now() > deadline)
 }
 
 /// Raises an error if `user` has no mapping.
 pub fn settings(server: Oid, user: Oid) -> Settings {
-    // SAFETY: both calls return a valid struct or raise an error.
-    unsafe {
-        [
-            pg::options((*pg_sys::GetForeignServer(server)).options),
-            pg::options((*pg_sys::GetUserMapping(user, server)).options),
-        ]
-        .concat()
-    }
+    [pg::server_options(server), pg::mapping_options(user, server)].concat()
+}
+
+pub fn is_oblivious(settings: &Settings) -> bool {
+    pg::option(settings, "oblivious") == Some("true")
+}
+
+/// The store whose options `name_of` picks and names. The server's own environment is not the user's, so it has no say.
+fn address(settings: &Settings, name_of: impl Fn(&str) -> Option<&str>) -> Result<StoreAddress> {
+    let pairs = settings.iter().filter_map(|(key, value)| Some((name_of(key)?, value.as_str())));
+    StoreAddress::from_settings(std::iter::once(("application_name", "timecrypt_fdw")).chain(pairs))
 }
 
 /// Whether the mapping lends its identity for reading alone.
@@ -61,17 +63,18 @@ pub fn is_read_only(settings: &Settings) -> bool {
 impl Remote {
     /// Calls nothing of PostgreSQL's.
     pub fn open(settings: &Settings) -> Result<Self> {
-        // The server's own environment is not the user's, so it has no say.
-        let pairs = settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        let pairs = pairs.filter(|(key, _)| oblivious::is_of_address(key));
-        let address = StoreAddress::from_settings(std::iter::once(("application_name", "timecrypt_fdw")).chain(pairs))?;
+        let first = address(settings, |name| options::is_of_address(name).then_some(name))?;
         let unset = || {
             Error::new(ErrorKind::Local, "it has a passphrase")
                 .with_hint("A privileged role sets the user mapping's option \"passphrase_file\" to a file with it.")
         };
         let passphrase = || timecrypt::read_passphrase(pg::option(settings, "passphrase_file").ok_or_else(unset)?);
         let home = Home::open_with(pg::option(settings, "identity").unwrap_or_default(), passphrase)?;
-        let client = oblivious::client(Client::interruptible(home, address, is_interrupted), settings)?;
+        let mut client = Client::interruptible(home, first, is_interrupted);
+        if is_oblivious(settings) {
+            let batch_pages = pg::option(settings, "batch_pages").map(|pages| pages.parse().unwrap_or(0));
+            client = client.oblivious(address(settings, options::of_second)?, batch_pages)?;
+        }
         Ok(Self {
             client,
             is_read_only: is_read_only(settings),
@@ -81,16 +84,15 @@ impl Remote {
     }
 
     pub fn of(server: Oid, user: Oid) -> Rc<Self> {
-        snapshots::release_ended();
+        release_ended_snapshots();
         let settings = settings(server, user);
         if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).cloned()) {
             return remote;
         }
-        // SAFETY: reads a variable.
-        if unsafe { pg_sys::GetDatabaseEncoding() } != pg_sys::pg_enc::PG_UTF8 as i32 {
+        if !pg::is_utf8() {
             report(error::NOT_SUPPORTED, "timecrypt_fdw needs a database with the encoding UTF8").raise();
         }
-        crate::version::check();
+        version::check();
         if pg::option(&settings, "identity").is_none() {
             report(error::INSUFFICIENT_PRIVILEGE, "the user mapping names no identity")
                 .hint("A privileged role sets its option \"identity\" to a timecrypt home folder.")
@@ -102,7 +104,7 @@ impl Remote {
     }
 
     pub fn of_table(relation: Oid, user: Oid) -> Rc<Self> {
-        Self::of(pg::foreign_table(relation).0, user)
+        Self::of(pg::table_server(relation), user)
     }
 
     /// Call before anything is signed, shared or listed in the identity's name.
@@ -122,7 +124,7 @@ impl Remote {
             return Ok(table.clone());
         }
         // A snapshot may be older than the table.
-        let seen = snapshots::begun(self).and_then(|snapshot| snapshot.table(name).ok()?);
+        let seen = self.begun_snapshot().and_then(|snapshot| snapshot.table(name).ok()?);
         let table = seen.map_or_else(|| self.client.table(name), Ok)?;
         self.tables.borrow_mut().insert(key, table.clone());
         Ok(table)
@@ -130,7 +132,7 @@ impl Remote {
 
     /// Brings what is known of a table up to the state that the present statement sees.
     pub fn refresh(&self, table: &Table) -> Result<()> {
-        snapshots::begun(self).map_or_else(|| table.refresh(), |snapshot| snapshot.refresh(table))
+        self.begun_snapshot().map_or_else(|| table.refresh(), |snapshot| snapshot.refresh(table))
     }
 
     /// Like `or_raise`. If the table has been dropped or reset, the next statement looks it up again.
@@ -145,19 +147,89 @@ impl Remote {
         }
         result.or_raise()
     }
+
+    /// The state of the store that goes with one of PostgreSQL's snapshots.
+    pub fn snapshot(self: &Rc<Self>, local: Ref<'_, SnapshotData>) -> Rc<Snapshot> {
+        let local = Some(local).filter(|_| !pg::has_one_snapshot());
+        self.find_snapshot(local.map(|local| local.id())).unwrap_or_else(|| {
+            let snapshot = Rc::new(self.client.snapshot());
+            let local = local.map(|local| local.register());
+            let portal = local.and(pg::active_portal());
+            if let Some(portal) = portal.filter(|portal| !WATCHED.with_borrow(|portals| portals.contains(portal))) {
+                pg::drop_with_active_portal(PortalWatch(portal));
+                WATCHED.with_borrow_mut(|portals| portals.push(portal));
+            }
+            let kept = Some((portal, snapshot.clone()));
+            let open = OpenSnapshot { local, remote: self.clone(), snapshot: Rc::downgrade(&snapshot), kept };
+            SNAPSHOTS.with_borrow_mut(|snapshots| snapshots.push(open));
+            snapshot
+        })
+    }
+
+    fn find_snapshot(&self, local: Option<SnapshotId>) -> Option<Rc<Snapshot>> {
+        SNAPSHOTS.with_borrow(|snapshots| {
+            let known = snapshots.iter().filter(|open| open.local == local && std::ptr::eq(&*open.remote, self));
+            // A snapshot is busy if an oblivious query's filter on tags calls a function that reads an encrypted table.
+            known.filter_map(|open| open.snapshot.upgrade()).find(|snapshot| !snapshot.is_busy())
+        })
+    }
+
+    /// The present statement's snapshot, if that has a connection. To ask for a second connection while
+    /// holding one would deadlock behind a pooler.
+    fn begun_snapshot(&self) -> Option<Rc<Snapshot>> {
+        let local = SnapshotId::active().filter(|_| !pg::has_one_snapshot());
+        self.find_snapshot(local).filter(|snapshot| snapshot.has_begun() && !self.client.is_oblivious())
+    }
 }
 
 /// Whether `relation` is a foreign table of this wrapper.
 pub fn is_encrypted(relation: Oid) -> bool {
-    // SAFETY: each look-up returns a valid struct or raises an error.
-    unsafe {
-        pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE
-            && is_store(&*pg_sys::GetForeignServer((*pg_sys::GetForeignTable(relation)).serverid))
+    pg::is_foreign_table(relation) && is_store(pg::table_server(relation))
+}
+
+/// Whether `server` is a server of this wrapper.
+pub fn is_store(server: Oid) -> bool {
+    pg::wrapper_name(server) == "timecrypt_fdw"
+}
+
+/// A snapshot of a store, and the snapshot of PostgreSQL's that it goes with.
+struct OpenSnapshot {
+    /// Registered while it is here. `None` for the whole transaction.
+    local: Option<SnapshotId>,
+    remote: Rc<Remote>,
+    snapshot: Weak<Snapshot>,
+    /// Holds the store's snapshot between scans, at most until this portal ends.
+    kept: Option<(Option<PortalId>, Rc<Snapshot>)>,
+}
+
+/// Ends with a portal, so that an idle transaction holds no snapshot open in the store.
+struct PortalWatch(PortalId);
+
+impl Drop for PortalWatch {
+    fn drop(&mut self) {
+        WATCHED.with_borrow_mut(|portals| portals.retain(|&portal| portal != self.0));
+        SNAPSHOTS.with_borrow_mut(|snapshots| {
+            snapshots.iter_mut().for_each(|open| drop(open.kept.take_if(|(portal, _)| *portal == Some(self.0))));
+        });
     }
 }
 
-/// Whether it is a server of this wrapper.
-pub fn is_store(server: &pg_sys::ForeignServer) -> bool {
-    // SAFETY: the look-up returns a valid struct or raises an error.
-    unsafe { pg::text((*pg_sys::GetForeignDataWrapper(server.fdwid)).fdwname) == "timecrypt_fdw" }
+fn release(is_over: impl Fn(Option<SnapshotId>) -> bool) {
+    let over: Vec<_> = SNAPSHOTS.with_borrow_mut(|all| all.extract_if(.., |open| is_over(open.local)).collect());
+    over.into_iter().filter_map(|open| open.local).for_each(SnapshotId::unregister);
+}
+
+/// Lets go of the snapshots whose statements have ended, within a function or a procedure that goes on.
+fn release_ended_snapshots() {
+    release(|local| local.is_some_and(SnapshotId::is_unused));
+}
+
+/// Call before a commit, whose changes would wait for the snapshots' locks in the store.
+pub fn release_snapshots() {
+    release(|_| true);
+}
+
+/// Call when a transaction has ended. After an abort, PostgreSQL takes the registrations back itself.
+pub fn forget_snapshots() {
+    drop(SNAPSHOTS.take());
 }

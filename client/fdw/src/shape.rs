@@ -1,17 +1,18 @@
 //! How a foreign table's columns map to those of its encrypted table.
 //!
-//! A column's role is settled at its first write. Until then it follows the foreign table: the
+//! A column's role is settled at its first write. Until then the role follows the foreign table: the
 //! columns in the option `tags` or with the comment `tag` are tags, and if there are none of
 //! either, the text columns are. A virtual generated column has no values, and is not in the store.
 
 use crate::error::{self, OrRaise, report};
 use crate::remote::Remote;
+use crate::transaction::{self, Pending};
 use crate::types::{self, Codec};
-use crate::{major, pg, transaction};
-use pgrx::PgRelation;
+use crate::{options, pg};
 use pgrx::pg_sys::{self, AttrNumber, Oid};
+use std::cell::RefCell;
 use std::rc::Rc;
-use timecrypt::{Column, Declaration, Kind, Role, Table, TableSpec, View};
+use timecrypt::{Column, Declaration, ErrorKind, Kind, Role, Table, TableSpec, View};
 
 pub struct Attribute {
     pub number: AttrNumber,
@@ -27,7 +28,7 @@ pub struct Declared {
     pub attributes: Vec<Attribute>,
 }
 
-pub fn no_time_column(table: &str) -> ! {
+fn no_time_column(table: &str) -> ! {
     report(error::INVALID_TABLE_DEFINITION, format!("encrypted table \"{table}\" needs a time column"))
         .hint("Add a timestamptz or timestamp column. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
         .raise()
@@ -35,13 +36,13 @@ pub fn no_time_column(table: &str) -> ! {
 
 impl Declared {
     /// The caller holds a lock on `relation`. `settled` gives the role of a column that has one.
-    pub unsafe fn load(relation: Oid, settled: impl Fn(&str) -> Option<Column>) -> Self {
-        let ((server, options), opened) = (pg::foreign_table(relation), PgRelation::open(relation));
-        let (descriptor, table) = (opened.tuple_desc(), opened.name());
+    pub fn load(relation: Oid, settled: impl Fn(&str) -> Option<Column>) -> Self {
+        let (server, options) = (pg::table_server(relation), pg::table_options(relation));
+        let (descriptor, table) = (pg::columns(relation), pg::relation_name(relation));
         let live: Vec<_> =
-            descriptor.iter().filter(|attribute| !attribute.is_dropped() && !major::is_virtual(attribute)).collect();
+            descriptor.iter().filter(|attribute| !attribute.is_dropped() && !pg::is_virtual(attribute)).collect();
         let stored_name = |attribute: &pg_sys::FormData_pg_attribute| {
-            let options = pg::options(pg_sys::GetForeignColumnOptions(relation, attribute.attnum));
+            let options = pg::column_options(relation, attribute.attnum);
             pg::option(&options, "column_name").unwrap_or(attribute.name()).to_owned()
         };
         let named: Vec<_> = live
@@ -56,15 +57,11 @@ impl Declared {
         let is_listed =
             |attribute: &pg_sys::FormData_pg_attribute| listed.iter().flatten().any(|&tag| tag == attribute.name());
         let is_marked = |attribute: &pg_sys::FormData_pg_attribute| {
-            is_listed(attribute)
-                || pg::text(pg_sys::GetComment(relation, pg_sys::RelationRelationId, attribute.attnum.into()))
-                    .split(' ')
-                    .next()
-                    == Some("tag")
+            is_listed(attribute) || pg::column_comment(relation, attribute.attnum).split(' ').next() == Some("tag")
         };
         let marked: Vec<_> =
             live.iter().filter(|attribute| is_open && is_marked(attribute)).map(|attribute| attribute.attnum).collect();
-        let times = || live.iter().filter(|attribute| types::is_time_type(attribute.atttypid));
+        let times = || live.iter().filter(|attribute| pg::is_time_type(attribute.atttypid));
         let time = match pg::option(&options, "time") {
             Some(name) => times().find(|attribute| attribute.name() == name),
             None => times().find(|attribute| attribute.name() == "time").or(times().next()),
@@ -74,12 +71,12 @@ impl Declared {
             .find(|(_, settled, _)| settled.as_ref().is_some_and(|column| column.role == Role::Time))
             .map(|(a, ..)| a)
             .or(time);
-        let time = time.unwrap_or_else(|| no_time_column(table)).attnum;
+        let time = time.unwrap_or_else(|| no_time_column(&table)).attnum;
 
         let attribute = |(attribute, settled, name): (&pg_sys::FormData_pg_attribute, Option<Column>, String)| {
             let (number, oid) = (attribute.attnum, attribute.atttypid);
             let sql_type = || pg::type_name(oid, attribute.atttypmod);
-            let kind = if number == time && types::is_time_type(oid) { Some(Kind::Time) } else { types::kind_of(oid) };
+            let kind = if number == time && pg::is_time_type(oid) { Some(Kind::Time) } else { types::kind_of(oid) };
             let kind = kind.unwrap_or_else(|| {
                 report(
                     error::NOT_SUPPORTED,
@@ -91,7 +88,7 @@ impl Declared {
             let column = settled.unwrap_or_else(|| {
                 // Telegraf's `tags_as_jsonb` marks a column that can only be a field.
                 let is_tag = (marked.contains(&number) && (kind != Kind::Json || is_listed(attribute)))
-                    || (marked.is_empty() && listed.is_none() && types::is_text_type(oid));
+                    || (marked.is_empty() && listed.is_none() && pg::is_text_type(oid));
                 let role = if is_tag { Role::Tag } else { Role::Field };
                 let mut column = Column::new(name, kind, if kind == Kind::Time { Role::Time } else { role });
                 column.sql_type = Some(sql_type());
@@ -114,15 +111,23 @@ impl Declared {
         let mut spec = TableSpec::new(stored_table_name(relation), columns).drafts();
         let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
         (spec.window, spec.epoch) = (duration("window").unwrap_or(spec.window), duration("epoch"));
-        spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(crate::options::chunk_bytes);
+        spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(options::chunk_bytes);
         spec.statistics = Declaration::parse_list(pg::option(&options, "statistics").unwrap_or_default()).or_raise();
         spec.retention = pg::option(&options, "retention").map(|policy| policy.parse().or_raise());
         Self { server, spec, attributes }
     }
 }
 
+/// What is not found here is a column that a statistic names.
+pub fn check_spec(spec: &TableSpec) {
+    match spec.check() {
+        Err(error) if error.kind() == ErrorKind::NotFound => error::report_as(b"42703", &error).raise(),
+        checked => checked.or_raise(),
+    }
+}
+
 pub fn stored_table_name(relation: Oid) -> String {
-    let (_, options) = pg::foreign_table(relation);
+    let options = pg::table_options(relation);
     pg::option(&options, "table_name").map_or_else(|| pg::relation_name(relation), str::to_owned)
 }
 
@@ -139,7 +144,7 @@ pub struct Shape {
 
 impl Shape {
     /// The caller holds a lock on `relation`.
-    pub unsafe fn load(relation: Oid, user: Oid) -> Self {
+    pub fn load(relation: Oid, user: Oid) -> Self {
         let remote = Remote::of_table(relation, user);
         let stored = (!transaction::creates(relation)).then(|| remote.table(relation, &stored_table_name(relation)));
         let pending = transaction::spooled_columns(relation, &remote);
@@ -153,13 +158,18 @@ impl Shape {
             (declared, drafts)
         };
         let (mut declared, mut drafts) = load();
-        // Another client may have settled them since. A store that is out of reach is reported by
+        // Another client may have settled the drafts since. A store that is out of reach is reported by
         // whatever needs it next, which for a write is the commit.
         if stored.as_ref().is_some_and(|table| !drafts.is_empty() && remote.refresh(table).is_ok()) {
             (declared, drafts) = load();
         }
         let table = stored.unwrap_or_else(|| remote.client.unstored_table(&declared.spec).or_raise());
         Self { relation, remote, table, attributes: declared.attributes, drafts }
+    }
+
+    /// The rows that this transaction has for the table, to add to.
+    pub fn start_writing(&self) -> Rc<RefCell<Pending>> {
+        transaction::start_writing(self.relation, &self.remote, &self.table)
     }
 
     /// The views that this identity reads the table through. An owner has none.
@@ -194,8 +204,7 @@ impl Shape {
     /// The column that a plan refers to, which must still have one of the roles that it relied on.
     pub fn planned(&self, number: AttrNumber, roles: &[Role]) -> &Attribute {
         self.attribute(number).filter(|attribute| roles.contains(&attribute.column.role)).unwrap_or_else(|| {
-            // SAFETY: this only marks cached plans as stale.
-            unsafe { pg_sys::ResetPlanCache() };
+            pg::invalidate_all_plans();
             report(
                 b"40001",
                 format!("a column of \"{}\" changed its role after the query was planned", self.table.name()),

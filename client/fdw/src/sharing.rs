@@ -1,8 +1,8 @@
 //! The functions that create, grant, revoke and list views, as the identity of the caller's mapping.
 
 use crate::error::{self, OrRaise, SqlState, report, required};
-use crate::pg;
 use crate::remote::Remote;
+use crate::{pg, transaction};
 use pgrx::JsonB;
 use pgrx::prelude::*;
 use serde_json::json;
@@ -24,7 +24,7 @@ fn remote(server: Option<&str>) -> Rc<Remote> {
 }
 
 fn remote_to_change(function: &str, server: Option<&str>) -> Rc<Remote> {
-    crate::transaction::check_immediate(function);
+    transaction::check_immediate(function);
     remote(server)
 }
 

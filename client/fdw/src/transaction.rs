@@ -1,38 +1,34 @@
-//! What the current transaction has done to encrypted tables. It reaches the store at pre-commit.
+//! What the current transaction has done to encrypted tables. `commit` takes that to the store.
 //!
 //! Rows and changes wait in a spool, which bounds their memory and lets the transaction's own scans see them.
 //! No lock is held in the store meanwhile, and rolling back needs no network.
 
-use crate::commit::{self, Step};
 use crate::error::{self, OrRaise, report};
-use crate::modify::OpenEdit;
-use crate::remote::{DEADLINE, Remote};
-use crate::shape::{Declared, Shape};
-use crate::{pg, snapshots};
-use pgrx::pg_sys::{self, CommandId, Oid, SubTransactionId, SubXactEvent, XactEvent};
-use pgrx::prelude::*;
+use crate::pg;
+use crate::remote::Remote;
+use crate::types::Codec;
+use pgrx::pg_sys::{CommandId, Oid, SubTransactionId};
 use std::cell::RefCell;
-use std::ffi::c_void;
 use std::rc::Rc;
-use timecrypt::{Column, ErrorKind, Mark, Spool, Table};
+use timecrypt::{Column, Edit, ErrorKind, Mark, Snapshot, Spool, Table};
 
 /// A change to the tables of a store.
 #[derive(Clone)]
 pub enum Change {
     Create(Oid),
-    /// Its columns or their comments changed.
+    /// The table's columns or their comments changed.
     Alter(Oid),
     Drop(Rc<Remote>, String),
 }
 
 /// One table's rows.
 pub struct Pending {
-    relation: Oid,
-    remote: Rc<Remote>,
+    pub relation: Oid,
+    pub remote: Rc<Remote>,
     pub spool: Spool,
     /// Where in the spool each command's rows begin.
     commands: Vec<(CommandId, SubTransactionId, Mark)>,
-    /// Of the statements that are running.
+    /// The changes of the statements that are running.
     pub edits: Vec<Rc<RefCell<OpenEdit>>>,
     /// How many of the spool's streams are known to be writable.
     checked: usize,
@@ -50,8 +46,7 @@ impl Pending {
 
     /// Call when a statement has given its rows, so that it fails where the commit would for good.
     pub fn check_ahead(&mut self, table: &Table) {
-        // SAFETY: this only looks at the state of the transaction.
-        if !unsafe { pg_sys::IsTransactionBlock() } || creates(self.relation) || self.commands.is_empty() {
+        if !pg::is_in_transaction_block() || creates(self.relation) || self.commands.is_empty() {
             return;
         }
         // Only the store knows of a table that was dropped, or of a privilege that was taken.
@@ -69,8 +64,60 @@ impl Pending {
     }
 }
 
+/// The rows that a running statement has changed, and that are not in the spool yet.
+pub struct OpenEdit {
+    command: CommandId,
+    subtransaction: SubTransactionId,
+    table: Table,
+    /// By the names of the columns in the store.
+    codecs: Vec<(String, Codec)>,
+    snapshot: Rc<Snapshot>,
+    pub edit: Edit,
+    /// Stays set if applying the edit fails, since a trigger might catch that error.
+    is_broken: bool,
+}
+
+impl OpenEdit {
+    pub fn new(table: Table, codecs: Vec<(String, Codec)>, snapshot: Rc<Snapshot>, edit: Edit) -> Self {
+        let (command, subtransaction) = (pg::writing_command(), pg::subtransaction());
+        Self { command, subtransaction, table, codecs, snapshot, edit, is_broken: false }
+    }
+
+    fn check(&self) {
+        if self.is_broken {
+            report(error::NOT_IN_PREREQUISITE_STATE, "an earlier error has left this statement's change incomplete")
+                .raise();
+        }
+    }
+
+    pub fn apply(&mut self, pending: &mut Pending) {
+        self.check();
+        if self.edit.old.rows() == 0 {
+            return;
+        }
+        let (table, codecs) = (&self.table, &self.codecs);
+        let shown =
+            |column: &Column, text: &str| codecs.iter().find(|(name, _)| *name == column.name)?.1.reprinted(text);
+        pending.enter(self.command, self.subtransaction);
+        self.is_broken = true;
+        match self.edit.apply_as_shown(&self.snapshot, table, &mut pending.spool, &shown) {
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                report(error::CHANGED_TWICE, format!("a row of \"{}\" is changed twice in one statement", table.name()))
+                    .hint("Make sure that its WITH queries, triggers and functions change different rows.")
+                    .raise()
+            }
+            Err(error) if error.kind() == ErrorKind::Usage => {
+                Err(error.with_hint("Drop the foreign table, and make it again with IMPORT FOREIGN SCHEMA.")).or_raise()
+            }
+            applied => pending.remote.check(applied),
+        }
+        self.is_broken = false;
+    }
+}
+
 #[derive(Default)]
 struct Transaction {
+    /// Each with the user who made it.
     changes: Vec<(SubTransactionId, Oid, Change)>,
     pending: Vec<(Oid, Rc<Remote>, Rc<RefCell<Pending>>)>,
 }
@@ -90,8 +137,7 @@ thread_local! {
 /// answers one by sending its rows again.
 pub fn check_may_change(remote: &Remote) {
     remote.check_may_act();
-    // SAFETY: reads a variable.
-    if unsafe { pg_sys::XactIsoLevel } == pg_sys::XACT_SERIALIZABLE as i32 {
+    if pg::is_serializable() {
         report(error::NOT_SUPPORTED, "cannot change an encrypted table in a SERIALIZABLE transaction")
             .hint("Use REPEATABLE READ or READ COMMITTED.")
             .raise();
@@ -105,12 +151,7 @@ pub fn record(change: Change) {
 
 /// For a function that takes effect in the store at once, and so could not be rolled back.
 pub fn check_immediate(function: &str) {
-    let name = pg::c_text(&format!("timecrypt.{function}()"));
-    // SAFETY: both only look at the state of the transaction, and may raise an error.
-    unsafe {
-        pg_sys::PreventCommandIfReadOnly(name);
-        pg_sys::PreventInTransactionBlock(true, name);
-    }
+    pg::check_writes_alone(&format!("timecrypt.{function}()"));
 }
 
 fn has_change(matches: impl Fn(&Change) -> bool) -> bool {
@@ -140,7 +181,7 @@ pub fn pending(relation: Oid, remote: &Rc<Remote>) -> Option<Rc<RefCell<Pending>
 
 /// Lets a trigger's or a function's `command` see what the statements around it have changed so far.
 pub fn catch_up(pending: &RefCell<Pending>, command: CommandId) {
-    // It is in use while a filter on tags runs, and then the scan that has it has caught up.
+    // The spool is in use while a filter on tags runs, and then the scan that borrowed it has caught up.
     let Ok(mut pending) = pending.try_borrow_mut() else { return };
     for edit in pending.edits.clone().iter().filter(|edit| edit.borrow().command < command) {
         edit.borrow_mut().apply(&mut pending);
@@ -151,9 +192,14 @@ pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
     pending(relation, remote).map(|pending| pending.borrow().spool.columns().cloned().collect()).unwrap_or_default()
 }
 
-pub fn start_writing(shape: &Shape) -> Rc<RefCell<Pending>> {
-    let (relation, remote) = (shape.relation, &shape.remote);
-    crate::oblivious::refuse_writes(shape);
+/// The rows that this transaction has for a table, to add to.
+pub fn start_writing(relation: Oid, remote: &Rc<Remote>, table: &Table) -> Rc<RefCell<Pending>> {
+    // A write names its streams to the store.
+    if remote.client.is_oblivious() {
+        report(error::NOT_SUPPORTED, format!("cannot change \"{}\" through an oblivious server", table.name()))
+            .hint("Write through another server, without the option \"oblivious\".")
+            .raise()
+    }
     check_may_change(remote);
     pending(relation, remote).unwrap_or_else(|| {
         // If the second commit failed, the first could not be taken back.
@@ -177,83 +223,34 @@ pub fn start_writing(shape: &Shape) -> Rc<RefCell<Pending>> {
     })
 }
 
-fn exists(relation: Oid) -> bool {
-    !pg::relation_name(relation).is_empty()
+/// All that a transaction has for its stores.
+pub struct Contents {
+    /// Each with the user who made it.
+    pub changes: Vec<(Oid, Change)>,
+    pub pending: Vec<Rc<RefCell<Pending>>>,
 }
 
-/// The transaction must still hold the lock that the change took.
-unsafe fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
-    match *change {
-        Change::Drop(ref remote, ref name) => Some((remote.clone(), Step::Drop(name.clone()))),
-        Change::Create(relation) if exists(relation) => {
-            let remote = Remote::of_table(relation, user);
-            let spooled =
-                pending(relation, &remote).map(|pending| pending.borrow().spool.used_columns()).unwrap_or_default();
-            let declared = Declared::load(relation, |name| spooled.iter().find(|column| column.name == name).cloned());
-            Some((remote, Step::Create(declared.spec)))
-        }
-        Change::Alter(relation) if exists(relation) && !creates(relation) => {
-            let Shape { remote, table, drafts, .. } = Shape::load(relation, user);
-            Some((remote, Step::Alter(table, drafts)))
-        }
-        _ => None,
-    }
-}
-
-/// Call at pre-commit, while the catalogs can be read and an error still aborts.
-unsafe fn commit() {
-    snapshots::release_all();
-    let (changes, pending): (_, Vec<_>) = TRANSACTION.with_borrow_mut(|transaction| {
+/// `None` if the transaction has changed no encrypted table.
+pub fn contents() -> Option<Contents> {
+    TRANSACTION.with_borrow_mut(|transaction| {
         transaction.drop_empty_spools();
-        (transaction.changes.clone(), transaction.pending.iter().map(|(.., pending)| pending.clone()).collect())
-    });
-    if changes.is_empty() && pending.is_empty() {
-        return;
-    }
-    commit::keep_deadline();
-    let steps = changes.iter().filter_map(|(_, user, change)| step(*user, change)).collect();
-    let mut pending: Vec<_> =
-        pending.iter().map(|pending| pending.borrow_mut()).filter(|pending| exists(pending.relation)).collect();
-    let remote = pending.first().map(|pending| pending.remote.clone());
-    let spools = pending.iter_mut().map(|pending| (pending.relation, &mut pending.spool)).collect();
-    commit::run(steps, remote.map(|remote| (remote, spools)));
+        let changes: Vec<_> = transaction.changes.iter().map(|(_, user, change)| (*user, change.clone())).collect();
+        let pending: Vec<_> = transaction.pending.iter().map(|(.., pending)| pending.clone()).collect();
+        (!changes.is_empty() || !pending.is_empty()).then_some(Contents { changes, pending })
+    })
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
-    match event {
-        XactEvent::XACT_EVENT_PRE_COMMIT => commit(),
-        XactEvent::XACT_EVENT_PRE_PREPARE => {
-            snapshots::release_all();
-            TRANSACTION.with_borrow_mut(Transaction::drop_empty_spools);
-            if TRANSACTION.with_borrow(|transaction| !transaction.changes.is_empty() || !transaction.pending.is_empty())
-            {
-                report(error::NOT_SUPPORTED, "cannot PREPARE a transaction that has changed encrypted tables").raise();
-            }
-        }
-        _ => {
-            DEADLINE.set(None);
-            snapshots::forget();
-            drop(TRANSACTION.take());
-        }
-    }
+/// Call when the transaction has ended, either way.
+pub fn forget() {
+    drop(TRANSACTION.take());
 }
 
-/// A subtransaction's id is greater than those of all that began before it.
-#[pg_guard]
-unsafe extern "C-unwind" fn on_subtransaction(
-    event: SubXactEvent::Type,
-    aborted: SubTransactionId,
-    _parent: SubTransactionId,
-    _argument: *mut c_void,
-) {
-    if event != SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
-        return;
-    }
+/// Undoes a subtransaction and all within it. Its id is greater than the ids of all that began before it.
+pub fn roll_back(aborted: SubTransactionId) {
     TRANSACTION.with_borrow_mut(|transaction| {
         transaction.changes.retain(|(subtransaction, ..)| *subtransaction < aborted);
         for (.., pending) in &transaction.pending {
-            // It is in use if a filter on tags catches an error, and then it has no rows to undo.
+            // The spool is in use if a filter on tags catches an error, and then it has no rows to undo.
             let Ok(mut pending) = pending.try_borrow_mut() else { continue };
             pending.edits.retain(|edit| edit.borrow().subtransaction < aborted);
             let kept = pending
@@ -270,10 +267,4 @@ unsafe extern "C-unwind" fn on_subtransaction(
             pending.commands.truncate(kept);
         }
     });
-}
-
-/// Call once, while the library is preloaded.
-pub unsafe fn install_callbacks() {
-    pg_sys::RegisterXactCallback(Some(on_transaction), std::ptr::null_mut());
-    pg_sys::RegisterSubXactCallback(Some(on_subtransaction), std::ptr::null_mut());
 }

@@ -1,33 +1,38 @@
 //! PostgreSQL's types and datums, and the library's kinds and values.
 
 use crate::error::{self, report};
-use crate::pg;
-use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{FromDatum, IntoDatum};
+use crate::pg::{self, Datum, Memory, Type};
+use pgrx::pg_sys::{self, Oid};
 use timecrypt::{Kind, Timestamp, Value};
 
+pub const SECOND: i64 = 1_000_000;
+pub const DAY: i64 = 86_400 * SECOND;
 const MICROS_FROM_1970_TO_2000: i64 = 946_684_800_000_000;
 
-/// A `timestamp` without a zone counts as UTC.
+/// A time as PostgreSQL counts it. A `timestamp` without a zone counts as UTC.
 #[inline]
-pub fn time_datum(time: Timestamp) -> Datum {
-    Datum::from(time.micros() - MICROS_FROM_1970_TO_2000)
+pub fn postgres_time(time: Timestamp) -> i64 {
+    time.micros() - MICROS_FROM_1970_TO_2000
 }
 
 #[inline]
-pub fn datum_time(datum: Datum) -> Timestamp {
-    Timestamp::from_micros((datum.value() as i64).saturating_add(MICROS_FROM_1970_TO_2000))
+pub fn library_time(micros: i64) -> Timestamp {
+    Timestamp::from_micros(micros.saturating_add(MICROS_FROM_1970_TO_2000))
 }
 
-pub fn is_time_type(oid: Oid) -> bool {
-    matches!(oid, pg_sys::TIMESTAMPTZOID | pg_sys::TIMESTAMPOID)
+/// The length of an interval without months, or of a number of seconds.
+pub fn fixed_micros(datum: Datum<'_>) -> Option<i64> {
+    if let Some(interval) = datum.interval() {
+        return i64::from(interval.day).checked_mul(DAY)?.checked_add(interval.time).filter(|_| interval.month == 0);
+    }
+    let seconds = match datum.oid() {
+        pg_sys::FLOAT8OID => f64::from_bits(datum.word()),
+        _ => datum.numeric()?.to_string().parse().ok()?,
+    };
+    Some((seconds * 1e6).round() as i64)
 }
 
-pub fn is_text_type(oid: Oid) -> bool {
-    matches!(oid, pg_sys::TEXTOID | pg_sys::VARCHAROID | pg_sys::BPCHAROID)
-}
-
-/// How a tag or field of this type is kept. Types kept as text are those whose text form depends
+/// How a tag or field of this type is kept. Types kept as text are the ones whose text form depends
 /// on no setting.
 pub fn kind_of(oid: Oid) -> Option<Kind> {
     Some(match oid {
@@ -40,7 +45,7 @@ pub fn kind_of(oid: Oid) -> Option<Kind> {
         pg_sys::BOOLOID => Kind::Boolean,
         pg_sys::JSONBOID | pg_sys::JSONOID => Kind::Json,
         pg_sys::UUIDOID | pg_sys::INETOID | pg_sys::CIDROID | pg_sys::MACADDROID => Kind::Text,
-        _ if is_text_type(oid) => Kind::Text,
+        _ if pg::is_text_type(oid) => Kind::Text,
         _ => return None,
     })
 }
@@ -48,103 +53,67 @@ pub fn kind_of(oid: Oid) -> Option<Kind> {
 /// Converts the values of one column or result.
 #[derive(Clone, Copy)]
 pub struct Codec {
-    pub oid: Oid,
-    pub kind: Kind,
-    /// The type's input and output functions and its parameter, where it goes through text.
-    functions: Option<(Oid, Oid, Oid)>,
+    sql_type: Type,
+    kind: Kind,
 }
 
 impl Codec {
     pub fn new(oid: Oid, kind: Kind) -> Self {
-        let is_converted = matches!(kind, Kind::Numeric | Kind::Json | Kind::Text) && !is_text_type(oid);
-        let functions = is_converted.then(|| {
-            let (mut input, mut output, mut parameter) = (Oid::INVALID, Oid::INVALID, Oid::INVALID);
-            // SAFETY: both write to the variables that they are given, or raise an error.
-            unsafe {
-                pg_sys::getTypeInputInfo(oid, &mut input, &mut parameter);
-                pg_sys::getTypeOutputInfo(oid, &mut output, &mut false);
-            }
-            (input, output, parameter)
-        });
-        Self { oid, kind, functions }
+        Self { sql_type: Type::of(oid), kind }
     }
 
-    /// `datum` must be of this type and not NULL. The value borrows from the current memory context.
+    pub fn oid(&self) -> Oid {
+        self.sql_type.oid()
+    }
+
+    /// The value of a datum of this type. Text is borrowed where it can be.
     #[inline]
-    pub unsafe fn value<'a>(&self, datum: Datum) -> Value<'a> {
-        let word = datum.value() as u64;
-        match (self.kind, self.functions) {
-            (Kind::Time, _) => Value::Time(datum_time(datum)),
-            (Kind::Float8, _) => Value::Float(f64::from_bits(word)),
-            (Kind::Float4, _) => Value::Float(f32::from_bits(word as u32).into()),
-            (Kind::SmallInt, _) => Value::Int((word as i16).into()),
-            (Kind::Integer, _) => Value::Int((word as i32).into()),
-            (Kind::BigInt, _) => Value::Int(word as i64),
-            (Kind::Boolean, _) => Value::Bool(word as u8 != 0),
-            (kind, Some((_, output, _))) => {
-                let text = pg::text(pg_sys::OidOutputFunctionCall(output, datum)).into();
-                if kind == Kind::Numeric { Value::Numeric(text) } else { Value::Text(text) }
-            }
-            _ => Value::Text(String::from_utf8_lossy(text_bytes(datum))),
+    pub fn value<'a>(&self, datum: Datum<'a>, memory: Memory<'a>) -> Value<'a> {
+        let word = datum.word();
+        match self.kind {
+            Kind::Time => Value::Time(library_time(word as i64)),
+            Kind::Float8 => Value::Float(f64::from_bits(word)),
+            Kind::Float4 => Value::Float(f32::from_bits(word as u32).into()),
+            Kind::SmallInt => Value::Int((word as i16).into()),
+            Kind::Integer => Value::Int((word as i32).into()),
+            Kind::BigInt => Value::Int(word as i64),
+            Kind::Boolean => Value::Bool(word as u8 != 0),
+            Kind::Numeric => Value::Numeric(self.sql_type.print(datum, memory)),
+            _ => Value::Text(self.sql_type.print(datum, memory)),
         }
     }
 
-    /// `None` for NULL. A datum that is not passed by value goes in the current memory context.
+    /// `None` for NULL.
     #[inline]
-    pub fn datum(&self, value: &Value<'_>) -> Option<Datum> {
-        match (self.kind, value) {
-            (_, Value::Null) => None,
-            (Kind::Time, &Value::Time(time)) => Some(time_datum(time)),
-            (Kind::Float8, &Value::Float(x)) => x.into_datum(),
+    pub fn datum<'a>(&self, value: &Value<'_>, memory: Memory<'a>) -> Option<Datum<'a>> {
+        let word = match (self.kind, value) {
+            (_, Value::Null) => return None,
+            (Kind::Time, &Value::Time(time)) => postgres_time(time) as u64,
+            (Kind::Float8, &Value::Float(x)) => x.to_bits(),
             // A sum is made as a `float8`.
             (Kind::Float4, &Value::Float(x)) if x.is_finite() && (x as f32).is_infinite() => {
                 report(error::OUT_OF_RANGE, "value out of range: overflow").raise()
             }
-            (Kind::Float4, &Value::Float(x)) => (x as f32).into_datum(),
-            (Kind::SmallInt | Kind::Integer | Kind::BigInt, &Value::Int(n)) => n.into_datum(),
-            (Kind::Boolean, &Value::Bool(b)) => b.into_datum(),
+            (Kind::Float4, &Value::Float(x)) => (x as f32).to_bits().into(),
+            (Kind::SmallInt | Kind::Integer | Kind::BigInt, &Value::Int(n)) => n as u64,
+            (Kind::Boolean, &Value::Bool(b)) => b.into(),
             (Kind::Numeric | Kind::Text | Kind::Json, Value::Numeric(text) | Value::Text(text)) => {
-                self.text_datum(text)
+                return Some(self.sql_type.parse(text, memory));
             }
             _ => report(error::DATATYPE_MISMATCH, format!("a value in the store is not of type {}", self.kind)).raise(),
-        }
+        };
+        Some(self.sql_type.word(word))
+    }
+
+    /// The datum of a time, in a codec of the time column.
+    #[inline]
+    pub fn time(&self, time: Timestamp) -> Datum<'static> {
+        self.sql_type.word(postgres_time(time) as u64)
     }
 
     /// Stored text as it is after PostgreSQL has parsed and printed it, if this type does that.
     pub fn reprinted(&self, text: &str) -> Option<String> {
-        let (_, output, _) = self.functions?;
-        // SAFETY: the datum comes from the type's own input function, and what is palloc'd is not used afterwards.
-        unsafe {
-            let sizes = (0, pg_sys::ALLOCSET_SMALL_INITSIZE as usize, pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize);
-            let (outer, name) = (pg_sys::CurrentMemoryContext, c"reprinting".as_ptr());
-            let scratch = pg_sys::AllocSetContextCreateInternal(outer, name, sizes.0, sizes.1, sizes.2);
-            pg_sys::MemoryContextSwitchTo(scratch);
-            let printed = self.text_datum(text).map(|datum| pg::text(pg_sys::OidOutputFunctionCall(output, datum)));
-            pg_sys::MemoryContextSwitchTo(outer);
-            pg_sys::MemoryContextDelete(scratch);
-            printed
-        }
-    }
-
-    fn text_datum(&self, text: &str) -> Option<Datum> {
-        match self.functions {
-            Some((input, _, parameter)) => {
-                // SAFETY: this is the type's own input function, which checks the text.
-                Some(unsafe { pg_sys::OidInputFunctionCall(input, pg::c_text(text), parameter, -1) })
-            }
-            None => text.into_datum(),
-        }
-    }
-}
-
-/// The bytes of a text datum. Only a toasted one costs a call into PostgreSQL.
-/// They last as long as the datum and the current memory context do.
-#[inline]
-unsafe fn text_bytes<'a>(datum: Datum) -> &'a [u8] {
-    let varlena = datum.cast_mut_ptr::<pg_sys::varlena>();
-    if pgrx::varatt_is_1b_e(varlena) || pgrx::varatt_is_4b_c(varlena) {
-        <&[u8]>::from_datum(datum, false).unwrap_or_default()
-    } else {
-        pgrx::varlena_to_byte_slice(varlena)
+        let sql_type = Some(self.sql_type).filter(Type::is_printed)?;
+        Some(pg::in_temporary_memory(|memory| sql_type.print(sql_type.parse(text, memory), memory).into_owned()))
     }
 }

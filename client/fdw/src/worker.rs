@@ -4,14 +4,14 @@
 
 use crate::pg;
 use crate::remote::{self, Remote, Settings};
-use crate::shape::{self, Shape};
+use crate::shape;
 use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
 use pgrx::pg_sys::{Datum, Oid};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
-use timecrypt::{ErrorKind, MaintainOptions};
+use timecrypt::ErrorKind;
 
 static INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(30);
 
@@ -36,24 +36,9 @@ pub fn register() {
     builder("timecrypt launcher", "timecrypt_launcher").set_restart_time(Some(Duration::from_secs(10))).load();
 }
 
-unsafe fn databases() -> Vec<Oid> {
-    let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, pg_sys::AccessShareLock as i32);
-    let scan = pg_sys::systable_beginscan(catalog, Oid::INVALID, false, std::ptr::null_mut(), 0, std::ptr::null_mut());
-    let rows = std::iter::from_fn(|| pg_sys::systable_getnext(scan).as_mut())
-        .map(|tuple| &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(tuple));
-    // A limit of -2 marks a database that is half dropped.
-    let open = rows
-        .filter(|database| database.datallowconn && !database.datistemplate && database.datconnlimit != -2)
-        .map(|database| database.oid)
-        .collect();
-    pg_sys::systable_endscan(scan);
-    pg_sys::table_close(catalog, pg_sys::AccessShareLock as i32);
-    open
-}
-
 #[pg_guard]
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn timecrypt_launcher(_argument: Datum) {
+pub extern "C-unwind" fn timecrypt_launcher(_argument: Datum) {
     BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGHUP | SignalWakeFlags::SIGTERM);
     BackgroundWorker::connect_worker_to_spi(None, None);
     let mut last_round = Instant::now();
@@ -61,7 +46,7 @@ pub unsafe extern "C-unwind" fn timecrypt_launcher(_argument: Datum) {
     while !remote::is_interrupted() {
         check_for_interrupts!();
         if BackgroundWorker::sighup_received() {
-            pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
+            pg::reload_settings();
         }
         let interval = (INTERVAL.get() > 0).then(|| Duration::from_secs(INTERVAL.get() as u64));
         let rest = interval.map(|interval| interval.saturating_sub(last_round.elapsed()));
@@ -74,12 +59,11 @@ pub unsafe extern "C-unwind" fn timecrypt_launcher(_argument: Datum) {
     }
 }
 
-unsafe fn round() {
-    for database in BackgroundWorker::transaction(|| databases()).into_iter().take_while(|_| !remote::is_interrupted())
-    {
+fn round() {
+    for database in BackgroundWorker::transaction(pg::databases).into_iter().take_while(|_| !remote::is_interrupted()) {
         let worker = builder("timecrypt maintenance", "timecrypt_worker")
             .set_argument(database.into_datum())
-            .set_notify_pid(pg_sys::MyProcPid);
+            .set_notify_pid(pg::process_id());
         match worker.load_dynamic() {
             Ok(worker) => drop(worker.wait_for_shutdown()),
             Err(_) => warning!("no background worker is free for timecrypt's maintenance; raise max_worker_processes"),
@@ -88,7 +72,7 @@ unsafe fn round() {
 }
 
 /// The names of the encrypted tables that this database shows, by the mappings that reach them.
-unsafe fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
+fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
     let sql = "SELECT t.ftrelid, t.ftserver, m.umuser FROM pg_foreign_table t JOIN pg_user_mapping m ON m.umserver = t.ftserver \
                JOIN pg_foreign_server s ON s.oid = t.ftserver JOIN pg_foreign_data_wrapper w ON w.oid = s.srvfdw \
                WHERE w.fdwname = 'timecrypt_fdw'";
@@ -105,20 +89,19 @@ unsafe fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
     });
     listed.unwrap_or_else(|cause| error!("cannot list the encrypted tables: {cause}"));
     tables.retain(|settings, _| {
-        pg::option(settings, "identity").is_some()
-            && !crate::oblivious::is_on(settings)
-            && !remote::is_read_only(settings)
+        pg::option(settings, "identity").is_some() && !remote::is_oblivious(settings) && !remote::is_read_only(settings)
     });
     tables
 }
 
 #[pg_guard]
 #[unsafe(no_mangle)]
-pub unsafe extern "C-unwind" fn timecrypt_worker(database: Datum) {
+pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
     // The default handler for SIGTERM would run the exit code inside the handler, perhaps within malloc.
     BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGTERM);
-    pg_sys::BackgroundWorkerInitializeConnectionByOid(Oid::from(database.value() as u32), Oid::INVALID, 0);
-    for (settings, names) in BackgroundWorker::transaction(|| tables()) {
+    // SAFETY: this process is a new background worker, which may connect to a database once.
+    unsafe { pg_sys::BackgroundWorkerInitializeConnectionByOid(Oid::from(database.value() as u32), Oid::INVALID, 0) };
+    for (settings, names) in BackgroundWorker::transaction(tables) {
         let remote = Remote::open(&settings);
         for name in names {
             let maintained =
@@ -135,10 +118,4 @@ pub unsafe extern "C-unwind" fn timecrypt_worker(database: Datum) {
             }
         }
     }
-}
-
-#[pg_extern(sql = false)]
-fn maintain(relation: pgrx::PgRelation) -> i64 {
-    let Shape { remote, table, .. } = crate::life::owned(&relation);
-    remote.check(table.maintain_with(&MaintainOptions::new().compact_all())).compacted.rows as i64
 }

@@ -1,67 +1,91 @@
 //! CREATE TABLE where it encrypts, and CREATE FOREIGN TABLE.
+//!
+//! All tables of an *encrypted* schema are encrypted, and the tables with a time column in a *guarded* one.
+//! In an encrypted database, every schema of a user's but `local` is guarded.
 
-use super::{Run, constraints, encrypted_table, parameters, schemas};
+use super::{Runner, checks, encrypted_table};
 use crate::error::{self, OrRaise, report};
-use crate::remote::Remote;
-use crate::shape::{Declared, Shape};
+use crate::pg::{self, Name, Node, Ref};
+use crate::remote::{self, Remote};
+use crate::shape::{self, Declared, Shape};
 use crate::transaction::{self, Change};
-use crate::{options, origin, pg};
+use crate::{options, origin, version};
 use pgrx::Spi;
-use pgrx::pg_sys::{self, ConstrType, CreateStmt, Node, Oid, RangeVar};
+use pgrx::pg_sys::{self, ConstrType, CreateForeignTableStmt, CreateStmt, Oid};
 use timecrypt::Table;
 
-/// What `tsdb.hypertable` becomes. It says only that the table is a time series.
+/// What `tsdb.hypertable` becomes. This parameter says only that the table is a time series.
 pub const HYPERTABLE: &str = "hypertable";
 
-unsafe fn server_in(name: *const RangeVar, is_series: bool) -> Option<String> {
-    let is_temporary = (*name).relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP;
-    if is_temporary { None } else { schemas::server_of(pg_sys::RangeVarGetCreationNamespace(name), is_series) }
+fn server_from_view(view: &str, schema: Oid) -> Option<String> {
+    let sql = format!("SELECT server::pg_catalog.text FROM timecrypt.{view} WHERE id OPERATOR(pg_catalog.=) $1");
+    let found = Spi::connect(|spi| spi.select(&sql, None, &[schema.into()])?.next().map_or(Ok(None), |row| row.get(1)));
+    found.unwrap_or_else(|cause| pgrx::error!("cannot read timecrypt.{view}: {cause}"))
+}
+
+/// The server for a new table in `schema`, if it is to be encrypted.
+fn server_of(schema: Oid, is_series: bool) -> Option<String> {
+    let guarded = || (is_series && version::is_current()).then(|| server_from_view("_guarded_schemas", schema))?;
+    server_from_view("_encrypted_schemas", schema).or_else(guarded)
+}
+
+/// Whether a time series must be encrypted where `relation` is.
+pub fn guards(relation: Oid) -> bool {
+    server_of(pg::schema_of(relation), true).is_some()
+}
+
+/// Whether a column of this type makes a table a time series.
+fn is_time(oid: Oid) -> bool {
+    matches!(pg::base_type(oid), pg_sys::TIMESTAMPTZOID | pg_sys::TIMESTAMPOID | pg_sys::DATEOID)
+}
+
+pub fn refuse_series(name: &str) -> ! {
+    report(error::NOT_SUPPORTED, format!("\"{name}\" would be a time series in plaintext"))
+        .hint("Make an encrypted table with CREATE TABLE and fill it with INSERT, or use the schema \"local\".")
+        .raise()
+}
+
+fn server_in(name: Name<'_>, is_series: bool) -> Option<String> {
+    let is_temporary = name.relpersistence() as u8 == pg_sys::RELPERSISTENCE_TEMP;
+    if is_temporary { None } else { server_of(name.creation_schema(), is_series) }
 }
 
 /// The server on which the table is to be encrypted.
-pub unsafe fn server_for(statement: &CreateStmt) -> Option<String> {
-    let has_time = pg::items::<Node>(statement.tableElts).into_iter().any(|element| {
-        let name = pg::node::<pg_sys::ColumnDef>(element).map(|column| column.typeName).filter(|name| !name.is_null());
-        name.is_some_and(|name| schemas::is_time(pg_sys::LookupTypeNameOid(std::ptr::null_mut(), name, true)))
-    });
-    let has_parameters = pg::items::<pg_sys::DefElem>(statement.options)
-        .into_iter()
-        .any(|option| matches!(&*pg::text((*option).defnamespace), "timecrypt" | "tsdb" | "timescaledb"));
-    server_in(statement.relation, has_time || has_parameters)
+pub fn server_for(statement: Ref<'_, CreateStmt>) -> Option<String> {
+    let columns = statement.tableElts().iter().filter_map(Node::cast::<pg_sys::ColumnDef>);
+    let has_time = columns.filter_map(|column| column.typeName()?.look_up()).any(is_time);
+    let has_parameters = statement
+        .options()
+        .iter()
+        .any(|option| matches!(&*option.defnamespace(), "timecrypt" | "tsdb" | "timescaledb"));
+    server_in(statement.relation(), has_time || has_parameters)
 }
 
 /// The constraints of a column definition, or the table constraint that `element` is.
-pub unsafe fn constraints(element: *mut Node) -> Vec<ConstrType::Type> {
+pub fn constraints(element: Node<'_>) -> Vec<ConstrType::Type> {
     let elements =
-        pg::node::<pg_sys::ColumnDef>(element).map_or_else(|| vec![element], |column| pg::items(column.constraints));
-    elements
-        .into_iter()
-        .filter_map(|element| pg::node::<pg_sys::Constraint>(element))
-        .map(|constraint| constraint.contype)
-        .collect()
+        element.cast::<pg_sys::ColumnDef>().map_or_else(|| vec![element], |column| column.constraints().to_vec());
+    elements.into_iter().filter_map(Node::cast::<pg_sys::Constraint>).map(|constraint| constraint.contype()).collect()
 }
 
-unsafe fn check_form(statement: &CreateStmt) {
-    let is_unlogged = (*statement.relation).relpersistence as u8 == pg_sys::RELPERSISTENCE_UNLOGGED;
+fn check_form(statement: Ref<'_, CreateStmt>) {
+    let is_unlogged = statement.relation().relpersistence() as u8 == pg_sys::RELPERSISTENCE_UNLOGGED;
     if is_unlogged
-        || !statement.inhRelations.is_null()
-        || !statement.partspec.is_null()
-        || !statement.ofTypename.is_null()
+        || !statement.inhRelations().is_empty()
+        || statement.partspec().is_some()
+        || statement.ofTypename().is_some()
     {
         report(error::NOT_SUPPORTED, "an encrypted table cannot be unlogged, typed, partitioned or inherit")
             .hint("The store partitions it by time.")
             .raise();
     }
-    if !statement.tablespacename.is_null() || !statement.accessMethod.is_null() {
+    if !statement.tablespacename().is_empty() || !statement.accessMethod().is_empty() {
         report(error::NOT_SUPPORTED, "an encrypted table has no tablespace or access method")
             .hint("Its rows are in the store.")
             .raise();
     }
-    // Where PostgreSQL allows it, it leaves out keys without a word.
-    if pg::items::<Node>(statement.tableElts)
-        .into_iter()
-        .any(|element| pg::node::<pg_sys::TableLikeClause>(element).is_some())
-    {
+    // Where PostgreSQL allows LIKE, it leaves out keys without a word.
+    if statement.tableElts().iter().any(|element| element.type_() == pg_sys::NodeTag::T_TableLikeClause) {
         report(error::NOT_SUPPORTED, "an encrypted table cannot be created with LIKE")
             .hint("List its columns.")
             .raise();
@@ -75,7 +99,7 @@ unsafe fn check_form(statement: &CreateStmt) {
                 | ConstrType::CONSTR_EXCLUSION
         )
     };
-    if pg::items(statement.tableElts).into_iter().flat_map(|element| constraints(element)).any(is_key) {
+    if statement.tableElts().iter().flat_map(constraints).any(is_key) {
         report(error::NOT_SUPPORTED, "an encrypted table cannot have primary, unique or foreign keys")
             .hint("Leave the key out. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
             .raise();
@@ -83,10 +107,10 @@ unsafe fn check_form(statement: &CreateStmt) {
 }
 
 /// The foreign table's options, from the statement's WITH clause.
-unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
-    let mut options = Vec::<(String, String)>::new();
-    for option in pg::items::<pg_sys::DefElem>(statement.options) {
-        let (name, is_own) = (pg::text((*option).defname), pg::text((*option).defnamespace) == "timecrypt");
+fn table_options(statement: Ref<'_, CreateStmt>) -> pg::Options {
+    let mut options = pg::Options::new();
+    for option in statement.options().iter() {
+        let (name, is_own) = (option.defname(), option.defnamespace() == "timecrypt");
         if is_own && name == HYPERTABLE {
             continue;
         } else if !is_own || !options::TABLE.contains(&name.as_str()) || name == origin::OPTION {
@@ -94,7 +118,7 @@ unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
                 .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
                 .raise();
         }
-        let value = pg::text(pg_sys::defGetString(option));
+        let value = option.value();
         match pg::option(&options, &name) {
             None => options.push((name, value)),
             Some(earlier) if earlier == value => {}
@@ -104,45 +128,37 @@ unsafe fn table_options(statement: &CreateStmt) -> *mut pg_sys::List {
         }
     }
     if pg::option(&options, "table_name").is_none() {
-        options.insert(0, ("table_name".to_owned(), pg::text((*statement.relation).relname)));
+        options.insert(0, ("table_name".to_owned(), statement.relation().relname()));
     }
     options.push((origin::OPTION.to_owned(), origin::gateway_id()));
-    pg::list(options.iter().map(|(name, value)| option(name, value)))
+    options
 }
 
-unsafe fn option(name: &str, value: &str) -> *mut pg_sys::DefElem {
-    pg_sys::makeDefElem(pg::c_text(name), pg_sys::makeString(pg::c_text(value)).cast(), -1)
-}
-
-/// Runs a statement that creates the foreign table `name`, and gives that unless there was one.
-unsafe fn create(statement: *mut Node, name: *const RangeVar, run: Run<'_>) -> Option<Oid> {
-    let name = pg::copy(name);
-    (*name).schemaname = pg_sys::get_namespace_name(pg_sys::RangeVarGetCreationNamespace(name));
+/// Runs a statement, and gives the table that it has created, unless there was one already.
+fn create<'a>(statement: Ref<'a, CreateForeignTableStmt>, runner: Runner<'a>) -> Option<Oid> {
+    let name = statement.relation().in_creation_schema(runner.memory);
     let existed = encrypted_table(name).is_some();
-    run(statement);
-    pg_sys::CommandCounterIncrement();
+    runner.run(statement);
+    pg::next_command();
     encrypted_table(name).filter(|_| !existed)
 }
 
-/// Marks the table as this gateway's. A dump, which turns off the check of functions, is restored
-/// as it is and without the store.
-pub unsafe fn foreign_table(statement: &mut pg_sys::CreateForeignTableStmt, run: Run<'_>) -> bool {
-    let server = pg_sys::GetForeignServerByName(statement.servername, true);
-    if !pg_sys::check_function_bodies
-        || !crate::version::is_current()
-        || !server.as_ref().is_some_and(crate::remote::is_store)
+/// Marks the table as this gateway's. A dump is restored as it is, and without the store.
+pub fn foreign_table<'a>(statement: Ref<'a, CreateForeignTableStmt>, runner: Runner<'a>) -> bool {
+    if pg::is_restoring()
+        || !version::is_current()
+        || !pg::server_named(&statement.servername()).is_some_and(remote::is_store)
     {
         return false;
     }
-    let (given, marked) = (pg::options(statement.options), pg::copy(statement));
-    if pg::option(&given, origin::OPTION).is_none() {
-        (*marked).options = pg_sys::lappend((*marked).options, option(origin::OPTION, &origin::gateway_id()).cast());
-    }
-    let created = create(marked.cast(), statement.base.relation, run);
-    if let Some(relation) =
-        created.filter(|_| given.iter().any(|(name, _)| parameters::OF_STORE.contains(&name.as_str())))
-    {
-        parameters::check(&Shape::load(relation, pg::current_user()), |_| true);
+    let given = statement.options().to_options();
+    let marked = match pg::option(&given, origin::OPTION) {
+        Some(_) => statement.copy(runner.memory),
+        None => statement.with_option(runner.memory, origin::OPTION, &origin::gateway_id()),
+    };
+    let has_parameters = given.iter().any(|(name, _)| checks::STORE_PARAMETERS.contains(&name.as_str()));
+    if let Some(relation) = create(marked, runner).filter(|_| has_parameters) {
+        checks::check_parameters(&Shape::load(relation, pg::current_user()), |_| true);
     }
     true
 }
@@ -155,25 +171,25 @@ fn namesake(relation: Oid, declared: &Declared) -> Option<String> {
         .unwrap_or_else(|cause| pgrx::error!("cannot list the encrypted tables: {cause}"))
 }
 
-pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
+pub fn table<'a>(statement: Ref<'a, CreateStmt>, runner: Runner<'a>) -> bool {
     let Some(server) = server_for(statement) else { return false };
-    let schema = pg_sys::RangeVarGetCreationNamespace(statement.relation);
-    if pg_sys::get_relname_relid((*statement.relation).relname, schema) != Oid::INVALID {
+    let name = statement.relation();
+    if pg::has_relation(name.creation_schema(), &name.relname()) {
         // PostgreSQL says so, with an error or a notice.
-        let bare = pg::copy(statement);
-        (*bare).options = std::ptr::null_mut();
-        run(bare.cast());
+        runner.run(statement.without_options(runner.memory));
         return true;
     }
     check_form(statement);
-    let foreign = pg::new_node::<pg_sys::CreateForeignTableStmt>();
-    foreign.base = CreateStmt { type_: foreign.base.type_, options: std::ptr::null_mut(), ..*pg::copy(statement) };
-    (foreign.servername, foreign.options) = (pg::c_text(&server), table_options(statement));
+    if let Some(relation) = create(statement.on_server(runner.memory, &server, &table_options(statement)), runner) {
+        create_or_attach(relation, statement.if_not_exists());
+    }
+    true
+}
 
-    let Some(relation) = create(std::ptr::from_mut(foreign).cast(), statement.relation, run) else { return true };
-
+/// Has the commit create the encrypted table behind a new foreign table, or attaches the one that the store has.
+fn create_or_attach(relation: Oid, if_not_exists: bool) {
     let declared = Declared::load(relation, |_| None);
-    let (_, options) = pg::foreign_table(relation);
+    let options = pg::table_options(relation);
     let mut tags = pg::option(&options, "tags").unwrap_or_default().split(',').map(str::trim);
     if let Some(tag) =
         tags.find(|tag| !tag.is_empty() && !declared.spec.columns.iter().any(|column| column.name == *tag))
@@ -188,14 +204,14 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
     }
     let remote = Remote::of(declared.server, pg::current_user());
     transaction::check_may_change(&remote);
-    crate::life::check_spec(&declared.spec);
+    shape::check_spec(&declared.spec);
     let wanted = remote.client.unstored_table(&declared.spec).or_raise();
     let stored = if transaction::drops(&remote, &declared.spec.name) {
         None
     } else {
         remote.client.table_if_exists(&declared.spec.name).or_raise()
     };
-    // An empty one may be left from a transaction that failed between the store's commit and its own.
+    // An empty table may be left from a transaction that failed between the store's commit and its own.
     let is_left_over = |table: &Table| {
         let spec = &declared.spec;
         table.is_own()
@@ -208,12 +224,12 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
             remote.client.check_may_create().or_raise();
             transaction::record(Change::Create(relation));
         }
-        Some(table) if statement.if_not_exists || is_left_over(&table) => {
+        Some(table) if if_not_exists || is_left_over(&table) => {
             pgrx::notice!("encrypted table \"{}\" is already in the store, attaching it", declared.spec.name);
             let shape = Shape::load(relation, pg::current_user());
-            parameters::check(&shape, |_| true);
+            checks::check_parameters(&shape, |_| true);
             shape.remote.check(shape.table.check_drafts(&shape.drafts));
-            constraints::validate(relation, &[]);
+            checks::check_constraints(relation, &[]);
             transaction::record(Change::Alter(relation));
         }
         Some(_) => report(
@@ -223,29 +239,24 @@ pub unsafe fn table(statement: &mut CreateStmt, run: Run<'_>) -> bool {
         .hint("Attach it with IMPORT FOREIGN SCHEMA or CREATE TABLE IF NOT EXISTS.")
         .raise(),
     }
-    true
 }
 
 /// Stops CREATE TABLE AS before it writes anything, also under EXPLAIN ANALYZE, which fires no event trigger.
-pub unsafe fn refuse_table_as(mut statement: *mut Node) {
-    if let Some(explained) =
-        pg::node::<pg_sys::ExplainStmt>(statement).and_then(|explain| pg::node::<pg_sys::Query>(explain.query))
-    {
-        statement = explained.utilityStmt;
-    }
-    let Some(create) = pg::node::<pg_sys::CreateTableAsStmt>(statement) else { return };
-    let name = (*create.into).rel;
+pub fn refuse_table_as(statement: Node<'_>) {
+    let explained = statement.cast::<pg_sys::ExplainStmt>().and_then(|explain| explain.query().cast::<pg_sys::Query>());
+    let statement = explained.map_or(Some(statement), |query| query.utilityStmt());
+    let Some(create) = statement.and_then(Node::cast::<pg_sys::CreateTableAsStmt>) else { return };
+    let name = create.into().rel();
     // The columns of a prepared statement are not known here.
-    let is_series = pg::node::<pg_sys::Query>(create.query).is_none_or(|query| {
-        let mut columns =
-            pg::items::<pg_sys::TargetEntry>(query.targetList).into_iter().filter(|&entry| !(*entry).resjunk);
-        !query.utilityStmt.is_null() || columns.any(|entry| schemas::is_time(pg_sys::exprType((*entry).expr.cast())))
+    let is_series = create.query().cast::<pg_sys::Query>().is_none_or(|query| {
+        let mut columns = query.targetList().iter().filter(|entry| !entry.resjunk());
+        query.utilityStmt().is_some() || columns.any(|entry| is_time(entry.expr().result_type()))
     });
     if server_in(name, false).is_some() {
         report(error::NOT_SUPPORTED, "this would make a plaintext table in an encrypted schema")
             .hint("Make an encrypted table with CREATE TABLE and fill it with INSERT, or use another schema.")
             .raise();
     } else if server_in(name, is_series).is_some() {
-        schemas::refuse_series(&pg::text((*name).relname));
+        refuse_series(&name.relname());
     }
 }

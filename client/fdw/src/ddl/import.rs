@@ -1,8 +1,9 @@
 //! IMPORT FOREIGN SCHEMA: a foreign table for each table that the identity can read.
 
 use crate::error::{self, OrRaise, report};
+use crate::pg::{self, Memory, Ref};
 use crate::remote::Remote;
-use crate::{major, pg, types};
+use crate::types;
 use pgrx::prelude::*;
 use pgrx::spi::{quote_identifier, quote_literal};
 use std::collections::HashSet;
@@ -18,9 +19,9 @@ fn local_name(name: &str, taken: &mut HashSet<String>) -> String {
 
 /// The declared type, which another owner may have written, and so never goes into SQL as it is.
 fn sql_type(column: &Column) -> String {
-    let declared = column.sql_type.as_deref().map(major::parse_type);
+    let declared = column.sql_type.as_deref().map(pg::parse_type);
     let fits = |&(oid, _): &(pg_sys::Oid, i32)| {
-        if column.kind == Kind::Time { types::is_time_type(oid) } else { types::kind_of(oid) == Some(column.kind) }
+        if column.kind == Kind::Time { pg::is_time_type(oid) } else { types::kind_of(oid) == Some(column.kind) }
     };
     declared.filter(fits).map_or_else(|| column.kind.name().to_owned(), |(oid, modifier)| pg::type_name(oid, modifier))
 }
@@ -51,12 +52,9 @@ fn definition(table: &Table, name: &str, server: &str) -> String {
     )
 }
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn import_schema(
-    statement: *mut pg_sys::ImportForeignSchemaStmt,
-    server: pg_sys::Oid,
-) -> *mut pg_sys::List {
-    if pg::text((*statement).remote_schema) != "timecrypt" || !(*statement).options.is_null() {
+/// The statements that create the foreign tables.
+fn commands(statement: Ref<'_, pg_sys::ImportForeignSchemaStmt>, server: pg_sys::Oid) -> Vec<String> {
+    if statement.remote_schema() != "timecrypt" || !statement.options().is_empty() {
         report(b"HV00Q", "a store has one schema, \"timecrypt\", and its import takes no options").raise();
     }
     let (remote, mut taken, mut commands) = (Remote::of(server, pg::current_user()), HashSet::new(), Vec::new());
@@ -64,7 +62,7 @@ pub unsafe extern "C-unwind" fn import_schema(
     names.dedup();
     for name in names {
         let local = local_name(&name, &mut taken);
-        if pg_sys::IsImportableForeignTable(pg::c_text(&local), statement) {
+        if statement.includes(&local) {
             match remote.client.table(&name) {
                 Err(error) if error.kind() == ErrorKind::NotGranted => {
                     notice!("skipping \"{local}\": {}", error.message())
@@ -72,13 +70,19 @@ pub unsafe extern "C-unwind" fn import_schema(
                 Err(error) if error.kind() == ErrorKind::Unverified => {
                     error::report_as(error::WARNING, &error).hint(format!("The table \"{local}\" is left out.")).warn()
                 }
-                table => commands.push(pg::c_text(&definition(
-                    &table.or_raise(),
-                    &local,
-                    &pg::text((*statement).server_name),
-                ))),
+                table => commands.push(definition(&table.or_raise(), &local, &statement.server_name())),
             }
         }
     }
-    pg::list(commands)
+    commands
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn import_schema(
+    statement: *mut pg_sys::ImportForeignSchemaStmt,
+    server: pg_sys::Oid,
+) -> *mut pg_sys::List {
+    // SAFETY: the statement outlasts the callback, and the current memory lasts until the commands have run.
+    let (statement, memory) = unsafe { (Ref::new(statement), Memory::current()) };
+    pg::text_list(memory, &commands(statement, server)).as_ptr()
 }

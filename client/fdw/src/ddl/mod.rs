@@ -1,22 +1,20 @@
 //! Makes ordinary DDL act on encrypted tables, and refuses what would silently do something else.
 
 mod alter;
-mod constraints;
+mod checks;
 mod create;
 mod import;
-mod parameters;
-mod schemas;
 mod timescale;
 
 pub use import::import_schema;
 pub use timescale::guard_hypertable_calls;
 
+use crate::pg::{self, Memory, Name, Node, Ref};
 use crate::remote::{Remote, is_encrypted};
 use crate::transaction::{self, Change};
-use crate::{origin, pg, shape};
-use pgrx::PgRelation;
+use crate::{origin, shape};
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
-use pgrx::pg_sys::{Node, ObjectType, Oid, PlannedStmt, RangeVar};
+use pgrx::pg_sys::{CopyStmt, DropStmt, ObjectType, Oid, PlannedStmt};
 use pgrx::prelude::*;
 use pgrx::spi::quote_identifier;
 use std::ffi::c_char;
@@ -24,24 +22,32 @@ use std::sync::OnceLock;
 
 static PREVIOUS: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 
-/// Runs a statement in place of the user's. A function that takes one says whether it has dealt
-/// with the statement.
-type Run<'a> = &'a mut dyn FnMut(*mut Node);
+/// Runs statements in place of the user's. A function that takes a runner says whether it has dealt with
+/// the user's statement.
+#[derive(Clone, Copy)]
+struct Runner<'a> {
+    /// Where to make the statements.
+    memory: Memory<'a>,
+    next: &'a dyn Fn(Node<'_>),
+}
 
-/// The encrypted table of this name. It takes no lock: the statement does, once it has checked its rights.
-unsafe fn encrypted_table(name: *const RangeVar) -> Option<Oid> {
-    let flags = pg_sys::RVROption::RVR_MISSING_OK;
-    let relation =
-        pg_sys::RangeVarGetRelidExtended(name.as_ref()?, pg_sys::NoLock as i32, flags, None, std::ptr::null_mut());
-    is_encrypted(relation).then_some(relation)
+impl Runner<'_> {
+    fn run(self, statement: Ref<'_, impl pg::Tagged>) {
+        (self.next)(statement.node());
+    }
+}
+
+/// The encrypted table of this name. This takes no lock: the statement does, once it has checked its rights.
+fn encrypted_table(name: Name<'_>) -> Option<Oid> {
+    name.look_up().filter(|&relation| is_encrypted(relation))
 }
 
 /// Where CREATE TABLE encrypts, DROP TABLE drops the data too. DROP FOREIGN TABLE never does.
-unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) -> bool {
+fn drop_tables<'a>(statement: Ref<'a, DropStmt>, runner: Runner<'a>) -> bool {
     let (mut encrypted, mut others, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-    for name in pg::items::<pg_sys::List>(statement.objects) {
-        let table = encrypted_table(pg_sys::makeRangeVarFromNameList(name));
-        let Some(relation) = table.filter(|&relation| schemas::guards(relation)) else {
+    for name in statement.objects().iter() {
+        let table = encrypted_table(Name::of_parts(runner.memory, &name.name_parts()));
+        let Some(relation) = table.filter(|&relation| create::guards(relation)) else {
             others.push(name);
             continue;
         };
@@ -58,9 +64,7 @@ unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) -> bool {
     }
     for (names, kind) in [(encrypted, ObjectType::OBJECT_FOREIGN_TABLE), (others, ObjectType::OBJECT_TABLE)] {
         if !names.is_empty() {
-            let part = pg::copy(statement);
-            ((*part).objects, (*part).removeType) = (pg::list(names), kind);
-            run(part.cast());
+            runner.run(statement.of_relations(runner.memory, kind, names));
         }
     }
     changes.into_iter().for_each(transaction::record);
@@ -68,41 +72,34 @@ unsafe fn drop_tables(statement: &mut pg_sys::DropStmt, run: Run<'_>) -> bool {
 }
 
 /// PostgreSQL copies from a foreign table only through a query.
-unsafe fn copy_out(statement: &pg_sys::CopyStmt, relation: Oid) -> *mut Node {
-    let named = pg::items::<pg_sys::String>(statement.attlist);
-    let mut columns: Vec<_> = named.into_iter().map(|name| quote_identifier(pg::text((*name).sval))).collect();
+fn copy_out<'a>(statement: Ref<'a, CopyStmt>, relation: Oid, memory: Memory<'a>) -> Node<'a> {
+    let mut columns: Vec<_> = statement.attlist().iter().map(|name| quote_identifier(name.sval())).collect();
     if columns.is_empty() {
+        let _lock = pg::open(relation);
         // COPY FROM would not take generated columns back.
-        let opened = PgRelation::with_lock(relation, pg_sys::AccessShareLock as _);
-        let descriptor = opened.tuple_desc();
-        let given = descriptor.iter().filter(|column| !column.is_dropped() && column.attgenerated == 0);
+        let given = pg::columns(relation).into_iter().filter(|column| !column.is_dropped() && column.attgenerated == 0);
         columns.extend(given.map(|column| quote_identifier(column.name())));
     }
-    let schema = pg_sys::get_namespace_name(pg_sys::get_rel_namespace(relation));
-    let table = pg::text(pg_sys::quote_qualified_identifier(schema, pg_sys::get_rel_name(relation)));
-    let sql = format!("SELECT {} FROM {table}", columns.join(", "));
-    let copy = pg::copy(statement);
-    (*copy).query = (*pg::items::<pg_sys::RawStmt>(pg_sys::pg_parse_query(pg::c_text(&sql)))[0]).stmt;
-    ((*copy).relation, (*copy).attlist) = (std::ptr::null_mut(), std::ptr::null_mut());
-    copy.cast()
+    statement.of_query(memory, &format!("SELECT {} FROM {}", columns.join(", "), pg::qualified_name(relation))).node()
 }
 
 /// Gives the statement that is still to be run.
-unsafe fn translate(statement: *mut Node, run: Run<'_>) -> Option<*mut Node> {
-    let is_done = if let Some(create) = pg::node(statement) {
-        create::table(create, run)
-    } else if let Some(create) = pg::node(statement) {
-        create::foreign_table(create, run)
-    } else if let Some(drop) =
-        pg::node::<pg_sys::DropStmt>(statement).filter(|drop| drop.removeType == ObjectType::OBJECT_TABLE)
-    {
-        drop_tables(drop, run)
-    } else if let Some(alter) = pg::node(statement) {
-        alter::table(alter, run)
-    } else if let Some(comment) = pg::node(statement) {
-        alter::comment(comment, run)
-    } else if let Some(copy) = pg::node::<pg_sys::CopyStmt>(statement).filter(|copy| !copy.is_from) {
-        return Some(encrypted_table(copy.relation).map_or(statement, |relation| copy_out(copy, relation)));
+fn translate<'a>(statement: Node<'a>, runner: Runner<'a>) -> Option<Node<'a>> {
+    let is_done = if !matters(statement) {
+        false
+    } else if let Some(create) = statement.cast() {
+        create::table(create, runner)
+    } else if let Some(create) = statement.cast() {
+        create::foreign_table(create, runner)
+    } else if let Some(drop) = statement.cast::<DropStmt>() {
+        drop.removeType() == ObjectType::OBJECT_TABLE && drop_tables(drop, runner)
+    } else if let Some(alter) = statement.cast() {
+        alter::table(alter, runner)
+    } else if let Some(comment) = statement.cast() {
+        alter::comment(comment, runner)
+    } else if let Some(copy) = statement.cast::<CopyStmt>().filter(|copy| !copy.is_from()) {
+        let relation = copy.relation().and_then(encrypted_table);
+        return Some(relation.map_or(statement, |relation| copy_out(copy, relation, runner.memory)));
     } else {
         alter::refuse_renamed_column(statement);
         create::refuse_table_as(statement);
@@ -111,7 +108,7 @@ unsafe fn translate(statement: *mut Node, run: Run<'_>) -> Option<*mut Node> {
     (!is_done).then_some(statement)
 }
 
-unsafe fn matters(statement: *mut Node) -> bool {
+fn matters(statement: Node<'_>) -> bool {
     use pg_sys::NodeTag::*;
     // Any other statement may come in a failed transaction, where the catalogs cannot be read.
     let kinds = [
@@ -125,10 +122,9 @@ unsafe fn matters(statement: *mut Node) -> bool {
         T_CommentStmt,
         T_CopyStmt,
     ];
-    kinds.contains(&(*statement).type_) && !pg_sys::IsBinaryUpgrade && {
-        let extension = pg_sys::get_extension_oid(c"timecrypt_fdw".as_ptr(), true);
-        extension != Oid::INVALID && !(pg_sys::creating_extension && pg_sys::CurrentExtensionObject == extension)
-    }
+    kinds.contains(&statement.type_())
+        && !pg::is_binary_upgrade()
+        && pg::extension(c"timecrypt_fdw").is_some_and(|extension| pg::extension_in_creation() != Some(extension))
 }
 
 unsafe extern "C-unwind" {
@@ -156,24 +152,28 @@ unsafe extern "C-unwind" fn process_utility(
     destination: *mut pg_sys::DestReceiver,
     completion: *mut pg_sys::QueryCompletion,
 ) {
-    let (original, next) =
-        ((*planned).utilityStmt, PREVIOUS.get().copied().flatten().unwrap_or(standard_ProcessUtility));
-    let run = |statement: *mut Node| {
-        let mut replaced = PlannedStmt { utilityStmt: statement, ..*planned };
-        let planned = if statement == original { planned } else { &raw mut replaced };
+    let next = PREVIOUS.get().copied().flatten().unwrap_or(standard_ProcessUtility);
+    // SAFETY: the statement and the portal's memory outlast the hook, even if the statement commits.
+    let (original, memory) = unsafe { (Node::new((*planned).utilityStmt), Memory::current()) };
+    // SAFETY: the hook's arguments are passed on, with the user's statement or another that is valid.
+    let run = |statement: Node<'_>| unsafe {
+        let mut replaced = PlannedStmt { utilityStmt: statement.as_ptr(), ..*planned };
+        let planned = if statement.as_ptr() == original.as_ptr() { planned } else { &raw mut replaced };
         next(planned, source, is_read_only, context, parameters, environment, destination, completion);
     };
-    let mut guarded = |statement: *mut Node| pg_sys::ffi::pg_guard_ffi_boundary(|| run(statement));
-    let left =
-        pgrx_extern_c_guard(|| if matters(original) { translate(original, &mut guarded) } else { Some(original) });
+    // SAFETY: `run` has nothing to drop.
+    let guarded = |statement: Node<'_>| unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| run(statement)) };
+    let runner = Runner { memory, next: &guarded };
+    // SAFETY: this frame has nothing to drop when an error is thrown. The statement is the one above.
+    let left = unsafe { pgrx_extern_c_guard(|| translate(Node::new(original.as_ptr()), runner)) };
     if let Some(statement) = left {
         run(statement);
     }
 }
 
 /// Call once, while the library is preloaded.
-pub unsafe fn install_hooks() {
-    PREVIOUS.get_or_init(|| pg_sys::ProcessUtility_hook);
-    pg_sys::ProcessUtility_hook = Some(process_utility);
+pub fn install_hooks() {
+    // SAFETY: only this thread uses the variable.
+    PREVIOUS.get_or_init(|| unsafe { (&raw mut pg_sys::ProcessUtility_hook).replace(Some(process_utility)) });
     timescale::install_hook();
 }

@@ -2,13 +2,14 @@
 //! does the matching thing or is refused.
 //!
 //! Parameters are seen to after parsing, since TimescaleDB is the first to see a statement that is
-//! run, and takes its own out of it.
+//! run, and takes its own parameters out of the statement.
 
-use super::{create, schemas};
+use super::create;
 use crate::error::{self, report};
-use crate::pg;
+use crate::pg::{self, Memory, Node, Ref};
 use crate::remote::is_encrypted;
-use pgrx::pg_sys::{Node, Oid, REGCLASSOID, TEXTOID};
+use crate::version;
+use pgrx::pg_sys::{DefElem, FuncExpr, Oid, REGCLASSOID};
 use pgrx::prelude::*;
 use std::sync::OnceLock;
 
@@ -32,7 +33,7 @@ fn instead_of(function: &str) -> &'static str {
     }
 }
 
-/// Gives back `relation`, unless TimescaleDB's `function` must not have it.
+/// Gives back `relation`, unless TimescaleDB's `function` must not have that table.
 #[pg_extern(sql = false)]
 fn for_timescaledb(relation: Oid, function: &str) -> Oid {
     let name = pg::relation_name(relation);
@@ -40,74 +41,70 @@ fn for_timescaledb(relation: Oid, function: &str) -> Oid {
         report(error::NOT_SUPPORTED, format!("{function}() does not apply to encrypted table \"{name}\""))
             .hint(instead_of(function))
             .raise();
-    } else if function == "create_hypertable" && schemas::guards(relation) {
-        schemas::refuse_series(&name);
+    } else if function == "create_hypertable" && create::guards(relation) {
+        create::refuse_series(&name);
     }
     relation
 }
 
-/// Has each relation that a query gives to one of TimescaleDB's functions pass through
-/// `for_timescaledb`. Many of them would answer for an encrypted table with 0 or NULL.
+/// Has each relation that `call` gives to one of TimescaleDB's functions pass through `for_timescaledb`.
+/// Many of those functions would answer for an encrypted table with 0 or NULL.
+fn guard_call<'a>(call: Ref<'a, FuncExpr>, memory: Memory<'a>) {
+    if call.funcid().to_u32() < pg_sys::FirstNormalObjectId {
+        return;
+    }
+    call.replace_arguments(|argument| {
+        if argument.result_type() != REGCLASSOID || !version::is_current() {
+            return None;
+        }
+        let function = Node::text_constant(memory, &pg::function_of(c"timescaledb", call.funcid())?);
+        Some(Node::function_call(memory, ["timecrypt", "_for_timescaledb"], &[argument, function]))
+    });
+}
+
+/// Applies `guard_call` to a query that is about to be planned.
 #[pg_guard]
 pub unsafe extern "C-unwind" fn guard_hypertable_calls(query: *mut pg_sys::Query) {
-    pg::walk_query(query, &mut |node| {
-        let Some(call) =
-            pg::node::<pg_sys::FuncExpr>(node).filter(|call| call.funcid.to_u32() >= pg_sys::FirstNormalObjectId)
-        else {
-            return true;
-        };
-        for (index, argument) in pg::items::<Node>(call.args).into_iter().enumerate() {
-            let place: *mut *mut Node = match pg::node::<pg_sys::NamedArgExpr>(argument) {
-                Some(named) => (&raw mut named.arg).cast(),
-                None => (*call.args).elements.add(index).cast(),
-            };
-            if pg_sys::exprType(*place) == REGCLASSOID
-                && let Some(guard) = guard_function()
-                && let Some(function) = pg::function_of(c"timescaledb", call.funcid)
-            {
-                let name = function.into_datum().unwrap_or(0.into());
-                let name = pg_sys::makeConst(TEXTOID, -1, pg_sys::DEFAULT_COLLATION_OID, -1, name, false, false);
-                let (arguments, form) = (pg::list([*place, name.cast()]), pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
-                *place = pg_sys::makeFuncExpr(guard, REGCLASSOID, arguments, Oid::INVALID, Oid::INVALID, form).cast();
-            }
-        }
+    // SAFETY: the planner may change its query, and keeps what it adds in the current memory.
+    let (query, memory) = unsafe { (Ref::new(query), Memory::current()) };
+    query.walk_all(|node| {
+        node.cast().into_iter().for_each(|call| guard_call(call, memory));
         true
     });
 }
 
-/// `None` in a database without the extension.
-unsafe fn guard_function() -> Option<Oid> {
-    let name = pg::list(["timecrypt", "_for_timescaledb"].map(|part| pg_sys::makeString(pg::c_text(part))));
-    crate::version::is_current().then(|| pg_sys::LookupFuncName(name, 2, [REGCLASSOID, TEXTOID].as_ptr(), false))
+fn is_of_timescaledb(option: &Ref<'_, DefElem>) -> bool {
+    matches!(&*option.defnamespace(), "tsdb" | "timescaledb")
 }
 
-unsafe fn is_of_timescaledb(option: *mut pg_sys::DefElem) -> bool {
-    matches!(&*pg::text((*option).defnamespace), "tsdb" | "timescaledb")
-}
-
-/// Turns TimescaleDB's parameters of a table that is to be encrypted into its own.
-unsafe fn translate_parameters(statement: &mut pg_sys::CreateStmt) {
-    let options = pg::items::<pg_sys::DefElem>(statement.options);
-    if !options.iter().any(|&option| is_of_timescaledb(option)) || !crate::version::is_current() {
+/// Turns TimescaleDB's parameters of a table that is to be encrypted into the gateway's.
+fn translate_parameters<'a>(statement: Ref<'a, pg_sys::CreateStmt>, memory: Memory<'a>) {
+    let options: Vec<_> = statement.options().iter().filter(is_of_timescaledb).collect();
+    // A utility statement is parsed without a snapshot.
+    if options.is_empty() || !version::is_current() || pg::with_snapshot(|| create::server_for(statement)).is_none() {
         return;
     }
-    // A utility statement is parsed without one.
-    pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-    let server = create::server_for(statement);
-    pg_sys::PopActiveSnapshot();
-    if server.is_none() {
-        return;
-    }
-    for option in options.into_iter().filter(|&option| is_of_timescaledb(option)) {
-        let (namespace, name) = (pg::text((*option).defnamespace), pg::text((*option).defname));
+    for option in options {
+        let (namespace, name) = (option.defnamespace(), option.defname());
         let own = match name.as_str() {
-            "hypertable" if pg_sys::defGetBoolean(option) => create::HYPERTABLE,
+            "hypertable" if option.is_true() => create::HYPERTABLE,
             "partition_column" | "partitioning_column" => "time",
             _ => report(error::NOT_SUPPORTED, format!("parameter \"{namespace}.{name}\" does not apply to an encrypted table"))
                 .hint("The store partitions and compresses it already. To say which columns name a series, set timecrypt.tags.")
                 .raise(),
         };
-        ((*option).defnamespace, (*option).defname) = (c"timecrypt".as_ptr().cast_mut(), pg::c_text(own));
+        option.rename(memory, "timecrypt", own);
+    }
+}
+
+fn check_statement<'a>(statement: Node<'a>, memory: Memory<'a>) {
+    if let Some(create) = statement.cast() {
+        translate_parameters(create, memory);
+    } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>()
+        && alter.cmds().iter().any(|command| command.subtype() == pg_sys::AlterTableType::AT_SetRelOptions)
+        && super::encrypted_table(alter.relation()).is_some()
+    {
+        report(error::NOT_SUPPORTED, "cannot set storage parameters of an encrypted table").hint(NEEDLESS).raise();
     }
 }
 
@@ -117,27 +114,19 @@ unsafe extern "C-unwind" fn after_analysis(
     jumble: *mut pg_sys::JumbleState,
 ) {
     if let Some(hook) = PREVIOUS.get().copied().flatten() {
-        hook(parser, query, jumble);
+        // SAFETY: the arguments are passed on as they came, and this frame has nothing to drop.
+        unsafe { hook(parser, query, jumble) };
     }
-    check_statement((*query).utilityStmt);
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn check_statement(statement: *mut Node) {
-    if let Some(create) = pg::node(statement) {
-        translate_parameters(create);
-    } else if let Some(alter) = pg::node::<pg_sys::AlterTableStmt>(statement)
-        && pg::items::<pg_sys::AlterTableCmd>(alter.cmds)
-            .into_iter()
-            .any(|command| (*command).subtype == pg_sys::AlterTableType::AT_SetRelOptions)
-        && super::encrypted_table(alter.relation).is_some()
-    {
-        report(error::NOT_SUPPORTED, "cannot set storage parameters of an encrypted table").hint(NEEDLESS).raise();
+    // SAFETY: the hook may change the query, whose new parts PostgreSQL keeps in the current memory.
+    let (query, memory) = unsafe { (Ref::new(query), Memory::current()) };
+    if let Some(statement) = query.utilityStmt() {
+        // SAFETY: this frame has nothing to drop when the guard throws an error.
+        unsafe { pg_sys::panic::pgrx_extern_c_guard(|| check_statement(statement, memory)) };
     }
 }
 
 /// Call once, while the library is preloaded.
-pub unsafe fn install_hook() {
-    PREVIOUS.get_or_init(|| pg_sys::post_parse_analyze_hook);
-    pg_sys::post_parse_analyze_hook = Some(after_analysis);
+pub fn install_hook() {
+    // SAFETY: only this thread uses the variable.
+    PREVIOUS.get_or_init(|| unsafe { (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis)) });
 }

@@ -1,59 +1,67 @@
 //! What both kinds of scan need when they start: parameters, the range, the streams and a snapshot.
 
-use super::presence;
-use super::slot::Slot;
-use crate::callback::Callback;
 use crate::error::{self, report};
-use crate::plan::recipe::{Comparison, Operator, Recipe};
+use crate::pg::{self, Comparator, Datum, Memory, Ref, ScanNode, ThreadBound};
+use crate::recipe::{Comparison, Listed, Operator, Recipe};
 use crate::shape::Shape;
-use crate::types::{Codec, time_datum};
-use crate::{pg, snapshots, transaction};
-use pgrx::pg_sys::{self, Datum, ExprState, ForeignScanState, Oid};
+use crate::types::{self, Codec};
+use crate::{modify, transaction};
+use pgrx::pg_sys::{self, AttrNumber, ForeignScanState};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
-use timecrypt::{Note, Query, Role, Selection, Snapshot, Stream, Timestamp, Value};
+use std::time::Duration;
+use timecrypt::{
+    Answer, ErrorKind, Kind, Note, Query, Result, Role, Selection, Snapshot, Statistic, Stream, Timestamp, Value, View,
+};
 
 const MINUTE: i64 = 60_000_000;
 /// How far a change of the clocks can put times out of order.
 const CLOCK_CHANGE: i64 = 240 * MINUTE;
 
-pub struct Context {
+static MAX_AGE: GucSetting<i32> = GucSetting::<i32>::new(0);
+
+pub fn register_max_age() {
+    GucRegistry::define_int_guc(
+        c"timecrypt.max_age",
+        c"Fails a read of a stream that was last signed longer ago than this.",
+        c"0 allows any age.",
+        &MAX_AGE,
+        0,
+        i32::MAX,
+        GucContext::Userset,
+        GucFlags::UNIT_S,
+    );
+}
+
+fn limit_age(selection: Selection<'_>) -> Selection<'_> {
+    match MAX_AGE.get() {
+        0 => selection,
+        seconds => selection.max_age(Duration::from_secs(seconds.unsigned_abs().into())),
+    }
+}
+
+pub struct Context<'q> {
     pub recipe: Recipe,
     pub shape: Shape,
-    pub slot: Slot,
-    node: *mut ForeignScanState,
-    expressions: Vec<*mut ExprState>,
-    /// Those of their parameters that may be the result of a subquery.
-    subqueries: Vec<*mut ExprState>,
-    /// For the plan's own expressions. It is reset after each use.
-    scratch: *mut pg_sys::ExprContext,
+    pub node: ScanNode<'q>,
     snapshot: Rc<Snapshot>,
     told: RefCell<Vec<Note>>,
 }
 
-impl Context {
-    /// `recipe` must be that of the node's plan, and this must not outlive the node.
-    pub unsafe fn new(node: *mut ForeignScanState, recipe: Recipe) -> Self {
-        let (state, plan) = (&raw mut (*node).ss.ps, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
+impl<'q> Context<'q> {
+    pub fn new(node: Ref<'q, ForeignScanState>) -> Self {
+        let recipe = Recipe::from_list(node.plan().fdw_private());
         let shape = Shape::load(recipe.relation, recipe.user.unwrap_or_else(pg::current_user));
-        let (slot, scratch) = (Slot((*node).ss.ss_ScanTupleSlot), pg_sys::CreateExprContext((*state).state));
-        (*scratch).ecxt_scantuple = slot.0;
-        let expressions = pg::items(pg_sys::ExecInitExprList((*plan).fdw_exprs, state));
-        let mut subqueries = Vec::new();
-        pg::walk((*plan).fdw_exprs.cast(), &mut |node| {
-            if pg::node::<pg_sys::Param>(node).is_some_and(|param| param.paramkind == pg_sys::ParamKind::PARAM_EXEC) {
-                subqueries.push(pg_sys::ExecInitExpr(node.cast(), state));
-            }
-            true
-        });
-        let snapshot = snapshots::of(&shape.remote, (*(*state).state).es_snapshot);
-        if snapshots::is_of_cursor() && !snapshot.has_begun() {
+        let node = ScanNode::new(node);
+        let snapshot = shape.remote.snapshot(node.estate().es_snapshot());
+        if pg::is_in_cursor() && !snapshot.has_begun() {
             shape.remote.check(snapshot.refresh(&shape.table));
         }
-        Self { snapshot, recipe, shape, slot, node, expressions, subqueries, scratch, told: RefCell::default() }
+        Self { snapshot, recipe, shape, node, told: RefCell::default() }
     }
 
     /// Sends each note as a notice, once however often the scan is repeated.
@@ -66,45 +74,35 @@ impl Context {
         }
     }
 
-    pub unsafe fn type_of(&self, expression: usize) -> Oid {
-        pg_sys::exprType((*self.expressions[expression]).expr.cast())
+    /// Evaluates a bucket's expression, in which a `CaseTestExpr` stands for the time.
+    pub fn evaluate_at<'m>(&'m self, expression: usize, time: Timestamp, memory: Memory<'m>) -> Option<Datum<'m>> {
+        self.node.evaluate_at(expression, types::postgres_time(time), memory)
     }
 
-    /// The result lives in the current memory context. `None` for NULL.
-    pub unsafe fn evaluate(&self, expression: usize) -> Option<Datum> {
-        let mut is_null = false;
-        let datum = pg_sys::ExecEvalExpr(self.expressions[expression], self.scratch, &mut is_null);
-        (!is_null).then_some(datum)
+    /// The values that a condition lists and that a tag of this kind can have. NULL equals nothing.
+    fn listed_values(&self, listed: &Listed, kind: Kind, memory: Memory<'_>) -> Vec<Value<'static>> {
+        let Some(datum) = self.node.evaluate(listed.expression, memory) else { return Vec::new() };
+        let datums = if listed.is_array { datum.elements(memory) } else { vec![datum] };
+        let Some(oid) = datums.first().map(|datum| pg::base_type(datum.oid())) else { return Vec::new() };
+        // The operator takes an integer, or else whatever has the bytes of `text`.
+        let codec = match types::kind_of(oid) {
+            Some(kind @ (Kind::SmallInt | Kind::Integer | Kind::BigInt)) => Codec::new(oid, kind),
+            _ => Codec::new(pg_sys::TEXTOID, Kind::Text),
+        };
+        let values = datums.into_iter().map(|datum| codec.value(datum, memory).into_owned());
+        values.filter(|value| kind.accept(value).is_ok()).collect()
     }
 
-    /// Evaluates an expression in which a `CaseTestExpr` stands for the time.
-    pub unsafe fn evaluate_at(&self, expression: usize, time: Timestamp) -> Option<Datum> {
-        ((*self.scratch).caseValue_datum, (*self.scratch).caseValue_isNull) = (time_datum(time), false);
-        self.evaluate(expression)
-    }
-
-    /// Frees what `work` pallocs. Its result must not point there.
-    pub unsafe fn briefly<T>(&self, work: impl FnOnce() -> T) -> T {
-        let outer = pg_sys::MemoryContextSwitchTo((*self.scratch).ecxt_per_tuple_memory);
-        let result = work();
-        pg_sys::MemoryContextSwitchTo(outer);
-        pg_sys::MemoryContextReset((*self.scratch).ecxt_per_tuple_memory);
-        result
-    }
-
-    /// The times that satisfy a bound. It asks PostgreSQL's own comparison, by bisection, so every
+    /// The times that satisfy a bound. This asks PostgreSQL's own comparison, by bisection, so every
     /// pairing of types means what it means there.
-    unsafe fn times(&self, bound: &Comparison, must_be_exact: bool) -> Range<i64> {
+    fn times(&self, bound: &Comparison, must_be_exact: bool, memory: Memory<'_>) -> Range<i64> {
         let all = Timestamp::STORABLE.start.micros()..Timestamp::STORABLE.end.micros();
-        let Some(value) = self.evaluate(bound.expression) else { return all.start..all.start };
-        let mut function = pg_sys::FmgrInfo::default();
-        pg_sys::fmgr_info(bound.function, &mut function);
+        let Some(value) = self.node.evaluate(bound.expression, memory) else { return all.start..all.start };
+        let (mut comparator, codec) = (Comparator::new(bound.function, memory), self.shape.time().codec);
         let mut compare = |time: i64| {
             let time = Timestamp::from_micros(time);
-            let left = bound.bucket.map_or(Some(time_datum(time)), |bucket| self.evaluate_at(bucket, time));
-            left.map_or(Ordering::Greater, |left| {
-                (pg_sys::FunctionCall2Coll(&mut function, Oid::INVALID, left, value).value() as i32).cmp(&0)
-            })
+            let left = bound.bucket.map_or(Some(codec.time(time)), |bucket| self.evaluate_at(bucket, time, memory));
+            left.map_or(Ordering::Greater, |left| comparator.compare(left, value))
         };
         let mut first = |least: Ordering| {
             let (mut low, mut high) = (all.start, all.end);
@@ -140,19 +138,16 @@ impl Context {
         start.0 - CLOCK_CHANGE..end.0 + CLOCK_CHANGE
     }
 
-    /// Calls `read` with what the plan selects now. `tags` says where in the slot each tag goes that
-    /// the filters use. Unless it `must_be_exact`, the range may be wider than a zoned bound.
-    /// Those places must be within the slot, and have the tags' types.
-    pub unsafe fn select<T>(
+    /// Calls `read` with what the plan selects now. `tags` says where in the scan tuple each tag goes that
+    /// the filters use. Unless the range `must_be_exact`, it may be wider than a zoned bound.
+    pub fn select<T>(
         &self,
-        tags: &[(usize, pg_sys::AttrNumber)],
+        tags: &[(usize, AttrNumber)],
         must_be_exact: bool,
-        read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
+        read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>,
     ) -> T {
         // A subquery runs at its first use. Within a filter, it would wait for the snapshot that this read holds.
-        for &subquery in &self.subqueries {
-            self.briefly(|| pg_sys::ExecEvalExpr(subquery, self.scratch, &mut false));
-        }
+        self.node.run_subqueries();
         let tags: Vec<(usize, &str, Codec)> = tags
             .iter()
             .map(|&(index, number)| {
@@ -161,12 +156,10 @@ impl Context {
             })
             .collect();
         let hold = |filters: &[usize], values: &mut dyn Iterator<Item = &Value<'_>>| {
-            self.briefly(|| {
-                tags.iter()
-                    .zip(values)
-                    .for_each(|((index, _, codec), value)| self.slot.set(*index, codec.datum(value)));
-                self.slot.store();
-                filters.iter().all(|&filter| self.evaluate(filter).is_some_and(|holds| holds.value() as u8 != 0))
+            self.node.holds(filters, |row| {
+                for ((index, _, codec), value) in tags.iter().zip(values) {
+                    row.set(*index, codec.datum(value, row.memory()));
+                }
             })
         };
         let hold_for =
@@ -179,10 +172,10 @@ impl Context {
 
         // A stream stays listed when its rows are gone, and a plaintext table would not try a condition on it.
         let infallible: Vec<_> = tag_filters.iter().copied().filter(|filter| !fallible.contains(filter)).collect();
-        let (probes, bounds) = (presence::probes(&self.shape), self.shape.table.decayed().is_empty().then_some(false));
+        let (probes, bounds) = (probes(&self.shape), self.shape.table.decayed().is_empty().then_some(false));
         let present = self.read(&|stream| hold_for(&infallible, stream), bounds, |snapshot, selection| {
             let query = tags.iter().fold(Query::new(selection), |query, (_, name, _)| query.by(name));
-            presence::ask(&probes, &query, |query| snapshot.query(&self.shape.table, query))
+            ask_with_probes(&probes, &query, |query| snapshot.query(&self.shape.table, query))
         });
         let groups = present.rows.into_iter().map(|row| row.tags);
         let passed: BTreeSet<_> = groups.filter(|values| hold(fallible, &mut values.iter())).collect();
@@ -191,48 +184,110 @@ impl Context {
     }
 
     /// Calls `read` with the streams that pass `filter`. `bounds` says whether the range must be
-    /// exact, and without them it is all time.
-    unsafe fn read<T>(
+    /// exact, and `None` selects all time.
+    fn read<T>(
         &self,
         filter: &dyn Fn(&Stream) -> bool,
         bounds: Option<bool>,
-        read: impl FnOnce(&Snapshot, Selection<'_>) -> timecrypt::Result<T>,
+        read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>,
     ) -> T {
-        let filter = Callback(|stream: &Stream| filter(stream));
-        let filter = |stream: &Stream| filter.call(stream);
-        let mut selection = super::age::limit(Selection::all()).whole().with_drafts(&self.shape.drafts);
+        let filter = ThreadBound::new(filter);
+        let filter = |stream: &Stream| filter.get()(stream);
+        let mut selection = limit_age(Selection::all()).whole().with_drafts(&self.shape.drafts);
         if !self.recipe.tag_filters.is_empty() {
             selection = selection.streams(&filter);
         }
         for listed in &self.recipe.listed {
             let tag = &self.shape.planned(listed.tag, &[Role::Tag]).column;
-            selection = selection.tag(&tag.name, self.briefly(|| super::tags::values(self, listed, tag.kind)));
+            selection =
+                selection.tag(&tag.name, self.node.briefly(|memory| self.listed_values(listed, tag.kind, memory)));
         }
         for (bound, must_be_exact) in self.recipe.bounds.iter().filter_map(|bound| Some((bound, bounds?))) {
-            let times = self.briefly(|| self.times(bound, must_be_exact));
+            let times = self.node.briefly(|memory| self.times(bound, must_be_exact, memory));
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }
-        let command = (*(*(*self.node).ss.ps.state).es_snapshot).curcid;
+        let command = self.node.estate().es_snapshot().curcid();
         let pending = transaction::pending(self.shape.relation, &self.shape.remote);
         pending.iter().for_each(|pending| transaction::catch_up(pending, command));
         let pending = pending.as_ref().map(|pending| pending.borrow());
         if let Some(pending) = &pending {
             selection = selection.with_pending(&pending.spool, pending.visible_at(command));
         }
-        self.slot.clear();
-        self.slot.set_all_null();
-        let result = read(&self.snapshot, selection);
-        self.slot.clear();
-        self.slot.set_all_null();
-        self.shape.remote.check(result)
+        self.shape.remote.check(read(&self.snapshot, selection))
+    }
+
+    /// Where the tags that the filters use are, in a row with the table's columns.
+    pub fn filter_tags(&self) -> Vec<(usize, AttrNumber)> {
+        self.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect()
     }
 
     /// Deletes what the plan selects.
-    pub unsafe fn delete(&self, is_counted: bool) {
-        let tags: Vec<_> = self.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
+    pub fn delete(&self, is_counted: bool) {
+        let (tags, estate) = (self.filter_tags(), self.node.estate());
         let deletion = self.select(&tags, true, |snapshot, selection| snapshot.deletion(&self.shape.table, &selection));
-        let estate = (*self.node).ss.ps.state;
-        let rows = crate::modify::delete_range(&self.shape, deletion, (*estate).es_output_cid);
-        (*estate).es_processed += if is_counted { rows } else { 0 };
+        let rows = modify::delete_range(&self.shape, deletion, estate.es_output_cid());
+        estate.count_processed(if is_counted { rows } else { 0 });
     }
+}
+
+/// A column and a statistic that `view` opens wherever it holds a stream.
+fn probe(view: &View, shape: &Shape) -> Option<(String, Statistic)> {
+    let time = shape.time().column.name.clone();
+    if view.counts_rows {
+        Some((time, Statistic::Count))
+    } else if view.stats.contains(&"min") {
+        Some((time, Statistic::Min))
+    } else {
+        let is_shared = |name: &String| view.fields.as_ref().is_none_or(|fields| fields.contains(name));
+        let mut fields = shape.table.readable_columns().into_iter().filter(|column| column.role == Role::Field);
+        fields
+            .find(|field| field.kind.is_number() && is_shared(&field.name))
+            .map(|field| (field.name, Statistic::Count))
+    }
+}
+
+/// What to ask in place of nothing, to find the groups that have rows for a reader whose views may not open the
+/// number of rows. Each view is covered. The list is empty for an identity that has only points.
+pub fn probes(shape: &Shape) -> Vec<(String, Statistic)> {
+    let (views, mut probes) = (shape.views(), Vec::new());
+    if views.iter().any(|view| view.resolution.is_some()) {
+        for probe in views.iter().filter_map(|view| probe(view, shape)) {
+            if !probes.contains(&probe) {
+                probes.push(probe);
+            }
+        }
+    }
+    probes
+}
+
+/// The answer to `query`, or with `probes` the groups that any of them finds.
+pub fn ask_with_probes(
+    probes: &[(String, Statistic)],
+    query: &Query<'_>,
+    run: impl Fn(&Query<'_>) -> Result<Answer>,
+) -> Result<Answer> {
+    if probes.is_empty() {
+        return run(query);
+    }
+    union(probes.iter().map(|(of, statistic)| run(&query.clone().measure(of, *statistic))))
+}
+
+/// The groups that any of `answers` has. A probe's view may lack the streams or times that were asked for.
+fn union(answers: impl Iterator<Item = Result<Answer>>) -> Result<Answer> {
+    let is_refusal = |error: &timecrypt::Error| error.kind() == ErrorKind::NotGranted;
+    let joined = answers.reduce(|all, more| match (all, more) {
+        (Ok(mut all), Ok(more)) => {
+            all.notes.retain(|note| more.notes.contains(note));
+            all.read += more.read;
+            all.rows.extend(more.rows);
+            Ok(all)
+        }
+        (other, Err(error)) | (Err(error), other) if is_refusal(&error) => other,
+        (Err(error), _) | (_, Err(error)) => Err(error),
+    });
+    let mut answer = joined.unwrap_or_else(|| unreachable!("there is a probe"))?;
+    answer.rows.iter_mut().for_each(|row| row.values.clear());
+    answer.rows.sort_by(|a, b| (a.time, &a.tags).cmp(&(b.time, &b.tags)));
+    answer.rows.dedup();
+    Ok(answer)
 }

@@ -1,20 +1,26 @@
 //! Returns the groups of an aggregate that was pushed down.
+//!
+//! Where the library should cut time is guessed from a bucket function's arguments as they are now. A wrong
+//! guess costs time and not correctness: each stretch is checked against the function itself, and the fallback
+//! is a bucket for each distinct time.
 
-use super::context::Context;
-use super::{cuts, presence};
-use crate::callback::Callback;
-use crate::error::OrRaise;
+use super::context::{Context, ask_with_probes, probes};
+use crate::error::{self, OrRaise, report};
 use crate::histogram;
-use crate::plan::recipe::{Bucket, Measure, Output};
-use crate::types::{self, Codec};
+use crate::pg::{self, Datum, Memory, Row, ThreadBound};
+use crate::recipe::{Bucket, Measure, Output};
+use crate::types::{self, Codec, DAY, SECOND, fixed_micros, library_time, postgres_time};
 use pgrx::pg_sys::{self, AttrNumber};
-use pgrx::{AnyNumeric, FromDatum, IntoDatum, PgTupleDesc};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
+use timecrypt::jiff::tz::{Offset, TimeZone};
 use timecrypt::{
     Answer, AnswerRow, Bins, Buckets, Condition, Kind, Query, ReadCounts, Role, Statistic, Timestamp, Value,
 };
+
+/// Where `time_bucket` counts from unless told otherwise: 2000-01-03.
+const DEFAULT_ORIGIN: i64 = 10_959 * DAY;
 
 /// Where an attribute of the scan tuple comes from.
 enum Source {
@@ -29,7 +35,7 @@ enum Source {
 /// A column, a statistic and a condition.
 type Asked<'a> = (&'a str, Statistic, Option<Condition>);
 
-fn asked<'a>(context: &'a Context, measure: &Measure) -> Asked<'a> {
+fn asked<'a>(context: &'a Context<'_>, measure: &Measure) -> Asked<'a> {
     let of = context.shape.planned(measure.of, &[Role::Time, Role::Field]);
     (
         &of.column.name,
@@ -48,54 +54,45 @@ pub struct Groups {
 #[derive(PartialEq, Eq, Hash)]
 enum Label {
     Null,
-    Bits(usize),
+    Bits(u64),
     Digits(String),
 }
 
 /// Names each stretch of time by the first time that had the same label.
-struct Labeller<'a> {
-    context: &'a Context,
+struct Labeller<'a, 'q> {
+    context: &'a Context<'q>,
     expression: usize,
-    oid: pg_sys::Oid,
     firsts: RefCell<HashMap<Label, Timestamp>>,
     /// Set if the expression was found to change within a stretch.
     has_missed: Cell<bool>,
 }
 
-impl Labeller<'_> {
-    unsafe fn label(&self, time: Timestamp) -> Label {
-        match (self.oid, self.context.evaluate_at(self.expression, time)) {
-            (_, None) => Label::Null,
-            (pg_sys::NUMERICOID, Some(datum)) => AnyNumeric::from_datum(datum, false)
-                .map_or(Label::Null, |number| Label::Digits(number.normalize().into())),
-            (pg_sys::FLOAT8OID, Some(datum)) => {
-                Label::Bits((f64::from_bits(datum.value() as u64) + 0.0).to_bits() as usize)
-            }
-            (_, Some(datum)) => Label::Bits(datum.value()),
+impl Labeller<'_, '_> {
+    fn label(&self, time: Timestamp, memory: Memory<'_>) -> Label {
+        let Some(datum) = self.context.evaluate_at(self.expression, time, memory) else { return Label::Null };
+        match datum.numeric() {
+            Some(number) => Label::Digits(number.normalize().into()),
+            None if datum.oid() == pg_sys::FLOAT8OID => Label::Bits((f64::from_bits(datum.word()) + 0.0).to_bits()),
+            None => Label::Bits(datum.word()),
         }
     }
 
-    unsafe fn name(&self, stretch: Range<Timestamp>) -> Timestamp {
+    fn name(&self, stretch: Range<Timestamp>) -> Timestamp {
         let last = Timestamp::from_micros(stretch.end.micros() - 1);
-        let (label, at_end) = self.context.briefly(|| (self.label(stretch.start), self.label(last)));
+        let (label, at_end) =
+            self.context.node.briefly(|memory| (self.label(stretch.start, memory), self.label(last, memory)));
         self.has_missed.set(self.has_missed.get() || label != at_end);
         *self.firsts.borrow_mut().entry(label).or_insert(stretch.start)
     }
 }
 
 impl Groups {
-    /// `outputs` must describe the attributes of the context's slot, in order.
-    pub unsafe fn start(
-        context: &Context,
-        outputs: &[Output],
-        required: Option<&Measure>,
-        latest: Option<usize>,
-    ) -> Self {
-        let descriptor = PgTupleDesc::from_pg_unchecked((*context.slot.0).tts_tupleDescriptor);
+    /// `outputs` describes the attributes of the scan tuple, in order.
+    pub fn start(context: &Context<'_>, outputs: &[Output], required: Option<&Measure>, latest: Option<usize>) -> Self {
         let (mut by, mut measures, mut filter_tags, mut sources, mut bucket) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new(), None);
         let mut histograms = Vec::new();
-        for (index, (output, attribute)) in outputs.iter().zip(descriptor.iter()).enumerate() {
+        for (index, (output, oid)) in outputs.iter().zip(context.node.column_types()).enumerate() {
             if let Output::Tag(tag) | Output::Spare(tag) = output {
                 filter_tags.extend(context.recipe.filter_tags.contains(tag).then_some((index, *tag)));
             }
@@ -110,14 +107,14 @@ impl Groups {
                     let (of, statistic, condition) = asked(context, measure);
                     measures.push((of, statistic, condition));
                     let is_time = measure.of == context.shape.time().number && statistic != Statistic::Count;
-                    let kind = types::kind_of(attribute.atttypid).filter(|_| !is_time).unwrap_or(Kind::Time);
-                    Source::Statistic(measures.len() - 1, Codec::new(attribute.atttypid, kind))
+                    let kind = types::kind_of(oid).filter(|_| !is_time).unwrap_or(Kind::Time);
+                    Source::Statistic(measures.len() - 1, Codec::new(oid, kind))
                 }
                 Output::Histogram { of, edges } => {
-                    let edges = || context.evaluate(*edges).and_then(|edges| FromDatum::from_datum(edges, false));
-                    let bins = context.briefly(|| histogram::bins_of(edges()));
+                    let edges = context.node.briefly(|memory| context.node.evaluate(*edges, memory)?.floats());
+                    let bins = histogram::bins_of(edges);
                     histograms.push((context.shape.planned(*of, &[Role::Field]).column.name.as_str(), bins));
-                    Source::Histogram(histograms.len() - 1, attribute.atttypid)
+                    Source::Histogram(histograms.len() - 1, oid)
                 }
                 Output::Spare(_) => Source::Nothing,
             });
@@ -131,28 +128,30 @@ impl Groups {
         Self { rows: rows.into_iter(), sources, read }
     }
 
-    /// Leaves the slot empty after the last group. `context` must be the one that this was started with.
-    pub unsafe fn next(&mut self, context: &Context) {
-        context.slot.clear();
+    /// Leaves `output` empty after the last group.
+    pub fn next<'r>(&mut self, context: &'r Context<'_>, mut output: Row<'r>) {
         let Some(row) = self.rows.next() else { return };
+        let memory = output.memory();
         for (index, source) in self.sources.iter().enumerate() {
             let datum = match source {
-                Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time)),
-                Source::Tag(tag, codec) => codec.datum(&row.tags[*tag]),
-                Source::Statistic(measure, codec) => codec.datum(&row.values[*measure]),
-                Source::Histogram(at, oid) => histogram::counts(*oid, &row.histograms[*at]).into_datum(),
+                Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time, memory)),
+                Source::Tag(tag, codec) => codec.datum(&row.tags[*tag], memory),
+                Source::Statistic(measure, codec) => codec.datum(&row.values[*measure], memory),
+                Source::Histogram(at, oid) => {
+                    histogram::counts(*oid, &row.histograms[*at]).and_then(|counts| Datum::of_composite(counts, memory))
+                }
                 Source::Nothing => None,
             };
-            context.slot.set(index, datum);
+            output.set(index, datum);
         }
-        context.slot.store();
+        output.store();
     }
 }
 
 type Name<'a> = &'a dyn Fn(Range<Timestamp>) -> Timestamp;
 
-unsafe fn ask(
-    context: &Context,
+fn ask(
+    context: &Context<'_>,
     filter_tags: &[(usize, AttrNumber)],
     by: &[&str],
     measures: &[Asked<'_>],
@@ -160,12 +159,11 @@ unsafe fn ask(
     bucket: Option<Bucket>,
     latest: Option<usize>,
 ) -> Answer {
-    let probes =
-        if measures.is_empty() && histograms.is_empty() { presence::probes(&context.shape) } else { Vec::new() };
+    let probes = if measures.is_empty() && histograms.is_empty() { probes(&context.shape) } else { Vec::new() };
     let run = |cut: Option<(Buckets, Name<'_>)>, latest: Option<usize>| {
         context.select(filter_tags, true, |snapshot, selection| {
-            let cut = cut.map(|(buckets, label)| (buckets, Callback(label)));
-            let cut = cut.as_ref().map(|(buckets, label)| (buckets, |times| label.call(times)));
+            let cut = cut.map(|(buckets, label)| (buckets, ThreadBound::new(label)));
+            let cut = cut.as_ref().map(|(buckets, label)| (buckets, |times| label.get()(times)));
             let query = by.iter().fold(Query::new(selection), |query, tag| query.by(tag));
             let query = measures.iter().fold(query, |query, (of, statistic, condition)| match condition {
                 Some(condition) => query.measure_where(of, *statistic, condition.clone()),
@@ -175,20 +173,106 @@ unsafe fn ask(
             let query =
                 cut.iter().fold(query, |query, (buckets, label)| query.every(Buckets::clone(buckets)).labelled(label));
             let query = latest.into_iter().fold(query, Query::latest);
-            presence::ask(&probes, &query, |query| snapshot.query(&context.shape.table, query))
+            ask_with_probes(&probes, &query, |query| snapshot.query(&context.shape.table, query))
         })
     };
     let Some(bucket) = bucket else { return run(None, None) };
-    let (expression, oid) = (bucket.label, context.type_of(bucket.label));
-    let labeller = Labeller { context, expression, oid, firsts: RefCell::default(), has_missed: Cell::new(false) };
+    let labeller =
+        Labeller { context, expression: bucket.label, firsts: RefCell::default(), has_missed: Cell::new(false) };
     let name = |stretch: Range<Timestamp>| labeller.name(stretch);
     // Where clocks go back over midnight, so does the day.
-    let latest = latest.filter(|_| context.briefly(|| cuts::has_steady_clock(context, &bucket)));
-    let guessed = context.briefly(|| cuts::guess(context, &bucket)).map(|buckets| run(Some((buckets, &name)), latest));
-    if guessed.is_some() && labeller.has_missed.get() {
-        crate::oblivious::refuse_second_try(&context.shape);
+    let latest = latest.filter(|_| context.node.briefly(|memory| has_steady_clock(context, &bucket, memory)));
+    let guessed = context
+        .node
+        .briefly(|memory| guess_buckets(context, &bucket, memory))
+        .map(|buckets| run(Some((buckets, &name)), latest));
+    // A second batch would show the store what the first one held.
+    if guessed.is_some() && labeller.has_missed.get() && context.shape.remote.client.is_oblivious() {
+        report(error::NOT_SUPPORTED, "these buckets cannot be answered obliviously")
+            .hint("Group by time_bucket with a fixed width.")
+            .raise()
     }
     guessed
         .filter(|_| !labeller.has_missed.get())
         .unwrap_or_else(|| run(Some((Buckets::micros(1).or_raise(), &name)), None))
+}
+
+/// Buckets for a unit of `date_trunc`. For a longer unit, years do.
+fn of_unit(unit: &str) -> Option<Buckets> {
+    let width = match unit.to_ascii_lowercase().trim_end_matches('s') {
+        "millisecond" => "1ms",
+        "second" => "1s",
+        "minute" => "1m",
+        "hour" => "1h",
+        "day" => "1d",
+        "week" => "1w",
+        "month" => "1mo",
+        "quarter" => "3mo",
+        "year" | "decade" | "century" | "millennium" => "1y",
+        _ => return None,
+    };
+    width.parse().ok()
+}
+
+/// The zone whose offsets are those that `offset_at` gives. To PostgreSQL a name may be a place,
+/// an abbreviation or a POSIX rule.
+fn zone_like(name: &str, offset_at: impl Fn(Timestamp) -> i64) -> Option<TimeZone> {
+    let probes = [0, 7300, 7480, 19_737, 19_919]
+        .map(|day| Timestamp::from_micros(day * DAY))
+        .map(|time| (time, offset_at(time)));
+    let fixed = Offset::from_seconds((probes[0].1 / SECOND) as i32).map(TimeZone::fixed);
+    let agrees = |zone: &TimeZone| {
+        probes.iter().all(|(time, offset)| i64::from(zone.to_offset(time.to_jiff()).seconds()) * SECOND == *offset)
+    };
+    [TimeZone::get(name), TimeZone::posix(name), fixed].into_iter().flatten().find(agrees)
+}
+
+/// The zone on whose clocks a bucket's function counts.
+fn zone(context: &Context<'_>, bucket: &Bucket, memory: Memory<'_>) -> Option<TimeZone> {
+    let offset = |time: Timestamp, zone: Option<&str>| {
+        pg::local_time(postgres_time(time), zone).map_or(0, |local| library_time(local).micros() - time.micros())
+    };
+    if let Some(zone) = bucket.zone {
+        let name = context.node.evaluate(zone, memory)?.string()?;
+        zone_like(&name, |time| offset(time, Some(&name)))
+    } else if bucket.in_session_zone {
+        zone_like(&pg::session_zone(), |time| offset(time, None))
+    } else {
+        Some(TimeZone::UTC)
+    }
+}
+
+fn has_steady_clock(context: &Context<'_>, bucket: &Bucket, memory: Memory<'_>) -> bool {
+    zone(context, bucket, memory)
+        .is_some_and(|zone| zone.following(Timestamp::STORABLE.start.to_jiff()).next().is_none())
+}
+
+fn guess_buckets(context: &Context<'_>, bucket: &Bucket, memory: Memory<'_>) -> Option<Buckets> {
+    let evaluate = |expression: usize| context.node.evaluate(expression, memory);
+    let zone = zone(context, bucket, memory)?;
+    let Some(width) = bucket.width else { return Some(of_unit("day")?.in_zone(zone)) };
+    let width = evaluate(width)?;
+    if let Some(unit) = width.string() {
+        return Some(of_unit(&unit)?.in_zone(zone));
+    }
+    let (buckets, default_origin) = match (width.interval(), fixed_micros(width)) {
+        (Some(_), Some(micros)) => (Buckets::micros(micros), DEFAULT_ORIGIN),
+        (Some(interval), None) => (Buckets::months(interval.month.into()), DEFAULT_ORIGIN),
+        (None, micros) => (Buckets::micros(micros?), 0),
+    };
+    let on_local_clock =
+        |time: Timestamp| time.micros().saturating_add(i64::from(zone.to_offset(time.to_jiff()).seconds()) * SECOND);
+    let origin = bucket
+        .origin
+        .and_then(evaluate)
+        .map_or(default_origin, |origin| on_local_clock(library_time(origin.word() as i64)));
+    let offset = bucket.offset.and_then(evaluate);
+    // Without a zone of its own, the function counts an offset's days on the session's clocks.
+    let is_of_session = bucket.zone.is_none() && context.shape.time().codec.oid() == pg_sys::TIMESTAMPTZOID;
+    let has_days = offset.and_then(Datum::interval).is_some_and(|offset| offset.day != 0);
+    if has_days && is_of_session && !has_steady_clock(context, &Bucket { in_session_zone: true, ..*bucket }, memory) {
+        return None;
+    }
+    let offset = offset.map_or(Some(0), fixed_micros)?;
+    Some(buckets.ok()?.with_origin(Timestamp::from_micros(origin.checked_add(offset)?)).in_zone(zone))
 }

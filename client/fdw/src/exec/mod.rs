@@ -1,27 +1,25 @@
-//! The executor's callbacks.
+//! The executor's callbacks for a scan, and what EXPLAIN says of one.
 //!
 //! A scan starts at its first row and again after each rescan. That is when parameters, `now()`
 //! and the time zone are evaluated, and when streams are chosen.
 
-pub mod age;
 mod context;
-mod cuts;
-mod explain;
 mod groups;
-mod presence;
 mod rows;
-mod slot;
-mod tags;
 
-pub use cuts::fixed_micros;
+pub use context::register_max_age;
 
-use crate::plan::recipe::{Output, Recipe, Rows, Work};
+use crate::error;
+use crate::pg::{self, DatumCache, Memory, Node, Ref, Row};
+use crate::recipe::{Comparison, Output, Recipe, Rows, Work};
 use context::Context;
 use groups::Groups;
-use pgrx::PgMemoryContexts;
-use pgrx::pg_sys::{ExplainState, ForeignScan, ForeignScanState, TupleTableSlot};
+use pgrx::pg_sys::{AttrNumber, ExplainState, ForeignScan, ForeignScanState, TupleTableSlot};
 use pgrx::prelude::*;
+use pgrx::spi::quote_identifier;
 use rows::RowScan;
+use std::collections::BTreeSet;
+use std::ffi::CStr;
 use timecrypt::{ReadCounts, Role};
 
 enum Running {
@@ -30,32 +28,41 @@ enum Running {
     Deleted,
 }
 
-struct Execution {
-    context: Context,
+struct Execution<'q> {
+    context: Context<'q>,
     running: Option<Running>,
-    /// Lasts as long as `running`.
-    memory: pg_sys::MemoryContext,
-    /// Of the runs before this one.
+    /// The datums of the tags that `running` has returned.
+    tags: DatumCache<'q>,
+    /// What the runs before this one read.
     read: ReadCounts,
 }
 
-impl Execution {
+impl<'q> Execution<'q> {
+    fn new(node: Ref<'q, ForeignScanState>) -> Self {
+        Self {
+            context: Context::new(node),
+            running: None,
+            tags: DatumCache::new(node.state()),
+            read: ReadCounts::default(),
+        }
+    }
+
     #[cold]
-    unsafe fn start(&self) -> Running {
+    fn start(&self) -> Running {
         let shape = &self.context.shape;
-        let are_tags = |columns: &[pg_sys::AttrNumber]| {
+        let are_tags = |columns: &[AttrNumber]| {
             !columns.is_empty() && columns.iter().all(|&column| shape.role(column) == Some(Role::Tag))
         };
         match &self.context.recipe.work {
             // The query can use only which tags occur, and statistics show that too.
             Work::Scan { columns, rows: Rows::Latest, .. } if are_tags(columns) && shape.lacks_points() => {
-                let width = (*(*self.context.slot.0).tts_tupleDescriptor).natts as pg_sys::AttrNumber;
+                let width = self.context.node.column_types().len() as AttrNumber;
                 let output =
                     |column| if columns.contains(&column) { Output::Tag(column) } else { Output::Spare(column) };
                 Running::Groups(Groups::start(&self.context, &(1..=width).map(output).collect::<Vec<_>>(), None, None))
             }
             Work::Scan { columns, rows, prefilters, .. } => {
-                Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters, self.memory)))
+                Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters)))
             }
             Work::Aggregate { outputs, required, latest } => {
                 Running::Groups(Groups::start(&self.context, outputs, required.as_ref(), *latest))
@@ -65,6 +72,24 @@ impl Execution {
                 Running::Deleted
             }
         }
+    }
+
+    #[inline]
+    fn next<'r>(&'r mut self, output: Row<'r>) {
+        if self.running.is_none() {
+            self.running = Some(error::keeping_code(|| self.start()));
+        }
+        match &mut self.running {
+            Some(Running::Rows(rows)) => rows.next(&self.context, &mut self.tags, output),
+            Some(Running::Groups(groups)) => groups.next(&self.context, output),
+            Some(Running::Deleted) | None => {}
+        }
+    }
+
+    fn rewind(&mut self) {
+        (self.read, self.running) = (self.read(), None);
+        self.context.node.clear_row();
+        self.tags.clear();
     }
 
     fn read(&self) -> ReadCounts {
@@ -78,13 +103,94 @@ impl Execution {
     }
 }
 
-/// `None` for EXPLAIN alone, and after the scan has ended. No other reference to it may be in use.
-unsafe fn execution<'a>(node: *mut ForeignScanState) -> Option<&'a mut Execution> {
-    (*node).fdw_state.cast::<Option<Execution>>().as_mut()?.as_mut()
+/// What EXPLAIN says of a scan's plan.
+fn explain_plan<'a>(plan: Ref<'a, ForeignScan>, state: Ref<'a, ExplainState>, memory: Memory<'a>) {
+    let (recipe, expressions) = (Recipe::from_list(plan.fdw_private()), plan.fdw_exprs().to_vec());
+    let show = |expression: Node<'a>| state.deparse(memory, plan, expression);
+    let name = |column: AttrNumber| quote_identifier(pg::column_name(recipe.relation, column));
+    let comparison = |c: &Comparison| {
+        let left = if c.bucket.is_some() { format!("bucket of {}", name(c.column)) } else { name(c.column) };
+        format!("({left} {} {})", c.operator.symbol(), show(expressions[c.expression]))
+    };
+    let say = |label: &CStr, parts: Vec<String>, between: &str| {
+        if !parts.is_empty() {
+            state.say(label, &parts.join(between));
+        }
+    };
+
+    match &recipe.work {
+        Work::Scan { columns, rows, prefilters, refusal } => {
+            let rows = match rows {
+                Rows::All => "rows",
+                Rows::Ascending => "rows by time",
+                Rows::Descending => "rows by time, latest first",
+                Rows::Latest => "the latest rows of each stream",
+                Rows::Earliest => "the earliest rows of each stream",
+            };
+            say(c"Reads", vec![rows.into()], "");
+            say(c"Columns", columns.iter().map(|&column| name(column)).collect(), ", ");
+            say(c"Early Filter", prefilters.iter().map(comparison).collect(), " AND ");
+            say(c"Aggregate Not Pushed Down", refusal.iter().cloned().collect(), "");
+        }
+        Work::Delete { .. } => say(c"Deletes", vec!["a range".into()], ""),
+        Work::Aggregate { outputs, required, latest } => {
+            let targets = plan.fdw_scan_tlist().to_vec();
+            let shown = |is_wanted: fn(&Output) -> bool| {
+                outputs
+                    .iter()
+                    .zip(&targets)
+                    .filter(|(output, _)| is_wanted(output))
+                    .map(|(_, target)| show(target.expr()))
+                    .collect()
+            };
+            say(c"Reads", vec![format!("statistics of {}", pg::relation_name(recipe.relation))], "");
+            say(
+                c"Pushed Aggregates",
+                shown(|output| matches!(output, Output::Statistic(_) | Output::Histogram { .. })),
+                ", ",
+            );
+            say(c"Pushed Groups", shown(|output| matches!(output, Output::Bucket(_) | Output::Tag(_))), ", ");
+            say(c"Latest Buckets", latest.iter().map(usize::to_string).collect(), "");
+            let measures = outputs
+                .iter()
+                .filter_map(|output| if let Output::Statistic(measure) = output { Some(measure) } else { None });
+            let conditions: BTreeSet<_> =
+                measures.chain(required).filter_map(|measure| measure.condition.clone()).collect();
+            say(c"Pushed Filters", conditions.into_iter().collect(), "; ");
+        }
+    }
+    say(c"Time Range", recipe.bounds.iter().map(comparison).collect(), " AND ");
+    say(c"Streams", recipe.tag_filters.iter().map(|&filter| show(expressions[filter])).collect(), " AND ");
 }
 
-unsafe fn plan<'a>(node: *mut ForeignScanState) -> &'a ForeignScan {
-    &*(*node).ss.ps.plan.cast()
+/// What EXPLAIN ANALYZE adds.
+fn explain_counts(read: ReadCounts, state: Ref<'_, ExplainState>) {
+    let counts = [
+        (c"Round Trips", read.requests),
+        (c"Rollups Read", read.rollups),
+        (c"Digests Read", read.digests),
+        (c"Summaries Read", read.summaries),
+        (c"Extremes Read", read.extremes),
+        (c"Chunks Read", read.chunks),
+        (c"Bytes Received", read.bytes),
+    ];
+    for (label, count) in counts {
+        state.say_count(label, count);
+    }
+    if let Some(time) = read.as_of {
+        state.say(c"As Of", &time.to_string());
+    }
+}
+
+/// The outer `None` is for EXPLAIN alone, and the inner for a scan that has ended.
+///
+/// # Safety
+/// `node` must be what PostgreSQL passed to the current callback, and the result must end with the callback.
+/// The executor never calls back for a node while another of that node's callbacks runs.
+#[inline]
+unsafe fn execution<'a>(node: *mut ForeignScanState) -> Option<&'a mut Option<Execution<'a>>> {
+    // SAFETY: the caller's promise. Only `begin` sets the state.
+    unsafe { (*node).fdw_state.cast::<Option<Execution<'a>>>().as_mut() }
 }
 
 #[pg_guard]
@@ -92,48 +198,48 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, flags: i32) {
     if flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32 != 0 {
         return;
     }
-    let (context, estate) = (Context::new(node, Recipe::from_list(plan(node).fdw_private)), (*node).ss.ps.state);
-    let memory = (*pg_sys::CreateExprContext(estate)).ecxt_per_tuple_memory;
-    let execution = Execution { context, running: None, memory, read: ReadCounts::default() };
-    // After an error `end` is not called, and this is what frees the connection.
-    (*node).fdw_state = PgMemoryContexts::For((*estate).es_query_cxt).leak_and_drop_on_delete(Some(execution)).cast();
+    // SAFETY: the node and its plan last until the query ends.
+    let node = unsafe { Ref::new(node) };
+    let execution = Some(Execution::new(node));
+    // After an error `end` is not called, and the query's memory is what frees the connection.
+    // SAFETY: dropping an `Execution` follows none of its handles.
+    unsafe { (*node.as_ptr()).fdw_state = node.state().query_memory().keep(execution) };
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn iterate(node: *mut ForeignScanState) -> *mut TupleTableSlot {
-    if let Some(execution) = execution(node) {
-        if execution.running.is_none() {
-            execution.running = Some(crate::error::keeping_code(|| execution.start()));
-        }
-        match &mut execution.running {
-            Some(Running::Rows(rows)) => rows.next(&execution.context),
-            Some(Running::Groups(groups)) => groups.next(&execution.context),
-            Some(Running::Deleted) | None => {}
-        }
+    // SAFETY: this is the callback's argument.
+    let (execution, slot) = unsafe { (execution(node), (*node).ss.ss_ScanTupleSlot) };
+    if let Some(Some(execution)) = execution {
+        // SAFETY: the row is read until the next callback. The current memory and the execution stay until then.
+        execution.next(unsafe { Row::new(slot, Memory::current()) });
     }
-    (*node).ss.ss_ScanTupleSlot
+    slot
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn rescan(node: *mut ForeignScanState) {
-    if let Some(execution) = execution(node) {
-        (execution.read, execution.running) = (execution.read(), None);
-        execution.context.slot.clear();
-        pg_sys::MemoryContextReset(execution.memory);
+    // SAFETY: this is the callback's argument.
+    if let Some(Some(execution)) = unsafe { execution(node) } {
+        execution.rewind();
     }
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
-    if let Some(execution) = (*node).fdw_state.cast::<Option<Execution>>().as_mut() {
+    // SAFETY: this is the callback's argument.
+    if let Some(execution) = unsafe { execution(node) } {
         *execution = None;
     }
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain(node: *mut ForeignScanState, state: *mut ExplainState) {
-    explain::plan(plan(node), &Recipe::from_list(plan(node).fdw_private), state);
-    if let Some(execution) = execution(node).filter(|_| (*state).analyze && plan(node).resultRelation == 0) {
-        explain::counts(execution.read(), state);
+    // SAFETY: the arguments and the current memory outlast the callback.
+    let (execution, node, state, memory) =
+        unsafe { (execution(node), Ref::new(node), Ref::new(state), Memory::current()) };
+    explain_plan(node.plan(), state, memory);
+    if let Some(Some(execution)) = execution.filter(|_| state.analyze() && node.plan().resultRelation() == 0) {
+        explain_counts(execution.read(), state);
     }
 }

@@ -1,36 +1,41 @@
 //! Returns verified rows.
 
 use super::context::Context;
-use crate::plan::recipe::{Comparison, Operator, Rows};
+use crate::modify;
+use crate::pg::{DatumCache, Memory, Row};
+use crate::recipe::{Comparison, Operator, Rows};
 use crate::types::{self, Codec};
-use pgrx::pg_sys::{self, AttrNumber, Datum};
+use pgrx::pg_sys::AttrNumber;
 use std::collections::HashMap;
 use std::sync::Arc;
 use timecrypt::{Column, Condition, Kind, Order, Role, Scan, Stream, Value};
 
 pub struct RowScan {
     pub scan: Scan,
-    /// Each by its index in the slot.
-    time: Option<usize>,
+    /// The columns to fill, each with its index in the row.
+    time: Option<(usize, Codec)>,
     tags: Vec<(usize, String, Codec)>,
     fields: Vec<(usize, Codec)>,
-    /// The stream of the last row, and where in `datums` its tags start.
+    /// The stream of the last row, and where in the cache of datums its tags start.
     current: *const Stream,
     start: usize,
-    /// The same for all streams so far. Holding them keeps their addresses unique.
+    /// The same for all streams so far. Holding the streams keeps their addresses unique.
     known: HashMap<*const Stream, (Arc<Stream>, usize)>,
-    datums: Vec<Option<Datum>>,
-    /// Holds those datums. The caller resets it when this is dropped.
-    memory: pg_sys::MemoryContext,
-    /// How many rows it has returned. A rescan gives them in the same order.
+    /// How many rows the scan has returned. A rescan gives them in the same order.
     returned: u64,
 }
 
 /// A condition that holds wherever `comparison` does. A bound that `field` cannot hold is moved to
 /// the nearest value that it can, which then passes too.
-unsafe fn early_filter(context: &Context, comparison: &Comparison, field: &Column) -> Option<Condition> {
-    let oid = context.type_of(comparison.expression);
-    let bound = Codec::new(oid, types::kind_of(oid)?).value(context.evaluate(comparison.expression)?);
+fn early_filter(
+    context: &Context<'_>,
+    comparison: &Comparison,
+    field: &Column,
+    memory: Memory<'_>,
+) -> Option<Condition> {
+    let oid = context.node.type_of(comparison.expression);
+    let bound =
+        Codec::new(oid, types::kind_of(oid)?).value(context.node.evaluate(comparison.expression, memory)?, memory);
     let nearest = match (field.kind, &bound) {
         (Kind::Float4, &Value::Float(x)) => Value::Float((x as f32).into()),
         (Kind::SmallInt, &Value::Int(n)) => Value::Int(n.clamp(i16::MIN.into(), i16::MAX.into())),
@@ -46,14 +51,7 @@ unsafe fn early_filter(context: &Context, comparison: &Comparison, field: &Colum
 }
 
 impl RowScan {
-    /// The context's slot must have the table's columns, and `memory` must outlive the scan.
-    pub unsafe fn start(
-        context: &Context,
-        columns: &[AttrNumber],
-        rows: Rows,
-        prefilters: &[Comparison],
-        memory: pg_sys::MemoryContext,
-    ) -> Self {
+    pub fn start(context: &Context<'_>, columns: &[AttrNumber], rows: Rows, prefilters: &[Comparison]) -> Self {
         let attributes =
             columns.iter().map(|&number| context.shape.planned(number, &[Role::Time, Role::Tag, Role::Field]));
         let with = |role: Role| {
@@ -65,7 +63,7 @@ impl RowScan {
         let fields: Vec<_> = with(Role::Field).map(|(index, attribute)| (index, attribute.codec)).collect();
         let loosened = |comparison: &Comparison| {
             let (_, field) = with(Role::Field).find(|(_, attribute)| attribute.number == comparison.column)?;
-            early_filter(context, comparison, &field.column)
+            context.node.briefly(|memory| early_filter(context, comparison, &field.column, memory))
         };
         let condition = prefilters.iter().filter_map(loosened).reduce(Condition::and);
 
@@ -77,8 +75,7 @@ impl RowScan {
             Rows::Latest => Order::Latest,
             Rows::Earliest => Order::Earliest,
         };
-        let filter_tags: Vec<_> =
-            context.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect();
+        let filter_tags = context.filter_tags();
         let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
         let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| match &condition {
             Some(condition) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
@@ -87,7 +84,7 @@ impl RowScan {
         context.tell(scan.notes());
         Self {
             scan,
-            time: with(Role::Time).map(|(index, _)| index).next(),
+            time: with(Role::Time).map(|(index, attribute)| (index, attribute.codec)).next(),
             tags: with(Role::Tag)
                 .map(|(index, attribute)| (index, attribute.column.name.clone(), attribute.codec))
                 .collect(),
@@ -95,17 +92,13 @@ impl RowScan {
             current: std::ptr::null(),
             start: 0,
             known: HashMap::new(),
-            datums: Vec::new(),
-            memory,
             returned: 0,
         }
     }
 
-    /// Leaves the slot empty after the last row. `context` must be the one that this was started with.
+    /// Leaves `output` empty after the last row. `cache` holds the datums of this scan's tags.
     #[inline]
-    pub unsafe fn next(&mut self, context: &Context) {
-        let slot = &context.slot;
-        slot.clear();
+    pub fn next<'r>(&mut self, context: &Context<'_>, cache: &'r mut DatumCache<'_>, mut output: Row<'r>) {
         let row = match self.scan.next_row() {
             Ok(Some(row)) => row,
             Ok(None) => return,
@@ -115,25 +108,26 @@ impl RowScan {
         if !self.tags.is_empty() && self.current != Arc::as_ptr(row.stream()) {
             self.current = Arc::as_ptr(row.stream());
             let (_, start) = self.known.entry(self.current).or_insert_with(|| {
-                let (start, outer) = (self.datums.len(), pg_sys::MemoryContextSwitchTo(self.memory));
-                self.datums.extend(self.tags.iter().map(|(_, name, codec)| codec.datum(row.stream().tag(name))));
-                pg_sys::MemoryContextSwitchTo(outer);
+                let start = cache.datums().len();
+                for (_, name, codec) in &self.tags {
+                    cache.push(|memory| codec.datum(row.stream().tag(name), memory));
+                }
                 (row.stream().clone(), start)
             });
             self.start = *start;
         }
         // Set for each row, since a node above may have turned the slot into a tuple and freed that.
-        for ((index, ..), datum) in self.tags.iter().zip(&self.datums[self.start..]) {
-            slot.set(*index, *datum);
+        for ((index, ..), datum) in self.tags.iter().zip(&cache.datums()[self.start..]) {
+            output.set(*index, *datum);
         }
-        if let Some(index) = self.time {
-            slot.set(index, Some(types::time_datum(row.time())));
+        if let Some((index, codec)) = &self.time {
+            output.set(*index, Some(codec.time(row.time())));
         }
         for (field, (index, codec)) in self.fields.iter().enumerate() {
-            slot.set(*index, codec.datum(&row.field(field)));
+            output.set(*index, codec.datum(&row.field(field), output.memory()));
         }
-        slot.store();
-        (*slot.0).tts_tid = crate::modify::row_pointer(self.returned);
+        output.set_ctid(modify::row_pointer(self.returned));
+        output.store();
         self.returned += 1;
     }
 }

@@ -1,45 +1,17 @@
-//! Sorts a table's conditions into those that choose times, those that choose streams, and the rest.
+//! Sorts a table's conditions into bounds on the time, filters on tags, and the rest.
 
 use super::bucket;
-use super::recipe::{Comparison, Listed, Operator};
-use crate::pg;
+use super::expression::{
+    DATETIME_OPS, Expressions, FLOAT_OPS, INTEGER_OPS, is_constant, stable_columns, uses_only_tags,
+};
+use crate::pg::{self, Memory, Node, Ref};
+use crate::recipe::{Comparison, Listed, Operator};
 use crate::shape::Shape;
-use pgrx::pg_sys::{self, AttrNumber, Node, Oid, RelOptInfo, RestrictInfo};
+use pgrx::pg_sys::{self, AttrNumber, Oid, RelOptInfo, RestrictInfo};
 use timecrypt::Role;
 
-/// PostgreSQL's B-tree families for dates and times, floats and integers.
-pub const DATETIME_OPS: Oid = Oid::from_u32(434);
-const FLOAT_OPS: Oid = Oid::from_u32(1970);
-const INTEGER_OPS: Oid = Oid::from_u32(1976);
-
-/// The column that `expression` is.
-pub unsafe fn column(expression: *mut Node) -> Option<AttrNumber> {
-    pg::node::<pg_sys::Var>(expression).filter(|var| var.varlevelsup == 0).map(|var| var.varattno)
-}
-
-/// The columns that `expression` uses, if it gives one result for the same values throughout a scan.
-pub unsafe fn stable_columns(expression: *mut Node) -> Option<Vec<AttrNumber>> {
-    let (mut columns, mut is_plain) = (Vec::new(), true);
-    pg::walk(expression, &mut |node| {
-        columns.extend(column(node));
-        is_plain &= pg::node::<pg_sys::PlaceHolderVar>(node).is_none();
-        true
-    });
-    (is_plain && !pg_sys::contain_volatile_functions(expression) && !pg_sys::contain_subplans(expression))
-        .then_some(columns)
-}
-
-pub unsafe fn is_constant(expression: *mut Node) -> bool {
-    stable_columns(expression).is_some_and(|columns| columns.is_empty())
-}
-
-pub unsafe fn uses_only_tags(expression: *mut Node, shape: &Shape) -> bool {
-    stable_columns(expression)
-        .is_some_and(|columns| columns.iter().all(|&column| shape.role(column) == Some(Role::Tag)))
-}
-
 /// Whether no tag's value can make `expression` fail, and it runs no code of a user's.
-unsafe fn is_infallible(expression: *mut Node) -> bool {
+fn is_infallible(expression: Node<'_>) -> bool {
     use pg_sys::NodeTag::*;
     const OF_ANY_TEXT: [&str; 10] = [
         "textlike",
@@ -54,18 +26,16 @@ unsafe fn is_infallible(expression: *mut Node) -> bool {
         "upper",
     ];
     let mut holds = true;
-    pg::walk(expression, &mut |node| {
-        let any = pg::node::<pg_sys::ScalarArrayOpExpr>(node).map(|any| pg_sys::get_opcode(any.opno));
-        holds &= match any.or_else(|| pg::Call::of(node).map(|call| call.function)) {
-            Some(function) if function.to_u32() >= pg_sys::FirstGenbkiObjectId => false,
+    expression.walk(|node| {
+        let any = node.cast::<pg_sys::ScalarArrayOpExpr>().map(|any| pg::operator_function(any.opno()));
+        holds &= match any.or_else(|| node.call().map(|call| call.function)) {
+            Some(function) if !pg::is_built_in(function) => false,
             Some(function) => {
-                pg_sys::get_func_leakproof(function)
-                    || OF_ANY_TEXT.contains(&&*pg::function_name(function))
-                    || is_constant(node)
+                pg::is_leakproof(function) || OF_ANY_TEXT.contains(&&*pg::function_name(function)) || is_constant(node)
             }
             None => {
                 matches!(
-                    (*node).type_,
+                    node.type_(),
                     T_Var
                         | T_List
                         | T_BoolExpr
@@ -82,20 +52,9 @@ unsafe fn is_infallible(expression: *mut Node) -> bool {
     holds
 }
 
-/// Expressions for the executor, each known by its index.
 #[derive(Clone, Default)]
-pub struct Expressions(pub Vec<*mut Node>);
-
-impl Expressions {
-    pub fn add(&mut self, expression: *mut Node) -> usize {
-        self.0.push(expression);
-        self.0.len() - 1
-    }
-}
-
-#[derive(Clone, Default)]
-pub struct Filters {
-    pub expressions: Expressions,
+pub struct Filters<'a> {
+    pub expressions: Expressions<'a>,
     pub bounds: Vec<Comparison>,
     pub tag_filters: Vec<usize>,
     pub fallible: Vec<usize>,
@@ -105,20 +64,20 @@ pub struct Filters {
     /// Fields that must not be NULL.
     pub not_null: Vec<AttrNumber>,
     /// The conditions that a scan leaves to PostgreSQL.
-    pub local: Vec<*mut RestrictInfo>,
-    /// Those of them that are bounds on a bucket of the time.
-    pub on_buckets: Vec<*mut Node>,
-    /// Those of them that are more than a bound or a test for NULL.
-    pub on_values: Vec<*mut Node>,
+    pub local: Vec<Ref<'a, RestrictInfo>>,
+    /// The local conditions that are bounds on a bucket of the time.
+    pub on_buckets: Vec<Node<'a>>,
+    /// The local conditions that are more than a bound or a test for NULL.
+    pub on_values: Vec<Node<'a>>,
 }
 
-impl Filters {
-    pub unsafe fn of(rel: &RelOptInfo, shape: &Shape) -> Self {
+impl<'a> Filters<'a> {
+    pub fn of(rel: Ref<'a, RelOptInfo>, shape: &Shape, memory: Memory<'a>) -> Self {
         let mut filters = Self::default();
-        for condition in pg::items::<RestrictInfo>(rel.baserestrictinfo) {
+        for condition in rel.baserestrictinfo().iter() {
             // Streams are chosen before any row is read, and so before a security condition on rows.
-            let may_lead = (*condition).leakproof || (*condition).security_level <= rel.baserestrict_min_security;
-            if !filters.take((*condition).clause.cast(), may_lead, shape) {
+            let may_lead = condition.leakproof() || condition.security_level() <= rel.baserestrict_min_security();
+            if !filters.take(condition.clause(), may_lead, shape, memory) {
                 filters.local.push(condition);
             }
         }
@@ -128,7 +87,7 @@ impl Filters {
     }
 
     /// Says whether a scan can rely on the library for all of `clause`.
-    unsafe fn take(&mut self, clause: *mut Node, may_lead: bool, shape: &Shape) -> bool {
+    fn take(&mut self, clause: Node<'a>, may_lead: bool, shape: &Shape, memory: Memory<'a>) -> bool {
         if may_lead && uses_only_tags(clause, shape) {
             self.filter_tags.extend(stable_columns(clause).unwrap_or_default());
             let filter = self.expressions.add(clause);
@@ -139,11 +98,11 @@ impl Filters {
             return true;
         }
         let test =
-            pg::node::<pg_sys::NullTest>(clause).filter(|test| test.nulltesttype == pg_sys::NullTestType::IS_NOT_NULL);
-        match test.and_then(|test| shape.attribute(column(test.arg.cast())?)) {
+            clause.cast::<pg_sys::NullTest>().filter(|test| test.nulltesttype() == pg_sys::NullTestType::IS_NOT_NULL);
+        match test.and_then(|test| shape.attribute(test.arg().column()?)) {
             Some(attribute) if attribute.column.role == Role::Time => return true,
             Some(attribute) => self.not_null.push(attribute.number),
-            None => match self.comparison(clause, shape) {
+            None => match self.comparison(clause, shape, memory) {
                 Some(bound) if shape.role(bound.column) == Some(Role::Time) => {
                     self.bounds.push(bound);
                     self.on_buckets.extend(bound.bucket.map(|_| clause));
@@ -159,19 +118,21 @@ impl Filters {
     }
 
     /// A tag that must have the same bytes or number as a constant, or as an element of one.
-    unsafe fn listed(&mut self, clause: *mut Node, shape: &Shape) -> Option<Listed> {
-        let (operator, collation, arguments, is_array) = match pg::node::<pg_sys::ScalarArrayOpExpr>(clause) {
-            Some(any) => any.useOr.then_some((any.opno, any.inputcollid, any.args, true))?,
-            None => pg::node::<pg_sys::OpExpr>(clause).map(|call| (call.opno, call.inputcollid, call.args, false))?,
+    fn listed(&mut self, clause: Node<'a>, shape: &Shape) -> Option<Listed> {
+        let (operator, collation, arguments, is_array) = match clause.cast::<pg_sys::ScalarArrayOpExpr>() {
+            Some(any) => any.useOr().then_some((any.opno(), any.inputcollid(), any.args(), true))?,
+            None => {
+                clause.cast::<pg_sys::OpExpr>().map(|call| (call.opno(), call.inputcollid(), call.args(), false))?
+            }
         };
-        let [left, right] = pg::items::<Node>(arguments)[..] else { return None };
+        let [left, right] = arguments.to_vec()[..] else { return None };
         let (tag, constant) = if is_array || is_constant(right) { (left, right) } else { (right, left) };
-        let tag = pg::node::<pg_sys::RelabelType>(tag).map_or(tag, |varchar| varchar.arg.cast());
-        let tag = shape.attribute(column(tag)?)?;
+        let tag = tag.cast::<pg_sys::RelabelType>().map_or(tag, |varchar| varchar.arg());
+        let tag = shape.attribute(tag.column()?)?;
         let is_equality = if operator.to_u32() == pg_sys::TextEqualOperator {
-            collation != Oid::INVALID && pg_sys::get_collation_isdeterministic(collation)
+            collation != Oid::INVALID && pg::is_deterministic(collation)
         } else {
-            pg_sys::get_op_opfamily_strategy(operator, INTEGER_OPS) == pg_sys::BTEqualStrategyNumber as i32
+            pg::strategy(operator, INTEGER_OPS) == pg_sys::BTEqualStrategyNumber as i32
         };
         (is_equality && is_constant(constant)).then(|| Listed {
             tag: tag.number,
@@ -181,18 +142,15 @@ impl Filters {
     }
 
     /// The time, a bucket of it or a number, compared with something that does not change during the scan.
-    unsafe fn comparison(&mut self, clause: *mut Node, shape: &Shape) -> Option<Comparison> {
-        let call = pg::node::<pg_sys::OpExpr>(clause)?;
-        let [left, right] = pg::items::<Node>(call.args)[..] else { return None };
-        let (operator, left, right) = if is_constant(right) {
-            (call.opno, left, right)
-        } else {
-            (pg_sys::get_commutator(call.opno), right, left)
-        };
-        let (attribute, bucket) = match column(left) {
+    fn comparison(&mut self, clause: Node<'a>, shape: &Shape, memory: Memory<'a>) -> Option<Comparison> {
+        let call = clause.cast::<pg_sys::OpExpr>()?;
+        let [left, right] = call.args().to_vec()[..] else { return None };
+        let (operator, left, right) =
+            if is_constant(right) { (call.opno(), left, right) } else { (pg::commutator(call.opno()), right, left) };
+        let (attribute, bucket) = match left.column() {
             _ if !is_constant(right) => return None,
             Some(column) => (shape.attribute(column)?, None),
-            None => (shape.time(), Some(bucket::rising(left, shape.time().number)?)),
+            None => (shape.time(), Some(bucket::rising(left, shape.time().number, memory)?)),
         };
         let family = match attribute.column.role {
             Role::Time => DATETIME_OPS,
@@ -200,11 +158,10 @@ impl Filters {
             Role::Field => INTEGER_OPS,
             Role::Tag => return None,
         };
-        let strategy = usize::try_from(pg_sys::get_op_opfamily_strategy(operator, family)).ok()?;
+        let strategy = usize::try_from(pg::strategy(operator, family)).ok()?;
         let (operator, types) =
-            (*Operator::ALL.get(strategy.checked_sub(1)?)?, (pg_sys::exprType(left), pg_sys::exprType(right)));
-        let function = Some(pg_sys::get_opfamily_proc(family, types.0, types.1, 1))
-            .filter(|&function| function != Oid::INVALID)?;
+            (*Operator::ALL.get(strategy.checked_sub(1)?)?, (left.result_type(), right.result_type()));
+        let function = pg::valid(pg::support_function(family, types.0, types.1, 1))?;
         let is_zoned =
             types == (pg_sys::TIMESTAMPOID, pg_sys::TIMESTAMPTZOID) || bucket.is_some_and(|(_, is_zoned)| is_zoned);
         Some(Comparison {

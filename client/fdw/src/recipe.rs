@@ -1,8 +1,8 @@
-//! What a plan tells the executor. It holds no keys, no streams and no values: those are found
-//! when it runs. An `expression` is an index into the plan's `fdw_exprs`.
+//! What a plan tells the executor. A recipe holds no keys, no streams and no values: the executor
+//! finds them when the plan runs. An `expression` is an index into the plan's `fdw_exprs`.
 
-use crate::pg;
-use pgrx::pg_sys::{self, AttrNumber, List, Oid};
+use crate::pg::{self, List, Memory, Node};
+use pgrx::pg_sys::{self, AttrNumber, Oid};
 use serde::{Deserialize, Serialize};
 
 /// The strategies of a B-tree operator.
@@ -32,9 +32,9 @@ pub struct Comparison {
     pub expression: usize,
     /// The function that orders a value of the column against one of the expression.
     pub function: Oid,
-    /// Its order depends on a time zone, as that of a `timestamp` against a `timestamptz` does.
+    /// Whether the order depends on a time zone, as that of a `timestamp` against a `timestamptz` does.
     pub is_zoned: bool,
-    /// If it is a bucket of the time that is compared: its expression, with a `CaseTestExpr` for
+    /// If a bucket of the time is compared: the bucket's expression, with a `CaseTestExpr` for
     /// the time. PostgreSQL checks such a condition again.
     pub bucket: Option<usize>,
 }
@@ -71,7 +71,7 @@ pub struct Bucket {
     pub in_session_zone: bool,
 }
 
-/// A statistic of a column. It and its condition are as the library writes them.
+/// A statistic of a column. The statistic and its condition are as the library writes them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Measure {
     pub of: AttrNumber,
@@ -98,7 +98,7 @@ pub enum Work {
     Scan {
         columns: Vec<AttrNumber>,
         rows: Rows,
-        /// Skip rows early. PostgreSQL checks these again.
+        /// Comparisons that skip rows early. PostgreSQL checks them again.
         prefilters: Vec<Comparison>,
         /// Why the query's aggregates were not pushed down.
         refusal: Option<String>,
@@ -112,7 +112,7 @@ pub enum Work {
     },
     /// Deletes all that the bounds and the filters on tags select.
     Delete {
-        /// Whether its rows are those that the statement reports.
+        /// Whether the deleted rows are the ones that the statement reports.
         is_counted: bool,
     },
 }
@@ -126,23 +126,22 @@ pub struct Recipe {
     /// Conditions on tags alone, and the tags that they use.
     pub tag_filters: Vec<usize>,
     pub filter_tags: Vec<AttrNumber>,
-    /// Those of them that may fail or be seen to run, and so must be tried only on streams with rows.
+    /// The tag filters that may fail or be seen to run, and so must be tried only on streams with rows.
     pub fallible: Vec<usize>,
-    /// Those of them that name their streams, so that no other is tried.
+    /// The tag filters that name their streams, so that no other is tried.
     pub listed: Vec<Listed>,
     pub work: Work,
 }
 
 impl Recipe {
-    pub fn to_list(&self) -> *mut List {
+    /// The plan's `fdw_private`.
+    pub fn to_list<'a>(&self, memory: Memory<'a>) -> List<'a> {
         let text = serde_json::to_string(self).unwrap_or_else(|_| unreachable!("a recipe has only numbers and text"));
-        // SAFETY: the list, its node and the text are all in the current memory context.
-        unsafe { pg::list([pg_sys::makeString(pg::c_text(&text))]) }
+        List::of(memory, [pg::string(memory, &text).node()])
     }
 
-    /// `list` must come from `to_list`.
-    pub unsafe fn from_list(list: *mut List) -> Self {
-        let text = pg::text((*pg::items::<pg_sys::String>(list)[0]).sval);
-        serde_json::from_str(&text).unwrap_or_else(|_| unreachable!("only `to_list` writes it"))
+    pub fn from_list(list: List<'_>) -> Self {
+        let text = list.get(0).and_then(Node::cast::<pg_sys::String>).map(|text| text.sval()).unwrap_or_default();
+        serde_json::from_str(&text).unwrap_or_else(|_| unreachable!("only `to_list` writes a recipe"))
     }
 }

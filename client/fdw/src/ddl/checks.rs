@@ -1,0 +1,117 @@
+//! Checks that what a statement declares of a table is true of the table in the store.
+//!
+//! A table's parameters say how to create it, so a table that the store already has must agree with them.
+//! A new constraint must hold for the rows, which PostgreSQL does not check for a foreign table.
+
+use crate::error::{self, OrRaise, report};
+use crate::shape::Shape;
+use crate::{options, pg, version};
+use pgrx::pg_sys::Oid;
+use pgrx::prelude::*;
+use pgrx::spi::quote_identifier;
+use timecrypt::{Declaration, Retention, Role, Timestamp, parse_duration};
+
+/// The parameters that only the store's table can answer for.
+pub const STORE_PARAMETERS: [&str; 5] = ["window", "epoch", "chunk_bytes", "statistics", "retention"];
+
+/// Fails if one of the foreign table's options that `is_given` differs from the table that it shows.
+pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
+    let table = &shape.table;
+    shape.remote.check(shape.remote.refresh(table));
+    let named = |role: Role| -> Vec<String> {
+        let columns = shape.attributes.iter().filter(|attribute| attribute.column.role == role);
+        columns.map(|attribute| pg::column_name(shape.relation, attribute.number)).collect()
+    };
+    for (name, value) in pg::table_options(shape.relation).into_iter().filter(|(name, _)| is_given(name)) {
+        let holds = match name.as_str() {
+            "window" => parse_duration(&value).or_raise() == table.window(),
+            "epoch" => Some(parse_duration(&value).or_raise()) == table.epoch(),
+            "chunk_bytes" => Some(options::chunk_bytes(&value)) == table.chunk_bytes(),
+            "statistics" => {
+                Declaration::parse_list(&value).or_raise().iter().all(|one| table.statistics().contains(one))
+            }
+            "retention" => Some(value.parse::<Retention>().or_raise()) == table.retention(),
+            "time" => named(Role::Time) == [value.clone()],
+            "tags" => {
+                let (listed, tags): (Vec<_>, _) =
+                    (value.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect(), named(Role::Tag));
+                // An empty list leaves the tags to comments.
+                listed.is_empty()
+                    || (listed.len() == tags.len() && tags.iter().all(|tag| listed.contains(&tag.as_str())))
+            }
+            _ => true,
+        };
+        if !holds {
+            report(error::INVALID_PARAMETER, format!("encrypted table \"{}\" does not have {name} '{value}'", table.name()))
+                .detail("It is in the store already, and a parameter does not change it.")
+                .hint("Leave the parameter out. For statistics and retention, call timecrypt.add_statistics or timecrypt.set_retention.")
+                .raise();
+        }
+    }
+}
+
+/// Something that PostgreSQL takes to hold for every row.
+#[derive(PartialEq, Eq)]
+pub struct Constraint {
+    kind: String,
+    name: String,
+    condition: String,
+}
+
+pub fn constraints_of(relation: Oid) -> Vec<Constraint> {
+    let read = || -> pgrx::spi::Result<Vec<Constraint>> {
+        Spi::connect_mut(|spi| {
+            let rows = spi.update("SELECT * FROM timecrypt._constraints($1)", None, &[relation.into()])?;
+            let constraint = |row: pgrx::spi::SpiHeapTupleData<'_>| {
+                let text = |column: usize| row.get::<String>(column).map(Option::unwrap_or_default);
+                Ok(Constraint { kind: text(1)?, name: text(2)?, condition: text(3)? })
+            };
+            rows.map(constraint).collect()
+        })
+    };
+    version::check();
+    read().unwrap_or_else(|cause| error!("cannot list the constraints: {cause}"))
+}
+
+/// Conditions that between them select the times which still have their rows.
+fn intact(shape: &Shape) -> Vec<String> {
+    let time = quote_identifier(pg::column_name(shape.relation, shape.time().number));
+    let downsampled = shape.table.decayed();
+    let starts = [Timestamp::STORABLE.start].into_iter().chain(downsampled.iter().map(|range| range.times.end));
+    let ends = downsampled.iter().map(|range| range.times.start).chain([Timestamp::STORABLE.end]);
+    let ranges = starts.zip(ends).filter(|(start, end)| start < end);
+    ranges.map(|(start, end)| format!("{time} >= '{start}' AND {time} < '{end}'")).collect()
+}
+
+/// Checks the constraints that are not among `known` against the rows. The caller holds a lock on `relation`.
+pub fn check_constraints(relation: Oid, known: &[Constraint]) {
+    let (name, table) = (pg::relation_name(relation), pg::qualified_name(relation));
+    for Constraint { kind, name: constraint, condition } in
+        constraints_of(relation).into_iter().filter(|new| !known.contains(new))
+    {
+        let shape = Shape::load(relation, pg::current_user());
+        // Every row has a time, and a reader of statistics could not look.
+        if kind == "not null" && constraint == pg::column_name(relation, shape.time().number) {
+            continue;
+        }
+        shape.remote.check(shape.remote.refresh(&shape.table));
+        let is_violated = |times: &String| {
+            let sql = format!("SELECT EXISTS (SELECT FROM ONLY {table} WHERE {times} AND ({condition}) IS FALSE)");
+            Spi::get_one::<bool>(&sql).unwrap_or_else(|cause| error!("cannot check the rows: {cause}")) == Some(true)
+        };
+        if intact(&shape).iter().any(is_violated) {
+            match kind.as_str() {
+                "not null" => report(
+                    error::NOT_NULL_VIOLATION,
+                    format!("column \"{constraint}\" of relation \"{name}\" contains null values"),
+                ),
+                "check" => report(
+                    b"23514",
+                    format!("check constraint \"{constraint}\" of relation \"{name}\" is violated by some row"),
+                ),
+                _ => report(b"23514", format!("partition constraint of relation \"{name}\" is violated by some row")),
+            }
+            .raise();
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What differs between the major versions of PostgreSQL.
+
+use super::{Ref, c_string};
+use pgrx::pg_sys::{self, AlterTableType, EState, FormData_pg_attribute, Oid, PathKey, RelOptInfo, ResultRelInfo};
+
+#[cfg(feature = "pg15")]
+super::node::fields! {
+    ResultRelInfo { ri_RootResultRelInfo: Option<Self>, ri_RangeTableIndex: u32 }
+    EState { es_range_table: super::List<'a, pg_sys::RangeTblEntry> }
+    RangeTblEntry { checkAsUser: Oid }
+}
+
+impl<'a> Ref<'a, ResultRelInfo> {
+    /// The user whose mapping counts for a write: through a view, its owner.
+    pub fn acting_user(self, estate: Ref<'a, EState>) -> Oid {
+        #[cfg(feature = "pg15")]
+        {
+            let index = self.ri_RootResultRelInfo().unwrap_or(self).ri_RangeTableIndex() as usize;
+            let entry = index.checked_sub(1).and_then(|index| estate.es_range_table().get(index));
+            entry.and_then(|entry| super::valid(entry.checkAsUser())).unwrap_or_else(super::current_user)
+        }
+        #[cfg(not(feature = "pg15"))]
+        // SAFETY: both structs are valid.
+        unsafe {
+            pg_sys::ExecGetResultRelCheckAsUser(self.as_ptr(), estate.as_ptr())
+        }
+    }
+}
+
+/// A type and its modifier. The type is invalid if this database has none of that name.
+pub fn parse_type(name: &str) -> (Oid, i32) {
+    #[cfg(feature = "pg15")]
+    let if_missing = true;
+    #[cfg(not(feature = "pg15"))]
+    let mut saved = pg_sys::ErrorSaveContext { type_: pg_sys::NodeTag::T_ErrorSaveContext, ..Default::default() };
+    #[cfg(not(feature = "pg15"))]
+    let if_missing = (&raw mut saved).cast();
+    let (name, mut oid, mut modifier) = (c_string(name), Oid::INVALID, -1);
+    // SAFETY: the parser writes to the variables that it is given, or raises an error.
+    unsafe { pg_sys::parseTypeString(name.as_ptr(), &mut oid, &mut modifier, if_missing) };
+    (oid, modifier)
+}
+
+impl Ref<'_, PathKey> {
+    pub fn is_ascending(self) -> bool {
+        // SAFETY: the key is valid.
+        let key = unsafe { self.as_ptr().read() };
+        cfg_select! {
+            feature = "pg18" => key.pk_cmptype == pg_sys::CompareType::COMPARE_LT,
+            _ => key.pk_strategy == pg_sys::BTLessStrategyNumber as i32,
+        }
+    }
+}
+
+/// `ALTER COLUMN … SET EXPRESSION`.
+pub const SET_EXPRESSION: Option<AlterTableType::Type> = cfg_select! {
+    any(feature = "pg15", feature = "pg16") => None,
+    _ => Some(AlterTableType::AT_SetExpression),
+};
+
+/// Whether `transaction_timeout` has passed, which sets none of the older flags.
+pub(super) fn is_transaction_overdue() -> bool {
+    cfg_select! {
+        any(feature = "pg15", feature = "pg16") => false,
+        _ => {
+            // SAFETY: a plain flag that a signal handler sets.
+            unsafe { (&raw const pg_sys::TransactionTimeoutPending).read_volatile() != 0 }
+        }
+    }
+}
+
+/// Whether the planner puts a column's expression in its place, as it can from version 18.
+pub fn is_virtual(column: &FormData_pg_attribute) -> bool {
+    column.attgenerated as u8 == b'v'
+}
+
+/// The first of a descriptor's attributes. From version 18, their compact forms come before them.
+///
+/// # Safety
+/// The descriptor must be valid.
+#[inline]
+pub(super) unsafe fn attributes(descriptor: pg_sys::TupleDesc) -> *const FormData_pg_attribute {
+    // SAFETY: the caller's promise. The arrays are within the descriptor's allocation.
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => {
+                let compact = (&raw const (*descriptor).compact_attrs).cast::<pg_sys::CompactAttribute>();
+                compact.add((*descriptor).natts as usize).cast()
+            }
+            _ => (&raw const (*descriptor).attrs).cast(),
+        }
+    }
+}
+
+impl Ref<'_, RelOptInfo> {
+    /// Keeps the planner from relying on a table's `NOT NULL`s, as it does from version 17.
+    pub fn forget_not_null(self) {
+        #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+        // SAFETY: the struct is valid, and NULL is the empty set.
+        unsafe {
+            (*self.as_ptr()).notnullattnums = std::ptr::null_mut();
+        }
+    }
+}
