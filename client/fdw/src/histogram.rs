@@ -1,9 +1,7 @@
 //! The aggregate `timecrypt.histogram` over rows, and the functions on its result.
 
 use crate::error::{self, OrRaise, report};
-use crate::pg;
-use pgrx::datum::TryFromDatumError;
-use pgrx::heap_tuple::PgHeapTuple;
+use crate::pg::{self, Part};
 use pgrx::prelude::*;
 use pgrx::{Internal, PgMemoryContexts};
 use timecrypt::{Bin, Bins, Histogram};
@@ -24,16 +22,6 @@ fn floats(array: Option<Array<'_, f64>>) -> Option<Vec<f64>> {
     array?.iter().collect()
 }
 
-/// A value of the composite type `oid`, with the attributes that `fill` sets.
-fn composite(
-    oid: pg_sys::Oid,
-    fill: impl FnOnce(&mut PgHeapTuple<'static, AllocatedByRust>) -> Result<(), TryFromDatumError>,
-) -> Option<PgHeapTuple<'static, AllocatedByRust>> {
-    let mut tuple = PgHeapTuple::new_composite_type_by_oid(oid).ok()?;
-    fill(&mut tuple).unwrap_or_else(|cause| error!("cannot make a {}: {cause}", pg::type_name(oid, -1)));
-    Some(tuple)
-}
-
 /// # Safety
 /// `call` must be what PostgreSQL passed to a function that it called through an `FmgrInfo`.
 unsafe fn result_type(call: pg_sys::FunctionCallInfo) -> pg_sys::Oid {
@@ -48,7 +36,7 @@ pub fn counts(oid: pg_sys::Oid, histogram: &Histogram) -> Option<Counts<'static>
     }
     let edges: Vec<_> = histogram.bins().iter().skip(1).map(|bin| bin.low).collect();
     let counts: Vec<_> = histogram.bins().iter().map(|bin| bin.count as i64).collect();
-    composite(oid, |tuple| tuple.set_by_name("edges", edges).and(tuple.set_by_name("counts", counts)))
+    pg::composite(oid, [Part::Floats(edges), Part::Integers(counts)])
 }
 
 /// A user can make a `bin_counts` by hand, so its counts are checked.
@@ -171,8 +159,7 @@ unsafe fn approx_quantile(
         report(b"22003", format!("quantile {fraction} is not between 0 and 1")).raise();
     }
     let quantile = histogram_of(&counts).quantile(fraction)?;
-    let parts = [("estimate", quantile.estimate), ("low", quantile.low), ("high", quantile.high)];
     // SAFETY: PostgreSQL passes the call.
     let oid = unsafe { result_type(call) };
-    composite(oid, |tuple| parts.into_iter().try_for_each(|(name, value)| tuple.set_by_name(name, value)))
+    pg::composite(oid, [quantile.estimate, quantile.low, quantile.high].map(Part::Float))
 }

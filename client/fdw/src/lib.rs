@@ -1,6 +1,6 @@
 //! The gateway: a foreign data wrapper that shows encrypted tables as ordinary ones.
 //!
-//! It runs in a PostgreSQL on the user's side, and translates between that and the client library,
+//! The gateway runs in a PostgreSQL on the user's side, and translates between that server and the client library,
 //! which does all sealing, planning of reads and verifying.
 //!
 //! # Safety

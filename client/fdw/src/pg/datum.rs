@@ -3,7 +3,7 @@
 use super::{c_string, text};
 use pgrx::heap_tuple::PgHeapTuple;
 use pgrx::pg_sys::{self, Oid};
-use pgrx::{AllocatedByRust, AnyNumeric, Array, FromDatum, IntoDatum, PgMemoryContexts};
+use pgrx::{AllocatedByRust, AnyNumeric, Array, FromDatum, IntoDatum, PgMemoryContexts, PgTupleDesc};
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ffi::c_char;
@@ -259,6 +259,27 @@ impl Type {
         // SAFETY: this is the output function of the datum's type, and it gives a string.
         memory.run(|| unsafe { text(pg_sys::OidOutputFunctionCall(output, datum.raw)) }).into()
     }
+}
+
+/// An attribute of a composite value.
+pub enum Part {
+    Float(f64),
+    Floats(Vec<f64>),
+    Integers(Vec<i64>),
+}
+
+/// A value of the composite type `oid`, whose attributes must have the types of `parts`.
+pub fn composite<const N: usize>(oid: Oid, parts: [Part; N]) -> Option<PgHeapTuple<'static, AllocatedByRust>> {
+    let descriptor = PgTupleDesc::for_composite_type_by_oid(oid)?;
+    let typed = parts.map(|part| match part {
+        Part::Float(x) => (pg_sys::FLOAT8OID, x.into_datum()),
+        Part::Floats(floats) => (pg_sys::FLOAT8ARRAYOID, floats.into_datum()),
+        Part::Integers(integers) => (pg_sys::INT8ARRAYOID, integers.into_datum()),
+    });
+    let types = descriptor.iter().map(|attribute| attribute.atttypid);
+    assert!(types.eq(typed.map(|(oid, _)| oid)), "a composite type has other attributes");
+    // SAFETY: the datums have the attributes' types.
+    unsafe { PgHeapTuple::from_datums(descriptor, typed.map(|(_, datum)| datum)) }.ok()
 }
 
 /// A B-tree's comparison function.
