@@ -36,7 +36,9 @@ fn current(relation: &PgRelation) -> Shape {
         report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied for table {}", relation.name())).raise();
     }
     let shape = Shape::load(relation.oid(), pg::current_user());
-    shape.remote.check(shape.remote.refresh(&shape.table));
+    if !transaction::creates(relation.oid()) {
+        shape.remote.check(shape.remote.refresh(&shape.table));
+    }
     shape
 }
 
@@ -162,5 +164,8 @@ fn rolled_up(
 #[pg_extern(sql = false)]
 fn maintain(relation: PgRelation) -> i64 {
     let Shape { remote, table, .. } = owned(&relation);
+    if transaction::creates(relation.oid()) {
+        return 0;
+    }
     remote.check(table.maintain_with(&MaintainOptions::new().compact_all())).compacted.rows as i64
 }

@@ -104,6 +104,17 @@ fn maintain_applies_the_policy_of_a_new_table() {
 }
 
 #[test]
+fn a_table_that_is_not_committed_yet_has_nothing_to_maintain() {
+    let mut twin = Twin::empty();
+    twin.run("BEGIN; CREATE TABLE fresh (time timestamptz, x int) WITH (timecrypt.retention = 'points 30d')");
+    twin.run("INSERT INTO fresh VALUES (now(), 7)");
+    assert_eq!(twin.text("SELECT timecrypt.maintain('fresh')"), "0");
+    assert_eq!(twin.text("SELECT count(*) FROM timecrypt.rolled_up('fresh')"), "0");
+    twin.run("COMMIT");
+    assert_eq!(twin.text("SELECT sum(x) FROM fresh"), "7");
+}
+
+#[test]
 fn the_worker_applies_a_policy() {
     let _alone = CLUSTER.write().unwrap_or_else(std::sync::PoisonError::into_inner);
     let mut twin = Twin::unguarded();

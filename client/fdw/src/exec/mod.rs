@@ -75,9 +75,16 @@ impl<'q> Execution<'q> {
     }
 
     #[inline]
+    /// Kept out of the code that runs for each row.
+    #[cold]
+    fn run(&mut self) {
+        self.running = Some(error::keeping_code(|| self.start()));
+    }
+
+    #[inline]
     fn next<'r>(&'r mut self, output: Row<'r>) {
         if self.running.is_none() {
-            self.running = Some(error::keeping_code(|| self.start()));
+            self.run();
         }
         match &mut self.running {
             Some(Running::Rows(rows)) => rows.next(&self.context, &mut self.tags, output),
