@@ -49,8 +49,9 @@ pub struct Layout {
 
 impl Layout {
     pub fn load(table_id: &[u8]) -> Self {
-        let sql = "SELECT schema_name::text, window_seconds, columns FROM timecrypt.catalog \
-                   WHERE id = $1 AND timecrypt._is_ready()";
+        // A call of a function with its own `search_path` costs a fifth of a small read, so it is made only to fail.
+        let sql = "SELECT schema_name::text, window_seconds, columns FROM timecrypt.catalog WHERE id = $1 \
+                   AND (current_setting('timescaledb.restoring', true) = 'off' OR timecrypt._is_ready())";
         let mut layout = None;
         Plan::Kept.for_all_rows(sql, &[Argument::new(table_id)], |row| {
             let columns: Vec<Option<String>> = row.get(2).unwrap_or_default();
