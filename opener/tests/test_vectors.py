@@ -178,6 +178,7 @@ COVERED = {
             [7, 9, 11],
             [7, None, -1, 3],
             [i * i % 7 for i in range(48)],
+            [(i % 2) << 40 for i in range(48)],
             [61.5, 0.25],
             [math.sqrt(i) for i in range(3)],
             [math.sqrt(i) for i in range(48)],
