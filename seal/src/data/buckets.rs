@@ -19,12 +19,13 @@ enum Width {
 /// A way to cut time into buckets.
 ///
 /// ```
-/// use timecrypt::{Buckets, Timestamp, jiff::tz::TimeZone};
+/// # use timecrypt_seal::data::{buckets::Buckets, time::Timestamp};
+/// # use jiff::tz::TimeZone;
 ///
 /// let days = "1d".parse::<Buckets>()?.in_zone(TimeZone::get("Europe/Berlin").unwrap());
 /// let time: Timestamp = "2025-03-30T12:00:00Z".parse()?;
 /// assert_eq!(days.start(time).to_string(), "2025-03-29T23:00:00Z");
-/// # Ok::<(), timecrypt::Error>(())
+/// # Ok::<(), timecrypt_seal::error::Error>(())
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Buckets {
