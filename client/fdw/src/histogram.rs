@@ -30,13 +30,13 @@ unsafe fn result_type(call: pg_sys::FunctionCallInfo) -> pg_sys::Oid {
 }
 
 /// `oid` is that of `timecrypt.bin_counts`. Like a sum, a histogram of no values is NULL.
-pub fn counts(oid: pg_sys::Oid, histogram: &Histogram) -> Option<Counts<'static>> {
+pub fn counts<'a>(oid: pg_sys::Oid, histogram: &Histogram, memory: pg::Memory<'a>) -> Option<pg::Datum<'a>> {
     if histogram.count() == 0 {
         return None;
     }
     let edges: Vec<_> = histogram.bins().iter().skip(1).map(|bin| bin.low).collect();
     let counts: Vec<_> = histogram.bins().iter().map(|bin| bin.count as i64).collect();
-    pg::composite(oid, [Part::Floats(edges), Part::Integers(counts)])
+    pg::composite(oid, [Part::Floats(edges), Part::Integers(counts)], memory)
 }
 
 /// A user can make a `bin_counts` by hand, so its counts are checked.
@@ -100,13 +100,10 @@ unsafe fn histogram_step(
 }
 
 #[pg_extern(sql = false)]
-unsafe fn histogram_final(
-    state: Internal,
-    call: pg_sys::FunctionCallInfo,
-) -> Option<pgrx::composite_type!('static, "timecrypt.bin_counts")> {
-    // SAFETY: PostgreSQL passes the call, and the state is that of `histogram_step`.
-    let (state, oid) = unsafe { (state.get::<State>()?, result_type(call)) };
-    counts(oid, &Histogram::new(&state.bins, &state.counts))
+unsafe fn histogram_final(state: Internal, call: pg_sys::FunctionCallInfo) -> Option<Internal> {
+    // SAFETY: PostgreSQL passes the call, and keeps the memory. The state is that of `histogram_step`.
+    let (state, oid, memory) = unsafe { (state.get::<State>()?, result_type(call), pg::Memory::current()) };
+    counts(oid, &Histogram::new(&state.bins, &state.counts), memory).map(pg::Datum::returned)
 }
 
 #[pg_extern(sql = false)]
@@ -154,12 +151,13 @@ unsafe fn approx_quantile(
     counts: pgrx::composite_type!("timecrypt.bin_counts"),
     fraction: f64,
     call: pg_sys::FunctionCallInfo,
-) -> Option<pgrx::composite_type!('static, "timecrypt.quantile")> {
+) -> Option<Internal> {
     if !(0.0..=1.0).contains(&fraction) {
         report(b"22003", format!("quantile {fraction} is not between 0 and 1")).raise();
     }
     let quantile = histogram_of(&counts).quantile(fraction)?;
-    // SAFETY: PostgreSQL passes the call.
-    let oid = unsafe { result_type(call) };
-    pg::composite(oid, [quantile.estimate, quantile.low, quantile.high].map(Part::Float))
+    // SAFETY: PostgreSQL passes the call, and keeps the memory.
+    let (oid, memory) = unsafe { (result_type(call), pg::Memory::current()) };
+    pg::composite(oid, [quantile.estimate, quantile.low, quantile.high].map(Part::Float), memory)
+        .map(pg::Datum::returned)
 }

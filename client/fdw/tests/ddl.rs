@@ -207,3 +207,11 @@ fn importing_shows_each_table_with_its_types_and_names() {
     twin.run("DROP SCHEMA copy, few CASCADE");
     assert_eq!(client.tables().unwrap().len(), 2);
 }
+
+#[test]
+fn a_temporary_table_can_take_the_comments_of_an_encrypted_one() {
+    let mut twin = Twin::empty();
+    twin.run("CREATE TABLE source (time timestamptz, host text); COMMENT ON COLUMN source.host IS 'tag'");
+    twin.run("CREATE TEMP TABLE copy (LIKE source INCLUDING COMMENTS)");
+    assert_eq!(twin.text("SELECT col_description('copy'::regclass, 2)"), "tag");
+}

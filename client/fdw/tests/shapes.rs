@@ -416,3 +416,12 @@ fn a_sum_that_overflows_is_an_error() {
     twin.on_both("UPDATE t SET x = 'Infinity' WHERE time = '2025-01-01Z'");
     twin.agree("SELECT sum(x), max(x) FROM t");
 }
+
+#[test]
+fn a_bucket_function_behind_an_operator_is_answered() {
+    let mut twin = Twin::with_table();
+    twin.on_both("INSERT INTO t VALUES ('2025-01-01 10:00Z', 'a', 1), ('2025-01-03 10:00Z', 'a', 2)");
+    twin.on_both("CREATE OPERATOR @@@ (function = date_trunc, leftarg = text, rightarg = timestamptz)");
+    assert_eq!(twin.agree("SELECT 'day' @@@ time, count(*) FROM t GROUP BY 1"), 2);
+    assert_eq!(twin.agree("SELECT * FROM t WHERE ('day' @@@ time) >= '2025-01-02Z'"), 1);
+}

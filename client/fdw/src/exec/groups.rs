@@ -137,9 +137,7 @@ impl Groups {
                 Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time, memory)),
                 Source::Tag(tag, codec) => codec.datum(&row.tags[*tag], memory),
                 Source::Statistic(measure, codec) => codec.datum(&row.values[*measure], memory),
-                Source::Histogram(at, oid) => {
-                    histogram::counts(*oid, &row.histograms[*at]).and_then(|counts| Datum::of_composite(counts, memory))
-                }
+                Source::Histogram(at, oid) => histogram::counts(*oid, &row.histograms[*at], memory),
                 Source::Nothing => None,
             };
             output.set(index, datum);

@@ -74,7 +74,6 @@ impl<'q> Execution<'q> {
         }
     }
 
-    #[inline]
     /// Kept out of the code that runs for each row.
     #[cold]
     fn run(&mut self) {

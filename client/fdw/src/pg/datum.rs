@@ -3,7 +3,7 @@
 use super::{c_string, text};
 use pgrx::heap_tuple::PgHeapTuple;
 use pgrx::pg_sys::{self, Oid};
-use pgrx::{AllocatedByRust, AnyNumeric, Array, FromDatum, IntoDatum, PgMemoryContexts, PgTupleDesc};
+use pgrx::{AnyNumeric, Array, FromDatum, IntoDatum, PgMemoryContexts, PgTupleDesc};
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ffi::c_char;
@@ -98,14 +98,14 @@ impl<'a> Datum<'a> {
         Self { raw, oid, memory: PhantomData }
     }
 
-    pub fn of_composite(tuple: PgHeapTuple<'_, AllocatedByRust>, memory: Memory<'a>) -> Option<Self> {
-        let oid = tuple.composite_type_oid()?;
-        Some(Self { raw: memory.run(|| tuple.into_composite_datum())?, oid, memory: PhantomData })
-    }
-
     #[inline]
     pub fn raw(self) -> pg_sys::Datum {
         self.raw
+    }
+
+    /// As the result of a function whose SQL declaration has this datum's type.
+    pub fn returned(self) -> pgrx::Internal {
+        Some(self.raw).into()
     }
 
     #[inline]
@@ -269,17 +269,20 @@ pub enum Part {
 }
 
 /// A value of the composite type `oid`, whose attributes must have the types of `parts`.
-pub fn composite<const N: usize>(oid: Oid, parts: [Part; N]) -> Option<PgHeapTuple<'static, AllocatedByRust>> {
-    let descriptor = PgTupleDesc::for_composite_type_by_oid(oid)?;
-    let typed = parts.map(|part| match part {
-        Part::Float(x) => (pg_sys::FLOAT8OID, x.into_datum()),
-        Part::Floats(floats) => (pg_sys::FLOAT8ARRAYOID, floats.into_datum()),
-        Part::Integers(integers) => (pg_sys::INT8ARRAYOID, integers.into_datum()),
+pub fn composite<const N: usize>(oid: Oid, parts: [Part; N], memory: Memory<'_>) -> Option<Datum<'_>> {
+    let raw = memory.run(|| {
+        let descriptor = PgTupleDesc::for_composite_type_by_oid(oid)?;
+        let typed = parts.map(|part| match part {
+            Part::Float(x) => (pg_sys::FLOAT8OID, x.into_datum()),
+            Part::Floats(floats) => (pg_sys::FLOAT8ARRAYOID, floats.into_datum()),
+            Part::Integers(integers) => (pg_sys::INT8ARRAYOID, integers.into_datum()),
+        });
+        let types = descriptor.iter().map(|attribute| attribute.atttypid);
+        assert!(types.eq(typed.map(|(oid, _)| oid)), "a composite type has other attributes");
+        // SAFETY: the datums have the attributes' types.
+        unsafe { PgHeapTuple::from_datums(descriptor, typed.map(|(_, datum)| datum)) }.ok()?.into_composite_datum()
     });
-    let types = descriptor.iter().map(|attribute| attribute.atttypid);
-    assert!(types.eq(typed.map(|(oid, _)| oid)), "a composite type has other attributes");
-    // SAFETY: the datums have the attributes' types.
-    unsafe { PgHeapTuple::from_datums(descriptor, typed.map(|(_, datum)| datum)) }.ok()
+    Some(Datum { raw: raw?, oid, memory: PhantomData })
 }
 
 /// A B-tree's comparison function.

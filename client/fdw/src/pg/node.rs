@@ -326,8 +326,9 @@ impl<'a> Node<'a> {
     }
 
     /// Puts a `CaseTestExpr` in the place of each timestamp column that is an argument of a function.
-    /// `ScanNode::evaluate_at` gives it a value.
-    pub fn replace_time(self, memory: Memory<'a>) {
+    /// `ScanNode::evaluate_at` gives it a value. False if a column is left, such as an operator's argument.
+    #[must_use]
+    pub fn replace_time(self, memory: Memory<'a>) -> bool {
         let stand_in = |argument: Node<'a>| {
             let var = argument.cast::<pg_sys::Var>().filter(|var| is_time_type(var.vartype()))?;
             let stand_in = Ref::<pg_sys::CaseTestExpr>::zeroed(memory);
@@ -335,12 +336,15 @@ impl<'a> Node<'a> {
             unsafe { ((*stand_in.as_ptr()).typeId, (*stand_in.as_ptr()).typeMod) = (var.vartype(), var.vartypmod()) };
             Some(stand_in.node())
         };
+        let mut has_columns = false;
         self.walk(|node| {
             if let Some(call) = node.cast::<pg_sys::FuncExpr>() {
                 call.replace_arguments(stand_in);
             }
+            has_columns |= node.cast::<pg_sys::Var>().is_some();
             true
         });
+        !has_columns
     }
 
     pub fn text_constant(memory: Memory<'a>, text: &str) -> Self {

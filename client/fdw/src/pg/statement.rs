@@ -44,9 +44,10 @@ fields! {
 }
 
 impl Node<'_> {
-    /// The parts of a qualified name.
+    /// The parts of a qualified name. PostgreSQL gives a temporary table's schema as NULL, which is left out.
     pub fn name_parts(self) -> Vec<String> {
-        self.items().into_iter().filter_map(Node::cast::<pg_sys::String>).map(|part| part.sval()).collect()
+        let parts = self.items().into_iter().filter_map(Node::cast::<pg_sys::String>).map(|part| part.sval());
+        parts.filter(|part| !part.is_empty()).collect()
     }
 }
 

@@ -105,8 +105,7 @@ pub fn rounding(expression: Node<'_>, time: AttrNumber) -> Option<bool> {
 /// expression with a stand-in for the time, and whether it can step back where clocks change.
 pub fn rising<'a>(expression: Node<'a>, time: AttrNumber, memory: Memory<'a>) -> Option<(Node<'a>, bool)> {
     let (is_zoned, copy) = (rounding(expression, time)?, expression.copy(memory));
-    copy.replace_time(memory);
-    Some((copy, is_zoned))
+    copy.replace_time(memory).then_some((copy, is_zoned))
 }
 
 /// The bucket of a GROUP BY expression, which may compute anything from one bucket function.
@@ -137,6 +136,8 @@ pub fn of<'a>(
     if bucket.width.is_some_and(|width| is_too_fine(expressions.0[width])) {
         return Err("its buckets are shorter than a second");
     }
-    call.replace_time(memory);
+    if !call.replace_time(memory) {
+        return Err(UNKNOWN);
+    }
     Ok(Bucket { label: expressions.add(label), ..bucket })
 }
