@@ -29,4 +29,7 @@ cargo clippy --release --quiet --locked --package timecrypt-cli -- -D warnings
 cargo clippy --release --quiet --locked --package timecrypt-cli --no-default-features -- -D warnings
 # Alone, the scheme has no clock to call.
 cargo clippy --release --quiet --locked --package timecrypt-seal -- -D warnings
+# With the product's versions. Clippy links nothing, so any path spares it the build of libFuzzer.
+cp Cargo.lock fuzz/
+CUSTOM_LIBFUZZER_PATH=/libfuzzer.a cargo clippy --release --quiet --manifest-path fuzz/Cargo.toml --target-dir "$TARGET" -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --release --quiet "${WORKSPACE[@]}" --lib --no-deps
