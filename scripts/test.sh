@@ -68,7 +68,7 @@ make_certificate() {
   chmod 600 "$SCRATCH/tls/key"
 }
 
-if [ $# = 0 ]; then (cd opener && "$PYTHON_TOOLS/bin/pytest" --quiet); fi
+export TIMECRYPT_TEST_PYTEST=$PYTHON_TOOLS/bin/pytest
 make_certificate
 export TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
 # Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.

@@ -8,7 +8,7 @@ RESET ROLE;
 CREATE VIEW allowed AS
 SELECT string_agg(what || ': ' || left(failure(statement), 5), ', ') FROM (VALUES
     ('read', $$SELECT read('a', request(1, 0, 1000, 1)), read('a', request(1, 0, 5, 0))$$),
-    ('log', $$SELECT timecrypt.read_log(id('a'), '{}')$$),
+    ('log', $$SELECT timecrypt.read_history(id('a'))$$),
     ('append', $$SELECT append('a', 1, version::integer + 1, last_seq + 1, last_seq + 200, first_seq + 1),
                         append('a', version::integer + 1, 1, 1, 1)
                  FROM tc_a.heads, timecrypt.spans(head) WHERE stream = stream(1)$$),

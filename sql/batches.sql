@@ -25,21 +25,16 @@ SELECT failure($$SELECT append('b', 2, 2, 1, 20)$$);
 SELECT failure($$SELECT timecrypt.append_batch(id('b'), 'n', '', '', ARRAY[head(1, 2, 5, 10), head(2, 2, 1, 1)])$$);
 SELECT failure($$SELECT timecrypt.append_batch(id('b'), 'n', '', '', ARRAY[head(1, 2, 1, 10), head(1, 2, 1, 11)])$$);
 SELECT failure($$SELECT timecrypt.append_batch(id('b'), 'n', '', '', ARRAY['\x0105'::bytea])$$);
-SELECT failure($$SELECT timecrypt.put_piece(id('b'), 'n', 0, '', '\x0100', '\x01')$$);
-SELECT failure($$SELECT timecrypt.put_piece(id('b'), 'n', 0, '', '\x01',
-                                            '\x01' || uuid_send(stream(1)) || link(11) || '\x0102010000')$$);
+SELECT failure($$SELECT timecrypt.put_piece(id('b'), 'n', 0, '', '\x0200', '\x02', '\x02')$$);
+SELECT failure($$SELECT timecrypt.put_piece(id('b'), 'n', 0, '', '\x02',
+                                            '\x02' || uuid_send(stream(1)) || '\x000b' || node(11) || '\x0000000102010000', '\x02')$$);
 SELECT * FROM stored;
 
--- A summary replaces the one with the same bucket and first record.
-SELECT timecrypt.put_summaries(id('b'), stream(1), '{4,4}', '{0,4}', '{7,7}', '{1,5}', '{4,6}', '{early,stale}');
-SELECT timecrypt.put_summaries(id('b'), stream(1), '{4}', '{4}', '{7}', '{5}', '{8}', '{late}');
-SELECT time, seq, last_seq, encode(summary, 'escape') FROM tc_b.summaries ORDER BY 1;
-
--- Records that a head drops are deleted, and so are the summaries that hold one.
+-- Records that a head drops are deleted, and a node that holds one loses its totals.
+SELECT level, first_seq, last_seq, extremes IS NULL FROM tc_b.nodes;
 SELECT append('b', 1, 2, 11, 20, live => 4);
 SELECT * FROM stored;
-SELECT encode(summary, 'escape') FROM tc_b.summaries;
-SELECT number, batch, leaves FROM timecrypt.read_log(id('b'), ARRAY[word(1) || word(2) || word(20), 'other']);
+SELECT level, first_seq, last_seq, extremes IS NULL FROM tc_b.nodes;
 
 -- Points, a total, buckets, a range after the records, an unknown stream, and a small budget.
 SELECT read('b', request(1, 4, 7, 0));
@@ -47,10 +42,10 @@ SELECT read('b', request(1, 0, 100, 1)) OFFSET 3;
 SELECT read('b', request(1, 2, 12, 5)) OFFSET 3;
 SELECT read('b', request(1, 50, 60, 1)) OFFSET 3;
 SELECT read('b', request(9, 0, 100, 1)) OFFSET 3;
-SELECT read('b', request(1, 0, 100, 0, budget => 250)) OFFSET 3;
+SELECT read('b', request(1, 0, 100, 0, budget => 2500)) OFFSET 3;
 -- Extremes, for a reader that has the first entry.
-SELECT read('b', '\x0101' || list(ARRAY[uuid_send(stream(1))]) || '\x00' || signed(18) || '\x01' || signed(30)
-                 || '\x01' || '\x00' || '\x0102' || '\x00' || '\x7f');
+SELECT read('b', '\x0201' || list(ARRAY[uuid_send(stream(1))]) || '\x00' || signed(18) || '\x01' || signed(30)
+                 || '\x01' || '\x00' || '\x0102' || '\x00' || '\xff7f000000');
 
 -- Records without a head, and a second copy of a record, are passed over.
 INSERT INTO tc_b.digests (time, stream, chain, seq, rows, value)
@@ -67,7 +62,7 @@ FROM request(1, 2, 12, 5) r, generate_series(0, length(r) - 1) n, unnest('{0,3,1
      failure(format('SELECT timecrypt.read(%L, %L)', id('b'), set_byte(r, n, b)))
 GROUP BY 1 ORDER BY 1;
 
--- A head that claims 2^38 records cannot make the server list their buckets until memory runs out.
+-- A head that claims 2^38 records costs the server only the rows that it has.
 SELECT timecrypt.append_batch(id('b'), 'huge', '', '', ARRAY[head(3, 1, 1, 1::bigint << 38)]);
 SELECT failure($$SELECT read('b', request(3, 0, 1::bigint << 38, 1001))$$);
 

@@ -35,11 +35,10 @@ SELECT * FROM nodes;
 SELECT tree.level, tree.index FROM timecrypt.read_tree(id('h'), '{5,0,9,2}', '{0,36,0,8}') WITH ORDINALITY AS r(hash, n)
 JOIN tc_h.tree USING (hash) ORDER BY n;
 
--- A stream's rollups, summaries and records, with a record that has lost a row.
+-- A stream's rollups, nodes and records, with a record that has lost a row.
 CALL timecrypt.refresh_rollups(id('h'));
-SELECT timecrypt.put_summaries(id('h'), stream(2), '{24}', '{0}', '{7}', '{1}', '{2}', '{summary}');
 DELETE FROM tc_h.chunks WHERE stream = stream(2) AND seq = 2;
-SELECT kind, seconds, width, length(link), encode(chunks[3], 'escape'), lane(timecrypt.digest(digests[3])),
+SELECT kind, seconds, level, seq, length(parts[1]), encode(chunks[3], 'escape'), lane(timecrypt.digest(digests[3])),
        encode(extremes[3], 'escape')
 FROM timecrypt.read_stream(id('h'), stream(2)) ORDER BY 1, 2, 3;
 

@@ -33,10 +33,23 @@ CREATE FUNCTION digest(s integer, seq bigint, lane bigint, column_id integer DEF
 CREATE FUNCTION lane(d timecrypt.digest) RETURNS bigint
     RETURN (SELECT sum(get_byte(d::bytea, 23 + i)::bigint << 8 * i) FROM generate_series(0, 6) i);
 
+-- The tree over the records from a to b has nodes of a day, of 32 days, and above those one without totals.
+CREATE FUNCTION level(a bigint, b bigint) RETURNS integer
+    RETURN CASE WHEN a = b THEN 0 WHEN (a - 1) / 24 = (b - 1) / 24 THEN 5 WHEN (a - 1) / 768 = (b - 1) / 768 THEN 6 ELSE 7 END;
+CREATE FUNCTION children(a bigint, b bigint) RETURNS TABLE (a bigint, b bigint) LANGUAGE sql AS $$
+    SELECT greatest($1, n * width + 1), least($2, (n + 1) * width)
+    FROM (SELECT ('{1,24,768}'::bigint[])[fixture.level($1, $2) - 4]) AS of(width), generate_series(($1 - 1) / width, ($2 - 1) / width) n
+$$;
+CREATE FUNCTION branch(a bigint, b bigint) RETURNS bytea
+    RETURN byte(level(a, b)) || unsigned(a) || signed(a - 1) || CASE WHEN a < b THEN unsigned(b - a) || unsigned(b - a) ELSE '' END
+           || zeros(12) || id('below') || CASE level(a, b) WHEN 7 THEN zeros(64) ELSE id('digests') || id('extremes') END;
+CREATE FUNCTION proof(context bytea) RETURNS bytea RETURN sized('\x02' || sized(context) || '\x02' || id('value'));
+
 -- A head with one span.
 CREATE FUNCTION head(s integer, version integer, first_seq bigint, last_seq bigint) RETURNS bytea
-    RETURN '\x01' || sized('\x01' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
-                           || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100') || '\x0000';
+    RETURN '\x01' || sized('\x02' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
+                           || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100'
+                           || '\x01' || branch(1, last_seq) || '\x0000') || '\x0000';
 
 -- A table with hourly windows and the columns time, a tag, "value" and "note".
 CREATE FUNCTION create_table(name text) RETURNS name
@@ -47,22 +60,33 @@ CREATE FUNCTION append(name text, s integer, version integer, first_seq bigint, 
 RETURNS void LANGUAGE plpgsql SET search_path = fixture AS $$
 DECLARE
     nonce bytea := word(s) || word(version) || word(last_seq);
+    extremes bytea := list(ARRAY[sized('first'), '\x00', sized('least')]);
+    nodes bytea;
 BEGIN
     PERFORM timecrypt.lock_streams(id(name), ARRAY[stream(s)]);
-    PERFORM timecrypt.put_piece(id(name), nonce, 0, '\x01',
-        '\x01' || string_agg(start || list(ARRAY[sized('times'), '\x00', sized('values'), sized('notes')]) || '\x00', ''),
-        '\x01' || string_agg(start || list(ARRAY[sized(digest(s, seq, 1, 0)::bytea), '\x00', sized(digest(s, seq, seq, 2)::bytea)])
-                                   || list(ARRAY[sized('first'), '\x00', sized('least')]), ''))
-    FROM generate_series(first_seq, last_seq) seq, LATERAL (SELECT uuid_send(stream(s)) || link(seq)) AS l(start);
+    EXECUTE format('DELETE FROM tc_%s.nodes WHERE stream = $1', name) USING stream(s);
+    WITH RECURSIVE tree(a, b) AS (SELECT 1::bigint, last_seq UNION ALL SELECT c.* FROM tree, children(a, b) c WHERE tree.a < tree.b)
+    SELECT string_agg(uuid_send(stream(s)) || byte(level(a, b)) || unsigned(a) || node(b)
+                      || sized('\x01' || (SELECT string_agg(branch(c.a, c.b), '') FROM children(tree.a, tree.b) c))
+                      || proof('') || proof('salt') || '\x00' || extremes, '')
+    INTO nodes FROM tree WHERE a < b;
+    PERFORM timecrypt.put_piece(id(name), nonce, 0, '\x0100',
+        '\x02' || string_agg(start || proof(link(seq)) || '\x0000'
+                                   || list(ARRAY[sized('times'), '\x00', sized('values'), sized('notes')]) || '\x00', ''),
+        '\x02' || string_agg(start || '\x00' || proof('') || proof(link(seq))
+                                   || list(ARRAY[sized(digest(s, seq, 1, 0)::bytea), '\x00', sized(digest(s, seq, seq, 2)::bytea)])
+                                   || extremes, ''),
+        '\x02' || coalesce(nodes, ''))
+    FROM generate_series(first_seq, last_seq) seq, LATERAL (SELECT uuid_send(stream(s)) || '\x00' || unsigned(seq) || node(seq)) AS l(start);
     PERFORM timecrypt.append_batch(id(name), nonce, '\x01', '\x01', ARRAY[head(s, version, live, last_seq)]);
 END
 $$;
 
 -- A request for "value" in the windows [a, b): 0 is points, 1 a total, and more a bucket's width.
 CREATE FUNCTION request(s integer, a bigint, b bigint, source bigint, budget bigint DEFAULT 1000000) RETURNS bytea
-    RETURN '\x0100' || list(ARRAY[uuid_send(stream(s))]) || '\x00' || signed(a) || '\x01' || signed(b)
+    RETURN '\x0200' || list(ARRAY[uuid_send(stream(s))]) || '\x00' || signed(a) || '\x01' || signed(b)
            || CASE WHEN source < 2 THEN byte(source) ELSE '\x02' || signed(source) || '\x00' END
-           || '\x0102' || '\x00' || '\x0102' || unsigned(budget);
+           || '\x0102' || '\x00' || '\x0102' || unsigned(budget) || '\x000000';
 
 -- Reads a number from the front of `rest`.
 CREATE FUNCTION pop(INOUT rest bytea, OUT n bigint) LANGUAGE plpgsql AS $$
@@ -79,44 +103,48 @@ BEGIN
 END
 $$;
 
--- The items of a reply in words.
+-- The items of a reply in words, with one line for all digests and none for lists of children.
 CREATE FUNCTION read(name text, request bytea) RETURNS SETOF text LANGUAGE plpgsql SET search_path = fixture AS $$
 DECLARE
     r bytea;
     kind integer;
     n bigint;
-    m bigint;
-    item text;
+    seq bigint;
+    cell bytea;
+    digests timecrypt.digest[];
 BEGIN
     FOR r IN SELECT substr(frame, 2) FROM timecrypt.read(id(name), request) frame LOOP
         WHILE r <> '' LOOP
             kind := get_byte(r, 0);
-            item := ('{entry,directory,head,successor,sum,extremes,chunks,over budget,end}'::text[])[kind + 1];
-            SELECT * INTO r, n FROM pop(substr(r, 2) || CASE kind WHEN 7 THEN '\x00'::bytea ELSE '' END);
+            SELECT * INTO r, n FROM pop(substr(r, 2) || CASE kind WHEN 6 THEN '\x00'::bytea ELSE '' END);
             IF kind = 0 THEN
-                item := item || ' ' || encode(substr(r, 1, n::integer), 'escape');
+                RETURN NEXT 'entry ' || encode(substr(r, 1, n::integer), 'escape');
                 r := substr(r, n::integer + 1);
             ELSIF kind = 1 THEN
-                item := item || ' of ' || n;
-            ELSIF kind = 8 THEN
-                SELECT * INTO r, m FROM pop(r);
-                item := format('end after %s rollup rows and %s digests', n, m);
-            ELSIF kind IN (3, 5, 6) THEN
-                SELECT * INTO r, m FROM pop(substr(r, 9));
-                item := item || ' ' || m;
-                r := substr((pop(r)).rest, 31);
-            END IF;
-            IF kind IN (2, 4, 5, 6) THEN
-                SELECT * INTO r, n FROM pop(substr(r, CASE kind WHEN 2 THEN 1 ELSE 2 END));
+                RETURN NEXT 'directory of ' || n;
+            ELSIF kind = 2 THEN
+                RETURN NEXT 'head';
+                SELECT substr(rest, p.n::integer + 1) INTO r FROM pop(r) p;
+            ELSIF kind = 6 THEN
+                RETURN NEXT 'over budget';
+            ELSIF kind = 7 THEN
+                RETURN QUERY SELECT format('sum %s of %s in %s parts', lane(d), string_agg(first_seq || '..' || last_seq, ', '),
+                                           cardinality(digests))
+                             FROM (SELECT timecrypt.sum(one) FROM unnest(digests) one) AS total(d), timecrypt.runs(d) GROUP BY lane(d);
+                SELECT * INTO r, seq FROM pop(r);
+                RETURN NEXT format('end after %s rollup rows and %s digests', n, seq);
+            ELSE
+                SELECT * INTO r, seq FROM pop(substr(r, 3));
+                SELECT substr(rest, p.n::integer + 1) INTO r FROM pop(r) p;
+                SELECT * INTO r, n FROM pop(r);
+                CONTINUE WHEN n = 0;
+                SELECT substr(rest, 1, p.n::integer), substr(rest, p.n::integer + 1) INTO cell, r FROM pop(r) p;
                 IF kind = 4 THEN
-                    SELECT format('sum %s of %s', lane(d), string_agg(first_seq || '..' || last_seq, ', ')) INTO item
-                    FROM timecrypt.digest(substr(r, 1, n::integer)) d, timecrypt.runs(d) GROUP BY lane(d);
-                ELSIF kind > 4 THEN
-                    item := item || ' ' || encode(substr(r, 1, n::integer), 'escape');
+                    digests := digests || timecrypt.digest(cell);
+                ELSE
+                    RETURN NEXT format('%s %s %s', CASE kind WHEN 3 THEN 'chunks' ELSE 'extremes' END, seq, encode(cell, 'escape'));
                 END IF;
-                r := substr(r, n::integer + 1);
             END IF;
-            RETURN NEXT item;
         END LOOP;
     END LOOP;
 END

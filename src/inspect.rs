@@ -5,7 +5,7 @@ use crate::error::OrRaise;
 use pgrx::Uuid;
 use pgrx::prelude::*;
 use timecrypt_core::head::{Head, SignedHead};
-use timecrypt_core::{digest, ladder};
+use timecrypt_core::{digest, first_format, ladder};
 
 fn decode_head(signed: &[u8]) -> Head {
     SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head)).or_raise("head")
@@ -53,7 +53,8 @@ fn spans(
         name!(tail, bool),
     ),
 > {
-    TableIterator::new(decode_head(head).spans.into_iter().map(|span| {
+    let head = SignedHead::decode(head).and_then(|signed| first_format::decode_any(signed.head)).or_raise("head");
+    TableIterator::new(head.spans.into_iter().map(|span| {
         let last = span.last;
         (last.chain.0, span.first_seq as i64, last.seq as i64, span.first_window.0, last.window.0, span.tail)
     }))

@@ -5,7 +5,7 @@
 //! their own privileges. So this does what `VACUUM` and `REFRESH MATERIALIZED VIEW` do.
 
 use crate::error::raise;
-use crate::spi::{self, Argument};
+use crate::spi::{Argument, Plan};
 use pgrx::PgSqlErrorCode;
 use pgrx::prelude::*;
 
@@ -18,7 +18,8 @@ const MAY_SET_ROLE: &str = if cfg!(feature = "pg15") { "MEMBER" } else { "SET" }
 fn as_role(role: pg_sys::Oid, query: &str) -> Option<String> {
     let mut is_allowed = false;
     let arguments = [Argument::new(role), Argument::new(MAY_SET_ROLE)];
-    spi::for_all_rows("SELECT pg_catalog.pg_has_role($1, $2)", &arguments, |row| is_allowed = row.get(0) == Some(true));
+    Plan::Once
+        .for_all_rows("SELECT pg_catalog.pg_has_role($1, $2)", &arguments, |row| is_allowed = row.get(0) == Some(true));
     if !is_allowed {
         let detail = "Only a role that may SET ROLE to the owner can maintain its tables.".to_owned();
         raise(PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE, "permission denied to act as owner".into(), detail, None);
@@ -32,7 +33,7 @@ fn as_role(role: pg_sys::Oid, query: &str) -> Option<String> {
         pg_sys::GetUserIdAndSecContext(&mut caller, &mut context);
         pg_sys::SetUserIdAndSecContext(role, context | restricted);
         let level = pg_sys::NewGUCNestLevel();
-        spi::for_all_rows(query, &[], |row| result = row.get(0));
+        Plan::Once.for_all_rows(query, &[], |row| result = row.get(0));
         pg_sys::AtEOXact_GUC(false, level);
         pg_sys::SetUserIdAndSecContext(caller, context);
     }

@@ -12,6 +12,7 @@ use std::ffi::CString;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use timecrypt_core::ids::StreamId;
+use timecrypt_core::record::Cells;
 
 const MOST_PLANS: usize = 256;
 /// What visits palloc is freed after this many rows.
@@ -52,7 +53,6 @@ impl Value<'_> for Uuid {}
 impl Value<'_> for String {}
 impl Value<'_> for Vec<Option<String>> {}
 impl<'row> Value<'row> for &'row [u8] {}
-impl<'row> Value<'row> for Array<'row, &'row [u8]> {}
 
 impl<'a> Row<'a> {
     pub fn get<T: Value<'a>>(&self, column: usize) -> Option<T> {
@@ -72,12 +72,13 @@ impl<'a> Row<'a> {
         unsafe { bytes_of(self.values[column]) }
     }
 
-    pub fn stream(&self, column: usize) -> Option<StreamId> {
-        self.get::<Uuid>(column).map(|uuid| StreamId(*uuid.as_bytes()))
+    /// `count` values of `bytea`, from `first` on.
+    pub fn cells(&self, first: usize, count: usize) -> Cells<'a> {
+        (first..first + count).map(|column| self.bytes(column)).collect()
     }
 
-    pub fn width(&self) -> usize {
-        self.types.len()
+    pub fn stream(&self, column: usize) -> Option<StreamId> {
+        self.get::<Uuid>(column).map(|uuid| StreamId(*uuid.as_bytes()))
     }
 }
 
@@ -213,9 +214,4 @@ fn run(
         }
         receiver.flow
     })
-}
-
-/// Calls `visit` for every row of a query that is planned once.
-pub fn for_all_rows(sql: &str, arguments: &[Argument], visit: impl FnMut(&Row<'_>)) {
-    Plan::Once.for_all_rows(sql, arguments, visit);
 }

@@ -13,25 +13,27 @@ impl Format {
     pub const LINK: Self = Self(1);
     pub const DIGEST: Self = Self(1);
     pub const SEALED: Self = Self(1);
-    pub const SUMMARY: Self = Self(1);
+    pub const CHILDREN: Self = Self(1);
+    /// It took the place of a link in `chunks`.
+    pub const PROOF: Self = Self(2);
 
     pub const ENTRY: Self = Self(1);
     pub const TOKEN: Self = Self(1);
     pub const TOMBSTONE: Self = Self(1);
-    pub const HEAD: Self = Self(1);
+    pub const HEAD: Self = Self(2);
     pub const SIGNED_HEAD: Self = Self(1);
     pub const BATCH: Self = Self(1);
     pub const LEAVES: Self = Self(1);
 
-    pub const PIECE: Self = Self(1);
-    pub const REQUEST: Self = Self(1);
-    pub const FRAME: Self = Self(1);
+    pub const PIECE: Self = Self(2);
+    pub const REQUEST: Self = Self(2);
+    pub const FRAME: Self = Self(2);
 
     pub const GROUP: Self = Self(1);
     pub const COHORT: Self = Self(1);
     pub const CONTRIBUTION: Self = Self(1);
 
-    pub const MANIFEST: Self = Self(1);
+    pub const MANIFEST: Self = Self(2);
     pub const PAGE: Self = Self(1);
     pub const PAGE_REQUEST: Self = Self(1);
 

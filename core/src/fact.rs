@@ -4,6 +4,7 @@
 //! Holders are numbered from 1 in the order of their facts, and resolutions from 0.
 
 use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
+use crate::head::{put_widths, read_widths};
 use crate::ids::{ColumnId, Hash, StreamId};
 use std::ops::Range;
 
@@ -67,12 +68,21 @@ pub struct ViewTerms {
     pub name: String,
     /// Its fields; `None` for all, future ones included.
     pub fields: Option<Vec<ColumnId>>,
+    /// The only tags that its reader learns; `None` for all.
+    pub tags: Option<Vec<ColumnId>>,
     /// In microseconds since 1970.
     pub times: Range<i64>,
     /// The resolution whose envelopes it opens, if it does not open the streams themselves.
     pub resolution: Option<u32>,
     /// What it opens.
     pub opens: Opens,
+}
+
+impl ViewTerms {
+    /// Whether its reader learns this tag.
+    pub fn shows(&self, tag: ColumnId) -> bool {
+        self.tags.as_ref().is_none_or(|tags| tags.contains(&tag))
+    }
 }
 
 /// A writer's certificate.
@@ -103,7 +113,8 @@ pub enum Fact {
     /// New streams, with their sealed tags.
     Streams { ids: Vec<StreamId>, salt: [u8; 16], tags: Vec<u8> },
     /// A way to cut time into the buckets of envelopes, and the seconds that a bucket stays open.
-    Resolution { every: String, zone: String, grace: u32 },
+    /// With `by`, envelopes are those of *pools*: of all streams that agree in these tags.
+    Resolution { every: String, zone: String, grace: u32, by: Option<Vec<ColumnId>> },
     /// A new holder, with its sealed filter on tags.
     Holder { salt: [u8; 16], terms: Terms, filter: Vec<u8> },
     /// A view gains a reader or a group, or loses it.
@@ -116,7 +127,7 @@ pub enum Fact {
     End { holder: u32 },
     /// A new generation for some holders' keys and some streams; `None` for all streams.
     Rotation { salt: [u8; 16], holders: Vec<u32>, streams: Option<Vec<StreamId>> },
-    /// The token with this hash gives a holder the keys of these streams as they are now.
+    /// The token with this hash gives a holder the keys of these streams, or a writer those of these pools, as they are now.
     Token { holder: u32, streams: Vec<StreamId>, hash: Hash },
     /// A holder's own keys, sealed to one identity.
     Keys { holder: u32, recipient: RawKey, sealed: Vec<u8> },
@@ -124,6 +135,14 @@ pub enum Fact {
     Reset { serial: u32 },
     /// The owner has dropped its table of the same name that had this salt.
     Succeeds { salt: Vec<u8> },
+    /// The table has this format from here on.
+    Format(u32),
+    /// The salt of a column that the next definition adds, and for a statistic its sealed declaration.
+    Column { id: ColumnId, salt: [u8; 16], declaration: Vec<u8> },
+    /// These streams belong to a pool, which is new unless an earlier fact names it.
+    Pooled { resolution: u32, pool: StreamId, streams: Vec<StreamId> },
+    /// The least bits that a point of each of these columns is padded to.
+    Widths(Vec<(ColumnId, u8)>),
 }
 
 fn put_option<T>(out: &mut Vec<u8>, option: Option<T>, put: impl FnOnce(&mut Vec<u8>, T)) {
@@ -143,15 +162,22 @@ fn streams(reader: &mut Reader<'_>) -> Result<Vec<StreamId>> {
     reader.list(|reader| reader.array().map(StreamId))
 }
 
+fn put_columns(out: &mut Vec<u8>, columns: &Vec<ColumnId>) {
+    out.put_list(columns, |out, id| out.put_unsigned(id.0.into()));
+}
+
+fn columns(reader: &mut Reader<'_>) -> Result<Vec<ColumnId>> {
+    reader.list(|reader| reader.number().map(ColumnId))
+}
+
 impl Terms {
     fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::View(view) => {
-                out.push(0);
+                out.push(if view.tags.is_some() { 2 } else { 0 });
+                view.tags.iter().for_each(|tags| put_columns(out, tags));
                 out.put_bytes(view.name.as_bytes());
-                put_option(out, view.fields.as_ref(), |out, ids| {
-                    out.put_list(ids, |o, id| o.put_unsigned(id.0.into()))
-                });
+                put_option(out, view.fields.as_ref(), put_columns);
                 out.put_signed(view.times.start);
                 out.put_signed(view.times.end);
                 put_option(out, view.resolution, |out, number| out.put_unsigned(number.into()));
@@ -167,12 +193,15 @@ impl Terms {
     }
 
     fn read(r: &mut Reader<'_>) -> Result<Self> {
-        if r.flag()? {
+        let kind = r.byte()?;
+        require(kind < 3, "kind of holder")?;
+        if kind == 1 {
             return Ok(Self::Writer(WriterTerms { key: r.array()?, is_table_wide: r.flag()?, lifetime: r.number()? }));
         }
         let view = ViewTerms {
+            tags: (kind == 2).then(|| columns(r)).transpose()?,
             name: r.text()?.to_owned(),
-            fields: option(r, |r| r.list(|r| r.number().map(ColumnId)))?,
+            fields: option(r, columns)?,
             times: r.signed()?..r.signed()?,
             resolution: option(r, Reader::number)?,
             opens: Opens(r.byte()?),
@@ -198,11 +227,27 @@ impl Fact {
                 out.extend(salt);
                 out.put_bytes(tags);
             }
-            Self::Resolution { every, zone, grace } => {
-                start(2, None);
+            Self::Resolution { every, zone, grace, by } => {
+                start(if by.is_some() { 13 } else { 2 }, None);
                 out.put_bytes(every.as_bytes());
                 out.put_bytes(zone.as_bytes());
                 out.put_unsigned((*grace).into());
+                by.iter().for_each(|tags| put_columns(out, tags));
+            }
+            Self::Format(number) => start(14, Some(number)),
+            Self::Column { id, salt, declaration } => {
+                start(15, Some(&id.0.into()));
+                out.extend(salt);
+                out.put_bytes(declaration);
+            }
+            Self::Pooled { resolution, pool, streams } => {
+                start(16, Some(resolution));
+                out.extend(pool.0);
+                put_streams(out, streams);
+            }
+            Self::Widths(widths) => {
+                start(17, None);
+                put_widths(out, widths);
             }
             Self::Holder { salt, terms, filter } => {
                 start(3, None);
@@ -257,7 +302,12 @@ impl Fact {
         Ok(match r.byte()? {
             0 => Self::Definition(r.bytes()?.to_vec()),
             1 => Self::Streams { ids: streams(r)?, salt: r.array()?, tags: r.bytes()?.to_vec() },
-            2 => Self::Resolution { every: r.text()?.to_owned(), zone: r.text()?.to_owned(), grace: r.number()? },
+            kind @ (2 | 13) => Self::Resolution {
+                every: r.text()?.to_owned(),
+                zone: r.text()?.to_owned(),
+                grace: r.number()?,
+                by: (kind == 13).then(|| columns(r)).transpose()?,
+            },
             3 => Self::Holder { salt: r.array()?, terms: Terms::read(r)?, filter: r.bytes()?.to_vec() },
             4 => Self::Grant {
                 holder: r.number()?,
@@ -272,6 +322,10 @@ impl Fact {
             10 => Self::Keys { holder: r.number()?, recipient: r.array()?, sealed: r.bytes()?.to_vec() },
             11 => Self::Reset { serial: r.number()? },
             12 => Self::Succeeds { salt: r.bytes()?.to_vec() },
+            14 => Self::Format(r.number()?),
+            15 => Self::Column { id: ColumnId(r.number()?), salt: r.array()?, declaration: r.bytes()?.to_vec() },
+            16 => Self::Pooled { resolution: r.number()?, pool: StreamId(r.array()?), streams: streams(r)? },
+            17 => Self::Widths(read_widths(r)?),
             _ => return Err(FormatError::Invalid("kind of fact")),
         })
     }

@@ -1,8 +1,9 @@
 //! A stream's signed state: which records are live.
 
-use crate::codec::{Format, Reader, Result, Writer, require};
-use crate::ids::{ChainId, Hash, Scheme, StreamId, Window};
-use crate::link::{Link, Node, Run, read_seq};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
+use crate::ids::{ChainId, ColumnId, Hash, Scheme, StreamId, Window};
+use crate::link::{Node, Run, read_seq};
+use crate::tree::Branch;
 use std::ops::{Range, RangeInclusive};
 
 /// A live stretch of a chain.
@@ -20,6 +21,9 @@ pub struct Span {
     pub tail: bool,
     /// If not 0, its records have no chunks, and each holds the totals of this many windows.
     pub downsampled_width: u32,
+    /// A branch that holds all its records, and may hold dead ones. In the tail it is the last
+    /// record, whose proof has the hash of the one before.
+    pub root: Branch,
 }
 
 impl Span {
@@ -35,7 +39,7 @@ impl Span {
 
     /// Whether it might have records in `windows`.
     pub fn overlaps(&self, windows: &Range<Window>) -> bool {
-        self.first_window < windows.end && windows.start <= self.last.window
+        !windows.is_empty() && self.first_window < windows.end && windows.start <= self.last.window
     }
 
     /// Whether all of `run` lies within it.
@@ -49,12 +53,10 @@ impl Span {
         node.chain == self.last.chain && (self.first_seq..=self.last.seq).contains(&node.seq)
     }
 
-    /// Whether `link` joins two of its records, one before `window` and one at or after it.
-    pub(crate) fn crosses(&self, link: &Link, window: Window) -> bool {
-        self.holds(&Run::from(*link))
-            && self.first_seq <= link.previous.seq
-            && link.previous.window < window
-            && window <= link.node.window
+    /// Whether all records of `branch`, which is of its chain, are live.
+    #[inline]
+    pub fn covers(&self, branch: &Branch) -> bool {
+        self.first_seq <= branch.first_seq && branch.last.seq <= self.last.seq
     }
 
     fn order(&self) -> (ChainId, u64) {
@@ -65,8 +67,9 @@ impl Span {
         let (first_seq, first_window, last) = (read_seq(reader)?, Window::read(reader)?, Node::read(reader)?);
         let (scheme, form) =
             (Scheme { generation: reader.number()?, schema: reader.number()? }, reader.number::<u32>()?);
-        let span =
-            Self { first_seq, first_window, last, scheme, tail: form == 1, downsampled_width: form.saturating_sub(1) };
+        let (tail, downsampled_width, root) =
+            (form == 1, form.saturating_sub(1), Branch::in_tail(last, Hash::default()));
+        let span = Self { first_seq, first_window, last, scheme, tail, downsampled_width, root };
         require(span.first_seq <= span.last.seq && span.first_window <= span.last.window, "span").map(|()| span)
     }
 }
@@ -103,6 +106,10 @@ pub struct Head {
     pub counters: Vec<(u32, u32)>,
     /// Ordered by chain and position. Spans that touch are joined.
     pub spans: Vec<Span>,
+    /// When each writer that feeds the stream last said that this is all it has written, by the writer's number.
+    pub times: Vec<(u32, i64)>,
+    /// The bits that a point of each column is padded to, where that is more than at first.
+    pub widths: Vec<(ColumnId, u8)>,
     /// Only for a stream of envelopes, once a bucket has closed.
     pub sealed: Option<Sealed>,
 }
@@ -110,7 +117,8 @@ pub struct Head {
 impl Head {
     /// The state of a stream that nobody has written to.
     pub fn empty(stream: StreamId) -> Self {
-        Self { stream, previous: Hash::default(), counters: Vec::new(), spans: Vec::new(), sealed: None }
+        let (previous, counters, spans, times, widths, sealed) = Default::default();
+        Self { stream, previous, counters, spans, times, widths, sealed }
     }
 
     /// The number of heads up to and including this one.
@@ -148,7 +156,7 @@ impl Head {
         self.spans.dedup_by(|next, kept| {
             let touches = (kept.last.chain, kept.last.seq + 1) == next.order();
             if touches {
-                kept.last = next.last;
+                (kept.last, kept.root) = (next.last, next.root);
             }
             touches
         });
@@ -183,7 +191,7 @@ impl Head {
     /// The bytes that a batch signs.
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Format::HEAD.begin();
-        out.reserve(64 + 40 * self.spans.len());
+        out.reserve(96 + 160 * self.spans.len());
         out.extend(self.stream.0);
         out.extend(self.previous);
         out.put_list(&self.counters, |out, &(writer, count)| {
@@ -202,6 +210,21 @@ impl Head {
                 span.tail.into()
             });
         });
+        for (at, span) in self.spans.iter().enumerate() {
+            if span.tail {
+                out.extend(span.root.hashes[0]);
+            } else if at > 0 && self.spans[at - 1].root == span.root {
+                out.push(0);
+            } else {
+                out.push(1);
+                span.root.write(&mut out);
+            }
+        }
+        out.put_list(&self.times, |out, &(writer, time)| {
+            out.put_unsigned(writer.into());
+            out.put_signed(time);
+        });
+        put_widths(&mut out, &self.widths);
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
             out.put_list(&sealed.incomplete, |out, times| {
@@ -215,23 +238,58 @@ impl Head {
     /// Reads what [`Self::encode`] gives. Spans that overlap or touch are refused, so a record
     /// lies in at most one, and a run of live records in exactly one.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let head = Format::HEAD.whole(bytes, |reader| {
-            Ok(Self {
-                stream: StreamId(reader.array()?),
-                previous: reader.array()?,
-                counters: reader.list(|reader| Ok((reader.number()?, reader.number()?)))?,
-                spans: reader.list(Span::read)?,
-                sealed: if reader.rest().is_empty() {
-                    None
-                } else {
-                    Some(Sealed { until: reader.signed()?, incomplete: reader.list(|r| Ok(r.signed()?..r.signed()?))? })
-                },
-            })
-        })?;
+        Format::HEAD.whole(bytes, |reader| Self::read(reader, true))
+    }
+
+    fn read_roots(&mut self, reader: &mut Reader<'_>) -> Result<()> {
+        let mut before = None;
+        for span in &mut self.spans {
+            if span.tail {
+                (span.root.hashes[0], before) = (reader.array()?, None);
+                continue;
+            }
+            let own = reader.flag()?.then(|| Branch::read(reader, span.last.chain)).transpose()?;
+            let holds_it = |root: &Branch| {
+                root.last.chain == span.last.chain && root.first_seq <= span.first_seq && span.last.seq <= root.last.seq
+            };
+            let root = own.or(before).filter(|root| holds_it(root) && own != before);
+            span.root = root.ok_or(FormatError::Invalid("root"))?;
+            before = root;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read(reader: &mut Reader<'_>, has_roots: bool) -> Result<Self> {
+        let mut head = Self::empty(StreamId(reader.array()?));
+        head.previous = reader.array()?;
+        head.counters = reader.list(|reader| Ok((reader.number()?, reader.number()?)))?;
+        head.spans = reader.list(Span::read)?;
+        if has_roots {
+            head.read_roots(reader)?;
+            head.times = reader.list(|reader| Ok((reader.number()?, reader.signed()?)))?;
+            head.widths = read_widths(reader)?;
+        }
+        if !reader.rest().is_empty() {
+            let (until, incomplete) = (reader.signed()?, reader.list(|r| Ok(r.signed()?..r.signed()?))?);
+            head.sealed = Some(Sealed { until, incomplete });
+        }
+        require(head.times.is_sorted_by(|a, b| a.0 < b.0), "order of times")?;
         require(head.counters.is_sorted_by(|a, b| a.0 < b.0), "order of counters")?;
         let apart = |a: &Span, b: &Span| (a.last.chain, a.last.seq + 1) < b.order();
         require(head.spans.is_sorted_by(apart), "order of spans").map(|()| head)
     }
+}
+
+pub(crate) fn put_widths(out: &mut Vec<u8>, widths: &[(ColumnId, u8)]) {
+    out.put_list(widths, |out, (column, bits)| {
+        out.put_unsigned(column.0.into());
+        out.push(*bits);
+    });
+}
+
+pub(crate) fn read_widths(reader: &mut Reader<'_>) -> Result<Vec<(ColumnId, u8)>> {
+    let widths: Vec<_> = reader.list(|reader| Ok((ColumnId(reader.number()?), reader.byte()?)))?;
+    require(widths.is_sorted_by(|a, b| a.0 < b.0), "order of widths").map(|()| widths)
 }
 
 /// A head as it is stored: with the proof that a signed batch holds it.
@@ -279,6 +337,7 @@ pub(crate) mod tests {
             scheme,
             tail: false,
             downsampled_width: 0,
+            root: Branch { level: 9, first_seq: 1, first_window: node(1).window, last: node(99), hashes: [[1; 32]; 3] },
         }
     }
 

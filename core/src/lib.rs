@@ -10,10 +10,10 @@
 #![deny(missing_docs)]
 
 pub mod codec;
-pub mod coverage;
 pub mod digest;
 pub mod fact;
 pub mod field;
+pub mod first_format;
 pub mod head;
 pub mod ids;
 pub mod ladder;
@@ -26,3 +26,4 @@ pub mod record;
 pub mod reply;
 pub mod request;
 pub mod sum;
+pub mod tree;

@@ -17,6 +17,9 @@ pub(crate) fn checked_seq(seq: u64) -> Result<u64> {
     require((1..SEQ_LIMIT).contains(&seq), "seq").map(|()| seq)
 }
 
+/// Consecutive records: their chain, and the first and last of their positions.
+pub type Positions = (ChainId, u64, u64);
+
 /// The name of one record within its stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Node {
@@ -31,6 +34,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Its own, as a stretch of one record.
+    pub fn positions(&self) -> Positions {
+        (self.chain, self.seq, self.seq)
+    }
+
     /// The fixed-size form that keys are derived from.
     #[inline]
     pub fn to_bytes(&self) -> [u8; 36] {
@@ -153,6 +161,11 @@ impl Run {
     #[inline]
     pub fn records(&self) -> u64 {
         self.last.seq - self.first.previous.seq
+    }
+
+    /// Those of its records.
+    pub fn positions(&self) -> Positions {
+        (self.last.chain, self.first.node.seq, self.last.seq)
     }
 
     /// Appends the run.

@@ -1,13 +1,12 @@
-//! Records on their way to the store.
+//! Records and nodes on their way to the store.
 //!
 //! A record travels as two rows: one of chunks, and one of digests and extremes unless it belongs
-//! to the tail. A *piece* is a version byte and any number of rows of one kind.
+//! to the tail. A node is one row. A *piece* is a version byte and any number of rows of one kind.
 
-use crate::codec::{Reader, Result, Writer, require};
-use crate::ids::{StreamId, Window};
-use crate::link::{Link, Run};
+use crate::codec::{Reader, Result, Writer};
+use crate::ids::StreamId;
+use crate::link::{Node, read_seq};
 use smallvec::SmallVec;
-use std::ops::Range;
 
 /// One sealed value for each of some columns. An empty one stands for none.
 pub type Cells<'a> = SmallVec<[&'a [u8]; 4]>;
@@ -28,16 +27,22 @@ pub fn read_cells<'a>(reader: &mut Reader<'a>) -> Result<Cells<'a>> {
     Ok(cells)
 }
 
-/// A record's row in one of the two hypertables. Cells are in the order of the column ids.
+/// A row of `chunks`, `digests` or `nodes`. Cells are in the order of the column ids.
 #[derive(Debug, Clone)]
 pub struct Row<'a> {
-    /// The record's stream.
+    /// Its stream.
     pub stream: StreamId,
-    /// Its link.
-    pub link: Link,
-    /// Its chunks, or its digests.
+    /// The level of its branch.
+    pub level: u8,
+    /// The position of the branch's first record.
+    pub first_seq: u64,
+    /// The branch's last record.
+    pub last: Node,
+    /// By [`Part`](crate::tree::Part), what the branch has the hash of. Those of a record's other row are empty.
+    pub parts: [&'a [u8]; 3],
+    /// Its chunks, or its digests. A node leaves out digests that a rollup will have.
     pub cells: Cells<'a>,
-    /// Its sealed extremes, in a row of digests.
+    /// Its sealed extremes.
     pub extremes: Cells<'a>,
 }
 
@@ -45,7 +50,10 @@ impl<'a> Row<'a> {
     /// Appends the row to a piece.
     pub fn write(&self, out: &mut Vec<u8>) {
         out.extend(self.stream.0);
-        self.link.write(out);
+        out.push(self.level);
+        out.put_unsigned(self.first_seq);
+        self.last.write(out);
+        self.parts.iter().for_each(|part| out.put_bytes(part));
         write_cells(out, &self.cells);
         write_cells(out, &self.extremes);
     }
@@ -54,47 +62,12 @@ impl<'a> Row<'a> {
     pub fn read(reader: &mut Reader<'a>) -> Result<Self> {
         Ok(Self {
             stream: StreamId(reader.array()?),
-            link: Link::read(reader)?,
+            level: reader.byte()?,
+            first_seq: read_seq(reader)?,
+            last: Node::read(reader)?,
+            parts: [reader.bytes()?, reader.bytes()?, reader.bytes()?],
             cells: read_cells(reader)?,
             extremes: read_cells(reader)?,
         })
-    }
-}
-
-/// The sealed extremes of a run that lies within one bucket of the ladder. Like a rollup row it is
-/// a cache, and its run says when it is stale.
-#[derive(Debug, Clone)]
-pub struct Summary<'a> {
-    /// Windows in its bucket.
-    pub width: i64,
-    /// The records that it covers.
-    pub run: Run,
-    /// Makes its keys fresh.
-    pub salt: [u8; 16],
-    /// Its extremes. In the store they are in the order of the column ids.
-    pub cells: Cells<'a>,
-}
-
-impl<'a> Summary<'a> {
-    /// The windows of its bucket.
-    pub fn bucket(&self) -> Range<Window> {
-        let start = self.run.last.window.floor(self.width, Window(0));
-        start..start.plus(self.width)
-    }
-
-    /// Appends it.
-    pub fn write(&self, out: &mut Vec<u8>) {
-        out.put_signed(self.width);
-        self.run.write(out);
-        out.extend(self.salt);
-        write_cells(out, &self.cells);
-    }
-
-    /// Reads what [`Self::write`] gives.
-    pub fn read(reader: &mut Reader<'a>) -> Result<Self> {
-        let width = reader.signed()?;
-        require((2..Window::ALL.end.0).contains(&width), "summary")?;
-        let summary = Self { width, run: Run::read(reader)?, salt: reader.array()?, cells: read_cells(reader)? };
-        require(summary.bucket().contains(&summary.run.first.node.window), "summary").map(|()| summary)
     }
 }

@@ -1,14 +1,32 @@
 //! What the store's `timecrypt.read` answers.
 //!
 //! A reply is a series of *frames*, each a version byte and any number of items. The directory
-//! comes first. Streams follow in groups: all heads of a group, then all its records.
+//! comes first. Streams follow in groups: all heads of a group, then parts of its branches, each
+//! after the part that has its hash.
 
 use crate::codec::{FormatError, Reader, Result, Writer};
-use crate::link::Link;
-use crate::record::{Cells, Summary, read_cells, write_cells};
+use crate::record::{Cells, read_cells, write_cells};
+use crate::tree::Part;
 
-/// One item of a reply. A `stream` is an index into the request's streams, and cells are in the
-/// order of the request's columns.
+/// Names a branch within a stream: the index of its span in the head, its level and its last position.
+pub type Address = (usize, u8, u64);
+
+/// One part of one branch.
+#[derive(Debug, Clone)]
+pub struct Shown<'a> {
+    /// An index into the request's streams.
+    pub stream: usize,
+    /// The branch.
+    pub address: Address,
+    /// Which part it is.
+    pub part: Part,
+    /// A node's children, or else the proof of the cells.
+    pub bytes: &'a [u8],
+    /// In the order of the request's columns. There are none with children, or in a tail beyond the plan.
+    pub cells: Cells<'a>,
+}
+
+/// One item of a reply.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub enum Item<'a> {
@@ -16,39 +34,22 @@ pub enum Item<'a> {
     Entry(&'a [u8]),
     /// The number of entries in the directory. It follows the last [`Item::Entry`].
     Directory(u64),
-    /// A stream's signed head.
-    Head { stream: usize, head: &'a [u8] },
-    /// The link of a span's first record after the plan.
-    Successor { stream: usize, link: Link },
-    /// The summed digests of one cell.
-    Sums { stream: usize, cells: Cells<'a> },
-    /// The sealed extremes of one record.
-    Extremes { stream: usize, link: Link, cells: Cells<'a> },
-    /// The sealed extremes of a run.
-    Summary { stream: usize, summary: Summary<'a> },
-    /// The chunks of one record.
-    Chunks { stream: usize, link: Link, cells: Cells<'a> },
+    /// The signed head of the stream with this index in the request.
+    Head {
+        stream: usize,
+        head: &'a [u8],
+    },
+    Part(Shown<'a>),
     /// The request's budget ran out, and the reply ends here.
     OverBudget,
     /// The reply is complete. The numbers of rows that were summed are for diagnosis only.
-    End { rollups: u64, digests: u64 },
+    End {
+        rollups: u64,
+        digests: u64,
+    },
 }
 
 impl<'a> Item<'a> {
-    /// The stream that it is about.
-    #[inline]
-    pub fn stream(&self) -> Option<usize> {
-        match *self {
-            Self::Head { stream, .. }
-            | Self::Successor { stream, .. }
-            | Self::Sums { stream, .. }
-            | Self::Extremes { stream, .. }
-            | Self::Summary { stream, .. }
-            | Self::Chunks { stream, .. } => Some(stream),
-            _ => None,
-        }
-    }
-
     /// Appends the item to a frame.
     pub fn write(&self, out: &mut Vec<u8>) {
         let mut start = |kind: u8, number: u64| {
@@ -65,26 +66,17 @@ impl<'a> Item<'a> {
                 start(2, *stream as u64);
                 out.put_bytes(head);
             }
-            Self::Successor { stream, link } => {
-                start(3, *stream as u64);
-                link.write(out);
-            }
-            Self::Sums { stream, cells } => {
-                start(4, *stream as u64);
+            Self::Part(Shown { stream, address: (span, level, seq), part, bytes, cells }) => {
+                start(3 + *part as u8, *stream as u64);
+                out.put_unsigned(*span as u64);
+                out.push(*level);
+                out.put_unsigned(*seq);
+                out.put_bytes(bytes);
                 write_cells(out, cells);
             }
-            Self::Extremes { stream, link, cells } | Self::Chunks { stream, link, cells } => {
-                start(if matches!(self, Self::Extremes { .. }) { 5 } else { 6 }, *stream as u64);
-                link.write(out);
-                write_cells(out, cells);
-            }
-            Self::Summary { stream, summary } => {
-                start(9, *stream as u64);
-                summary.write(out);
-            }
-            Self::OverBudget => out.push(7),
+            Self::OverBudget => out.push(6),
             Self::End { rollups, digests } => {
-                start(8, *rollups);
+                start(7, *rollups);
                 out.put_unsigned(*digests);
             }
         }
@@ -97,13 +89,15 @@ impl<'a> Item<'a> {
             0 => Self::Entry(r.bytes()?),
             1 => Self::Directory(r.unsigned()?),
             2 => Self::Head { stream: r.number()?, head: r.bytes()? },
-            3 => Self::Successor { stream: r.number()?, link: Link::read(r)? },
-            4 => Self::Sums { stream: r.number()?, cells: read_cells(r)? },
-            5 => Self::Extremes { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? },
-            6 => Self::Chunks { stream: r.number()?, link: Link::read(r)?, cells: read_cells(r)? },
-            7 => Self::OverBudget,
-            8 => Self::End { rollups: r.unsigned()?, digests: r.unsigned()? },
-            9 => Self::Summary { stream: r.number()?, summary: Summary::read(r)? },
+            kind @ 3..=5 => Self::Part(Shown {
+                stream: r.number()?,
+                address: (r.number()?, r.byte()?, r.unsigned()?),
+                part: Part::ALL[usize::from(kind - 3)],
+                bytes: r.bytes()?,
+                cells: read_cells(r)?,
+            }),
+            6 => Self::OverBudget,
+            7 => Self::End { rollups: r.unsigned()?, digests: r.unsigned()? },
             _ => return Err(FormatError::Invalid("kind of item")),
         })
     }

@@ -1,8 +1,10 @@
 //! What a reader asks of the store's `timecrypt.read`.
 
-use crate::codec::{Format, Reader, Result, Writer, require};
+use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::head::Span;
 use crate::ids::{ChainId, ColumnId, StreamId, Window};
+use crate::link::Positions;
+use crate::tree::{Branch, Part};
 use std::ops::Range;
 
 /// How the records of a stretch are to be returned.
@@ -23,7 +25,7 @@ pub enum Source {
 
 /// A range of windows, cut into stretches that are read in different ways.
 ///
-/// A *cell* is a range of windows whose digests the store adds up.
+/// A *cell* is a range of windows whose digests are added up.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Plan {
     start: Window,
@@ -135,52 +137,69 @@ impl Plan {
     }
 }
 
-/// One read of a table. Whatever the plan says, the tail comes as chunks.
+/// Which branches a read takes digests and extremes of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Grain {
+    /// The largest that each lie within a cell.
+    Nodes = 0,
+    /// Records only.
+    Records = 1,
+    /// All that hold a wanted record, as a writer needs them to extend a chain.
+    Paths = 2,
+}
+
+/// One read of a table. Whatever the plan says, the tail comes as chunks. With no columns, it only
+/// finds which records lie in the plan.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     /// The streams, in the order of their ids. The reply has their heads.
     pub streams: Vec<StreamId>,
-    /// If not empty, the only chains to read, in the order of their ids.
-    pub chains: Vec<ChainId>,
+    /// If not empty, the only records to read, in order. They do not overlap.
+    pub only: Vec<Positions>,
     /// The windows, and how to read them.
     pub plan: Plan,
-    /// The columns whose digests are summed for each cell.
+    /// The columns whose digests are wanted within cells.
     pub digests: Vec<ColumnId>,
-    /// The columns whose extremes are returned for each record in a cell.
+    /// The columns whose extremes are wanted within cells.
     pub extremes: Vec<ColumnId>,
-    /// The columns whose chunks are returned for all other records.
+    /// The columns whose chunks are wanted of all other records.
     pub chunks: Vec<ColumnId>,
-    /// The store gives up once it has gathered this many bytes of chunks.
+    /// The store gives up once it has gathered this many bytes of chunks and children.
     pub budget: u64,
     /// For a reader without points: leaves out the tail, and the spans of schema versions before this.
     pub digests_since: Option<u32>,
     /// Spans of earlier schema versions come as chunks, if they have any: they lack a statistic.
     pub points_before: u32,
-    /// Whether a summary may stand in for the extremes of its records.
-    pub takes_summaries: bool,
+    /// Which branches stand for the records in a cell.
+    pub grain: Grain,
 }
+
+/// By [`Part`], whether a reply has it.
+pub type Parts = [bool; 3];
+
+const BELOW: Parts = [true, false, false];
 
 impl Request {
     /// Asks for new directory entries and the heads of `streams`, and no records.
     pub fn heads(streams: Vec<StreamId>) -> Self {
-        let (plan, chains, none) = (Plan::starting_at(Window(0)), Vec::new(), Vec::new);
-        Self {
-            streams,
-            chains,
-            plan,
-            digests: none(),
-            extremes: none(),
-            chunks: none(),
-            budget: u64::MAX,
-            digests_since: None,
-            points_before: 0,
-            takes_summaries: false,
-        }
+        let (only, digests, extremes, chunks, digests_since, points_before) = Default::default();
+        let (plan, budget, grain) = (Plan::starting_at(Window(0)), u64::MAX, Grain::Nodes);
+        Self { streams, only, plan, digests, extremes, chunks, budget, digests_since, points_before, grain }
     }
 
-    /// Whether the request is for records of `span`.
+    /// `None` if [`Self::only`] has none of these records, or else whether it has all.
+    #[inline]
+    fn lists(&self, (chain, first, last): Positions) -> Option<bool> {
+        if self.only.is_empty() {
+            return Some(true);
+        }
+        let &(of, from, to) = self.only.get(self.only.partition_point(|&(of, _, to)| (of, to) < (chain, first)))?;
+        (of == chain && from <= last).then_some(from <= first && last <= to)
+    }
+
+    /// Whether the request is for records of `span`, in whatever windows.
     pub fn reads(&self, span: &Span) -> bool {
-        (self.chains.is_empty() || self.chains.binary_search(&span.last.chain).is_ok())
+        self.lists((span.last.chain, span.first_seq, span.last.seq)).is_some()
             && self.digests_since.is_none_or(|schema| !span.tail && span.scheme.schema >= schema)
     }
 
@@ -195,20 +214,58 @@ impl Request {
         self.digests_since.unwrap_or(1).max(self.points_before)
     }
 
+    /// The columns whose cells come with a part.
+    #[inline]
+    pub fn columns(&self, part: Part) -> &[ColumnId] {
+        [&self.chunks, &self.digests, &self.extremes][part as usize]
+    }
+
+    /// Which parts of a branch of `span` the reply has; `None` if none of its records is wanted.
+    /// The store and the verifier both go by this, so the store has no choice in what it shows.
+    #[inline]
+    pub fn parts(&self, span: &Span, branch: &Branch) -> Option<Parts> {
+        let (windows, (first, last)) =
+            (self.plan.windows(), (branch.first_seq.max(span.first_seq), branch.last.seq.min(span.last.seq)));
+        if first > last || branch.last.window < windows.start || windows.end <= branch.first_window {
+            return None;
+        }
+        let is_whole = self.lists((span.last.chain, first, last))? && span.covers(branch);
+        let totals = [false, !self.digests.is_empty(), !self.extremes.is_empty()];
+        let wants_totals = totals != [false; 3];
+        if !wants_totals && self.chunks.is_empty() && !span.tail {
+            let is_inside = is_whole && windows.start <= branch.first_window && branch.last.window < windows.end;
+            return Some(if is_inside { totals } else { BELOW });
+        }
+        let Some(cell) = self.plan.cell(branch.first_window).filter(|_| wants_totals && !self.as_points(span)) else {
+            return Some(BELOW);
+        };
+        let has_totals = span.covers(branch) && branch.has(Part::Digests);
+        Some(match self.grain {
+            _ if branch.level == 0 => totals,
+            Grain::Nodes if is_whole && has_totals && branch.reach(span.downsampled_width).end <= cell.end => totals,
+            Grain::Paths if has_totals => [true, totals[1], totals[2]],
+            _ => BELOW,
+        })
+    }
+
     /// The argument of `timecrypt.read`, for a reader that has `directory` entries and wants the rest.
     pub fn encode(&self, directory: u64) -> Vec<u8> {
         let mut out = Format::REQUEST.begin();
         out.put_unsigned(directory);
         out.put_list(&self.streams, |out, stream| out.extend(stream.0));
-        out.put_list(&self.chains, |out, chain| out.put_signed(chain.0));
+        out.put_list(&self.only, |out, &(chain, first, last)| {
+            out.put_signed(chain.0);
+            out.put_unsigned(first);
+            out.put_unsigned(last);
+        });
         self.plan.write(&mut out);
         for columns in [&self.digests, &self.extremes, &self.chunks] {
             out.put_list(columns, |out, column| out.put_unsigned(column.0.into()));
         }
         out.put_unsigned(self.budget);
-        let options = [self.digests_since.unwrap_or(0), self.points_before, self.takes_summaries.into()];
-        let length = options.iter().rposition(|&option| option > 0).map_or(0, |last| last + 1);
-        options[..length].iter().for_each(|&option| out.put_unsigned(option.into()));
+        out.put_unsigned(self.digests_since.unwrap_or(0).into());
+        out.put_unsigned(self.points_before.into());
+        out.push(self.grain as u8);
         out
     }
 
@@ -218,29 +275,39 @@ impl Request {
             let columns: Vec<ColumnId> = reader.list(|reader| reader.number().map(ColumnId))?;
             require(columns.is_sorted_by(|a, b| a < b), "order of columns").map(|()| columns)
         };
-        // Options at the end are left out if they are 0.
-        let option = |reader: &mut Reader<'_>, most: u32| match reader.rest() {
-            [] => Ok(0),
-            rest => reader.number().and_then(|n| require(n <= most && rest != [0], "option").map(|()| n)),
-        };
+        let grains = [Grain::Nodes, Grain::Records, Grain::Paths];
         let (directory, request) = Format::REQUEST.whole(bytes, |reader| {
             Ok((
                 reader.unsigned()?,
                 Self {
                     streams: reader.list(|reader| reader.array().map(StreamId))?,
-                    chains: reader.list(|reader| reader.signed().map(ChainId))?,
+                    only: reader.list(|r| Ok((ChainId(r.signed()?), r.unsigned()?, r.unsigned()?)))?,
                     plan: Plan::read(reader)?,
                     digests: columns(reader)?,
                     extremes: columns(reader)?,
                     chunks: columns(reader)?,
                     budget: reader.unsigned()?,
-                    digests_since: Some(option(reader, u32::MAX)?).filter(|&schema| schema > 0),
-                    points_before: option(reader, u32::MAX)?,
-                    takes_summaries: option(reader, 1)? > 0,
+                    digests_since: Some(reader.number()?).filter(|&schema| schema > 0),
+                    points_before: reader.number()?,
+                    grain: *grains.get(usize::from(reader.byte()?)).ok_or(FormatError::Invalid("grain"))?,
                 },
             ))
         })?;
-        require(request.chains.is_sorted(), "order of chains")?;
+        let ends = request.only.iter().flat_map(|&(chain, first, last)| [(chain, first, 0), (chain, last, 1)]);
+        require(ends.is_sorted_by(|a, b| a < b), "order of positions")?;
         require(request.streams.is_sorted_by(|a, b| a < b), "order of streams").map(|()| (directory, request))
     }
+}
+
+/// Orders `positions`, and joins those that overlap or touch.
+pub fn join_positions(mut positions: Vec<Positions>) -> Vec<Positions> {
+    positions.sort_unstable();
+    positions.dedup_by(|next, kept| {
+        let touches = kept.0 == next.0 && next.1 <= kept.2.saturating_add(1);
+        if touches {
+            kept.2 = kept.2.max(next.2);
+        }
+        touches
+    });
+    positions
 }

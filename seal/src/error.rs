@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Stale,
     /// An oblivious client cannot do it without showing a store what it asks.
     NotOblivious,
+    /// The table has an earlier format, and its owner has to upgrade it.
+    NeedsUpgrade,
     /// A documented limit was passed.
     Limit,
     /// The store cannot be reached or is busy. Trying again may help.

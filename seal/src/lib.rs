@@ -5,7 +5,7 @@
 //! |---|---|
 //! | [`crypto`] | The primitives: the PRF, the key trees, the homomorphic cipher and its MAC |
 //! | [`data`], [`schema`] | The plaintext that is sealed. Neither has a key. |
-//! | [`record`] | How a window's points become chunks, extremes and digests |
+//! | [`record`] | How a window's points become chunks, extremes and digests, and how those hash up to a root |
 //! | [`directory`] | What owners and writers sign, and which keys each identity gets |
 //! | [`verify`] | The only way from a store's reply to a value |
 //!

@@ -159,11 +159,9 @@ BEGIN
                                   seq bigint NOT NULL, link bytea NOT NULL, rows bytea NOT NULL)
             WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.digests (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
-                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL)
+                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL,
+                                   digests_proof bytea, extremes_proof bytea)
             WITH (toast_tuple_target = 8160);
-        CREATE TABLE %1$I.summaries (stream uuid, width bigint, time timestamptz, chain bigint, seq bigint,
-                                     last_seq bigint NOT NULL, summary bytea NOT NULL,
-                                     PRIMARY KEY (stream, width, time, chain, seq)) WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.images (id bigint PRIMARY KEY, built timestamptz NOT NULL, width integer NOT NULL,
                                   with_points boolean NOT NULL, pages integer NOT NULL, root bytea NOT NULL,
                                   manifest bytea NOT NULL);
@@ -193,6 +191,7 @@ BEGIN
     -- A continuous aggregate refreshes by time alone.
     EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
 
+    PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
     RETURN s;
@@ -222,25 +221,35 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
-                                    chunks bytea, digests bytea) RETURNS void
+DROP FUNCTION timecrypt.put_piece;
+CREATE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
+                                    chunks bytea, digests bytea, nodes bytea) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' AS $$
 DECLARE
-    insertion constant text := 'INSERT INTO %I.%I (time, stream, chain, seq, %I, %s) SELECT * FROM timecrypt._unpack($1, $2, $3)
-                                AS record(time timestamptz, stream uuid, chain bigint, seq bigint, %3$I %5$s, %6$s)';
+    insertion constant text := 'INSERT INTO %I.%I (time, stream, chain, seq, %s, %s) SELECT * FROM timecrypt._unpack($1, $2, $3)
+                                AS record(time timestamptz, stream uuid, chain bigint, seq bigint, %s, %s)';
     t timecrypt.catalog := timecrypt._table(table_id);
 BEGIN
-    EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
-    EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
-                   'bytea', timecrypt._columns(t, false, '%I bytea'))
-    USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
+    IF octet_length(leaves) > 1 THEN
+        EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
+    END IF;
+    IF octet_length(chunks) > 1 THEN
+        EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
+                       'link bytea', timecrypt._columns(t, false, '%I bytea'))
+        USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
+    END IF;
     IF octet_length(digests) > 1 THEN
-        EXECUTE timecrypt._marking_dirty(t, format(insertion, t.schema_name, 'digests', 'extremes', timecrypt._columns(t, true, '%I'),
-                                                   'bytea[]', timecrypt._columns(t, true, '%I bytea')))
+        EXECUTE timecrypt._marking_dirty(t, format(
+            insertion, t.schema_name, 'digests', 'extremes, digests_proof, extremes_proof', timecrypt._columns(t, true, '%I'),
+            'extremes bytea[], digests_proof bytea, extremes_proof bytea', timecrypt._columns(t, true, '%I bytea')))
         USING digests, t.window_seconds, string_to_array(timecrypt._columns(t, true, '%2$s'), ',')::bigint[];
+    END IF;
+    IF octet_length(nodes) > 1 THEN
+        EXECUTE format('INSERT INTO %I.nodes SELECT * FROM timecrypt._unpack_nodes($1)', t.schema_name) USING nodes;
     END IF;
 END
 $$;
+COMMENT ON FUNCTION timecrypt.put_piece IS 'stores some records and nodes of a batch; they count once append_batch has run';
 
 CREATE OR REPLACE FUNCTION timecrypt.extend_history(table_id bytea) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -359,7 +368,7 @@ $$;
 
 CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,summaries,images,pages}'::text[]
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,images,pages}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
@@ -398,6 +407,8 @@ BEGIN
                      WHERE c.oid = format('%I.heads', t.schema_name)::regclass AND a.grantee NOT IN (0, c.relowner)
                      GROUP BY a.grantee;
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
+            -- A table of format 1 has none.
+            CONTINUE WHEN relation = 'nodes' AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
             RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;
@@ -462,6 +473,303 @@ $$;
 CREATE TRIGGER pass_on BEFORE INSERT ON timecrypt.restore FOR EACH ROW EXECUTE FUNCTION timecrypt._restore_row();
 
 CREATE TRIGGER check_end AFTER INSERT ON timecrypt.restore FOR EACH STATEMENT EXECUTE FUNCTION timecrypt._restore_row();
+
+CREATE FUNCTION timecrypt.retire_nodes(table_id bytea, streams uuid[], chains bigint[], levels smallint[],
+                                       last_seqs bigint[], stay boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+BEGIN
+    EXECUTE format('WITH old AS (SELECT * FROM unnest($1, $2, $3, $4, $5) AS old(stream, chain, level, last_seq, stays)),
+                    closed AS (UPDATE %1$I.nodes AS n SET digests = NULL FROM old WHERE stays AND %2$s)
+                    DELETE FROM %1$I.nodes AS n USING old WHERE NOT stays AND %2$s', (timecrypt._table(table_id)).schema_name,
+                   '(n.stream, n.chain, n.level, n.last_seq) = (old.stream, old.chain, old.level, old.last_seq)')
+    USING streams, chains, levels, last_seqs, stay;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.retire_nodes IS 'tidies the nodes that were open before a batch extended their chains';
+
+CREATE OR REPLACE FUNCTION timecrypt._delete_dead(t timecrypt.catalog, streams uuid[], heads bytea[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+DECLARE
+    deletion constant text := 'DELETE FROM %I.%I WHERE stream = $1 AND time >= $2 AND time < $3
+                               AND chain = $4 AND seq BETWEEN $5 AND $6';
+    from_chunks text := format(deletion, t.schema_name, 'chunks');
+    from_digests text;
+    d record;
+BEGIN
+    FOR d IN EXECUTE format('SELECT stream, new.head, dead.* FROM unnest($1, $2) AS new(stream, head)
+                             JOIN %I.heads AS old USING (stream), timecrypt._dead_records(old.head, new.head, $3) AS dead',
+                            t.schema_name) USING streams, heads, t.window_seconds LOOP
+        EXECUTE from_chunks USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
+        CONTINUE WHEN d.tail;
+        from_digests := coalesce(from_digests, timecrypt._marking_dirty(t, format(deletion, t.schema_name, 'digests')));
+        EXECUTE from_digests USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
+        EXECUTE format('DELETE FROM %1$I.nodes AS n WHERE %2$s AND NOT EXISTS (
+                            SELECT FROM timecrypt.spans($5) AS live
+                            WHERE live.chain = $2 AND live.first_seq <= n.last_seq AND n.first_seq <= live.last_seq);
+                        UPDATE %1$I.nodes SET digests = NULL, extremes = NULL WHERE %2$s AND extremes IS NOT NULL',
+                       t.schema_name, 'stream = $1 AND chain = $2 AND last_seq >= $3 AND first_seq <= $4')
+        USING d.stream, d.chain, d.first_seq, d.last_seq, d.head;
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.read(table_id bytea, request bytea) RETURNS SETOF bytea
+    AS 'MODULE_PATHNAME', 'read_wrapper' LANGUAGE c STABLE STRICT
+    SET search_path = pg_catalog, pg_temp SET jit = off
+    -- Its plans are kept, so they must suit a table of any size. Their bounds exclude partitions already.
+    SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+    SET timescaledb.enable_chunk_append = off SET timescaledb.enable_constraint_aware_append = off;
+COMMENT ON FUNCTION timecrypt.read IS 'heads, nodes, summed digests and chunks for one query, in one snapshot';
+
+CREATE FUNCTION timecrypt._unpack_nodes(piece bytea)
+    RETURNS TABLE (stream uuid, chain bigint, first_seq bigint, last_seq bigint, level smallint, digests_proof bytea,
+                   extremes_proof bytea, digests bytea[], extremes bytea[], children bytea)
+    AS 'MODULE_PATHNAME', 'unpack_nodes_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+DROP FUNCTION timecrypt.read_stream;
+CREATE FUNCTION timecrypt.read_stream(table_id bytea, stream uuid)
+RETURNS TABLE (kind integer, seconds bigint, level bigint, chain bigint, seq bigint, parts bytea[], chunks bytea[],
+               digests bytea[], extremes bytea[])
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._table(table_id);
+    chunk_cells text;
+    digest_cells text;
+    l record;
+BEGIN
+    SELECT string_agg(CASE WHEN c.name IS NULL THEN 'NULL::bytea' ELSE format('c.%I', c.name) END, ', ' ORDER BY c.n),
+           string_agg(CASE WHEN c.summed THEN format('d.%I::bytea', c.name) ELSE 'NULL::bytea' END, ', ' ORDER BY c.n)
+    INTO chunk_cells, digest_cells FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n);
+    FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
+        RETURN QUERY EXECUTE format('SELECT 0, extract(epoch FROM time)::bigint, extract(epoch FROM $2)::bigint, chain, 0::bigint,
+                                            NULL::bytea[], NULL::bytea[], ARRAY[%s], NULL::bytea[] FROM %s AS d WHERE stream = $1',
+                                    digest_cells, l.relation)
+        USING stream, l.width;
+    END LOOP;
+    RETURN QUERY EXECUTE format('SELECT 1, 0::bigint, level::bigint, chain, last_seq, ARRAY[children, digests_proof, extremes_proof],
+                                        NULL::bytea[], digests, extremes
+                                 FROM %I.nodes WHERE stream = $1 ORDER BY level DESC', t.schema_name)
+    USING stream;
+    RETURN QUERY EXECUTE format('SELECT 2, extract(epoch FROM time)::bigint, 0::bigint, chain, seq,
+                                        ARRAY[c.link, d.digests_proof, d.extremes_proof], ARRAY[%2$s], ARRAY[%3$s], d.extremes
+                                 FROM (SELECT * FROM %1$I.chunks WHERE stream = $1) AS c
+                                 FULL JOIN (SELECT * FROM %1$I.digests WHERE stream = $1) AS d USING (time, chain, seq)
+                                 ORDER BY time, seq', t.schema_name, chunk_cells, digest_cells)
+    USING stream;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.read_stream IS 'all rows of one stream, for an audit';
+
+CREATE OR REPLACE FUNCTION timecrypt._usage(t timecrypt.catalog, OUT streams bigint, OUT records bigint,
+                                 OUT tail_records bigint, OUT chunk_bytes bigint, OUT digest_bytes bigint,
+                                 OUT rollup_bytes bigint, OUT log_bytes bigint)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('SELECT count(DISTINCT stream), coalesce(sum(last_seq - first_seq + 1), 0),
+                           coalesce(sum(last_seq - first_seq + 1) FILTER (WHERE tail), 0)
+                    FROM %I.heads LEFT JOIN timecrypt.spans(head) ON true', t.schema_name)
+    INTO streams, records, tail_records;
+    chunk_bytes := timecrypt._size(format('%I.chunks', t.schema_name));
+    digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
+                    + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);
+    SELECT sum(timecrypt._size(relation)) INTO rollup_bytes FROM timecrypt._levels(t);
+    SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
+    FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;
+END
+$$;
+
+CREATE FUNCTION timecrypt.begin_image(table_id bytea, as_mirror boolean)
+RETURNS TABLE (image bigint, root bytea, width integer, with_points boolean)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    is_written boolean;
+BEGIN
+    EXECUTE format('SELECT EXISTS (SELECT FROM %I.batches)', t.schema_name) INTO is_written;
+    IF as_mirror AND is_written THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = format('encrypted table "%s" is not a mirror', t.name),
+            DETAIL = 'It has been written to in this store, and a mirror would replace its images.';
+    END IF;
+    RETURN QUERY EXECUTE format('SELECT coalesce(id, 0) + 1, root, width, with_points FROM (SELECT) AS one
+                                 LEFT JOIN (SELECT * FROM %I.images ORDER BY id DESC LIMIT 1) AS newest ON true', t.schema_name);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.begin_image IS 'waits for others who store an image of a table, and describes its newest';
+
+CREATE FUNCTION timecrypt.put_pages(table_id bytea, image bigint, first_number integer, pages bytea[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('INSERT INTO %I.pages SELECT $1, $2 + n - 1, page FROM unnest($3) WITH ORDINALITY AS new(page, n)',
+                   (timecrypt._table(table_id)).schema_name)
+    USING image, first_number, pages;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.put_pages IS 'stores some pages of an image';
+
+CREATE FUNCTION timecrypt.end_image(table_id bytea, image bigint, width integer, with_points boolean, root bytea,
+                                    manifest bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('WITH dropped AS (DELETE FROM %1$I.images WHERE id < $1 - 1),
+                         freed AS (DELETE FROM %1$I.pages WHERE image < $1 - 1)
+                    INSERT INTO %1$I.images SELECT $1, now(), $2, $3, count(*), $4, $5 FROM %1$I.pages WHERE image = $1',
+                   (timecrypt._table(table_id)).schema_name)
+    USING image, width, with_points, root, manifest;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.end_image IS 'makes the stored pages a table''s newest image';
+
+CREATE FUNCTION timecrypt._create_nodes(schema_name name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE TABLE %1$I.nodes (stream uuid, chain bigint, first_seq bigint NOT NULL, last_seq bigint, level smallint,
+                                             digests_proof bytea NOT NULL, extremes_proof bytea NOT NULL, digests bytea[],
+                                             extremes bytea[], children bytea NOT NULL, PRIMARY KEY (stream, chain, level, last_seq))
+                        WITH (toast_tuple_target = 8160);
+                    ALTER TABLE %1$I.nodes ALTER digests SET STORAGE EXTERNAL, ALTER extremes SET STORAGE EXTERNAL,
+                                           ALTER children SET STORAGE EXTERNAL', schema_name);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._add_columns(table_id bytea, column_names text[], has_digests boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    reserved constant text[] := '{time,stream,chain,seq,link,extremes,digests_proof,extremes_proof,tableoid,xmin,cmin,xmax,cmax,ctid}';
+    t record := timecrypt._own_table(table_id);
+    c record;
+BEGIN
+    FOR c IN SELECT * FROM unnest(column_names, has_digests) AS new(name, summed) LOOP
+        IF c.name = ANY (reserved || t.columns) OR c.name = '' OR octet_length(c.name) > 63
+           OR c.name ~ '^(field_[0-9]+$|_ts_meta)' THEN
+            c.name := 'field_' || cardinality(t.columns);
+        END IF;
+        IF c.name IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE %I.chunks ADD %I bytea', t.schema_name, c.name);
+            -- TimescaleDB refuses this beside a columnstore. All it saves is a vain try at compressing.
+            IF NOT timecrypt._has_columnstore(t, 'chunks') THEN
+                EXECUTE format('ALTER TABLE %I.chunks ALTER %I SET STORAGE EXTERNAL', t.schema_name, c.name);
+            END IF;
+            IF c.summed THEN
+                EXECUTE format('ALTER TABLE %I.digests ADD %I timecrypt.digest', t.schema_name, c.name);
+            END IF;
+        END IF;
+        t.columns := array_append(t.columns, c.name);
+        t.summed := array_append(t.summed, c.name IS NOT NULL AND c.summed IS TRUE);
+    END LOOP;
+    UPDATE timecrypt.catalog SET columns = t.columns, summed = t.summed WHERE id = table_id;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.drop_table(table_id bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+BEGIN
+    -- No CASCADE: whatever a user built on the table stops this with PostgreSQL's own message.
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
+                    %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
+                   t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes', t.schema_name);
+    PERFORM timecrypt._drop_rollups(t);
+    DELETE FROM timecrypt.catalog WHERE id = table_id;
+    EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %I.digests', t.schema_name);
+    EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.set_access(table_id bytea, grantee name, access text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    relation text;
+BEGIN
+    IF access IS NULL OR access NOT IN ('none', 'read', 'append') THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('unknown access "%s"', access),
+            HINT = 'Use none, read or append.';
+    END IF;
+    IF grantee = pg_get_userbyid(timecrypt._owner(t)) THEN
+        RETURN;
+    END IF;
+    PERFORM timecrypt.upgrade_table(table_id);
+    EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %I', t.schema_name, grantee);
+    IF access <> 'none' THEN
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', t.schema_name, grantee);
+    END IF;
+    -- One by one, since TimescaleDB passes a grant on to partitions and continuous aggregates.
+    FOR relation IN SELECT c.oid::regclass::text FROM pg_class c
+                    WHERE c.relnamespace = quote_ident(t.schema_name)::regnamespace AND c.relkind IN ('r', 'v') LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %I', relation, grantee);
+        IF access <> 'none' THEN
+            EXECUTE format('GRANT SELECT ON %s TO %I', relation, grantee);
+        END IF;
+    END LOOP;
+    IF access = 'append' THEN
+        -- A writer deletes when it compacts, and locks the directory's first row to add streams.
+        EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
+                        GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
+                        GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
+                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes TO %2$I;
+                        GRANT INSERT ON %1$I.history, %1$I.tree TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt._move_field_aside(t timecrypt.catalog, name text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    subscript integer := array_position(t.columns, name);
+    renaming text := format('RENAME %I TO field_%s', name, subscript - 1);
+BEGIN
+    EXECUTE format('ALTER TABLE %I.chunks %s', t.schema_name, renaming);
+    UPDATE timecrypt.catalog SET columns[subscript] = 'field_' || subscript - 1 WHERE id = t.id;
+    IF t.summed[subscript] THEN
+        EXECUTE format('ALTER TABLE %I.digests %s', t.schema_name, renaming);
+        PERFORM timecrypt.rebuild_rollups(t.id);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt.upgrade_table(table_id bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    granted record;
+BEGIN
+    IF to_regclass(format('%I.nodes', t.schema_name)) IS NOT NULL THEN
+        RETURN;
+    END IF;
+    EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
+    PERFORM timecrypt._move_field_aside(t, name) FROM unnest(t.columns) AS name WHERE name IN ('digests_proof', 'extremes_proof');
+    EXECUTE format('ALTER TABLE %I.digests ADD digests_proof bytea, ADD extremes_proof bytea', t.schema_name);
+    PERFORM timecrypt._as_owner(t, 'timecrypt._create_nodes(t.schema_name)');
+    FOR granted IN SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
+                   FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = format('%I.summaries', t.schema_name)::regclass LOOP
+        EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
+    END LOOP;
+    EXECUTE format('DROP TABLE %I.summaries', t.schema_name);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.upgrade_table IS 'gives a table of format 1 the relations of format 2';
+
+CREATE FUNCTION timecrypt.clear_streams(table_id bytea, streams uuid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+BEGIN
+    EXECUTE format('DELETE FROM %1$I.chunks WHERE stream = ANY ($1); DELETE FROM %1$I.digests WHERE stream = ANY ($1)',
+                   (timecrypt._table(table_id)).schema_name)
+    USING streams;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.clear_streams IS 'deletes the records of streams, for a batch that stores them again with their proofs';
+
+DROP FUNCTION timecrypt.put_summaries, timecrypt.read_log, timecrypt._pack_image, timecrypt._image_root,
+    timecrypt.build_image, timecrypt._read_records, timecrypt.read_records, timecrypt.begin_mirror,
+    timecrypt.end_mirror;
 
 -- pg_dump gets these tables' rows through timecrypt.restore. Only leaving the extension takes a
 -- table off the list of those that it dumps.

@@ -109,3 +109,11 @@ COMMENT ON FUNCTION timecrypt.adopt IS 'lets a restored gateway remove rows of o
 
 -- A gateway that is updated in place is the one that declared its tables.
 SELECT timecrypt.adopt();
+
+CREATE OR REPLACE VIEW timecrypt.views AS
+SELECT v.name, v.table_name, v.filter, v.streams, v.fields, v.from_time, v.to_time, v.resolution, v.stats, v.groups,
+       s.name AS server, v.tags
+FROM timecrypt._servers() s,
+     pg_catalog.jsonb_to_recordset(timecrypt._list_views(s.name))
+         AS v(name text, table_name text, filter text, streams bigint, fields text[], from_time timestamptz,
+              to_time timestamptz, resolution text, stats text[], groups text[], tags text[]);

@@ -53,26 +53,29 @@ impl Spill {
         }
     }
 
-    fn pop(&self) -> Option<Vec<u8>> {
+    fn pop(&self, is_last: bool) -> Option<Vec<u8>> {
         // SAFETY: as in `push`. The slot lets go of its tuple before that tuple's memory is reset.
         unsafe {
             if !pg_sys::tuplestore_gettupleslot(self.store, true, false, self.slot) {
-                pg_sys::tuplestore_clear(self.store);
                 return None;
             }
             let frame = bytes_of(pg_sys::slot_getattr(self.slot, 1, &mut false)).to_vec();
             pg_sys::ExecClearTuple(self.slot);
+            if is_last {
+                pg_sys::tuplestore_clear(self.store);
+            }
             Some(frame)
         }
     }
 }
 
-/// Once one frame has been taken, all must be before more is sent.
+/// Once one frame has been taken, all full ones must be before more is sent.
 pub struct Frames {
     expression: *mut pg_sys::ExprContext,
     frame: Vec<u8>,
     held: VecDeque<Vec<u8>>,
     bytes: usize,
+    spilt: usize,
     spill: Option<Spill>,
 }
 
@@ -83,22 +86,20 @@ impl Frames {
         let Some(result) = result.filter(|result| result.type_ == pg_sys::NodeTag::T_ReturnSetInfo) else {
             error!("set-valued function called in context that cannot accept a set");
         };
-        Self { expression: result.econtext, frame: Vec::new(), held: VecDeque::new(), bytes: 0, spill: None }
+        Self { expression: result.econtext, frame: Vec::new(), held: VecDeque::new(), bytes: 0, spilt: 0, spill: None }
+    }
+
+    pub fn has_full(&self) -> bool {
+        !self.held.is_empty() || self.spilt > 0
     }
 
     #[inline]
     pub fn send(&mut self, item: &Item<'_>) {
-        self.append(|frame| item.write(frame));
-    }
-
-    /// What `write` appends stays within one frame.
-    #[inline]
-    pub fn append(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         if self.frame.is_empty() {
             self.frame.reserve(FRAME_BYTES + FRAME_BYTES / 4);
             self.frame.push(Format::FRAME.version());
         }
-        write(&mut self.frame);
+        item.write(&mut self.frame);
         if self.frame.len() >= FRAME_BYTES {
             let frame = std::mem::take(&mut self.frame);
             self.bytes += frame.len();
@@ -106,6 +107,7 @@ impl Frames {
                 self.held.push_back(frame);
             } else {
                 self.spill.get_or_insert_with(|| Spill::new(self.expression)).push(&frame);
+                self.spilt += 1;
             }
         }
     }
@@ -116,7 +118,10 @@ impl Iterator for Frames {
 
     fn next(&mut self) -> Option<Vec<u8>> {
         self.bytes = 0;
-        let full = self.held.pop_front().or_else(|| self.spill.as_ref()?.pop());
+        let full = self.held.pop_front().or_else(|| {
+            self.spilt = self.spilt.checked_sub(1)?;
+            self.spill.as_ref()?.pop(self.spilt == 0)
+        });
         full.or_else(|| Some(std::mem::take(&mut self.frame)).filter(|frame| !frame.is_empty()))
     }
 }

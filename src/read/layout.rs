@@ -5,12 +5,10 @@ use crate::error::raise;
 use crate::spi::{Argument, Plan, Row};
 use pgrx::PgSqlErrorCode;
 use pgrx::spi::quote_identifier;
-use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 use timecrypt_core::ids::{ColumnId, StreamId, Window};
 use timecrypt_core::ladder;
 
-const MAX_WANTED: usize = 1 << 24;
 /// A plan for a rollup serves the time of this many partitions of the digests.
 const ROLLUP_PARTITIONS: i64 = 10;
 /// A plan takes memory for each partition, so a wider one is not kept.
@@ -19,30 +17,22 @@ const MOST_KEPT_PARTITIONS: i64 = 16;
 /// Windows of one stream to fetch.
 pub type Wanted = (StreamId, Range<Window>);
 
-/// Lists windows to fetch, as part of the last item where they carry on from it.
-pub fn want(wanted: &mut Vec<Wanted>, stream: StreamId, windows: Range<Window>) {
-    pgrx::check_for_interrupts!();
-    match wanted.last_mut() {
-        _ if windows.is_empty() => {}
-        Some((id, last)) if *id == stream && last.end == windows.start => last.end = windows.end,
-        _ => {
-            // Rust aborts when it runs out of memory, and that would restart the whole server.
-            if wanted.len() == MAX_WANTED {
-                let detail = format!("It needs more than {MAX_WANTED} ranges of rows at once.");
-                let hint = Some("Ask for a shorter range or fewer streams.");
-                raise(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the read is too large".into(), detail, hint);
-            }
-            wanted.push((stream, windows));
-        }
-    }
+/// A query of a hypertable or a rollup.
+#[derive(Clone, Copy)]
+pub struct Fetch<'a> {
+    pub relation: &'a str,
+    /// What follows the stream in each row, with a comma before each value.
+    pub select: &'a str,
+    /// A snapshot can see a commit just before the news that it added a partition, so whoever keeps
+    /// plans must check that nothing is missing.
+    pub plan: Plan,
+    /// Whether each stream's rows come from the last to the first.
+    pub is_backward: bool,
 }
 
 pub struct Layout {
     schema: String,
     pub clock: Clock,
-    /// For queries of hypertables. A snapshot can see a commit just before the news that it added a
-    /// partition, so whoever keeps plans must check that nothing is missing.
-    pub plan: Cell<Plan>,
     /// The quoted name of each column id that is stored.
     columns: Vec<Option<String>>,
 }
@@ -58,7 +48,6 @@ impl Layout {
             layout = Some(Self {
                 schema: quote_identifier(row.get::<String>(0).unwrap_or_default()),
                 clock: Clock::new(row.get(1).unwrap_or_default()),
-                plan: Cell::new(Plan::Once),
                 columns: columns.into_iter().map(|name| name.map(quote_identifier)).collect(),
             });
         });
@@ -90,14 +79,9 @@ impl Layout {
         columns.iter().map(|id| format!(", {}::bytea", name(id))).collect()
     }
 
-    /// The relations that hold digests, coarsest first, each with its width in windows.
-    pub fn levels(&self) -> Vec<(String, i64)> {
-        let window = self.clock.seconds();
-        let rollups = ladder::ladder(window).into_iter().enumerate().rev();
-        rollups
-            .map(|(level, width)| (format!("rollup_{}", level + 1), (width / u64::from(window)) as i64))
-            .chain([("digests".to_owned(), 1)])
-            .collect()
+    /// Like [`Self::select`], from an array by column id.
+    pub fn select_from(array: &str, columns: &[ColumnId]) -> String {
+        columns.iter().map(|id| format!(", {array}[{}]", u32::from(id.0) + 1)).collect()
     }
 
     /// A condition that holds in `windows` of `relation`, and that leaves out its other partitions.
@@ -105,16 +89,15 @@ impl Layout {
     /// Planning takes time for every partition within a query's constant bounds, and so does each
     /// run. These bounds are the borders of partitions, so one plan serves all reads between them.
     /// It also gives how to plan the query.
-    pub fn around(&self, relation: &str, windows: &Range<Window>) -> (String, Plan) {
+    fn around(&self, Fetch { relation, plan, .. }: Fetch<'_>, windows: &Range<Window>) -> (String, Plan) {
         let width = match relation {
-            "summaries" => return ("true".into(), self.plan.get()),
             "chunks" | "digests" => self.partition(),
             _ => ROLLUP_PARTITIONS * self.partition(),
         };
         let (start, end) = (self.clock.since_1970(windows.start), self.clock.since_1970(windows.end));
         let [from, to] =
             [start, end + width - 1].map(|seconds| (seconds - seconds.rem_euclid(width)).max(FIRST_SECOND));
-        let plan = if (to - from) / width <= MOST_KEPT_PARTITIONS { self.plan.get() } else { Plan::Once };
+        let plan = if (to - from) / width <= MOST_KEPT_PARTITIONS { plan } else { Plan::Once };
         (format!("time >= to_timestamp({from}) AND time < to_timestamp({to})"), plan)
     }
 
@@ -123,27 +106,15 @@ impl Layout {
         ladder::partition(self.clock.seconds()) as i64
     }
 
-    /// Visits each wanted row of `relation` once. Its first column is the stream; `select` follows.
+    /// Visits each wanted row once. Each turn of a lateral join takes time for every partition, so
+    /// there is one query for each cluster of ranges.
     pub fn fetch(
         &self,
-        relation: &str,
-        select: &str,
-        wanted: Vec<Wanted>,
-        visit: impl FnMut(&Row<'_>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
-        self.fetch_where(relation, "true", select, wanted, visit)
-    }
-
-    /// Each turn of a lateral join takes time for every partition, so there is one query for each
-    /// cluster of ranges.
-    pub fn fetch_where(
-        &self,
-        relation: &str,
-        condition: &str,
-        select: &str,
+        fetch: Fetch<'_>,
         wanted: Vec<Wanted>,
         mut visit: impl FnMut(&Row<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
+        let (Fetch { relation, select, .. }, backward) = (fetch, "ORDER BY stream DESC, time DESC, seq DESC");
         let mut wanted = join_overlaps(wanted);
         wanted.sort_by_key(|(stream, windows)| (windows.start, *stream));
         let reach = self.partition() / i64::from(self.clock.seconds());
@@ -152,16 +123,18 @@ impl Layout {
             let cluster;
             (cluster, rest) = rest.split_at(rest.partition_point(|(_, w)| w.start < first.start.plus(reach)));
             let all = first.start..cluster.iter().fold(first.end, |end, (_, w)| end.max(w.end));
-            let (table, (around, plan)) = (self.relation(relation), self.around(relation, &all));
-            let query = format!("SELECT stream{select} FROM {table} WHERE {condition} AND {around}");
+            let (table, (around, plan)) = (self.relation(relation), self.around(fetch, &all));
+            let query = format!("SELECT stream{select} FROM {table} WHERE {around}");
             let (sql, [from, to]) = if cluster.iter().all(|(_, windows)| windows == first) {
                 // Without the order, a generic plan may take the index on time alone, and pass over all other streams.
-                let sql = format!("{query} AND stream = ANY ($1) AND time >= $2 AND time < $3 ORDER BY stream, time");
+                let order = if fetch.is_backward { backward } else { "ORDER BY stream, time" };
+                let sql = format!("{query} AND stream = ANY ($1) AND time >= $2 AND time < $3 {order}");
                 (sql, [first.start, first.end].map(|window| Argument::new(self.clock.start(window))))
             } else {
+                let order = if fetch.is_backward { backward } else { "" };
                 let sql = format!(
                     "SELECT found.* FROM unnest($1, $2, $3) AS \"-\"(stream, a, b), LATERAL ({query} \
-                     AND stream = \"-\".stream AND time >= \"-\".a AND time < \"-\".b OFFSET 0) AS found"
+                     AND stream = \"-\".stream AND time >= \"-\".a AND time < \"-\".b {order} OFFSET 0) AS found"
                 );
                 let starts = cluster.iter().map(|(_, windows)| self.clock.start(windows.start));
                 let ends = cluster.iter().map(|(_, windows)| self.clock.start(windows.end));

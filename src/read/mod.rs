@@ -1,10 +1,11 @@
 //! `timecrypt.read`: everything that a reader needs for one query, in one snapshot.
 //!
-//! A row that is malformed, dead or out of place is passed over. The reader then finds records
-//! missing, and reports that the store's answer does not verify.
+//! It goes down each span's tree, and sends the parts that the request says are owed. A row that is
+//! malformed or missing is passed over. The reader then reports that the answer does not verify.
 
-pub mod frames;
+mod frames;
 pub mod layout;
+mod nodes;
 mod records;
 mod sums;
 
@@ -14,71 +15,97 @@ use frames::Frames;
 use layout::Layout;
 use pgrx::prelude::*;
 use std::ops::{ControlFlow, Range};
-use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::{Head, SignedHead};
-use timecrypt_core::ids::{StreamId, Window};
-use timecrypt_core::reply::Item;
-use timecrypt_core::request::Request;
+use timecrypt_core::record::Cells;
+use timecrypt_core::reply::{Item, Shown};
+use timecrypt_core::request::{Parts, Request};
+use timecrypt_core::tree::{Branch, Levels, Part};
 
 /// Streams are read in groups of this size. The reader opens one group while the store reads the next,
 /// and what either holds of a group fits the processor's cache.
 const STREAMS_AT_ONCE: usize = 128;
+/// Likewise for nodes. It also bounds the branches that wait, on both sides.
+const NODES_AT_ONCE: usize = 192;
 
 /// A requested stream that has a head.
 struct Stream {
     /// Its index in the request.
     index: usize,
     head: Head,
-    /// What has been sent of each span.
-    coverage: Vec<Coverage>,
-    /// Extremes must cover the same records again. It is empty if none are asked for.
-    of_extremes: Vec<Coverage>,
 }
 
-impl Stream {
-    /// Chunks and successors count in each.
-    fn tilings(&mut self, span: usize) -> impl Iterator<Item = &mut Coverage> {
-        self.coverage.get_mut(span).into_iter().chain(self.of_extremes.get_mut(span))
-    }
+/// A branch whose parts are to be fetched.
+#[derive(Clone, Copy)]
+struct Task {
+    /// Indices into the group of streams, and into that stream's spans.
+    stream: usize,
+    span: usize,
+    branch: Branch,
+    parts: Parts,
+    /// While digests are added up: the sum that it goes into.
+    sum: usize,
 }
 
-/// The bytes of chunks that may still be sent, and the rows that have been summed.
-struct Totals {
+/// What reading a group of streams needs.
+#[derive(Clone, Copy)]
+struct Group<'a> {
+    layout: &'a Layout,
+    levels: &'a Levels,
+    request: &'a Request,
+    /// In the order of their ids.
+    streams: &'a [Stream],
+}
+
+/// The reply so far.
+struct Output {
+    frames: Frames,
+    /// The bytes of chunks and children that may still be sent.
     budget: u64,
+    /// The rows that digests were taken from.
     rollups: u64,
     digests: u64,
 }
 
-/// The read of one group of streams.
-struct Reading<'a> {
-    layout: &'a Layout,
-    request: &'a Request,
-    frames: &'a mut Frames,
-    /// In the order of their ids.
-    streams: &'a mut [Stream],
-}
+impl Group<'_> {
+    /// The task for a branch of one of a stream's spans, if any part of it is owed.
+    fn task(&self, stream: usize, span: usize, branch: Branch) -> Option<Task> {
+        let parts = self.request.parts(&self.streams[stream].head.spans[span], &branch);
+        parts.filter(|parts| *parts != [false; 3]).map(|parts| Task { stream, span, branch, parts, sum: 0 })
+    }
 
-impl Reading<'_> {
-    /// Sends all but the sums, as far as it has not been sent. Breaks if the chunks outgrow the budget.
-    fn send_records(&mut self, totals: &mut Totals) -> ControlFlow<()> {
-        self.send_chunks(&mut totals.budget)?;
-        self.send_successors();
-        self.send_extremes();
+    /// The spans that have records to read, each with the indices of its stream and of itself.
+    fn spans(&self) -> impl Iterator<Item = (usize, usize, &timecrypt_core::head::Span)> {
+        let all = self.streams.iter().enumerate();
+        let all =
+            all.flat_map(|(stream, of)| of.head.spans.iter().enumerate().map(move |(at, span)| (stream, at, span)));
+        all.filter(|(.., span)| self.request.reads(span) && span.overlaps(&self.request.plan.windows()))
+    }
+
+    /// Breaks if the budget runs out.
+    #[inline]
+    fn send<'r>(
+        &self,
+        task: &Task,
+        part: Part,
+        (bytes, cells): (&'r [u8], Cells<'r>),
+        out: &mut Output,
+    ) -> ControlFlow<()> {
+        if part == Part::Below {
+            let size = bytes.len() + cells.iter().map(|cell| cell.len()).sum::<usize>();
+            let Some(left) = out.budget.checked_sub(size as u64) else { return ControlFlow::Break(()) };
+            out.budget = left;
+        }
+        let (stream, address) = (self.streams[task.stream].index, (task.span, task.branch.level, task.branch.last.seq));
+        out.frames.send(&Item::Part(Shown { stream, address, part, bytes, cells }));
         ControlFlow::Continue(())
     }
-
-    fn is_complete(&self) -> bool {
-        let has_only_extremes = self.request.digests.is_empty() && !self.request.extremes.is_empty();
-        self.streams.iter().all(|stream| {
-            let mut tilings = stream.coverage.iter().filter(|_| !has_only_extremes).chain(&stream.of_extremes);
-            tilings.all(|coverage| coverage.missing().is_empty())
-        })
-    }
 }
 
-fn find(streams: &mut [Stream], id: Option<StreamId>) -> Option<&mut Stream> {
-    let at = streams.binary_search_by_key(&id?, |stream| stream.head.stream).ok()?;
-    Some(&mut streams[at])
+/// Stacks tasks in batches, so that each is done before anything that is below another.
+fn schedule(mut tasks: Vec<Task>, stack: &mut Vec<Vec<Task>>) {
+    let records: Vec<_> = tasks.extract_if(.., |task| task.branch.level == 0).collect();
+    stack.extend(tasks.chunks(NODES_AT_ONCE).rev().map(<[Task]>::to_vec));
+    stack.extend((!records.is_empty()).then_some(records));
 }
 
 fn send_directory(layout: &Layout, known: u64, frames: &mut Frames) {
@@ -106,12 +133,8 @@ fn send_heads(layout: &Layout, request: &Request, group: Range<usize>, frames: &
         let Some(index) = row.stream(0).and_then(|id| request.streams.binary_search(&id).ok()) else { return };
         let signed = row.bytes(1);
         frames.send(&Item::Head { stream: index, head: signed });
-        if let Ok(mut head) = SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head)) {
-            head.spans.retain(|span| request.reads(span));
-            let coverage: Vec<_> = head.spans.iter().map(|span| Coverage::new(*span, request.plan.windows())).collect();
-            let of_extremes = if request.extremes.is_empty() { Vec::new() } else { coverage.clone() };
-            streams.push(Stream { index, head, coverage, of_extremes });
-        }
+        let head = SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head));
+        streams.extend(head.map(|head| Stream { index, head }));
     });
     streams.sort_by_key(|stream| stream.head.stream);
     streams
@@ -120,55 +143,51 @@ fn send_heads(layout: &Layout, request: &Request, group: Range<usize>, frames: &
 /// The frames of a reply. Each step is taken when those of the one before have been returned.
 struct Reply {
     layout: Layout,
+    levels: Levels,
     request: Request,
-    frames: Frames,
-    totals: Totals,
-    /// The streams that have been begun, the current group of them, and the windows that it has yet to sum.
+    out: Output,
+    /// The streams that have been begun, the current group of them, and its batches of tasks.
     begun: usize,
     group: Vec<Stream>,
-    slices: Vec<Range<Window>>,
+    stack: Vec<Vec<Task>>,
     has_ended: bool,
 }
 
 impl Reply {
-    /// Sends a slice of a group's sums, and before the first all else. Breaks if the chunks outgrow the budget.
+    /// Does a batch of tasks, or else begins a group. Breaks if the budget runs out.
     fn send_more(&mut self) -> ControlFlow<()> {
-        let Self { layout, request, frames, totals, begun, group, slices, .. } = self;
-        let (start, is_new) = (*begun, slices.is_empty());
-        if is_new {
-            *begun = request.streams.len().min(start + STREAMS_AT_ONCE);
-            *group = send_heads(layout, request, start..*begun, frames);
+        let Self { layout, levels, request, out, begun, group: streams, stack, .. } = self;
+        let tasks = stack.pop();
+        if tasks.is_none() {
+            let start = std::mem::replace(begun, request.streams.len().min(*begun + STREAMS_AT_ONCE));
+            *streams = send_heads(layout, request, start..*begun, &mut out.frames);
+            if start == 0 && !request.plan.windows().is_empty() {
+                layout.check_snapshot();
+            }
         }
-        if request.plan.windows().is_empty() {
-            return ControlFlow::Continue(());
-        } else if start == 0 {
-            layout.check_snapshot();
-        }
-        let mut reading = Reading { layout, request, frames, streams: group };
-        if is_new {
-            layout.plan.set(Plan::Kept);
-            reading.send_records(totals)?;
-            *slices = reading.slices();
-        }
-        slices.pop().into_iter().for_each(|slice| reading.send_sums(&slice, totals));
-        if slices.is_empty() && !reading.is_complete() {
-            layout.plan.set(Plan::Once);
-            reading.send_records(totals)?;
-            reading.send_sums(&Window::ALL, totals);
+        let group = Group { layout, levels, request, streams };
+        match tasks {
+            Some(records) if records[0].branch.level == 0 => group.send_records(&records, out)?,
+            Some(nodes) => schedule(group.send_nodes(&nodes, out)?, stack),
+            None => {
+                group.send_tails(out)?;
+                let roots = group.spans().filter(|(.., span)| !span.tail);
+                schedule(roots.filter_map(|(stream, at, span)| group.task(stream, at, span.root)).collect(), stack);
+            }
         }
         ControlFlow::Continue(())
     }
 
     fn step(&mut self) {
-        let is_left = |reply: &Self| reply.begun < reply.request.streams.len() || !reply.slices.is_empty();
+        let is_left = |reply: &Self| reply.begun < reply.request.streams.len() || !reply.stack.is_empty();
         let last = if is_left(self) && self.send_more().is_break() {
             Item::OverBudget
         } else if is_left(self) {
             return;
         } else {
-            Item::End { rollups: self.totals.rollups, digests: self.totals.digests }
+            Item::End { rollups: self.out.rollups, digests: self.out.digests }
         };
-        self.frames.send(&last);
+        self.out.frames.send(&last);
         self.has_ended = true;
     }
 }
@@ -177,12 +196,10 @@ impl Iterator for Reply {
     type Item = Vec<u8>;
 
     fn next(&mut self) -> Option<Vec<u8>> {
-        loop {
-            match self.frames.next() {
-                None if !self.has_ended => self.step(),
-                frame => return frame,
-            }
+        while !self.has_ended && !self.out.frames.has_full() {
+            self.step();
         }
+        self.out.frames.next()
     }
 }
 
@@ -193,9 +210,8 @@ fn read(table_id: &[u8], request: &[u8], fcinfo: pg_sys::FunctionCallInfo) -> Se
     unsafe { pg_sys::AcceptInvalidationMessages() };
     let (layout, mut frames) = (Layout::load(table_id), Frames::returned_by(fcinfo));
     send_directory(&layout, known_entries, &mut frames);
-    let totals = Totals { budget: request.budget, rollups: 0, digests: 0 };
-    let mut reply =
-        Reply { layout, request, frames, totals, begun: 0, group: Vec::new(), slices: Vec::new(), has_ended: false };
-    reply.step();
-    SetOfIterator::new(reply)
+    let (levels, out) =
+        (Levels::new(layout.clock.seconds()), Output { frames, budget: request.budget, rollups: 0, digests: 0 });
+    let (begun, group, stack, has_ended) = Default::default();
+    SetOfIterator::new(Reply { layout, levels, request, out, begun, group, stack, has_ended })
 }

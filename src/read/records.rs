@@ -1,165 +1,139 @@
-//! Sends what is not summed: chunks, successor links and extremes.
+//! Fetches the rows of records.
 
-use std::ops::{ControlFlow, Range};
-
-use timecrypt_core::codec::Format;
-use timecrypt_core::digest;
-use timecrypt_core::head::Span;
-use timecrypt_core::ids::Window;
+use super::layout::{Fetch, Layout, Wanted};
+use super::{Group, Output, Task};
+use crate::spi::{Plan, Row};
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use timecrypt_core::codec::Reader;
+use timecrypt_core::ids::{ChainId, StreamId};
 use timecrypt_core::link::Link;
-use timecrypt_core::record::{Cells, Summary};
-use timecrypt_core::reply::Item;
-use timecrypt_core::request::Source;
+use timecrypt_core::record::Cells;
+use timecrypt_core::tree::{Branch, Part, Proof};
 
-use super::layout::{Wanted, want};
-use super::{Reading, find};
-use crate::spi::{Argument, Row};
+/// A kept plan can miss a partition that is newer than it, and then one is made anew.
+pub const PLANS: [Plan; 2] = [Plan::Kept, Plan::Once];
+/// A record's row begins with its stream, chain and position.
+pub const KEY_COLUMNS: usize = 3;
 
-/// A successor is looked for within this many windows, then within this many times as many.
-const SEARCH_GROWTH: i64 = 64;
-
-/// The link of a row of digests, which its digest of rows carries.
-pub fn link_in_digest(digest: &[u8]) -> Option<Link> {
-    Some(digest::groups(digest).ok()?.first()?.runs().next()?.0.first)
+/// A proof and the `count` cells after it, from the row's column `at` on.
+pub fn proven<'a>(row: &Row<'a>, at: usize, count: usize) -> (&'a [u8], Cells<'a>) {
+    (row.bytes(at), row.cells(at + 1, count))
 }
 
-pub fn cells<'a>(row: &Row<'a>) -> Cells<'a> {
-    (2..row.width()).map(|column| row.bytes(column)).collect()
+fn key(row: &Row<'_>) -> Option<(StreamId, ChainId, u64)> {
+    Some((row.stream(0)?, ChainId(row.get(1)?), row.get::<i64>(2)?.unsigned_abs()))
 }
 
-impl Reading<'_> {
-    /// The stretches of each span for which `wants` holds.
-    fn wanted(&self, wants: impl Fn(&Span, Source) -> bool) -> Vec<Wanted> {
-        let mut wanted = Vec::new();
-        for stream in self.streams.iter() {
-            for span in &stream.head.spans {
-                let stretches = self.request.plan.stretches(span.windows());
-                let stretches = stretches.filter(|&(_, source)| wants(span, source));
-                stretches.for_each(|(windows, _)| want(&mut wanted, stream.head.stream, windows));
+/// Finds tasks by the last record of their branch, each once.
+pub struct Unfound<'t> {
+    tasks: Vec<((StreamId, ChainId, u64), Option<&'t Task>)>,
+    /// Rows mostly come in order.
+    next: usize,
+}
+
+impl<'t> Unfound<'t> {
+    pub fn new(group: &Group<'_>, tasks: impl Iterator<Item = &'t Task>) -> Self {
+        let key = |task: &Task| (group.streams[task.stream].head.stream, task.branch.last.chain, task.branch.last.seq);
+        let mut tasks: Vec<_> = tasks.map(|task| (key(task), Some(task))).collect();
+        tasks.sort_by_key(|(key, _)| *key);
+        Self { tasks, next: 0 }
+    }
+
+    #[inline]
+    pub fn take(&mut self, key: (StreamId, ChainId, u64), fits: impl FnOnce(&Branch) -> bool) -> Option<&'t Task> {
+        let is_next = self.tasks.get(self.next).is_some_and(|(next, _)| *next == key);
+        let at = if is_next { self.next } else { self.tasks.binary_search_by_key(&key, |(key, _)| *key).ok()? };
+        self.next = at + 1;
+        self.tasks[at].1.take_if(|task| fits(&task.branch))
+    }
+
+    pub fn left(&self) -> impl Iterator<Item = &'t Task> {
+        self.tasks.iter().filter_map(|(_, task)| *task)
+    }
+
+    /// The windows of the rows that are left, where a row's time is the start of `width` windows.
+    pub fn wanted(&self, width: i64) -> Vec<Wanted> {
+        let (mut wanted, mut last) = (Vec::<Wanted>::new(), None);
+        for (key, branch) in self.tasks.iter().filter_map(|(key, task)| Some((*key, &task.as_ref()?.branch))) {
+            let start = branch.first_window.floor(width, timecrypt_core::ids::Window(0));
+            match wanted.last_mut().filter(|_| last == Some((key.0, key.1, branch.first_seq - 1))) {
+                Some((_, windows)) => windows.end = start.plus(width),
+                None => wanted.push((key.0, start..start.plus(width))),
             }
+            last = Some(key);
         }
         wanted
     }
+}
 
-    /// Breaks if the chunks outgrow `budget`.
-    pub(super) fn send_chunks(&mut self, budget: &mut u64) -> ControlFlow<()> {
-        let wanted = self.wanted(|span, source| self.request.as_points(span) || source == Source::Points);
-        let select = format!(", link{}", self.layout.select(&self.request.chunks));
-        self.layout.fetch("chunks", &select, wanted, |row| {
-            if let Some(stream) = find(self.streams, row.stream(0))
-                && let Ok(link) = Link::decode(row.bytes(1))
-                && let Some(span) = stream.head.span_of(&link.into())
-                && (self.request.as_points(&stream.head.spans[span])
-                    || self.request.plan.cell(link.node.window).is_none())
-                && stream.tilings(span).all(|coverage| coverage.add(link.into()))
-            {
-                let cells = cells(row);
-                let size = size_of::<Link>() + cells.iter().map(|cell| cell.len()).sum::<usize>();
-                let Some(left) = budget.checked_sub(size as u64) else { return ControlFlow::Break(()) };
-                *budget = left;
-                self.frames.send(&Item::Chunks { stream: stream.index, link, cells });
+impl Group<'_> {
+    /// Visits the row that each of `tasks` has in `relation`. `select` follows its key.
+    pub(super) fn for_each_record<'t>(
+        &self,
+        (relation, select): (&str, &str),
+        tasks: impl Iterator<Item = &'t Task>,
+        mut visit: impl FnMut(&Task, &Row<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let (mut unfound, select) = (Unfound::new(self, tasks), &format!(", chain, seq{select}"));
+        PLANS.into_iter().try_for_each(|plan| {
+            self.layout.fetch(Fetch { relation, select, plan, is_backward: false }, unfound.wanted(1), |row| {
+                let task = key(row).and_then(|key| unfound.take(key, |_| true));
+                task.map_or(ControlFlow::Continue(()), |task| visit(task, row))
+            })
+        })
+    }
+
+    /// Breaks if the budget runs out.
+    pub(super) fn send_records(&self, tasks: &[Task], out: &mut Output) -> ControlFlow<()> {
+        let [chunks, digests, extremes] = Part::ALL.map(|part| self.request.columns(part));
+        let of_chunks = |task: &&Task| task.parts[Part::Below as usize];
+        let select = format!(", link{}", self.layout.select(chunks));
+        self.for_each_record(("chunks", &select), tasks.iter().filter(of_chunks), |task, row| {
+            self.send(task, Part::Below, proven(row, KEY_COLUMNS, chunks.len()), out)
+        })?;
+
+        let (of_digests, of_extremes) = (self.layout.select(digests), Layout::select_from("extremes", extremes));
+        let select = format!(", digests_proof{of_digests}, extremes_proof{of_extremes}");
+        self.for_each_record(("digests", &select), tasks.iter().filter(|task| !of_chunks(task)), |task, row| {
+            if !digests.is_empty() {
+                out.digests += 1;
+                self.send(task, Part::Digests, proven(row, KEY_COLUMNS, digests.len()), out)?;
+            }
+            if !extremes.is_empty() {
+                self.send(task, Part::Extremes, proven(row, KEY_COLUMNS + 1 + digests.len(), extremes.len()), out)?;
             }
             ControlFlow::Continue(())
         })
     }
 
-    /// An open-ended search would plan for every later partition, so this one widens step by step.
-    pub(super) fn send_successors(&mut self) {
-        for tail in [false, true] {
-            let (mut from, mut reach) = (self.request.plan.windows().end, SEARCH_GROWTH);
-            loop {
-                let spans =
-                    self.streams.iter().flat_map(|stream| stream.coverage.iter().map(|c| (stream.head.stream, c)));
-                let spans = spans.filter(|(_, coverage)| coverage.needs_successor()).map(|(id, c)| (id, *c.span()));
-                let spans: Vec<_> = spans.filter(|(_, span)| span.tail == tail && span.last.window >= from).collect();
-                if spans.is_empty() {
-                    break;
+    /// Sends each tail from its last record back to the first in the plan. Breaks if the budget runs out.
+    pub(super) fn send_tails(&self, out: &mut Output) -> ControlFlow<()> {
+        let (start, select) = (self.request.plan.windows().start, self.layout.select(&self.request.chunks));
+        let select = &format!(", chain, seq, link{select}");
+        let task = |stream: usize, span, branch| {
+            let key = |branch: &Branch| (self.streams[stream].head.stream, branch.last.chain, branch.last.seq);
+            (key(&branch), Task { stream, span, branch, parts: [true, false, false], sum: 0 })
+        };
+        let tails = self.spans().filter(|(.., span)| span.tail);
+        let mut next: BTreeMap<_, _> = tails.map(|(stream, at, span)| task(stream, at, span.root)).collect();
+        let span_of = |task: &Task| &self.streams[task.stream].head.spans[task.span];
+        PLANS.into_iter().try_for_each(|plan| {
+            let windows = |task: &Task| start.max(span_of(task).first_window)..task.branch.last.window.plus(1);
+            let wanted = next.iter().map(|((stream, ..), task)| (*stream, windows(task))).collect();
+            self.layout.fetch(Fetch { relation: "chunks", select, plan, is_backward: true }, wanted, |row| {
+                let Some(found) = key(row).and_then(|key| next.remove(&key)) else { return ControlFlow::Continue(()) };
+                let is_wanted = self.request.parts(span_of(&found), &found.branch).is_some();
+                let (proof, cells) = proven(row, KEY_COLUMNS, if is_wanted { self.request.chunks.len() } else { 0 });
+                if let Ok(Link { previous, .. }) =
+                    Proof::decode(proof).and_then(|of| Link::read(&mut Reader::new(of.context)))
+                    && previous.seq >= span_of(&found).first_seq
+                    && previous.window >= start
+                {
+                    next.extend([task(found.stream, found.span, Branch::record(previous, Default::default()))]);
                 }
-                let arguments = [
-                    Argument::new(self.layout.clock.start(from)),
-                    Argument::new(self.layout.clock.start(from.plus(reach))),
-                    Argument::streams(spans.iter().map(|(id, _)| *id)),
-                    Argument::new(spans.iter().map(|(_, span)| span.last.chain.0).collect::<Vec<_>>()),
-                ];
-                self.search_successors(tail, &(from..from.plus(reach)), &arguments);
-                (from, reach) = (from.plus(reach), reach.saturating_mul(SEARCH_GROWTH));
-            }
-        }
-    }
-
-    fn search_successors(&mut self, tail: bool, windows: &Range<Window>, arguments: &[Argument]) {
-        // Chunks can expire before digests, but the tail has no digests.
-        let (relation, column) = if tail { ("chunks", "link") } else { ("digests", "rows::bytea") };
-        let (around, plan) = self.layout.around(relation, windows);
-        let sql = format!(
-            "SELECT span.stream, (SELECT {column} FROM {} AS record WHERE {around} AND time >= $1 AND time < $2 \
-             AND record.stream = span.stream AND record.chain = span.chain ORDER BY time, seq LIMIT 1) \
-             FROM unnest($3, $4) AS span(stream, chain)",
-            self.layout.relation(relation)
-        );
-        plan.for_all_rows(&sql, arguments, |row| {
-            let link = if tail { Link::decode(row.bytes(1)).ok() } else { link_in_digest(row.bytes(1)) };
-            if let Some(link) = link
-                && let Some(stream) = find(self.streams, row.stream(0))
-                && let Some(span) = stream.head.span_of(&link.into())
-                && stream.tilings(span).all(|coverage| coverage.set_successor(link))
-            {
-                self.frames.send(&Item::Successor { stream: stream.index, link });
-            }
-        });
-    }
-}
-
-impl Reading<'_> {
-    pub(super) fn send_extremes(&mut self) {
-        if self.request.extremes.is_empty() {
-            return;
-        }
-        self.swap_tilings();
-        for (_, width) in self.layout.levels() {
-            if width == 1 {
-                self.send_record_extremes();
-            } else if self.request.takes_summaries {
-                self.send_summaries(width);
-            }
-        }
-        self.swap_tilings();
-    }
-
-    fn swap_tilings(&mut self) {
-        self.streams.iter_mut().for_each(|stream| std::mem::swap(&mut stream.coverage, &mut stream.of_extremes));
-    }
-
-    fn send_summaries(&mut self, width: i64) {
-        let (wanted, request) = (self.missing_buckets(width, &Window::ALL), self.request);
-        let _ = self.layout.fetch_where("summaries", &format!("width = {width}"), ", summary", wanted, |row| {
-            if let Some(stream) = find(self.streams, row.stream(0))
-                && let Ok(mut summary) = Format::SUMMARY.whole(row.bytes(1), Summary::read)
-                && let bucket = summary.bucket()
-                && request.plan.cell(bucket.start).is_some_and(|cell| bucket.end <= cell.end)
-                && let Some(span) = stream.head.span_of(&summary.run)
-                && stream.coverage[span].add(summary.run)
-            {
-                let cell = |id: usize| summary.cells.get(id).copied().unwrap_or_default();
-                summary.cells = request.extremes.iter().map(|id| cell(id.0.into())).collect();
-                self.frames.send(&Item::Summary { stream: stream.index, summary });
-            }
-            ControlFlow::Continue(())
-        });
-    }
-
-    fn send_record_extremes(&mut self) {
-        let columns = self.request.extremes.iter().map(|id| format!(", extremes[{}]", u32::from(id.0) + 1));
-        let select = format!(", rows::bytea{}", columns.collect::<String>());
-        let _ = self.layout.fetch("digests", &select, self.missing_buckets(1, &Window::ALL), |row| {
-            if let Some(stream) = find(self.streams, row.stream(0))
-                && let Some(link) = link_in_digest(row.bytes(1))
-                && let Some(span) = stream.head.span_of(&link.into())
-                && stream.coverage[span].add(link.into())
-            {
-                self.frames.send(&Item::Extremes { stream: stream.index, link, cells: cells(row) });
-            }
-            ControlFlow::Continue(())
-        });
+                self.send(&found, Part::Below, (proof, cells), out)
+            })
+        })
     }
 }

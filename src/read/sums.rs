@@ -1,163 +1,108 @@
-//! Sums each cell's digests, from the coarsest rollups that hold them.
+//! Finds the digests of closed nodes: in the rollups, or else by adding up what is below them.
 //!
-//! A rollup row's runs say which records it holds. A row counts only if they are all live and not
-//! yet counted, and whatever is still missing comes from the next finer level. So the answer does
-//! not depend on how fresh a rollup is.
+//! A rollup row's runs say which records it holds, and it counts only if those are its node's. Any
+//! sum of the same records has the same bytes, so the answer does not depend on how fresh a rollup is.
 
-use super::frames::Frames;
-use super::layout::{Wanted, want};
-use super::{Reading, Stream, Totals, find};
+use super::layout::{Fetch, Layout};
+use super::records::Unfound;
+use super::{Group, NODES_AT_ONCE, Output, Task, nodes, records};
 use crate::error::OrRaise;
-use std::collections::BTreeMap;
-use std::ops::{ControlFlow, Range};
+use crate::spi::Plan;
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 use timecrypt_core::digest;
-use timecrypt_core::ids::Window;
-use timecrypt_core::link::Run;
+use timecrypt_core::link::Positions;
 use timecrypt_core::record::Cells;
-use timecrypt_core::reply::Item;
-use timecrypt_core::request::{Plan, Source};
 use timecrypt_core::sum::Sum;
+use timecrypt_core::tree::Part;
 
-/// Past this many open sums, they are sent. A reader takes a cell in any number of pieces.
-const MAX_OPEN_SUMS: usize = 20_000;
-/// A slice takes a query of its own, which costs about as much as 30 cells.
-const CELLS_PER_SLICE: i64 = 160;
-const MOST_SLICES: i64 = 8;
-/// More cells stay in one piece, so that the limit on a read's ranges holds for all of them together.
-const MOST_SLICED_CELLS: i64 = 1 << 20;
-
-/// Sums in progress, by stream index and the cell's first window.
-#[derive(Default)]
-struct OpenSums(BTreeMap<(usize, Window), Vec<Sum>>);
-
-impl OpenSums {
-    fn add(&mut self, key: (usize, Window), cells: &Cells<'_>, frames: &mut Frames) {
-        if self.0.len() * cells.len() > MAX_OPEN_SUMS {
-            self.send(frames);
+/// The records of a digest, if it has consecutive ones of one chain and no others.
+#[inline]
+fn positions(digest: &[u8]) -> Option<Positions> {
+    let (mut all, mut is_whole) = (None::<Positions>, true);
+    let read = digest::for_each_group(digest, |group| {
+        for (chain, first, last) in group.runs().map(|(run, _)| run.positions()) {
+            is_whole &= all.is_none_or(|(of, _, end)| (of, end + 1) == (chain, first));
+            all = Some((chain, all.map_or(first, |(_, start, _)| start), last));
         }
-        let sums = self.0.entry(key).or_insert_with(|| cells.iter().map(|_| Sum::default()).collect());
-        for (sum, cell) in sums.iter_mut().zip(cells).filter(|(_, cell)| !cell.is_empty()) {
-            sum.add(cell).or_raise("digest");
-        }
-    }
-
-    fn send(&mut self, frames: &mut Frames) {
-        for ((stream, _), mut sums) in std::mem::take(&mut self.0) {
-            let sums: Vec<_> = sums.iter_mut().map(|sum| sum.encode().unwrap_or_default()).collect();
-            frames.send(&Item::Sums { stream, cells: sums.iter().map(Vec::as_slice).collect() });
-        }
-    }
+        Ok(())
+    });
+    all.filter(|_| is_whole && read.is_ok())
 }
 
-/// Finds the buckets of `width` windows that overlap `missing` and lie within one cell.
-fn whole_buckets(plan: &Plan, missing: Range<Window>, width: i64, records: u64, mut found: impl FnMut(Range<Window>)) {
-    let down = |window: Window| window.floor(width, Window(0));
-    let up = |window: Window| down(window.plus(width - 1));
-    for (stretch, source) in plan.stretches(down(missing.start)..up(missing.end)) {
-        match source {
-            Source::Points => {}
-            Source::Buckets { width: step, origin } if step % width != 0 || down(origin) != origin => {
-                // With more cells than records, the finer level is the shorter way.
-                let cells = stretch.end.0.abs_diff(stretch.start.0) / step.unsigned_abs();
-                let mut start = stretch.start;
-                while step > width && cells <= records && start < stretch.end {
-                    let end = start.floor(step, origin).plus(step).min(stretch.end);
-                    found(up(start)..down(end));
-                    start = end;
-                }
-            }
-            _ => found(up(stretch.start)..down(stretch.end)),
-        }
-    }
+fn add(sums: &mut [Sum], cells: &Cells<'_>) {
+    let present = sums.iter_mut().zip(cells).filter(|(_, cell)| !cell.is_empty());
+    present.for_each(|(sum, cell)| sum.add(cell).or_raise("digest"));
 }
 
-impl Stream {
-    /// Counts the records of `digest` as sent and gives their cell, if they are all wanted.
-    fn claim(&mut self, plan: &Plan, digest: &[u8]) -> Option<Range<Window>> {
-        let (mut first, mut others) = (None, Vec::new());
-        digest::for_each_group(digest, |group| {
-            for (run, _) in group.runs() {
-                if first.is_none() { first = Some(run) } else { others.push(run) }
-            }
-            Ok(())
-        })
-        .ok()?;
-        let first = first.as_ref()?;
-        let (cell, runs) = (plan.cell(first.last.window)?, || std::iter::once(first).chain(&others));
-        let is_wanted = |run: &Run| {
-            let is_inside = cell.start <= run.first.node.window && run.last.window < cell.end;
-            is_inside && self.head.span_of(run).is_some_and(|span| self.coverage[span].lacks(run))
-        };
-        if !runs().all(is_wanted) {
-            return None;
-        }
-        runs().all(|run| self.head.span_of(run).is_some_and(|span| self.coverage[span].add(*run))).then_some(cell)
-    }
-}
-
-impl Reading<'_> {
-    pub(super) fn missing_buckets(&self, width: i64, within: &Range<Window>) -> Vec<Wanted> {
-        let mut wanted = Vec::new();
-        for stream in self.streams.iter() {
-            for coverage in stream.coverage.iter().filter(|coverage| !self.request.as_points(coverage.span())) {
-                let missing = coverage.missing().into_iter();
-                let missing = missing.map(|missing| missing.start.max(within.start)..missing.end.min(within.end));
-                for missing in missing.filter(|missing| !missing.is_empty()) {
-                    let found = |windows| want(&mut wanted, stream.head.stream, windows);
-                    whole_buckets(&self.request.plan, missing, width, coverage.span().records(), found);
-                }
-            }
-        }
-        wanted
-    }
-
-    /// Cuts the plan between cells, last piece first, so that a reader of many buckets can open
-    /// some while the next are summed.
-    pub(super) fn slices(&self) -> Vec<Range<Window>> {
-        let (plan, mut slices) = (&self.request.plan, Vec::new());
-        let mut rest = plan.windows();
-        let stored = self.streams.iter().filter_map(|stream| stream.head.windows());
-        let stored = stored.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-        for (stretch, source) in
-            stored.into_iter().flat_map(|stored| plan.stretches(stored)).collect::<Vec<_>>().into_iter().rev()
-        {
-            let Source::Buckets { width, origin } = source else { continue };
-            let length = stretch.end.0 - stretch.start.0;
-            let cells = length / width;
-            let count = if cells > MOST_SLICED_CELLS { 1 } else { (cells / CELLS_PER_SLICE).min(MOST_SLICES) };
-            for number in (1..count).rev() {
-                let border = stretch.start.plus(length / count * number).floor(width, origin);
-                slices.push(border..std::mem::replace(&mut rest.end, border));
-            }
-        }
-        slices.push(rest);
-        slices
-    }
-
-    /// Sends the cells of `within`.
-    pub(super) fn send_sums(&mut self, within: &Range<Window>, totals: &mut Totals) {
-        if self.request.digests.is_empty() {
-            return;
-        }
-        let select = self.layout.select(&self.request.digests);
-        let mut open = OpenSums::default();
-        for (relation, width) in self.layout.levels() {
-            let _ = self.layout.fetch(&relation, &select, self.missing_buckets(width, within), |row| {
-                let cells: Cells<'_> = (1..row.width()).map(|column| row.bytes(column)).collect();
-                if let Some(stream) = find(self.streams, row.stream(0))
-                    && let Some(digest) = cells.iter().find(|cell| !cell.is_empty())
-                    && let Some(cell) = stream.claim(&self.request.plan, digest)
-                {
-                    *if width > 1 { &mut totals.rollups } else { &mut totals.digests } += 1;
-                    if cell.start.plus(width) == cell.end {
-                        self.frames.send(&Item::Sums { stream: stream.index, cells });
-                    } else {
-                        open.add((stream.index, cell.start), &cells, self.frames);
+impl Group<'_> {
+    /// Visits the rollup row of each node that has a fresh one, and gives the others.
+    fn for_each_rollup(&self, tasks: &[Task], mut visit: impl FnMut(&Task, Cells<'_>)) -> Vec<Task> {
+        let (select, mut left) = (&self.layout.select(&self.request.digests), Vec::new());
+        for level in tasks.iter().map(|task| task.branch.level).collect::<BTreeSet<_>>() {
+            let mut unfound = Unfound::new(self, tasks.iter().filter(|task| task.branch.level == level));
+            if let Some((number, width)) = self.levels.rollup(level) {
+                let fetch =
+                    Fetch { relation: &format!("rollup_{number}"), select, plan: Plan::Kept, is_backward: false };
+                let _ = self.layout.fetch(fetch, unfound.wanted(width), |row| {
+                    let cells = row.cells(1, self.request.digests.len());
+                    if let Some((chain, first, last)) =
+                        cells.iter().find(|cell| !cell.is_empty()).and_then(|cell| positions(cell))
+                        && let Some(stream) = row.stream(0)
+                        && let Some(task) = unfound.take((stream, chain, last), |branch| branch.first_seq == first)
+                    {
+                        visit(task, cells);
                     }
-                }
-                ControlFlow::Continue(())
-            });
+                    ControlFlow::Continue(())
+                });
+            }
+            left.extend(unfound.left());
         }
-        open.send(self.frames);
+        left
+    }
+
+    /// Adds to its sum the digests of each node, which no rollup has.
+    fn add_up(&self, nodes: &[Task], sums: &mut [Vec<Sum>], out: &mut Output) {
+        let (columns, mut below) = (&self.request.digests, Vec::new());
+        let select = format!(", children{}", Layout::select_from("digests", columns));
+        let _ = self.for_each_node(&select, nodes, |task, row| {
+            let kept = row.cells(nodes::KEY_COLUMNS + 1, columns.len());
+            if kept.iter().all(|cell| cell.is_empty()) {
+                let children = task.branch.children(row.bytes(nodes::KEY_COLUMNS)).unwrap_or_default();
+                below.extend(children.into_iter().map(|branch| Task { branch, ..*task }));
+            } else {
+                out.rollups += 1;
+                add(&mut sums[task.sum], &kept);
+            }
+            ControlFlow::Continue(())
+        });
+        let records: Vec<_> = below.extract_if(.., |task| task.branch.level == 0).collect();
+        let _ = self.for_each_record(("digests", &self.layout.select(columns)), records.iter(), |task, row| {
+            out.digests += 1;
+            add(&mut sums[task.sum], &row.cells(records::KEY_COLUMNS, columns.len()));
+            ControlFlow::Continue(())
+        });
+        for nodes in below.chunks(NODES_AT_ONCE) {
+            let left = self.for_each_rollup(nodes, |task, cells| {
+                out.rollups += 1;
+                add(&mut sums[task.sum], &cells);
+            });
+            self.add_up(&left, sums, out);
+        }
+    }
+
+    /// Sends the digests of nodes that have left them out. `proofs` are by each task's sum.
+    pub(super) fn send_sums(&self, tasks: &[Task], proofs: &[Vec<u8>], out: &mut Output) {
+        let left = self.for_each_rollup(tasks, |task, cells| {
+            out.rollups += 1;
+            let _ = self.send(task, Part::Digests, (&proofs[task.sum], Cells::from_slice(&cells)), out);
+        });
+        let mut sums = vec![Vec::new(); proofs.len()];
+        left.iter().for_each(|task| sums[task.sum].resize(self.request.digests.len(), Sum::default()));
+        self.add_up(&left, &mut sums, out);
+        for task in &left {
+            let cells: Vec<_> = sums[task.sum].iter_mut().map(|sum| sum.encode().unwrap_or_default()).collect();
+            let _ = self.send(task, Part::Digests, (&proofs[task.sum], cells.iter().map(Vec::as_slice).collect()), out);
+        }
     }
 }

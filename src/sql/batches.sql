@@ -27,25 +27,47 @@ $$;
 COMMENT ON FUNCTION timecrypt.lock_streams IS 'waits until no other batch can change these streams';
 
 CREATE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
-                                    chunks bytea, digests bytea) RETURNS void
+                                    chunks bytea, digests bytea, nodes bytea) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' AS $$
 DECLARE
-    insertion constant text := 'INSERT INTO %I.%I (time, stream, chain, seq, %I, %s) SELECT * FROM timecrypt._unpack($1, $2, $3)
-                                AS record(time timestamptz, stream uuid, chain bigint, seq bigint, %3$I %5$s, %6$s)';
+    insertion constant text := 'INSERT INTO %I.%I (time, stream, chain, seq, %s, %s) SELECT * FROM timecrypt._unpack($1, $2, $3)
+                                AS record(time timestamptz, stream uuid, chain bigint, seq bigint, %s, %s)';
     t timecrypt.catalog := timecrypt._table(table_id);
 BEGIN
-    EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
-    EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
-                   'bytea', timecrypt._columns(t, false, '%I bytea'))
-    USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
+    IF octet_length(leaves) > 1 THEN
+        EXECUTE format('INSERT INTO %I.pieces VALUES ($1, $2, $3)', t.schema_name) USING nonce, number, leaves;
+    END IF;
+    IF octet_length(chunks) > 1 THEN
+        EXECUTE format(insertion, t.schema_name, 'chunks', 'link', timecrypt._columns(t, false, '%I'),
+                       'link bytea', timecrypt._columns(t, false, '%I bytea'))
+        USING chunks, t.window_seconds, string_to_array(timecrypt._columns(t, false, '%2$s'), ',')::bigint[];
+    END IF;
     IF octet_length(digests) > 1 THEN
-        EXECUTE timecrypt._marking_dirty(t, format(insertion, t.schema_name, 'digests', 'extremes', timecrypt._columns(t, true, '%I'),
-                                                   'bytea[]', timecrypt._columns(t, true, '%I bytea')))
+        EXECUTE timecrypt._marking_dirty(t, format(
+            insertion, t.schema_name, 'digests', 'extremes, digests_proof, extremes_proof', timecrypt._columns(t, true, '%I'),
+            'extremes bytea[], digests_proof bytea, extremes_proof bytea', timecrypt._columns(t, true, '%I bytea')))
         USING digests, t.window_seconds, string_to_array(timecrypt._columns(t, true, '%2$s'), ',')::bigint[];
+    END IF;
+    IF octet_length(nodes) > 1 THEN
+        EXECUTE format('INSERT INTO %I.nodes SELECT * FROM timecrypt._unpack_nodes($1)', t.schema_name) USING nodes;
     END IF;
 END
 $$;
-COMMENT ON FUNCTION timecrypt.put_piece IS 'stores some records of a batch; they count once append_batch has run';
+COMMENT ON FUNCTION timecrypt.put_piece IS 'stores some records and nodes of a batch; they count once append_batch has run';
+
+-- A node that stays has closed, and leaves its digests to the rollups. Any other has a new version.
+CREATE FUNCTION timecrypt.retire_nodes(table_id bytea, streams uuid[], chains bigint[], levels smallint[],
+                                       last_seqs bigint[], stay boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+BEGIN
+    EXECUTE format('WITH old AS (SELECT * FROM unnest($1, $2, $3, $4, $5) AS old(stream, chain, level, last_seq, stays)),
+                    closed AS (UPDATE %1$I.nodes AS n SET digests = NULL FROM old WHERE stays AND %2$s)
+                    DELETE FROM %1$I.nodes AS n USING old WHERE NOT stays AND %2$s', (timecrypt._table(table_id)).schema_name,
+                   '(n.stream, n.chain, n.level, n.last_seq) = (old.stream, old.chain, old.level, old.last_seq)')
+    USING streams, chains, levels, last_seqs, stay;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.retire_nodes IS 'tidies the nodes that were open before a batch extended their chains';
 
 -- Makes an INSERT or DELETE on the digests queue its buckets, where the rollups need that.
 CREATE FUNCTION timecrypt._marking_dirty(t timecrypt.catalog, change text) RETURNS text
@@ -80,7 +102,7 @@ $$;
 COMMENT ON FUNCTION timecrypt.append_entries IS 'extends a table''s directory, unless another writer did first';
 
 -- Deletes the records that the stored heads hold and the new ones do not, however many of them
--- are in the columnstore.
+-- are in the columnstore. A node that holds dead and live ones keeps its children, and loses its totals.
 CREATE FUNCTION timecrypt._delete_dead(t timecrypt.catalog, streams uuid[], heads bytea[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
 SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
@@ -91,15 +113,19 @@ DECLARE
     from_digests text;
     d record;
 BEGIN
-    FOR d IN EXECUTE format('SELECT stream, dead.* FROM unnest($1, $2) AS new(stream, head)
+    FOR d IN EXECUTE format('SELECT stream, new.head, dead.* FROM unnest($1, $2) AS new(stream, head)
                              JOIN %I.heads AS old USING (stream), timecrypt._dead_records(old.head, new.head, $3) AS dead',
                             t.schema_name) USING streams, heads, t.window_seconds LOOP
         EXECUTE from_chunks USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
         CONTINUE WHEN d.tail;
         from_digests := coalesce(from_digests, timecrypt._marking_dirty(t, format(deletion, t.schema_name, 'digests')));
         EXECUTE from_digests USING d.stream, d.from_time, d.to_time, d.chain, d.first_seq, d.last_seq;
-        EXECUTE format('DELETE FROM %I.summaries WHERE stream = $1 AND chain = $2 AND last_seq >= $3 AND seq <= $4',
-                       t.schema_name) USING d.stream, d.chain, d.first_seq, d.last_seq;
+        EXECUTE format('DELETE FROM %1$I.nodes AS n WHERE %2$s AND NOT EXISTS (
+                            SELECT FROM timecrypt.spans($5) AS live
+                            WHERE live.chain = $2 AND live.first_seq <= n.last_seq AND n.first_seq <= live.last_seq);
+                        UPDATE %1$I.nodes SET digests = NULL, extremes = NULL WHERE %2$s AND extremes IS NOT NULL',
+                       t.schema_name, 'stream = $1 AND chain = $2 AND last_seq >= $3 AND first_seq <= $4')
+        USING d.stream, d.chain, d.first_seq, d.last_seq, d.head;
     END LOOP;
 END
 $$;
@@ -133,39 +159,10 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.append_batch IS 'swaps in a batch''s heads, and deletes the records that they drop; lock_streams comes first';
 
-CREATE FUNCTION timecrypt.put_summaries(table_id bytea, stream uuid, widths bigint[], windows bigint[], chains bigint[],
-                                        first_seqs bigint[], last_seqs bigint[], summaries bytea[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    t timecrypt.catalog := timecrypt._table(table_id);
-BEGIN
-    EXECUTE format('INSERT INTO %I.summaries
-                    SELECT $1, width, to_timestamp(start * $2), chain, seq, last_seq, summary
-                    FROM unnest($3, $4, $5, $6, $7, $8) AS new(width, start, chain, seq, last_seq, summary)
-                    ON CONFLICT (stream, width, time, chain, seq)
-                    DO UPDATE SET last_seq = excluded.last_seq, summary = excluded.summary', t.schema_name)
-    USING stream, t.window_seconds, widths, windows, chains, first_seqs, last_seqs, summaries;
-END
-$$;
-COMMENT ON FUNCTION timecrypt.put_summaries IS 'caches the sealed extremes of buckets of one stream';
-
 CREATE FUNCTION timecrypt.read(table_id bytea, request bytea) RETURNS SETOF bytea
     AS 'MODULE_PATHNAME', 'read_wrapper' LANGUAGE c STABLE STRICT
     SET search_path = pg_catalog, pg_temp SET jit = off
     -- Its plans are kept, so they must suit a table of any size. Their bounds exclude partitions already.
     SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
     SET timescaledb.enable_chunk_append = off SET timescaledb.enable_constraint_aware_append = off;
-COMMENT ON FUNCTION timecrypt.read IS 'heads, summed digests, links and chunks for one query, in one snapshot';
-
--- A batch's own row has number -1, and comes before its pieces.
-CREATE FUNCTION timecrypt.read_log(table_id bytea, nonces bytea[])
-RETURNS TABLE (nonce bytea, number integer, batch bytea, leaves bytea)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RETURN QUERY EXECUTE format('SELECT nonce, -1, batch, leaves FROM %1$I.batches WHERE nonce = ANY ($1)
-                                 UNION ALL SELECT nonce, number, NULL, leaves FROM %1$I.pieces WHERE nonce = ANY ($1)
-                                 ORDER BY 1, 2', (timecrypt._table(table_id)).schema_name)
-    USING nonces;
-END
-$$;
-COMMENT ON FUNCTION timecrypt.read_log IS 'signed batches with the hashes of their records';
+COMMENT ON FUNCTION timecrypt.read IS 'heads, nodes, summed digests and chunks for one query, in one snapshot';

@@ -28,6 +28,11 @@ CREATE FUNCTION timecrypt._dead_records(old_head bytea, new_head bytea, window_s
 CREATE FUNCTION timecrypt._unpack(piece bytea, window_seconds integer, subscripts bigint[]) RETURNS SETOF record
     AS 'MODULE_PATHNAME', 'unpack_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
 
+CREATE FUNCTION timecrypt._unpack_nodes(piece bytea)
+    RETURNS TABLE (stream uuid, chain bigint, first_seq bigint, last_seq bigint, level smallint, digests_proof bytea,
+                   extremes_proof bytea, digests bytea[], extremes bytea[], children bytea)
+    AS 'MODULE_PATHNAME', 'unpack_nodes_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
 CREATE FUNCTION timecrypt._ladder(window_seconds integer) RETURNS bigint[]
     AS 'MODULE_PATHNAME', 'ladder_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
 

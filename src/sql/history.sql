@@ -76,10 +76,11 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.read_history IS 'the whole history, or one event of it';
 
--- Everything that is kept of one stream, with cells by column id: the rollups, the summaries, and then
--- each record's two rows side by side.
+-- Everything that is kept of one stream, with cells by column id. Kinds: 0 a rollup's row, with its width in
+-- seconds as its level; 1 a node, from the top down; 2 a record's two rows side by side.
 CREATE FUNCTION timecrypt.read_stream(table_id bytea, stream uuid)
-RETURNS TABLE (kind integer, seconds bigint, width bigint, link bytea, chunks bytea[], digests bytea[], extremes bytea[])
+RETURNS TABLE (kind integer, seconds bigint, level bigint, chain bigint, seq bigint, parts bytea[], chunks bytea[],
+               digests bytea[], extremes bytea[])
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._table(table_id);
@@ -91,15 +92,17 @@ BEGIN
            string_agg(CASE WHEN c.summed THEN format('d.%I::bytea', c.name) ELSE 'NULL::bytea' END, ', ' ORDER BY c.n)
     INTO chunk_cells, digest_cells FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n);
     FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
-        RETURN QUERY EXECUTE format('SELECT 0, extract(epoch FROM time)::bigint, extract(epoch FROM $2)::bigint, NULL::bytea,
-                                            NULL::bytea[], ARRAY[%s], NULL::bytea[] FROM %s AS d WHERE stream = $1',
+        RETURN QUERY EXECUTE format('SELECT 0, extract(epoch FROM time)::bigint, extract(epoch FROM $2)::bigint, chain, 0::bigint,
+                                            NULL::bytea[], NULL::bytea[], ARRAY[%s], NULL::bytea[] FROM %s AS d WHERE stream = $1',
                                     digest_cells, l.relation)
         USING stream, l.width;
     END LOOP;
-    RETURN QUERY EXECUTE format('SELECT 1, extract(epoch FROM time)::bigint, width, summary, NULL::bytea[], NULL::bytea[], NULL::bytea[]
-                                 FROM %I.summaries WHERE stream = $1', t.schema_name)
+    RETURN QUERY EXECUTE format('SELECT 1, 0::bigint, level::bigint, chain, last_seq, ARRAY[children, digests_proof, extremes_proof],
+                                        NULL::bytea[], digests, extremes
+                                 FROM %I.nodes WHERE stream = $1 ORDER BY level DESC', t.schema_name)
     USING stream;
-    RETURN QUERY EXECUTE format('SELECT 2, extract(epoch FROM time)::bigint, 0::bigint, c.link, ARRAY[%2$s], ARRAY[%3$s], d.extremes
+    RETURN QUERY EXECUTE format('SELECT 2, extract(epoch FROM time)::bigint, 0::bigint, chain, seq,
+                                        ARRAY[c.link, d.digests_proof, d.extremes_proof], ARRAY[%2$s], ARRAY[%3$s], d.extremes
                                  FROM (SELECT * FROM %1$I.chunks WHERE stream = $1) AS c
                                  FULL JOIN (SELECT * FROM %1$I.digests WHERE stream = $1) AS d USING (time, chain, seq)
                                  ORDER BY time, seq', t.schema_name, chunk_cells, digest_cells)

@@ -37,7 +37,8 @@ BEGIN
                     FROM %I.heads LEFT JOIN timecrypt.spans(head) ON true', t.schema_name)
     INTO streams, records, tail_records;
     chunk_bytes := timecrypt._size(format('%I.chunks', t.schema_name));
-    digest_bytes := timecrypt._size(format('%I.digests', t.schema_name));
+    digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
+                    + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);
     SELECT sum(timecrypt._size(relation)) INTO rollup_bytes FROM timecrypt._levels(t);
     SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
     FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;

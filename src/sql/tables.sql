@@ -1,5 +1,18 @@
 -- Creating, widening, sharing and dropping encrypted tables.
 
+-- The nodes of each chain's tree. A row never changes but to lose its totals, so that each version has its own.
+CREATE FUNCTION timecrypt._create_nodes(schema_name name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE TABLE %1$I.nodes (stream uuid, chain bigint, first_seq bigint NOT NULL, last_seq bigint, level smallint,
+                                             digests_proof bytea NOT NULL, extremes_proof bytea NOT NULL, digests bytea[],
+                                             extremes bytea[], children bytea NOT NULL, PRIMARY KEY (stream, chain, level, last_seq))
+                        WITH (toast_tuple_target = 8160);
+                    ALTER TABLE %1$I.nodes ALTER digests SET STORAGE EXTERNAL, ALTER extremes SET STORAGE EXTERNAL,
+                                           ALTER children SET STORAGE EXTERNAL', schema_name);
+END
+$$;
+
 CREATE FUNCTION timecrypt.create_table(table_id bytea, table_name text, owner_key bytea, salt bytea,
                                        window_seconds integer, column_names text[], summed boolean[])
 RETURNS name
@@ -41,11 +54,9 @@ BEGIN
                                   seq bigint NOT NULL, link bytea NOT NULL, rows bytea NOT NULL)
             WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.digests (time timestamptz NOT NULL, stream uuid NOT NULL, chain bigint NOT NULL,
-                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL)
+                                   seq bigint NOT NULL, extremes bytea[], rows timecrypt.digest NOT NULL,
+                                   digests_proof bytea, extremes_proof bytea)
             WITH (toast_tuple_target = 8160);
-        CREATE TABLE %1$I.summaries (stream uuid, width bigint, time timestamptz, chain bigint, seq bigint,
-                                     last_seq bigint NOT NULL, summary bytea NOT NULL,
-                                     PRIMARY KEY (stream, width, time, chain, seq)) WITH (toast_tuple_target = 8160);
         CREATE TABLE %1$I.images (id bigint PRIMARY KEY, built timestamptz NOT NULL, width integer NOT NULL,
                                   with_points boolean NOT NULL, pages integer NOT NULL, root bytea NOT NULL,
                                   manifest bytea NOT NULL);
@@ -75,6 +86,7 @@ BEGIN
     -- A continuous aggregate refreshes by time alone.
     EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
 
+    PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
     RETURN s;
@@ -86,7 +98,7 @@ COMMENT ON FUNCTION timecrypt.create_table IS 'creates an encrypted table and re
 CREATE FUNCTION timecrypt._add_columns(table_id bytea, column_names text[], has_digests boolean[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    reserved constant text[] := '{time,stream,chain,seq,link,extremes,tableoid,xmin,cmin,xmax,cmax,ctid}';
+    reserved constant text[] := '{time,stream,chain,seq,link,extremes,digests_proof,extremes_proof,tableoid,xmin,cmin,xmax,cmax,ctid}';
     t record := timecrypt._own_table(table_id);
     c record;
 BEGIN
@@ -146,7 +158,7 @@ BEGIN
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -169,6 +181,7 @@ BEGIN
     IF grantee = pg_get_userbyid(timecrypt._owner(t)) THEN
         RETURN;
     END IF;
+    PERFORM timecrypt.upgrade_table(table_id);
     EXECUTE format('REVOKE ALL ON SCHEMA %I FROM %I', t.schema_name, grantee);
     IF access <> 'none' THEN
         EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', t.schema_name, grantee);
@@ -186,7 +199,7 @@ BEGIN
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
-                        GRANT INSERT, UPDATE, DELETE ON %1$I.summaries TO %2$I;
+                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes TO %2$I;
                         GRANT INSERT ON %1$I.history, %1$I.tree TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;

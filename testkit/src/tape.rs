@@ -1,6 +1,7 @@
-//! A mock store on a socket of its own, for reading only. It asks the test server for each reply
+//! A mock store on a socket of its own. It asks the test server for each reply
 //! once and then serves its recording, as it is or changed. Only the first client logs in, so
-//! neither a reply nor a new connection costs the server anything.
+//! neither a reply nor a new connection costs the server anything. A *live* one records nothing,
+//! and lets one client at a time write.
 
 use crate::wire::{read_message, server_of};
 use std::collections::HashMap;
@@ -72,6 +73,8 @@ pub enum Served {
     LastBytes(Vec<u8>),
 }
 
+const ROLLBACK: &[u8] = b"Q\0\0\0\x0dROLLBACK\0";
+
 type Player = Box<dyn FnMut(&Reply) -> Option<Served> + Send>;
 
 #[derive(Default)]
@@ -81,6 +84,7 @@ struct State {
     greeting: Vec<u8>,
     replies: HashMap<Vec<u8>, Reply>,
     player: Option<Player>,
+    is_live: bool,
     is_closed: bool,
 }
 
@@ -105,11 +109,19 @@ impl State {
         }
     }
 
+    fn roll_back(&mut self) -> io::Result<()> {
+        let Some(server) = self.server.as_mut().filter(|_| self.is_live) else { return Ok(()) };
+        server.get_mut().write_all(ROLLBACK).and_then(|()| Reply::read(server, ROLLBACK)).map(drop)
+    }
+
     fn answer(&mut self, request: Vec<u8>) -> io::Result<Served> {
-        if !self.replies.contains_key(&request) {
-            let server = self.server.as_mut().unwrap();
+        let server = self.server.as_mut().unwrap();
+        if self.is_live {
+            server.get_mut().write_all(&request)?;
+            self.replies = [(request.clone(), Reply::read(server, &request)?)].into();
+        } else if !self.replies.contains_key(&request) {
             // A transaction would outlast its client, since recorded statements are not passed on.
-            server.get_mut().write_all(&[&request[..], b"Q\0\0\0\x0dROLLBACK\0"].concat())?;
+            server.get_mut().write_all(&[&request[..], ROLLBACK].concat())?;
             self.replies.insert(request.clone(), Reply::read(server, &request)?);
             Reply::read(server, &request)?;
         }
@@ -128,8 +140,9 @@ fn serve(state: &Mutex<State>, mut socket: &UnixStream, target: SocketAddr) -> i
     }
     {
         let mut state = state.lock().unwrap();
-        if state.server.is_none() {
-            state.log_in(&mut client, &startup, target)?;
+        match state.server {
+            None => state.log_in(&mut client, &startup, target)?,
+            Some(_) => state.roll_back()?,
         }
         socket.write_all(&state.greeting)?;
     }
@@ -174,6 +187,18 @@ impl Tape {
         });
         let address = StoreAddress::parse_with(url, |_| None).unwrap().with("port", "5432").unwrap();
         Self { state, address: address.with("host", folder.path().to_str().unwrap()).unwrap(), folder }
+    }
+
+    /// Like [`Self::of`], but every statement takes effect.
+    pub fn live(url: &str) -> Self {
+        let tape = Self::of(url);
+        tape.state.lock().unwrap().is_live = true;
+        tape
+    }
+
+    /// Ends a transaction that a client of a live tape has left behind.
+    pub fn roll_back(&self) {
+        self.state.lock().unwrap().roll_back().unwrap();
     }
 
     pub fn address(&self) -> StoreAddress {

@@ -50,6 +50,16 @@ impl Allowance {
         fields
     }
 
+    /// The tags that all views with the points of `fields` show, so that each has a part in the answer.
+    pub fn tags_with_points(&self, table: &Table, fields: &[Column]) -> Vec<Column> {
+        let has_them =
+            |view: &&View| view.resolution.is_none() && fields.iter().all(|field| has_field(view, &field.name));
+        let is_shown = |tag: &Column| {
+            self.0.iter().filter(has_them).all(|view| view.tags.as_ref().is_none_or(|tags| tags.contains(&tag.name)))
+        };
+        table.readable_columns().into_iter().filter(|column| column.role == Role::Tag && is_shown(column)).collect()
+    }
+
     /// The length and zone of the coarsest buckets that a view of `fields` is limited to.
     pub fn resolution(&self, fields: &[&str]) -> Option<(&str, Option<&str>)> {
         let views = self.0.iter().filter(|view| fields.iter().any(|field| has_field(view, field)));

@@ -147,7 +147,7 @@ pub fn pick(table: &Table, role: Role, flags: &[String]) -> Result<Vec<Column>> 
 
 #[derive(clap::Args)]
 pub struct Age {
-    /// Fail if a stream was last signed longer ago than this, such as 15m
+    /// Fail if a writer of a stream last signed it longer ago than this, such as 15m
     #[arg(long, value_name = "AGE", value_parser = timecrypt::parse_duration)]
     max_age: Option<Duration>,
 }

@@ -131,7 +131,7 @@ fn raise(error: &Error) -> ! {
         ErrorKind::Decayed => DOWNSAMPLED,
         ErrorKind::Unconfirmed => report_as(UNCONFIRMED, error).hint("To accept that, add confirm => true.").raise(),
         ErrorKind::Stale => STALE,
-        ErrorKind::Incomplete => NOT_IN_PREREQUISITE_STATE,
+        ErrorKind::Incomplete | ErrorKind::NeedsUpgrade => NOT_IN_PREREQUISITE_STATE,
         ErrorKind::NotGranted => INSUFFICIENT_PRIVILEGE,
         ErrorKind::Usage | ErrorKind::BadValue => INVALID_PARAMETER,
         ErrorKind::Overflow => OUT_OF_RANGE,

@@ -34,8 +34,18 @@ const SERVER: &[&str] = &[
 ];
 const USER_MAPPING: &[&str] =
     &["identity", "passphrase_file", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
-pub const TABLE: &[&str] =
-    &["table_name", "window", "epoch", "chunk_bytes", "tags", "time", "statistics", "retention", origin::OPTION];
+pub const TABLE: &[&str] = &[
+    "table_name",
+    "window",
+    "epoch",
+    "chunk_bytes",
+    "compact_chunks",
+    "tags",
+    "time",
+    "statistics",
+    "retention",
+    origin::OPTION,
+];
 const COLUMN: &[&str] = &["column_name"];
 
 /// Options that name files on the gateway. Whoever could set `identity` could borrow another's keys.
@@ -90,8 +100,8 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
             "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
             "statistics" => drop(timecrypt::Declaration::parse_list(value).or_raise()),
             "retention" => drop(value.parse::<timecrypt::Retention>().or_raise()),
-            "read_only" if !matches!(value, "true" | "false") => {
-                report(error::INVALID_PARAMETER, "\"read_only\" must be true or false").raise()
+            "read_only" | "compact_chunks" if !matches!(value, "true" | "false") => {
+                report(error::INVALID_PARAMETER, format!("\"{name}\" must be true or false")).raise()
             }
             "chunk_bytes" => _ = chunk_bytes(value),
             "passphrase_file" if !value.starts_with('/') => {

@@ -114,7 +114,7 @@ fn views(server: &str) -> JsonB {
         let [from, to] = [view.from, view.to].map(|time| time.map(|time| time.to_string()));
         json!({
             "name": view.name, "table_name": view.table, "filter": view.filter.to_string(), "streams": view.streams,
-            "fields": view.fields, "from_time": from, "to_time": to, "resolution": view.resolution,
+            "fields": view.fields, "tags": view.tags, "from_time": from, "to_time": to, "resolution": view.resolution,
             "stats": view.stats, "groups": view.groups, "grants": grants.collect::<Vec<_>>(),
         })
     };

@@ -49,11 +49,12 @@ CREATE FUNCTION timecrypt._list_views(server text) RETURNS jsonb
     AS 'MODULE_PATHNAME', 'views_wrapper' LANGUAGE c STRICT;
 
 CREATE VIEW timecrypt.views AS
-SELECT v.*, s.name AS server
+SELECT v.name, v.table_name, v.filter, v.streams, v.fields, v.from_time, v.to_time, v.resolution, v.stats, v.groups,
+       s.name AS server, v.tags
 FROM timecrypt._servers() s,
      pg_catalog.jsonb_to_recordset(timecrypt._list_views(s.name))
          AS v(name text, table_name text, filter text, streams bigint, fields text[], from_time timestamptz,
-              to_time timestamptz, resolution text, stats text[], groups text[]);
+              to_time timestamptz, resolution text, stats text[], groups text[], tags text[]);
 COMMENT ON VIEW timecrypt.views IS 'the views that the current role''s identity has made or holds, verified';
 
 CREATE VIEW timecrypt.grants AS

@@ -8,19 +8,20 @@ use crate::handle::session::Session;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::coverage::Coverage;
-use timecrypt_core::digest::{self, Group, GroupKey, TEXT_PREFIX};
-use timecrypt_core::ids::StreamId;
+use timecrypt_core::digest::{self, GroupKey, TEXT_PREFIX};
+use timecrypt_core::ids::{StreamId, Window};
 use timecrypt_core::link::Run;
-use timecrypt_core::request::{Plan, Request, Source};
+use timecrypt_core::request::{Plan, Request, Source, join_positions};
+use timecrypt_seal::data::moments::Moments;
 use timecrypt_seal::data::tally::{Statistic, Tally};
 use timecrypt_seal::data::time::{Timestamp, hull};
 use timecrypt_seal::data::value::{Kind, Value};
-use timecrypt_seal::directory::Directory;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::record::cipher::StreamCipher;
+use timecrypt_seal::record::lanes;
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::verify::opener::{Event, Wanted};
+use timecrypt_seal::verify::walk::Extent;
 
 /// What a digest holds.
 #[derive(Debug, Clone)]
@@ -55,11 +56,6 @@ impl OpenedDigest {
     }
 }
 
-/// The stream with this id, or the one whose envelopes it holds.
-fn named(directory: &Directory, stream: StreamId) -> Option<Arc<Stream>> {
-    directory.stream(directory.ledger.source(stream)).cloned()
-}
-
 /// Opens digests of any table that this identity can read.
 #[derive(Debug)]
 pub struct DigestOpener {
@@ -79,7 +75,7 @@ impl DigestOpener {
     }
 
     fn table_of(&mut self, stream: StreamId) -> Result<Table> {
-        let has_it = |table: &&Table| named(&table.state().directory, stream).is_some();
+        let has_it = |table: &&Table| table.state().directory.shown(stream).is_some();
         if !self.tables.iter().any(|table| has_it(&table)) {
             // A table that cannot be opened matters only if no other has the stream.
             let (mut failure, listings) = (None, self.client.tables()?);
@@ -110,7 +106,7 @@ impl DigestOpener {
         let table = self.table_of(groups[0].key.stream)?;
         let known = table.state();
         let is_known = |key: GroupKey| {
-            named(&known.directory, key.stream).is_some()
+            known.directory.shown(key.stream).is_some()
                 && known.directory.stream_keys(key.stream, key.scheme.generation).is_ok()
                 && key.scheme.schema <= known.definition.schema
         };
@@ -121,7 +117,7 @@ impl DigestOpener {
         let attribute = state.definition.summed().into_iter().find(|attribute| attribute.id == groups[0].key.column);
         let attribute = attribute.ok_or_else(|| Error::unverified("A digest is of a field that its table lacks."))?;
         let stream = |key: GroupKey| {
-            Some((key.stream, named(&state.directory, key.stream).filter(|_| key.column == attribute.id)?))
+            Some((key.stream, state.directory.shown(key.stream).filter(|_| key.column == attribute.id)?))
         };
         let streams = groups.iter().map(|group| stream(group.key)).collect::<Option<BTreeMap<_, _>>>();
         let streams = streams.ok_or_else(|| Error::unverified("A digest mixes fields or tables."))?;
@@ -139,57 +135,66 @@ impl DigestOpener {
         let heads: BTreeMap<_, _> =
             heads.iter().flatten().map(|verified| (verified.head.stream, &verified.head)).collect();
         verify(heads.len() == streams.len(), "The head of a stream is missing.")?;
-        let (mut tally, mut has_squares) = (Tally::default(), true);
+        let (mut claimed, mut has_squares, mut runs) = (Moments::default(), true, Vec::new());
         for group in &groups {
-            let keys = state.directory.stream_keys(group.key.stream, group.key.scheme.generation);
-            let (mut cipher, head) = (StreamCipher::new(keys?), heads[&group.key.stream]);
+            let keys = state.directory.stream_keys(group.key.stream, group.key.scheme.generation)?;
+            verify(group.runs().all(|(run, _)| keys.is_genuine(&run.first)), "A link between two records is forged.")?;
+            let (mut cipher, head) = (StreamCipher::new(keys), heads[&group.key.stream]);
             let moments = cipher.open_digest(&attribute, group, head, true).or_else(|error| {
                 has_squares = false;
                 let lacks_key = error.kind() == ErrorKind::NotGranted;
                 if lacks_key { cipher.open_digest(&attribute, group, head, false) } else { Err(error) }
             });
-            tally.moments.merge(moments?, attribute.column.kind);
+            claimed.merge(moments?, attribute.column.kind);
+            runs.extend(group.runs().map(|(run, _)| run));
         }
-        let reach = |group: &Group<'_>| {
-            let width = |run: &Run| heads[&group.key.stream].width_of(run).max(1).into();
-            group.runs().map(|(run, _)| run.first.node.window..run.last.window.plus(width(&run))).collect::<Vec<_>>()
-        };
-        let runs = groups.iter().flat_map(reach);
-        let windows = runs.reduce(hull).unwrap_or_else(|| unreachable!("a digest has a run"));
 
-        // What the range really holds, from a verified read of it.
-        let has_points = table.is_own() && resolution.is_none();
+        // A reader can forge a tag, so the same records are summed again through their signed tree.
+        let mut session = Session::new(&self.client);
+        session.isolate();
         let request = Request {
-            plan: Plan::uniform(windows.clone(), Source::Total),
-            digests_since: (!has_points).then_some(attribute.since),
+            only: join_positions(runs.iter().map(Run::positions).collect()),
+            plan: Plan::uniform(Window::ALL, Source::Total),
+            digests_since: Some(attribute.since),
             ..Request::heads(streams.keys().copied().collect())
         };
-        let counted = [if has_points { state.definition.time() } else { attribute.clone() }];
-        let wanted = Wanted::new(request, &counted, &[], &counted[..usize::from(has_points)]);
-        let mut stored = 0_u64;
-        let outcome = Session::new(&self.client).read(&table, &wanted, |_, event| {
-            if let Event::Tiled(spans) = event {
-                let spans = spans.iter().filter(|coverage| attribute.since <= coverage.span().scheme.schema);
-                stored = spans.filter_map(Coverage::whole).fold(stored, |sum, run| sum.saturating_add(run.records()));
+        let mut wanted = Wanted::new(request.clone(), std::slice::from_ref(&attribute), &[], &[]);
+        wanted.with_squares = has_squares;
+        let (mut tally, mut records, mut windows) = (Tally::default(), 0, None);
+        session.read(&table, &wanted, |_, event| {
+            match event {
+                Event::Moments { moments, .. } => tally.moments.merge(moments, attribute.column.kind),
+                Event::Complete(extents) => {
+                    let reach = |of: &Extent| {
+                        Some(
+                            of.windows()?.start
+                                ..of.windows()?.end.plus(i64::from(of.span.downsampled_width.max(1)) - 1),
+                        )
+                    };
+                    windows = extents.iter().filter_map(reach).chain(windows.take()).reduce(hull);
+                    records += extents.iter().map(|extent| extent.records).sum::<u64>();
+                }
+                _ => {}
             }
             Ok(())
         })?;
+        let named = runs.iter().map(Run::records).fold(0, u64::saturating_add);
+        let windows = windows.filter(|_| records == named);
+        let windows =
+            windows.ok_or_else(|| Error::unverified("A digest holds a record twice, or one that is not live."))?;
+        let mut parts = lanes::PARTS.into_iter().take(1 + usize::from(has_squares));
+        let is_same = parts.all(|part| attribute.encode(&claimed, part) == attribute.encode(&tally.moments, part));
+        verify(is_same, "A digest is not the sum of the records that its writers signed.")?;
 
-        let mut records = 0_u64;
-        for (id, verified) in streams.keys().zip(&outcome.heads) {
-            let head = &verified.as_ref().ok_or_else(|| Error::unverified("The head of a stream is missing."))?.head;
-            let mut coverage: Vec<_> = head.spans.iter().map(|span| Coverage::new(*span, windows.clone())).collect();
-            for group in groups.iter().filter(|group| group.key.stream == *id) {
-                for (run, _) in group.runs() {
-                    let span = head.span_of(&run).filter(|&span| head.spans[span].scheme == group.key.scheme);
-                    verify(
-                        span.is_some_and(|span| coverage[span].add(run)),
-                        "A digest holds a record twice, or one that is not live.",
-                    )?;
-                    records = records.saturating_add(run.records());
-                }
+        let (plan, mut stored) = (Plan::uniform(windows.clone(), Source::Total), 0);
+        let request = Request { only: Vec::new(), plan, digests_since: None, ..request };
+        session.read(&table, &Wanted::sealed(request), |_, event| {
+            if let Event::Complete(extents) = event {
+                let with_it = extents.iter().filter(|extent| attribute.since <= extent.span.scheme.schema);
+                stored += with_it.map(|extent| extent.records).sum::<u64>();
             }
-        }
+            Ok(())
+        })?;
         Ok(OpenedDigest {
             table: table.name().to_owned(),
             column: attribute.column.name,

@@ -32,6 +32,7 @@
 //! | keep histograms, trends and filters in digests | [`Declaration`], [`Table::add_statistics`] |
 //! | drop old points and keep their statistics | [`Retention`], [`Table::roll_up`] |
 //! | compact, seal, renew and expire what is due | [`Table::maintain`] |
+//! | bring a table of an earlier release up to date | [`Table::upgrade`] |
 //! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
 //! | let a device write | [`Table::add_writer`] |
 //! | hide from the store what is asked | [`Table::build_image`], [`Client::mirror`], [`Client::oblivious`] |
@@ -86,6 +87,8 @@ mod cohort;
 mod retention;
 
 pub mod audit;
+
+mod upgrade;
 
 #[cfg(feature = "oblivious")]
 mod oblivious;
@@ -144,6 +147,7 @@ pub use timecrypt_seal::schema::statistics::Declaration;
 pub use timecrypt_seal::schema::stream::Stream;
 pub use timecrypt_seal::schema::{Column, Role, TableSpec};
 pub use timecrypt_seal::verify::ReadCounts;
+pub use upgrade::Upgraded;
 pub use write::envelopes::Closing;
 pub use write::existing::Existing;
 pub use write::live::{LiveOptions, LiveWriter};

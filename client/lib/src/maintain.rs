@@ -51,7 +51,7 @@ pub struct Published {
 
 impl Table {
     /// Compacts what is ripe, seals the envelopes that are due and signs idle streams. For the owner,
-    /// it also renews certificates, brings groups and tokens up to date, finishes adding statistics,
+    /// it also upgrades the table, renews certificates, brings groups and tokens up to date, finishes adding statistics,
     /// applies the retention policy, refreshes the rollups and publishes to the cohorts that the table
     /// was put into from this home. Run it every few minutes.
     ///
@@ -63,6 +63,16 @@ impl Table {
 
     /// Like [`Self::maintain`], with options.
     pub fn maintain_with(&self, options: &MaintainOptions) -> Result<Maintained> {
+        let needs_upgrade =
+            |round: &Result<Maintained>| round.as_ref().is_err_and(|error| error.kind() == ErrorKind::NeedsUpgrade);
+        match self.state().directory.is_upgraded().then(|| self.round(options)) {
+            Some(round) if !needs_upgrade(&round) || !self.is_own() => round,
+            _ if self.is_own() => self.upgrade().and_then(|_| self.round(options)),
+            _ => self.round(options),
+        }
+    }
+
+    fn round(&self, options: &MaintainOptions) -> Result<Maintained> {
         // Each has its turn whatever becomes of the other. Cohorts come first, while the points
         // that retention is about to delete are still there.
         let published = self.publish_to_cohorts();
@@ -90,7 +100,7 @@ impl Table {
         if self.is_own() {
             self.decay(self.agreed_time()?)?;
         }
-        self.heartbeat().map_or(Ok(()), |every| self.sign_heads_older_than(every))?;
+        self.heartbeat().map_or(Ok(()), |every| self.beat(every))?;
         self.extend_history()?;
         self.refresh_rollups().map(|()| compacted)
     }

@@ -24,7 +24,7 @@ pub fn page_hash(page: &[u8]) -> Hash {
     blake3::derive_key("timecrypt 1 page", page)
 }
 
-/// What an image is known by.
+/// What an image is known by: the hash of its manifest with the owner's signature.
 pub fn root(manifest: &[u8]) -> Hash {
     blake3::derive_key("timecrypt 1 manifest", manifest)
 }
@@ -55,6 +55,8 @@ pub fn is_coarse(head: &Head, span: &Span) -> bool {
 /// The start of a manifest. All the rest follows from it, and from the records that its heads name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct State {
+    /// When it was packed, by the owner's clock, in microseconds since 1970.
+    pub time: i64,
     /// The length of the directory.
     pub entries: u64,
     /// What the image can answer.
@@ -67,6 +69,7 @@ impl State {
     /// The first bytes of the manifest.
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Format::MANIFEST.begin();
+        out.put_signed(self.time);
         out.put_unsigned(self.entries);
         out.put_signed(self.scope.width);
         out.put_signed(self.scope.origin.0);
@@ -76,12 +79,12 @@ impl State {
     }
 
     fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        let entries = reader.unsigned()?;
+        let (time, entries) = (reader.signed()?, reader.unsigned()?);
         let scope = Scope { width: reader.signed()?, origin: Window::read(reader)?, has_points: reader.flag()? };
         require((1..Window::ALL.end.0).contains(&scope.width), "resolution")?;
         let head =
             |reader: &mut Reader<'_>| reader.bytes().and_then(|head| SignedHead::decode(head).map(|_| head.into()));
-        Ok(Self { entries, scope, heads: reader.list(head)? })
+        Ok(Self { time, entries, scope, heads: reader.list(head)? })
     }
 
     /// Its heads, each with the number of its first span. Their signatures are not checked.

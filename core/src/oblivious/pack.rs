@@ -1,4 +1,4 @@
-//! Packs a table's records into an image. Equal states give equal bytes, in any store.
+//! Packs a table's records into an image.
 
 use super::image::{Border, Fence, MAX_PAGES, PAGE_BYTES, Place, Scope, Shelf, State, is_coarse, page_hash};
 use crate::codec::{Format, FormatError, Writer};

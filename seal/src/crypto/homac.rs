@@ -115,8 +115,8 @@ impl PartCipher {
         Ok((start - self.mask + self.weigh(lanes), wrap))
     }
 
-    /// Checks that `lanes` with `tag` are the sum of exactly `runs`, and decrypts them in place. The
-    /// caller has authenticated the runs' links. Each comes with the downsampled width of its span.
+    /// Checks that `lanes` with `tag` are the sum of exactly `runs`, and decrypts them in place. Each
+    /// run comes with the downsampled width of its span.
     pub fn open(
         &mut self,
         lanes: &mut [Element],

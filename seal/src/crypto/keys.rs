@@ -38,6 +38,10 @@ impl Purpose {
     }
 }
 
+/// A column's id and salt. The store can fail the entry that adds a column and keep its tokens, and the
+/// next column takes the same id. Columns from format 1 have no salt.
+pub type Salted = (ColumnId, Option<[u8; 16]>);
+
 /// What has been granted of one tree.
 #[derive(Clone)]
 struct Share {
@@ -52,7 +56,7 @@ static REMEMBERED: AtomicUsize = AtomicUsize::new(0);
 
 /// The trees that have been derived from a stream key, kept for their waypoints.
 #[derive(Default)]
-struct Derived(Mutex<BTreeMap<(ColumnId, Purpose), Share>>);
+struct Derived(Mutex<BTreeMap<(Salted, Purpose), Share>>);
 
 impl Drop for Derived {
     fn drop(&mut self) {
@@ -86,13 +90,17 @@ impl StreamKeys {
         Some(Self::whole(Key::new(key)))
     }
 
-    fn share(&self, column: ColumnId, purpose: Purpose) -> Result<Share> {
-        let Some(key) = &self.whole else { return self.shares.get(&(column, purpose)).cloned().ok_or_else(no_key) };
+    fn share(&self, column: Salted, purpose: Purpose) -> Result<Share> {
+        let Some(key) = &self.whole else { return self.shares.get(&(column.0, purpose)).cloned().ok_or_else(no_key) };
         let mut derived = lock(&self.derived.0);
         if let Some(share) = derived.get(&(column, purpose)) {
             return Ok(share.clone());
         }
-        let derive = |label: Label| key.derive(label, &[&column.0.to_le_bytes(), &[purpose as u8]]);
+        let (id, of) = (column.0.0.to_le_bytes(), [purpose as u8]);
+        let derive = |label: Label| match &column.1 {
+            Some(salt) => key.derive(label, &[&id, &of, salt]),
+            None => key.derive(label, &[&id, &of]),
+        };
         let integrity = purpose.is_part().then(|| derive(Label::INTEGRITY));
         let share = Share { branches: Branches::new([Branch::root(derive(Label::TREE))]), integrity };
         if REMEMBERED.fetch_update(Relaxed, Relaxed, |count| (count < REMEMBERED_TREES).then_some(count + 1)).is_ok() {
@@ -101,22 +109,22 @@ impl StreamKeys {
         Ok(share)
     }
 
-    pub fn tree(&self, column: ColumnId, purpose: Purpose) -> Result<KeyTree> {
+    pub fn tree(&self, column: Salted, purpose: Purpose) -> Result<KeyTree> {
         self.share(column, purpose).map(|share| KeyTree::new(share.branches))
     }
 
     /// The tree and the integrity key of a part of a digest.
-    pub fn part(&self, column: ColumnId, part: Purpose) -> Result<(KeyTree, Key)> {
+    pub fn part(&self, column: Salted, part: Purpose) -> Result<(KeyTree, Key)> {
         let share = self.share(column, part)?;
         Ok((KeyTree::new(share.branches), share.integrity.ok_or_else(no_key)?))
     }
 
     /// The keys for these trees in these windows, and no others.
-    pub fn restricted(&self, trees: &[(ColumnId, Purpose)], windows: &Range<Window>) -> Result<Self> {
-        let restrict = |&(column, purpose): &(ColumnId, Purpose)| {
+    pub fn restricted(&self, trees: &[(Salted, Purpose)], windows: &Range<Window>) -> Result<Self> {
+        let restrict = |&(column, purpose): &(Salted, Purpose)| {
             let (share, mut branches) = (self.share(column, purpose)?, Vec::new());
             share.branches.granted.iter().for_each(|branch| branch.clone().cover(windows, &mut branches));
-            Ok(((column, purpose), Share { branches: Branches::new(branches), ..share }))
+            Ok(((column.0, purpose), Share { branches: Branches::new(branches), ..share }))
         };
         Ok(Self::partial(self.link.clone(), trees.iter().map(restrict).collect::<Result<_>>()?))
     }

@@ -28,6 +28,7 @@ impl Label {
     pub const HOLDER: Self = Self("1 holder key");
     pub const TOKEN_KEY: Self = Self("1 token key");
     pub const FILTER: Self = Self("1 filter key");
+    pub const STATISTIC: Self = Self("2 statistic key");
     pub const GRANT: Self = Self("1 grant");
     pub const PAIR: Self = Self("1 pair key");
     pub const COHORT_MASK: Self = Self("1 cohort mask");
@@ -48,10 +49,11 @@ impl Label {
     pub const LINK: Self = Self("1 link");
     pub const CELL: Self = Self("1 cell");
     pub const RANGE: Self = Self("1 range");
-    pub const SUMMARY: Self = Self("1 summary");
+    pub const SUMMARY: Self = Self("2 summary");
     // Hashes and signatures
     pub const STREAM_ID: Self = Self("1 stream id");
     pub const ENVELOPE_ID: Self = Self("1 envelope id");
+    pub const POOL_ID: Self = Self("2 pool id");
     pub const TOKEN: Self = Self("1 token");
     pub const TOTALS: Self = Self("1 totals");
     pub const GROUP: Self = Self("1 group");
@@ -70,6 +72,10 @@ impl Label {
     pub const SIGNED_HEAD: Self = Self("1 signed head");
     pub const CHUNKS: Self = Self("1 chunks");
     pub const DIGESTS: Self = Self("1 digests");
+    pub const SEALED_CELL: Self = Self("2 cell");
+    pub const PROOF: Self = Self("2 proof");
+    pub const BRANCHES: Self = Self("2 children");
+    pub const IMAGE: Self = Self("2 image");
     pub const MERKLE_NODE: Self = Self("1 merkle node");
 }
 
@@ -100,7 +106,7 @@ fn with_short_message<T>(label: Label, inputs: &[&[u8]], use_it: impl FnOnce(&[u
     use_it(&message[..length])
 }
 
-fn digest(mut hasher: blake3::Hasher, label: Label, inputs: &[&[u8]]) -> Hash {
+fn digest(hasher: &mut blake3::Hasher, label: Label, inputs: &[&[u8]]) -> Hash {
     let mut sink = |bytes: &[u8]| {
         hasher.update(bytes);
     };
@@ -109,8 +115,9 @@ fn digest(mut hasher: blake3::Hasher, label: Label, inputs: &[&[u8]]) -> Hash {
 }
 
 /// A hash of `inputs`.
+#[inline]
 pub fn hash(label: Label, inputs: &[&[u8]]) -> Hash {
-    digest(blake3::Hasher::new(), label, inputs)
+    digest(&mut blake3::Hasher::new(), label, inputs)
 }
 
 /// A 256-bit secret. It is zeroed when dropped.
@@ -175,7 +182,7 @@ impl Key {
 
     /// [`Self::prf`] on inputs of any length.
     pub fn keyed_hash(&self, label: Label, inputs: &[&[u8]]) -> Hash {
-        digest(blake3::Hasher::new_keyed(&self.0), label, inputs)
+        digest(&mut blake3::Hasher::new_keyed(&self.0), label, inputs)
     }
 }
 

@@ -3,23 +3,26 @@
 //! A caller states only what it decides, such as a grant. What that takes is worked out from the
 //! ledger, in the same entry, so no state that the store can show is half way.
 
-use super::Directory;
-use super::keyring::token_hash;
 use super::ledger::{Holder, OWNER};
 use super::terms::{Filter, trees};
+use super::token::token_hash;
+use super::{Directory, FORMAT};
 use crate::crypto::prf::Label;
 use crate::crypto::{aead, random};
 use crate::data::time::Timestamp;
 use crate::error::{Error, Result};
 use crate::schema::Definition;
 use crate::schema::stream::Stream;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use timecrypt_core::codec::Writer;
 use timecrypt_core::fact::{Entry, Fact, Terms};
-use timecrypt_core::ids::StreamId;
+use timecrypt_core::ids::{ColumnId, StreamId};
 
 /// With the longest tags, this many streams take 16 MiB.
 const STREAMS_PER_ENTRY: usize = 1024;
+/// A declaration is padded to a multiple of this, so that its length does not show its constants.
+const DECLARATION_BYTES: usize = 256;
 /// Half of what a client takes in one message.
 const ENTRY_BYTES: usize = 64 << 20;
 
@@ -61,11 +64,30 @@ impl Amendment {
         self.directory.ledger.holder(number).map(|holder| &**holder)
     }
 
-    /// Views of all fields get the keys of new ones.
+    /// Each new column gets a salt, and views of all fields get its keys.
     pub fn define(&mut self, definition: &Definition) -> Result<()> {
+        let (known, mut definition) =
+            (self.directory.definition().map_or(0, |known| known.width()), definition.clone());
+        let declared = definition.derived.iter().map(|attribute| attribute.id).zip(definition.declarations());
+        let declared: BTreeMap<_, _> = declared.collect();
+        let all = definition.attributes.iter_mut().chain(&mut definition.derived);
+        for attribute in all.filter(|attribute| !attribute.is_draft() && attribute.id.0 >= known) {
+            let (salt, mut declaration) = (random()?, Vec::new());
+            if let Some(declared) = declared.get(&attribute.id) {
+                declaration.put_bytes(declared.to_string().as_bytes());
+                declaration.resize(declaration.len().next_multiple_of(DECLARATION_BYTES), 0);
+                let key = self.directory.keys.statistic_key(self.directory.ledger.generation(), &salt)?;
+                declaration = aead::seal_padded(&key, &[], &mut declaration)?;
+            }
+            attribute.salt = Some(salt);
+            self.add(Fact::Column { id: attribute.id, salt, declaration })?;
+        }
         let mut bytes = Vec::new();
         definition.write(&mut bytes);
         self.add(Fact::Definition(bytes))?;
+        if known == 0 {
+            self.add(Fact::Format(FORMAT))?;
+        }
         self.renew_tokens()
     }
 
@@ -79,6 +101,9 @@ impl Amendment {
             let key = directory.keys.tags_key(directory.ledger.generation(), &salt)?;
             let tags = aead::seal_padded(&key, &directory.tip(), &mut tags)?;
             self.add(Fact::Streams { ids: streams.iter().map(|stream| stream.id).collect(), salt, tags })?;
+            for resolution in 0..self.directory.ledger.resolutions.len() as u32 {
+                self.pool(resolution, streams, false)?;
+            }
             self.share(streams)?;
             self.end_entry()?;
         }
@@ -93,12 +118,55 @@ impl Amendment {
         Ok(self.directory.ledger.holders().count() as u32)
     }
 
-    fn issue(&mut self, number: u32, mut streams: &[Arc<Stream>]) -> Result<()> {
+    /// Puts streams into the pools of a resolution that has such. A pool must have all streams with its
+    /// tags, so one is made only where `streams` are all that a view matches and lacks.
+    fn pool(&mut self, number: u32, streams: &[Arc<Stream>], makes_pools: bool) -> Result<()> {
+        let (Directory { ledger, keys, .. }, definition) = (&*self.directory, self.directory.definition()?);
+        let (resolution, mut pools) = (ledger.resolution(number), BTreeMap::<StreamId, Vec<StreamId>>::new());
+        let Some(by) = &resolution.by else { return Ok(()) };
+        for stream in streams.iter().filter(|stream| ledger.pool_of(stream.id, number).is_none()) {
+            let pool = keys.pool_id(resolution, &stream.encode_some_tags(definition, Some(by))?)?;
+            if makes_pools || ledger.is_pool(pool) {
+                pools.entry(pool).or_default().push(stream.id);
+            }
+        }
+        pools.into_iter().try_for_each(|(pool, streams)| self.add(Fact::Pooled { resolution: number, pool, streams }))
+    }
+
+    fn issue(&mut self, number: u32, streams: &[Arc<Stream>]) -> Result<()> {
+        if let Some(resolution) = self.holder(number)?.view().and_then(|view| view.resolution) {
+            self.pool(resolution, streams, true)?;
+        }
+        self.issue_by_id(number, &streams.iter().map(|stream| stream.id).collect::<Vec<_>>())
+    }
+
+    fn issue_by_id(&mut self, number: u32, mut streams: &[StreamId]) -> Result<()> {
         while !streams.is_empty() {
             let (token, taken) = self.directory.make_token(self.holder(number)?, streams)?;
-            streams = &streams[taken.len()..];
-            self.add(Fact::Token { holder: number, streams: taken, hash: token_hash(&token) })?;
+            self.add(Fact::Token { holder: number, streams: streams[..taken].to_vec(), hash: token_hash(&token) })?;
             self.tokens.push(token);
+            streams = &streams[taken..];
+        }
+        Ok(())
+    }
+
+    /// Gives each writer the present keys of the pools that can have no stream which is not its own.
+    fn share_pools(&mut self) -> Result<()> {
+        for number in self.holders() {
+            let (ledger, holder) = (&self.directory.ledger, self.holder(number)?);
+            if holder.view().is_some() || holder.held.is_empty() {
+                continue;
+            }
+            let (definition, filter) = (self.directory.definition()?, self.directory.filter(holder)?);
+            let tags =
+                filter.tags().map(|(name, _)| Ok(definition.attribute(name)?.id)).collect::<Result<Vec<ColumnId>>>()?;
+            let is_due = |id: &StreamId| {
+                let by = &ledger.resolution(ledger.derived[id].resolution).by;
+                by.as_ref().is_some_and(|by| tags.iter().all(|tag| by.contains(tag)))
+                    && holder.pools.get(id) != Some(&ledger.generation_of(*id))
+            };
+            let pools = holder.held.keys().flat_map(|&id| self.directory.envelopes_of(id)).copied().filter(is_due);
+            self.issue_by_id(number, &Vec::from_iter(pools.collect::<BTreeSet<_>>()))?;
         }
         Ok(())
     }
@@ -123,7 +191,8 @@ impl Amendment {
             let (directory, holder) = (&self.directory, self.holder(number)?);
             let definition = directory.definition()?;
             let trees = holder.view().map(|view| trees(view, definition)).unwrap_or_default();
-            let width = trees.last().map_or(0, |(id, _)| id.0 + 1);
+            let needed = trees.iter().map(|((id, _), _)| *id).chain(directory.statistics_of(holder)?);
+            let width = needed.max().map_or(0, |id| id.0 + 1);
             let held = holder.held.iter();
             let stale =
                 held.filter(|(id, held)| held.generation < directory.ledger.generation_of(**id) || held.width < width);
@@ -187,6 +256,7 @@ impl Amendment {
         self.rotate(has_strays)?;
         self.renew_tokens()?;
         self.share(&self.directory.streams.clone())?;
+        self.share_pools()?;
         self.send_keys()?;
         self.end_entry()
     }

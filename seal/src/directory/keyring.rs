@@ -1,28 +1,24 @@
-//! The keys that one identity has for one table, and the tokens that carry them.
+//! The keys that one identity has for one table.
 //!
 //! ```text
 //! owner's secret ─┬─ stream id key
 //!                 └─ root, for each generation ─┬─ directory key
 //!                                               ├─ a key for each holder, which opens its tokens
-//!                                               └─ a key for each stream
+//!                                               ├─ a key for each statistic's declaration
+//!                                               └─ a key for each stream and pool
 //! ```
 //!
 //! The owner derives everything. A table-wide writer is sent the id key and the roots. Anyone else
 //! is sent a holder's keys, and finds the rest in its tokens.
 
-use super::Directory;
-use super::ledger::{Holder, Issued, Ledger};
-use super::terms::{times, trees};
-use crate::crypto::aead::{self, padded_length};
+use super::ledger::{Holder, Ledger, Resolution};
 use crate::crypto::identity::{Identity, PublicKey};
 use crate::crypto::keys::{StreamKeys, no_key};
-use crate::crypto::prf::{Key, Label, hash};
-use crate::error::{Error, Result, verify};
-use crate::schema::stream::{Stream, TagColumns};
+use crate::crypto::prf::{Key, Label};
+use crate::error::{Result, verify};
 use crate::sync::lock;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
-use timecrypt_core::codec::{Format, Reader, Writer};
 use timecrypt_core::ids::{Hash, StreamId};
 use zeroize::Zeroizing;
 
@@ -98,6 +94,19 @@ impl Keyring {
         Some(StreamId(std::array::from_fn(|index| hash[index])))
     }
 
+    /// `encoded_tags` are those of its streams that the resolution is by.
+    pub fn pool_id(&self, resolution: &Resolution, encoded_tags: &[u8]) -> Result<StreamId> {
+        let by: Vec<u8> = resolution.by.iter().flatten().flat_map(|tag| tag.0.to_le_bytes()).collect();
+        let inputs = [resolution.cut.name.as_bytes(), &by, encoded_tags];
+        let hash = self.ids.as_ref().ok_or_else(no_key)?.keyed_hash(Label::POOL_ID, &inputs);
+        Ok(StreamId(std::array::from_fn(|index| hash[index])))
+    }
+
+    /// The key of the declaration of a statistic that was added in `generation`.
+    pub fn statistic_key(&self, generation: u32, salt: &[u8; 16]) -> Result<Key> {
+        Ok(self.root(generation)?.derive(Label::STATISTIC, &[salt]))
+    }
+
     /// The key for the tags of new streams that were listed with this random salt.
     pub fn tags_key(&self, generation: u32, salt: &[u8; 16]) -> Result<Key> {
         Ok(self.root(generation)?.derive(Label::DIRECTORY, &[]).derive(Label::ENTRY_KEY, &[salt]))
@@ -115,8 +124,8 @@ impl Keyring {
     }
 
     pub fn stream(&self, ledger: &Ledger, stream: StreamId, generation: u32) -> Result<Arc<StreamKeys>> {
-        if let Some(derived) = ledger.derived.get(&stream)
-            && let Ok(source) = self.stream(ledger, derived.source, generation)
+        if let Some(derived) = ledger.derived.get(&stream).filter(|derived| !derived.is_pool())
+            && let Ok(source) = self.stream(ledger, derived.members[0], generation)
             && let Some(keys) = source.envelopes(&ledger.resolution(derived.resolution).cut.name)
         {
             return Ok(Arc::new(keys));
@@ -162,120 +171,5 @@ impl Keyring {
         }
         self.holders.insert(holder.number, keys.collect());
         Ok(())
-    }
-}
-
-// Tokens: the tags and keys of some streams, sealed under a holder's key.
-//
-// The store keeps them beside the directory, so a client fetches only its own. The signed fact
-// that names a token's hash is what authenticates it.
-
-/// A token takes no more streams once it has this size.
-const TOKEN_BYTES: usize = 4 << 20;
-
-pub fn token_hash(token: &[u8]) -> Hash {
-    hash(Label::TOKEN, &[token])
-}
-
-fn token_key(holder_key: &Key, salt: &[u8; 16]) -> Key {
-    holder_key.derive(Label::TOKEN_KEY, &[salt])
-}
-
-impl Directory {
-    /// A token with what `holder` lacks of the first of `streams`, and the ids of those that it took.
-    pub fn make_token(&self, holder: &Holder, streams: &[Arc<Stream>]) -> Result<(Vec<u8>, Vec<StreamId>)> {
-        let definition = self.definition()?;
-        let limits = holder.view().map(|view| {
-            self.cut(view).map(|cut| (trees(view, definition), cut.windows(&times(view)), view.resolution.map(|_| cut)))
-        });
-        let limits = limits.transpose()?;
-        // Reserved at once, since growing would leave copies of keys behind.
-        let mut plain = Zeroizing::new(Vec::with_capacity(TOKEN_BYTES.min(streams.len() << 14) * 2));
-        let mut taken = Vec::new();
-        for stream in streams {
-            let held = holder.held.get(&stream.id).map(|held| held.generation);
-            let generations = self.ledger.listed[&stream.id].generations.iter().map(|&(generation, _)| generation);
-            // Later columns exist only in the latest generation.
-            let latest = self.ledger.generation_of(stream.id);
-            let generations: Vec<u32> = generations.filter(|&g| g == latest || Some(g) > held).collect();
-            plain.push(1);
-            plain.extend(stream.id.0);
-            plain.extend(stream.encode_tags(definition)?);
-            plain.put_unsigned(generations.len() as u64);
-            for generation in generations {
-                plain.put_unsigned(generation.into());
-                let whole = self.stream_keys(stream.id, generation)?;
-                match &limits {
-                    None => whole.write(&mut plain),
-                    Some((trees, windows, None)) => whole.restricted(trees, windows)?.write(&mut plain),
-                    Some((trees, windows, Some(cut))) => {
-                        let envelopes = whole.envelopes(&cut.name).ok_or_else(crate::crypto::keys::no_key)?;
-                        envelopes.restricted(trees, windows)?.write(&mut plain);
-                    }
-                }
-            }
-            taken.push(stream.id);
-            if plain.len() >= TOKEN_BYTES {
-                break;
-            }
-        }
-        let length = padded_length(plain.len() + 1);
-        plain.resize(length, 0);
-
-        let (mut token, salt) = (Format::TOKEN.begin(), crate::crypto::random()?);
-        let key = token_key(&self.keys.holder_key(holder, holder.keyed.len() - 1)?, &salt);
-        token.extend(salt);
-        token.extend(aead::seal(&key, &self.table, &plain)?);
-        Ok((token, taken))
-    }
-
-    /// The tokens that this identity has the key of and has not opened, with their holders, by hash.
-    fn unopened_tokens(&self) -> HashMap<Hash, (u32, Issued)> {
-        let of_holder = |(&number, keys): (&u32, &Vec<Key>)| {
-            let (known, tokens) = (keys.len(), self.ledger.holder(number).map_or(&[][..], |holder| &holder.tokens));
-            let tokens = tokens.iter().skip(self.opened.get(&number).copied().unwrap_or(0));
-            tokens.take_while(move |token| token.key < known).map(move |token| (token.hash, (number, *token)))
-        };
-        self.keys.holders.iter().flat_map(of_holder).collect()
-    }
-
-    pub fn lacks_tokens(&self) -> bool {
-        !self.unopened_tokens().is_empty()
-    }
-
-    /// Opens the tokens that [`Self::lacks_tokens`]. `fetch` gets their hashes, and what to hand each token to.
-    pub fn open_tokens(
-        &mut self,
-        fetch: impl FnOnce(&[Hash], &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
-    ) -> Result<()> {
-        let mut wanted = self.unopened_tokens();
-        fetch(&wanted.keys().copied().collect::<Vec<_>>(), &mut |token| {
-            let named = wanted.remove(&token_hash(token));
-            let (holder, issued) = named.ok_or_else(|| Error::unverified("A token is not the one that was signed."))?;
-            *self.opened.entry(holder).or_default() += 1;
-            self.open_token(&self.ledger.holder(holder)?.clone(), issued, token)
-        })?;
-        verify(wanted.is_empty(), "A token is missing.")
-    }
-
-    fn open_token(&mut self, holder: &Holder, issued: Issued, token: &[u8]) -> Result<()> {
-        let mut sealed = Format::TOKEN.reader(token)?;
-        let key = token_key(&self.keys.holder_key(holder, issued.key)?, &sealed.array()?);
-        let plain = Zeroizing::new(aead::open(&key, &self.table, sealed.rest())?);
-        let (mut reader, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
-        while reader.flag()? {
-            let id = StreamId(reader.array()?);
-            verify(holder.held.contains_key(&id), "A token has a stream that the directory does not give it.")?;
-            self.name(id, Stream::read_tags(&mut reader, &columns)?);
-            let resolution = holder.view().and_then(|view| view.resolution);
-            let opened = resolution.map_or(id, |resolution| self.ledger.envelope_id(id, resolution));
-            for _ in 0..reader.count()? {
-                let generation = reader.number()?;
-                // Or a writer could choose the keys that follow its own revocation.
-                verify(generation <= issued.generation, "A token has keys of a generation that had not begun.")?;
-                self.keys.add(opened, generation, StreamKeys::read(&mut reader)?);
-            }
-        }
-        Ok(aead::finish_padded(&reader)?)
     }
 }

@@ -5,7 +5,7 @@
 use super::Directory;
 use super::amendment::Amendment;
 use super::ledger::Holder;
-use super::terms::times;
+use super::terms::{Filter, times};
 use crate::data::buckets::Cut;
 use crate::data::time::{Timestamp, describe_ranges, intersect};
 use crate::error::{Error, ErrorKind, Result};
@@ -51,6 +51,21 @@ fn late_rows(a: &ViewTerms, b: &ViewTerms) -> Option<String> {
         .then(|| "the total of any rows that come after the finer bucket has closed and before the coarser".into())
 }
 
+/// A pool's totals, less those of some of its streams, are the totals of the rest.
+fn remainder(directory: &Directory, pooled: &ViewTerms, other: (&ViewTerms, &Filter)) -> Result<Option<String>> {
+    if pooled.resolution.is_none() || intersect(&times(pooled), &times(other.0)).is_empty() {
+        return Ok(None);
+    }
+    let definition = directory.definition()?;
+    let is_summed_over = |name: &str| definition.attribute(name).is_ok_and(|tag| !pooled.shows(tag.id));
+    if let Some((tag, _)) = other.1.tags().find(|(name, _)| is_summed_over(name)) {
+        return Ok(Some(format!("the totals of the streams that {:?} leaves out by their {tag:?}", other.0.name)));
+    }
+    let has_more = |a: &ViewTerms, b: &ViewTerms| a.tags.iter().flatten().any(|&tag| !b.shows(tag));
+    let are_crossed = other.0.resolution.is_some() && has_more(pooled, other.0) && has_more(other.0, pooled);
+    Ok(are_crossed.then(|| "the totals of single streams, where few of them have rows in a bucket".into()))
+}
+
 /// What two views open together, and whether they do so whatever the rows.
 fn leak(directory: &Directory, new: &Holder, old: &Holder, now: Timestamp) -> Result<Option<(String, bool)>> {
     let (Some(a), Some(b)) = (new.view(), old.view()) else { return Ok(None) };
@@ -58,9 +73,11 @@ fn leak(directory: &Directory, new: &Holder, old: &Holder, now: Timestamp) -> Re
     let share = |opens: Opens| a.opens.has(opens) && b.opens.has(opens);
     let share_sums = share(Opens::ROWS) || (share_fields && (share(Opens::TOTALS) || share(Opens::HISTOGRAMS)));
     let share_anything = share_sums || (share_fields && share(Opens::EXTREMES));
-    if !share_anything || !directory.filter(new)?.meets(&directory.filter(old)?) {
+    let (filter_a, filter_b) = (directory.filter(new)?, directory.filter(old)?);
+    if !share_anything || !filter_a.meets(&filter_b) {
         return Ok(None);
     }
+    let rest = remainder(directory, a, (b, &filter_b))?.or(remainder(directory, b, (a, &filter_a))?);
     let (cut_a, cut_b) = (directory.cut(a)?, directory.cut(b)?);
     let found = if a.resolution == b.resolution {
         gap(&times(a), &times(b), &cut_a, directory.definition()?).filter(|_| share_sums)
@@ -69,6 +86,7 @@ fn leak(directory: &Directory, new: &Holder, old: &Holder, now: Timestamp) -> Re
     } else {
         slivers((b, &cut_b), (a, &cut_a), now)
     };
+    let found = found.or(rest.filter(|_| share_sums));
     let of_rows = if share_fields { "" } else { " (the number of rows only)" };
     let is_certain = found.is_some();
     let describe = |what| (format!("views {:?} and {:?} together open {what}{of_rows}", a.name, b.name), is_certain);

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use timecrypt_core::fact::{Fact, Grantee, Terms, ViewTerms, WriterTerms};
-use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::ids::{ColumnId, Hash, StreamId};
 
 /// The owner's number among a table's writers.
 pub const OWNER: u32 = 0;
@@ -23,6 +23,8 @@ pub struct Resolution {
     pub cut: Cut,
     /// How far a stream's data must have passed a bucket before it closes, in seconds.
     pub grace: u32,
+    /// If set, its envelopes are those of *pools*: of all streams that agree in these tags.
+    pub by: Option<Vec<ColumnId>>,
 }
 
 /// A stream of rows.
@@ -31,20 +33,29 @@ pub struct Listed {
     creator: u32,
     /// Its generations, each with the position at which it began. The first began with the stream.
     pub generations: SmallVec<[(u32, u64); 1]>,
-    /// The ids of its streams of envelopes.
+    /// The ids of its streams of envelopes, with those that it shares with others.
     pub envelopes: Vec<StreamId>,
     /// The writers that were authorised for it in particular.
     writers: Vec<u32>,
 }
 
 /// A stream of envelopes.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Derived {
-    pub source: StreamId,
+    /// The streams whose totals it holds. Only a pool has several, and only a pool's grow.
+    pub members: SmallVec<[StreamId; 1]>,
+    /// A pool has generations and writers of its own. Those writers are for all its streams, future ones included.
+    pool: Option<Box<Listed>>,
     pub resolution: u32,
     /// Where it began, or last gained a writer. It gets a new head there, so that a new sealer
     /// cannot be shown one from before its predecessor's last envelopes.
     at: u64,
+}
+
+impl Derived {
+    pub fn is_pool(&self) -> bool {
+        self.pool.is_some()
+    }
 }
 
 /// What a holder's tokens give of one stream.
@@ -64,6 +75,8 @@ pub struct Issued {
     pub key: usize,
     /// The table's generation at the time. It can hold no keys of a later one.
     pub generation: u32,
+    /// Set if a writer signed it: its entry's position. It is only for streams that were listed there.
+    pub writers_entry: Option<u64>,
 }
 
 /// A view or a writer's certificate.
@@ -80,6 +93,8 @@ pub struct Holder {
     /// The generation of each key that it has had.
     pub keyed: Vec<u32>,
     pub held: HashMap<StreamId, Held>,
+    /// For a writer: the pools whose keys it has, with the latest generation.
+    pub pools: HashMap<StreamId, u32>,
     pub tokens: Vec<Issued>,
     pub grantees: BTreeSet<Grantee>,
     /// Everyone who was ever given its keys, and the table's generation when that last happened.
@@ -118,6 +133,10 @@ impl Holder {
 pub struct Ledger {
     /// The salt of each generation after the first.
     pub salts: Vec<[u8; 16]>,
+    /// The table's format; 0 for the first, which had no such fact.
+    pub format: u32,
+    /// The least widths of the chunks of a new stream.
+    pub widths: Vec<(ColumnId, u8)>,
     /// The serial of the latest reset.
     pub reset: u32,
     /// The salts of the owner's dropped tables of the same name.
@@ -156,8 +175,20 @@ impl Ledger {
         &self.resolutions[number as usize]
     }
 
-    /// The id that a stream's envelopes have, or will have.
+    pub fn pool_of(&self, stream: StreamId, resolution: u32) -> Option<StreamId> {
+        let is_it = |id: &StreamId| self.derived.get(id).is_some_and(|of| of.is_pool() && of.resolution == resolution);
+        self.listed.get(&stream)?.envelopes.iter().copied().find(is_it)
+    }
+
+    pub fn is_pool(&self, stream: StreamId) -> bool {
+        self.derived.get(&stream).is_some_and(Derived::is_pool)
+    }
+
+    /// The id of the envelopes that hold a stream's totals. Unless they are a pool's, they need not exist yet.
     pub fn envelope_id(&self, source: StreamId, resolution: u32) -> StreamId {
+        if let Some(pool) = self.pool_of(source, resolution) {
+            return pool;
+        }
         let hash = hash(Label::ENVELOPE_ID, &[&source.0, self.resolution(resolution).cut.name.as_bytes()]);
         StreamId(std::array::from_fn(|index| hash[index]))
     }
@@ -168,24 +199,42 @@ impl Ledger {
             streams.iter().filter_map(|stream| self.listed.get(&stream.id)).flat_map(|listed| &listed.envelopes);
         let mut ids: Vec<_> = streams.iter().map(|stream| stream.id).chain(envelopes.copied()).collect();
         ids.sort_unstable();
+        ids.dedup();
         ids
     }
 
-    /// The stream itself, or the one whose envelopes it holds.
+    /// The stream itself, or those whose envelopes it holds.
+    pub fn members<'a>(&'a self, stream: &'a StreamId) -> &'a [StreamId] {
+        self.derived.get(stream).map_or(std::slice::from_ref(stream), |derived| &derived.members)
+    }
+
+    /// The first of [`Self::members`].
     pub fn source(&self, stream: StreamId) -> StreamId {
-        self.derived.get(&stream).map_or(stream, |derived| derived.source)
+        self.members(&stream)[0]
+    }
+
+    /// What has a stream's generations and writers: itself, or the stream whose envelopes it holds.
+    fn keyed(&self, stream: StreamId) -> Option<&Listed> {
+        self.derived
+            .get(&stream)
+            .and_then(|derived| derived.pool.as_deref())
+            .or_else(|| self.listed.get(&self.source(stream)))
+    }
+
+    /// A stream's generations, oldest first.
+    pub fn generations(&self, stream: StreamId) -> impl DoubleEndedIterator<Item = u32> {
+        self.keyed(stream).into_iter().flat_map(|listed| &listed.generations).map(|&(generation, _)| generation)
     }
 
     /// The generation in which a stream's new records are sealed.
     pub fn generation_of(&self, stream: StreamId) -> u32 {
-        let latest = self.listed.get(&self.source(stream)).and_then(|listed| listed.generations.last());
-        latest.map_or(self.generation(), |&(generation, _)| generation)
+        self.generations(stream).next_back().unwrap_or(self.generation())
     }
 
     /// The position at which a stream was listed or last moved to a new generation, as of `length`.
     /// Each time it gets a new head. `None` if it is not listed by then.
     pub fn renewed_at(&self, stream: StreamId, length: u64) -> Option<u64> {
-        let (_, at) = *self.listed.get(&self.source(stream))?.generations.iter().rfind(|(_, at)| *at < length)?;
+        let (_, at) = *self.keyed(stream)?.generations.iter().rfind(|(_, at)| *at < length)?;
         Some(self.derived.get(&stream).map_or(at, |derived| derived.at.max(at))).filter(|&at| at < length)
     }
 
@@ -198,41 +247,57 @@ impl Ledger {
         readers.chain(holder.writer().map(|writer| PublicKey(writer.key))).filter(|_| holder.is_live()).collect()
     }
 
-    /// The certificate of a writer, if it holds at `time` as of `length`.
-    pub fn certificate(&self, writer: u32, length: u64, time: Timestamp) -> Result<(&Holder, PublicKey)> {
-        let holder = self.holder(writer).ok().filter(|holder| {
+    /// The key of a writer, if its certificate holds at `time` as of `length`.
+    pub fn valid_certificate(&self, writer: u32, length: u64, time: Timestamp) -> Option<PublicKey> {
+        let holder = self.holders.get((writer as usize).wrapping_sub(1)).filter(|holder| {
             holder.since < length && holder.ended.is_none_or(|ended| ended >= length) && time <= holder.expiry(length)
         });
-        holder.and_then(|holder| Some((&**holder, PublicKey(holder.writer()?.key)))).ok_or_else(|| {
-            Error::unverified("Something is signed by a writer that the owner has not authorised, or no longer does.")
-        })
+        Some(PublicKey(holder?.writer()?.key))
     }
 
+    /// Whoever may write a stream may sign the heads of its envelopes, to mark the buckets that it changes.
     pub fn may_write(&self, writer: u32, stream: StreamId, length: u64) -> bool {
-        let holds = |holder: &Holder| holder.held.get(&self.source(stream)).is_some_and(|held| held.at < length);
-        writer == OWNER || self.holder(writer).is_ok_and(|holder| holder.is_table_wide() || holds(holder))
+        let holds = |holder: &Holder, id: &StreamId| holder.held.get(id).is_some_and(|held| held.at < length);
+        let holds_one = |holder: &Holder| self.members(&stream).iter().any(|id| holds(holder, id));
+        writer == OWNER || self.holder(writer).is_ok_and(|holder| holder.is_table_wide() || holds_one(holder))
     }
 
-    /// The one writer that seals a stream's envelopes. It follows from the directory alone, so a
-    /// store that shows two writers different heads cannot have both seal a bucket.
+    /// Whether a writer has the keys of these envelopes, and of all streams that go into them.
+    pub fn can_seal(&self, writer: u32, envelopes: StreamId) -> bool {
+        let holds_all = |holder: &Holder| {
+            (!self.is_pool(envelopes) || holder.pools.contains_key(&envelopes))
+                && self.members(&envelopes).iter().all(|id| holder.held.contains_key(id))
+        };
+        writer == OWNER || self.holder(writer).is_ok_and(|holder| holder.is_table_wide() || holds_all(holder))
+    }
+
+    /// The one writer that is taken to feed a stream, and that seals its envelopes. It follows from the
+    /// directory alone, so a store that shows two writers different heads cannot have both seal a bucket.
     pub fn sealer(&self, stream: StreamId) -> u32 {
-        let Some(listed) = self.listed.get(&stream) else { return OWNER };
+        let Some((keyed, listed)) = self.keyed(stream).zip(self.listed.get(&self.source(stream))) else { return OWNER };
         let is_live = |number: &u32| self.holder(*number).is_ok_and(|holder| holder.is_live());
         let table_wide = || {
             let first = self.holders().find(|holder| holder.is_live() && holder.is_table_wide())?;
             // An owner who makes a stream beside that writer is taken to feed it.
             (listed.creator != OWNER || listed.generations[0].1 < first.since).then_some(first.number)
         };
-        listed.writers.iter().copied().chain([listed.creator]).find(is_live).or_else(table_wide).unwrap_or(OWNER)
+        let mut named = keyed.writers.iter().copied().chain([listed.creator]).filter(|&number| number != OWNER);
+        named.find(is_live).or_else(table_wide).unwrap_or(OWNER)
     }
 
     /// Takes in a fact of the entry at position `at`. `width` is the number of column ids.
     pub fn apply(&mut self, fact: &Fact, signer: u32, at: u64, window: WindowLength, width: u16) -> Result<()> {
         let generation = self.generation();
-        let is_for_writers = matches!(fact, Fact::Streams { .. } | Fact::Token { .. });
+        let is_for_writers =
+            matches!(fact, Fact::Streams { .. } | Fact::Token { .. } | Fact::Pooled { .. } | Fact::Widths(_));
         verify(signer == OWNER || is_for_writers, "A writer has signed what only the owner may.")?;
         match fact {
-            Fact::Definition(_) => {}
+            Fact::Definition(_) | Fact::Column { .. } => {}
+            Fact::Format(format) => self.format = self.format.max(*format),
+            Fact::Widths(widths) => self.widths.clone_from(widths),
+            Fact::Pooled { resolution, pool, streams } => {
+                streams.iter().try_for_each(|&id| self.join(id, (*pool, *resolution), signer, at))?;
+            }
             Fact::Reset { serial } => self.reset = self.reset.max(*serial),
             Fact::Succeeds { salt } => self.predecessors.push(salt.clone()),
             Fact::Streams { ids, .. } => {
@@ -242,8 +307,9 @@ impl Ledger {
                     |id| !self.derived.contains_key(id) && self.listed.insert(*id, listed.clone()).is_none();
                 verify(ids.iter().all(&mut is_new), "The directory lists a stream twice.")?;
             }
-            Fact::Resolution { every, zone, grace } => {
-                self.resolutions.push(Arc::new(Resolution { cut: Cut::new(every, zone, window)?, grace: *grace }));
+            Fact::Resolution { every, zone, grace, by } => {
+                let cut = Cut::new(every, zone, window)?;
+                self.resolutions.push(Arc::new(Resolution { cut, grace: *grace, by: by.clone() }));
             }
             Fact::Holder { salt, terms, filter } => {
                 let holder = Holder {
@@ -256,12 +322,14 @@ impl Ledger {
                     expiries: Vec::new(),
                     keyed: vec![generation],
                     held: HashMap::new(),
+                    pools: HashMap::new(),
                     tokens: Vec::new(),
                     grantees: BTreeSet::new(),
                     delivered: BTreeMap::new(),
                 };
                 let is_sound = |view: &ViewTerms| {
-                    view.resolution.is_none_or(|number| (number as usize) < self.resolutions.len())
+                    view.resolution
+                        .is_none_or(|n| self.resolutions.get(n as usize).is_some_and(|of| of.by == view.tags))
                         && Timestamp::STORABLE.start.0 <= view.times.start
                         && view.times.end <= Timestamp::STORABLE.end.0
                 };
@@ -288,14 +356,20 @@ impl Ledger {
                     self.holder_mut(holder)?.keyed.push(generation + 1);
                 }
                 for id in streams.clone().unwrap_or_else(|| self.listed.keys().copied().collect()) {
-                    self.listed.get_mut(&id).ok_or_else(unknown)?.generations.push((generation + 1, at));
+                    let (listed, next) = (self.listed.get_mut(&id).ok_or_else(unknown)?, (generation + 1, at));
+                    listed.generations.push(next);
+                    for envelopes in &listed.envelopes {
+                        let pool = self.derived.get_mut(envelopes).and_then(|derived| derived.pool.as_mut());
+                        let pool = pool.filter(|pool| pool.generations.last() != Some(&next));
+                        pool.into_iter().for_each(|pool| pool.generations.push(next));
+                    }
                 }
             }
             Fact::Token { holder, streams, hash } => {
                 verify(!streams.is_empty(), "A token is for no stream.")?;
                 streams.iter().try_for_each(|&id| self.hold(*holder, id, signer, at, width))?;
-                let holder = self.holder_mut(*holder)?;
-                holder.tokens.push(Issued { hash: *hash, key: holder.keyed.len() - 1, generation });
+                let (holder, writers_entry) = (self.holder_mut(*holder)?, (signer != OWNER).then_some(at));
+                holder.tokens.push(Issued { hash: *hash, key: holder.keyed.len() - 1, generation, writers_entry });
             }
             Fact::Keys { holder, recipient, .. } => {
                 self.holder_mut(*holder)?.delivered.insert(PublicKey(*recipient), generation);
@@ -304,9 +378,40 @@ impl Ledger {
         Ok(())
     }
 
+    fn join(&mut self, id: StreamId, (pool, resolution): (StreamId, u32), signer: u32, at: u64) -> Result<()> {
+        let is_pooled = self.resolutions.get(resolution as usize).is_some_and(|of| of.by.is_some());
+        let is_free = self.pool_of(id, resolution).is_none() && !self.listed.contains_key(&pool);
+        let generations = SmallVec::from([(self.generation(), at)]);
+        let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
+        let derived = self.derived.entry(pool).or_insert_with(|| {
+            let pool = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };
+            Derived { members: SmallVec::new(), pool: Some(Box::new(pool)), resolution, at }
+        });
+        let fits = is_pooled && is_free && derived.is_pool() && derived.resolution == resolution;
+        verify(
+            fits && (signer == OWNER || listed.generations[0].1 == at),
+            "A stream is put into a pool that is not for it.",
+        )?;
+        listed.envelopes.push(pool);
+        derived.members.push(id);
+        Ok(())
+    }
+
     fn hold(&mut self, number: u32, id: StreamId, signer: u32, at: u64, width: u16) -> Result<()> {
         let (generation, holder) = (self.generation_of(id), self.holder(number)?);
         let (is_view, resolution) = (holder.view().is_some(), holder.view().and_then(|view| view.resolution));
+        if self.is_pool(id) {
+            verify(signer == OWNER && !is_view, "A pool is given to one that cannot seal it.")?;
+            if self.holder_mut(number)?.pools.insert(id, generation).is_none() {
+                self.derived.entry(id).and_modify(|derived| {
+                    derived.at = at;
+                    derived.pool.iter_mut().for_each(|pool| pool.writers.push(number));
+                });
+            }
+            return Ok(());
+        }
+        let lacks_pool = |&number: &u32| self.resolution(number).by.is_some() && self.pool_of(id, number).is_none();
+        verify(resolution.filter(lacks_pool).is_none(), "A view of pools is given a stream that is in none.")?;
         let envelopes = resolution.map(|resolution| (self.envelope_id(id, resolution), resolution));
         let first = holder.held.get(&id).map(|held| held.at);
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
@@ -315,12 +420,13 @@ impl Ledger {
         if !is_view && first.is_none() {
             listed.writers.push(number);
             for envelopes in &listed.envelopes {
-                self.derived.entry(*envelopes).and_modify(|derived| derived.at = at);
+                let own = self.derived.get_mut(envelopes).filter(|derived| !derived.is_pool());
+                own.into_iter().for_each(|derived| derived.at = at);
             }
         }
         if let Some((envelopes, resolution)) = envelopes.filter(|(id, _)| !self.derived.contains_key(id)) {
             listed.envelopes.push(envelopes);
-            self.derived.insert(envelopes, Derived { source: id, resolution, at });
+            self.derived.insert(envelopes, Derived { members: [id].into(), pool: None, resolution, at });
         }
         self.holder_mut(number)?.held.insert(id, Held { at: first.unwrap_or(at), generation, width });
         Ok(())

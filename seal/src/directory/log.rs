@@ -2,7 +2,8 @@
 //!
 //! The root joins a tree of pieces, each of which is a tree of rows, and a tree of the new heads. Each
 //! joint has a label of its own, so no part can be passed off as another. A head names its stream's
-//! previous batch.
+//! previous batch. Queries go by the heads alone. The pieces let an audit see that no later head has
+//! given a record other bytes.
 
 use super::Directory;
 use crate::crypto::identity::Identity;
@@ -14,6 +15,7 @@ use smallvec::SmallVec;
 use std::collections::HashMap;
 use timecrypt_core::codec::{Format, FormatError, Reader, Writer};
 use timecrypt_core::fact::SIGNATURE_BYTES;
+use timecrypt_core::first_format;
 use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
@@ -95,6 +97,18 @@ pub struct VerifiedHead {
     /// The hash of its signed batch, which the next head names.
     pub batch: Hash,
     pub signed_at: Timestamp,
+    /// Up to this time, the stream's writers had written nothing that it lacks.
+    pub as_of: Timestamp,
+    pub is_first_format: bool,
+}
+
+/// A writer speaks only for its own writes, so a head is as old as the oldest word of those that can
+/// still write. The owner counts only where there is none, since it may have loaded the past and left.
+fn as_of(head: &Head, batch: &SignedBatch, directory: &Directory) -> Timestamp {
+    let can_write = |writer: u32| directory.ledger.valid_certificate(writer, batch.entries, batch.time).is_some();
+    let oldest = head.times.iter().filter(|(writer, _)| can_write(*writer)).map(|&(_, time)| time).min();
+    let time = oldest.or_else(|| head.times.iter().map(|&(_, time)| time).max());
+    Timestamp(time.unwrap_or(0)).min(batch.time)
 }
 
 fn head_leaf(encoded: &[u8]) -> Hash {
@@ -187,9 +201,11 @@ impl HeadVerifier {
         // A revocation signs new heads, so a revoked writer cannot go on under the directory that it knew.
         let is_current = directory.ledger.renewed_at(stream, length).is_some_and(|at| at < batch.entries);
         verify(is_current, "A head is of a stream that is not listed, or is older than the stream's keys.")?;
-        let head = Head::decode(signed.head)?;
+        let (mut head, is_first_format) = (first_format::decode_any(signed.head)?, first_format::is_first(signed.head));
+        head.times.extend(is_first_format.then_some((batch.writer, batch.time.0)));
         verify(head.stream == stream, "A head belongs to another stream.")?;
-        Ok(VerifiedHead { head, hash, batch: batch_hash, signed_at: batch.time })
+        let as_of = as_of(&head, &batch, directory);
+        Ok(VerifiedHead { head, hash, batch: batch_hash, signed_at: batch.time, as_of, is_first_format })
     }
 }
 

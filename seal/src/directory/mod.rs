@@ -4,12 +4,14 @@
 //! of the whole, and only to a client that has seen neither a later one nor a head that names one.
 
 pub mod amendment;
+mod columns;
 pub mod keyring;
 pub mod leaks;
 pub mod ledger;
 pub mod listing;
 pub mod log;
 pub mod terms;
+pub mod token;
 
 use crate::crypto::aead;
 use crate::crypto::identity::{Identity, PublicKey};
@@ -21,6 +23,7 @@ use crate::error::{Error, ErrorKind, Result, verify};
 use crate::record::cipher::{Kept, StreamCipher};
 use crate::schema::Definition;
 use crate::schema::stream::{Stream, TagColumns, TagIndex, Tags};
+use columns::Columns;
 use keyring::Keyring;
 use ledger::{Holder, Ledger, OWNER, Resolution};
 use std::collections::{BTreeMap, HashMap};
@@ -28,6 +31,9 @@ use std::sync::Arc;
 use timecrypt_core::codec::Reader;
 use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::ids::{Hash, StreamId};
+
+/// The format of the tables that this release writes.
+pub const FORMAT: u32 = 2;
 
 /// The tags of streams that were listed together.
 struct SealedTags {
@@ -46,6 +52,9 @@ pub struct Directory {
     /// The hash of each entry.
     hashes: Vec<Hash>,
     definition: Option<Arc<Definition>>,
+    /// As it was signed, to be read again when more of it can be opened.
+    encoded_definition: Arc<[u8]>,
+    columns: Columns,
     pub ledger: Ledger,
     pub keys: Keyring,
     /// Those whose tags this identity knows, in the order in which it learnt them.
@@ -66,8 +75,22 @@ fn unknown(cause: timecrypt_core::codec::FormatError) -> Error {
 impl Directory {
     pub fn new(table: Hash, owner: PublicKey, identity: Arc<Identity>) -> Result<Self> {
         let (hashes, definition, ledger, streams, by_id, by_tag, sealed_tags, opened) = Default::default();
-        let keys = Keyring::new(table, owner, identity)?;
-        Ok(Self { table, owner, hashes, definition, ledger, keys, streams, by_id, by_tag, sealed_tags, opened })
+        let (keys, (encoded_definition, columns)) = (Keyring::new(table, owner, identity)?, Default::default());
+        Ok(Self {
+            table,
+            owner,
+            hashes,
+            definition,
+            encoded_definition,
+            columns,
+            ledger,
+            keys,
+            streams,
+            by_id,
+            by_tag,
+            sealed_tags,
+            opened,
+        })
     }
 
     pub fn len(&self) -> u64 {
@@ -84,6 +107,10 @@ impl Directory {
 
     pub fn tip(&self) -> Hash {
         self.hashes.last().copied().unwrap_or(self.table)
+    }
+
+    pub fn is_upgraded(&self) -> bool {
+        self.ledger.format == FORMAT
     }
 
     pub fn definition(&self) -> Result<&Arc<Definition>> {
@@ -105,7 +132,10 @@ impl Directory {
 
     /// The key of a writer whose certificate holds at `time`, as of `length` entries.
     pub fn writer(&self, number: u32, length: u64, time: Timestamp) -> Result<PublicKey> {
-        if number == OWNER { Ok(self.owner) } else { self.ledger.certificate(number, length, time).map(|(_, key)| key) }
+        let key = if number == OWNER { Some(self.owner) } else { self.ledger.valid_certificate(number, length, time) };
+        key.ok_or_else(|| {
+            Error::unverified("Something is signed by a writer that the owner has not authorised, or no longer does.")
+        })
     }
 
     /// The views and the certificate that this identity has now.
@@ -150,17 +180,38 @@ impl Directory {
         self.hashes.push(hash(Label::ENTRY, &[signed]));
     }
 
+    fn read_definition(&mut self) -> Result<Arc<Definition>> {
+        self.columns.open_own(&self.keys)?;
+        let mut reader = Reader::new(&self.encoded_definition);
+        let definition = Definition::read(&mut reader, &self.columns.known).map_err(unknown)?;
+        reader.finish().map(|()| Arc::new(definition)).map_err(unknown)
+    }
+
+    /// Gives the definition those statistics whose keys have come since it was read.
+    fn open_declarations(&mut self) -> Result<()> {
+        if !self.definition()?.unopened.is_empty() {
+            self.definition = Some(self.read_definition()?);
+        }
+        Ok(())
+    }
+
     /// Takes in a fact of the next entry.
     pub fn take(&mut self, fact: &Fact, signer: u32) -> Result<()> {
-        if let Fact::Definition(bytes) = fact {
-            let mut reader = Reader::new(bytes);
-            let definition = Definition::read(&mut reader).map_err(unknown)?;
-            verify(
-                definition.keeps_promises(self.definition.as_deref()),
-                "A definition goes back on being append-only.",
-            )?;
-            self.definition = Some(Arc::new(definition));
-            reader.finish().map_err(unknown)?;
+        match fact {
+            Fact::Column { id, salt, declaration } => {
+                let is_new = id.0 >= self.definition.as_ref().map_or(0, |definition| definition.width());
+                verify(signer == OWNER && is_new, "A column is given another salt.")?;
+                self.columns.add(*id, *salt, self.ledger.generation(), declaration);
+                return Ok(());
+            }
+            Fact::Definition(bytes) => {
+                self.encoded_definition = bytes[..].into();
+                let definition = self.read_definition()?;
+                let keeps_promises = definition.keeps_promises(self.definition.as_deref());
+                verify(keeps_promises, "A definition goes back on being append-only.")?;
+                self.definition = Some(definition);
+            }
+            _ => {}
         }
         let definition = self.definition()?;
         self.ledger.apply(fact, signer, self.len(), definition.window, definition.width())?;
@@ -169,12 +220,16 @@ impl Directory {
                 let (ids, generation, sealed) = (ids.clone(), self.ledger.generation(), tags.clone());
                 self.open_tags(Arc::new(SealedTags { ids, generation, salt: *salt, previous: self.tip(), sealed }))
             }
+            Fact::Format(format) if *format > FORMAT => {
+                Err(Error::unverified(format!("The table has format {format}.")).perhaps_newer())
+            }
             Fact::Rotation { salt, .. } => {
                 self.keys.begin_generation(salt);
                 Ok(())
             }
             Fact::Keys { holder, recipient, sealed } if *recipient == self.keys.identity.public_key().0 => {
                 self.keys.receive(&self.ledger, self.ledger.holder(*holder)?, sealed)?;
+                self.open_declarations()?;
                 std::mem::take(&mut self.sealed_tags).into_iter().try_for_each(|tags| self.open_tags(tags))
             }
             _ => Ok(()),
@@ -199,12 +254,17 @@ impl Directory {
         Ok(aead::finish_padded(&reader)?)
     }
 
-    /// Notes the tags of a listed stream.
-    pub(super) fn name(&mut self, id: StreamId, tags: Tags) {
-        self.by_id.entry(id).or_insert_with(|| {
-            self.streams.push(Arc::new(Stream { id, tags, listed: self.ledger.listed[&id].generations[0].1 }));
-            self.streams.len() - 1
-        });
+    /// Notes tags of a listed stream. Each view may show others.
+    pub(super) fn name(&mut self, id: StreamId, mut tags: Tags) {
+        let Some(known) = self.by_id.get(&id).map(|&index| &mut self.streams[index]) else {
+            self.by_id.insert(id, self.streams.len());
+            return self.streams.push(Arc::new(Stream { id, tags, listed: self.ledger.listed[&id].generations[0].1 }));
+        };
+        tags.retain(|(name, _)| known.tag(name).is_null());
+        if !tags.is_empty() {
+            Arc::make_mut(known).tags.extend(tags);
+            self.by_tag = TagIndex::default();
+        }
     }
 
     pub fn resolution_of(&self, envelopes: StreamId) -> (u32, Arc<Resolution>) {
@@ -217,15 +277,22 @@ impl Directory {
     }
 
     pub fn stream_name(&self, id: StreamId) -> String {
-        let source = self.ledger.source(id);
-        let name = self
-            .stream(source)
-            .map(ToString::to_string)
-            .filter(|tags| !tags.is_empty())
-            .unwrap_or_else(|| source.to_string());
+        let name = self.shown(id).map(|stream| stream.to_string()).filter(|tags| !tags.is_empty());
+        let name =
+            name.unwrap_or_else(|| if self.ledger.is_pool(id) { id } else { self.ledger.source(id) }.to_string());
         let resolution =
             self.ledger.derived.get(&id).map(|derived| &self.ledger.resolution(derived.resolution).cut.name);
         resolution.map_or_else(|| name.clone(), |resolution| format!("{name} (envelopes per {resolution})"))
+    }
+
+    /// The stream with this id, or the one whose envelopes it holds. A pool has the tags that its streams share.
+    pub fn shown(&self, id: StreamId) -> Option<Arc<Stream>> {
+        let (first, definition) = (self.stream(self.ledger.source(id))?, self.definition.as_ref()?);
+        let by = self.ledger.derived.get(&id).and_then(|of| self.ledger.resolution(of.resolution).by.as_ref());
+        let Some(by) = by else { return Some(first.clone()) };
+        let mut pool = Stream { id, ..Stream::clone(first) };
+        pool.tags.retain(|(name, _)| definition.attribute(name).is_ok_and(|tag| by.contains(&tag.id)));
+        Some(Arc::new(pool))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Directory;
 use super::ledger::Holder;
 use crate::crypto::aead;
-use crate::crypto::keys::Purpose;
+use crate::crypto::keys::{Purpose, Salted};
 use crate::crypto::prf::{Key, Label};
 use crate::data::buckets::Cut;
 use crate::data::time::{Timestamp, describe_ranges};
@@ -21,11 +21,11 @@ pub fn times(view: &ViewTerms) -> Range<Timestamp> {
     Timestamp(view.times.start)..Timestamp(view.times.end)
 }
 
-pub fn trees(view: &ViewTerms, definition: &Definition) -> Vec<(ColumnId, Purpose)> {
+pub fn trees(view: &ViewTerms, definition: &Definition) -> Vec<(Salted, Purpose)> {
     let attributes = definition.numbered().into_iter().filter(|attribute| attribute.column.role != Role::Tag);
     let all = attributes.flat_map(|attribute| attribute.purposes().map(move |purpose| (attribute, purpose)));
     all.filter(|(attribute, purpose)| attribute.is_open_to(view, *purpose))
-        .map(|(attribute, purpose)| (attribute.id, purpose))
+        .map(|(attribute, purpose)| (attribute.salted(), purpose))
         .collect()
 }
 
@@ -51,27 +51,30 @@ impl Directory {
         Ok(view.resolution.map_or_else(|| Cut::windows_of(window), |number| self.ledger.resolution(number).cut.clone()))
     }
 
-    /// The names of a view's fields, unless it has all.
-    pub fn field_names(&self, view: &ViewTerms) -> Result<Option<Vec<String>>> {
+    /// The names of some columns; `None` stands for all.
+    pub fn names(&self, ids: Option<&[ColumnId]>) -> Result<Option<Vec<String>>> {
         let attributes = &self.definition()?.attributes;
-        let names = |ids: &Vec<ColumnId>| {
-            attributes
-                .iter()
-                .filter(|attribute| ids.contains(&attribute.id))
-                .map(|attribute| attribute.column.name.clone())
-                .collect()
+        let named = |ids: &[ColumnId]| {
+            let listed = attributes.iter().filter(|attribute| ids.contains(&attribute.id));
+            listed.map(|attribute| attribute.column.name.clone()).collect()
         };
-        Ok(view.fields.as_ref().map(names))
+        Ok(ids.map(named))
     }
 
     /// Such as "count, sum, avg of bpm per 1h from A to B".
     pub fn describe(&self, view: &ViewTerms) -> Result<String> {
-        let fields = self.field_names(view)?.map_or("all fields".into(), |names| names.join(", "));
-        let times = describe_ranges(&[times(view)]);
+        let fields = self.names(view.fields.as_deref())?.map_or("all fields".into(), |names| names.join(", "));
+        let (times, mut has_tags) = (describe_ranges(&[times(view)]), self.definition()?.attributes.iter());
+        let hides_some = has_tags.any(|tag| tag.column.role == Role::Tag && !view.shows(tag.id));
+        let tags = match self.names(view.tags.as_deref())?.filter(|_| hides_some) {
+            None => String::new(),
+            Some(names) if names.is_empty() => ", with no tag".into(),
+            Some(names) => format!(", with no tag but {}", names.join(", ")),
+        };
         Ok(if view.opens.has(Opens::POINTS) {
-            format!("the points of {fields} {times}")
+            format!("the points of {fields} {times}{tags}")
         } else {
-            format!("{} of {fields} per {} {times}", statistics(view.opens).join(", "), self.cut(view)?.name)
+            format!("{} of {fields} per {} {times}{tags}", statistics(view.opens).join(", "), self.cut(view)?.name)
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Seals and opens the chunks, digests and extremes of one stream in one generation.
 
-use super::{chunk, lanes};
-use crate::crypto::aead::{self, finish_padded, padded_length};
+use super::lanes;
+use crate::crypto::aead::{self, finish_padded};
 use crate::crypto::homac::{Lanes, PartCipher};
 use crate::crypto::keys::{KeyTree, Purpose, StreamKeys};
 use crate::crypto::prf::{Key, Label};
@@ -13,7 +13,6 @@ use crate::data::value::{Kind, Value};
 use crate::error::{Result, verify};
 use crate::schema::Attribute;
 use smallvec::SmallVec;
-use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{self, Reader, Writer};
 use timecrypt_core::digest::{self, Group, GroupKey, Wrap};
@@ -21,12 +20,12 @@ use timecrypt_core::field::Element;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::ColumnId;
 use timecrypt_core::link::{Link, Run};
-use timecrypt_core::record::Summary;
+use timecrypt_core::tree::Branch;
 
 /// What all streams can share while sealing or opening.
 #[derive(Default)]
 pub struct Scratch {
-    plain: Vec<u8>,
+    pub plain: Vec<u8>,
     /// The last link and its encoding, which all cells of a record have as associated data.
     link: (Option<Link>, Vec<u8>),
 }
@@ -46,13 +45,11 @@ pub struct StreamCipher {
     downsampled_width: u32,
     trees: Kept<(ColumnId, Purpose), KeyTree>,
     parts: Kept<(ColumnId, Purpose), PartCipher>,
-    /// The link that was found genuine last. Each column of a row brings the same one.
-    checked: Option<Link>,
 }
 
 impl StreamCipher {
     pub fn new(keys: Arc<StreamKeys>) -> Self {
-        Self { keys, downsampled_width: 0, trees: Kept::new(), parts: Kept::new(), checked: None }
+        Self { keys, downsampled_width: 0, trees: Kept::new(), parts: Kept::new() }
     }
 
     /// A downsampled record holds a bucket, so its keys are those of all the bucket's windows together.
@@ -61,110 +58,93 @@ impl StreamCipher {
         Self { downsampled_width, ..self }
     }
 
-    fn tree(&mut self, column: ColumnId, purpose: Purpose) -> Result<&mut KeyTree> {
-        self.trees
-            .get_or_make((column, purpose), || Ok(self.keys.tree(column, purpose)?.downsampled(self.downsampled_width)))
+    fn tree(&mut self, attribute: &Attribute, purpose: Purpose) -> Result<&mut KeyTree> {
+        let make = || Ok(self.keys.tree(attribute.salted(), purpose)?.downsampled(self.downsampled_width));
+        self.trees.get_or_make((attribute.id, purpose), make)
     }
 
     /// The key of one chunk, or of one column's extremes. The node's nonce makes it fresh.
-    fn cell_key(&mut self, column: ColumnId, purpose: Purpose, link: &Link) -> Result<Key> {
-        let leaf = self.tree(column, purpose)?.leaf(link.node.window)?;
-        Ok(leaf.derive(Label::CELL, &[&link.node.to_bytes(), &column.0.to_le_bytes()]))
+    fn cell_key(&mut self, attribute: &Attribute, purpose: Purpose, link: &Link) -> Result<Key> {
+        let leaf = self.tree(attribute, purpose)?.leaf(link.node.window)?;
+        Ok(leaf.derive(Label::CELL, &[&link.node.to_bytes(), &attribute.id.0.to_le_bytes()]))
     }
 
-    /// The key of one column of a summary, and the run that it is bound to.
-    fn summary_key(&mut self, column: ColumnId, summary: &Summary<'_>) -> Result<(Key, Vec<u8>)> {
-        let mut run = Vec::new();
-        summary.run.write(&mut run);
-        Ok((
-            self.tree(column, Purpose::Extremes)?.range(&summary.bucket())?.derive(Label::SUMMARY, &[&summary.salt]),
-            run,
-        ))
+    /// The key of one column of a node's extremes, which are its *summary*. It takes a grant of all the
+    /// node's windows, and a random salt makes it fresh.
+    fn summary_key(&mut self, attribute: &Attribute, (node, salt): (&Branch, &[u8])) -> Result<Key> {
+        let windows = node.reach(self.downsampled_width);
+        Ok(Key::new(self.tree(attribute, Purpose::Extremes)?.range(&windows)?.keyed_hash(Label::SUMMARY, &[salt])))
     }
 
     pub fn seal_summary(
         &mut self,
         attribute: &Attribute,
-        summary: &Summary<'_>,
+        salted: (&Branch, &[u8]),
         of: Option<&Extremes>,
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
-        let (key, run) = self.summary_key(attribute.id, summary)?;
         encode_extremes(of, attribute.column.kind, &mut scratch.plain);
-        aead::seal_padded(&key, &run, &mut scratch.plain)
+        pad_extremes(attribute.column.kind, &mut scratch.plain);
+        aead::seal(&self.summary_key(attribute, salted)?, &[], &scratch.plain)
     }
 
     pub fn open_summary(
         &mut self,
         attribute: &Attribute,
-        summary: &Summary<'_>,
+        salted: (&Branch, &[u8]),
         sealed: &[u8],
     ) -> Result<Option<Extremes>> {
-        let (key, run) = self.summary_key(attribute.id, summary)?;
-        Ok(decode_extremes(attribute.column.kind, &aead::open(&key, &run, sealed)?)?)
+        Ok(decode_extremes(attribute.column.kind, &aead::open(&self.summary_key(attribute, salted)?, &[], sealed)?)?)
     }
 
-    fn part(&mut self, column: ColumnId, part: Purpose, lanes: u8) -> Result<&mut PartCipher> {
-        self.parts.get_or_make((column, part), || {
-            let (tree, integrity) = self.keys.part(column, part)?;
+    fn part(&mut self, attribute: &Attribute, part: Purpose, lanes: u8) -> Result<&mut PartCipher> {
+        self.parts.get_or_make((attribute.id, part), || {
+            let (tree, integrity) = self.keys.part(attribute.salted(), part)?;
             Ok(PartCipher::new(tree.downsampled(self.downsampled_width), integrity, lanes.into()))
         })
     }
 
-    /// With a `fixed` size, the chunk is padded to a multiple of that.
-    pub fn seal_chunk(
-        &mut self,
-        column: ColumnId,
-        link: &Link,
-        (series, rows): (&Series, Range<usize>),
-        fixed: Option<u32>,
-        scratch: &mut Scratch,
-    ) -> Result<Vec<u8>> {
-        chunk::encode(series, rows, &mut scratch.plain)?;
-        let length = scratch.plain.len();
-        scratch
-            .plain
-            .resize(fixed.map_or_else(|| padded_length(length), |size| length.next_multiple_of(size as usize)), 0);
+    /// Seals [`Scratch::plain`].
+    pub fn seal_chunk(&mut self, attribute: &Attribute, link: &Link, scratch: &mut Scratch) -> Result<Vec<u8>> {
         scratch.bind(link);
-        aead::seal(&self.cell_key(column, Purpose::Chunks, link)?, &scratch.link.1, &scratch.plain)
+        aead::seal(&self.cell_key(attribute, Purpose::Chunks, link)?, &scratch.link.1, &scratch.plain)
     }
 
-    /// The plaintext, for [`chunk::decode`].
+    /// The plaintext, for [`chunk::decode`](super::chunk::decode).
     pub fn open_chunk(
         &mut self,
-        column: ColumnId,
+        attribute: &Attribute,
         link: &Link,
         sealed: &[u8],
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
         scratch.bind(link);
-        aead::open(&self.cell_key(column, Purpose::Chunks, link)?, &scratch.link.1, sealed)
+        aead::open(&self.cell_key(attribute, Purpose::Chunks, link)?, &scratch.link.1, sealed)
     }
 
     pub fn seal_extremes(
         &mut self,
-        column: ColumnId,
-        kind: Kind,
+        attribute: &Attribute,
         link: &Link,
         of: Option<&Extremes>,
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
-        encode_extremes(of, kind, &mut scratch.plain);
+        encode_extremes(of, attribute.column.kind, &mut scratch.plain);
+        pad_extremes(attribute.column.kind, &mut scratch.plain);
         scratch.bind(link);
-        aead::seal_padded(&self.cell_key(column, Purpose::Extremes, link)?, &scratch.link.1, &mut scratch.plain)
+        aead::seal(&self.cell_key(attribute, Purpose::Extremes, link)?, &scratch.link.1, &scratch.plain)
     }
 
     pub fn open_extremes(
         &mut self,
-        column: ColumnId,
-        kind: Kind,
+        attribute: &Attribute,
         link: &Link,
         sealed: &[u8],
         scratch: &mut Scratch,
     ) -> Result<Option<Extremes>> {
         scratch.bind(link);
-        let plain = aead::open(&self.cell_key(column, Purpose::Extremes, link)?, &scratch.link.1, sealed)?;
-        Ok(decode_extremes(kind, &plain)?)
+        let plain = aead::open(&self.cell_key(attribute, Purpose::Extremes, link)?, &scratch.link.1, sealed)?;
+        Ok(decode_extremes(attribute.column.kind, &plain)?)
     }
 
     pub fn seal_digest(
@@ -178,7 +158,7 @@ impl StreamCipher {
         let (mut elements, mut wraps) = (SmallVec::<[Element; 12]>::new(), SmallVec::<[Wrap; 2]>::new());
         for (part, &count) in lanes::PARTS.into_iter().zip(shape) {
             let mut lanes = attribute.encode(moments, part);
-            let (tag, wrap) = self.part(key.column, part, count)?.seal(link, &mut lanes)?;
+            let (tag, wrap) = self.part(attribute, part, count)?.seal(link, &mut lanes)?;
             elements.extend_from_slice(&lanes);
             elements.push(tag);
             wraps.push(wrap);
@@ -188,9 +168,9 @@ impl StreamCipher {
         Ok(out)
     }
 
-    /// Verifies that `group` is the sum of its runs for `column`, and decrypts it. Whether those
-    /// are the right runs is for the caller to check. One sum can hold records of several downsamples,
-    /// such as a bucket and the rows that came late for it, so `head` says which each run has.
+    /// Checks the tags of `group` and decrypts it. A reader can forge a tag, so the caller must know the
+    /// bytes by their hash; the tag then shows that these keys are theirs. One sum can hold records of
+    /// several widths, such as a bucket and the rows that came late for it, so `head` says which each run has.
     pub fn open_digest(
         &mut self,
         attribute: &Attribute,
@@ -198,34 +178,21 @@ impl StreamCipher {
         head: &Head,
         with_squares: bool,
     ) -> Result<Moments> {
-        let (column, shape) = (attribute.id, &attribute.shape()[..]);
+        let shape = &attribute.shape()[..];
         verify(group.shape == shape, "A digest has other parts than its schema.")?;
-        let mut records = 0_u64;
-        for (run, _) in group.runs() {
-            self.check_link(&run.first)?;
-            records = records.saturating_add(run.records());
-        }
+        let records = group.runs().map(|(run, _)| run.records()).fold(0, u64::saturating_add);
         let (mut opened, mut elements) = ([Lanes::new(), Lanes::new()], group.elements());
         for (index, &count) in shape.iter().enumerate().take(if with_squares { 2 } else { 1 }) {
             let runs = group.runs().map(|(run, wraps)| (run, wraps[index], head.width_of(&run)));
             let lanes = &mut opened[index];
             elements.by_ref().take(count.into()).for_each(|lane| lanes.push(lane));
-            self.part(column, lanes::PARTS[index], count)?.open(lanes, elements.next().unwrap_or_default(), runs)?;
+            self.part(attribute, lanes::PARTS[index], count)?.open(lanes, elements.next().unwrap_or_default(), runs)?;
         }
         attribute.decode(records, &opened)
     }
-
-    pub fn check_link(&mut self, link: &Link) -> Result<()> {
-        if self.checked.as_ref() != Some(link) {
-            verify(self.keys.is_genuine(link), "A link between two records is forged.")?;
-            self.checked = Some(*link);
-        }
-        Ok(())
-    }
 }
 
-// The plaintext of a record's sealed extremes. For numbers of fixed size its length is fixed too,
-// also when every value is NULL.
+// The plaintext of a record's sealed extremes. Its length follows from the kind, also when every value is NULL.
 
 /// The word in place of the first time where there are no values.
 const NONE: i64 = i64::MIN;
@@ -245,6 +212,17 @@ pub fn encode_extremes(extremes: Option<&Extremes>, kind: Kind, out: &mut Vec<u8
             Value::Int(n) => out.extend(n.to_le_bytes()),
             other => out.put_bytes(other.to_string().as_bytes()),
         }
+    }
+}
+
+/// Four values of `numeric` fit this unless they are too long for a digest.
+const NUMERIC_EXTREMES_BYTES: usize = 192;
+
+fn pad_extremes(kind: Kind, plain: &mut Vec<u8>) {
+    match plain.len() {
+        _ if kind != Kind::Numeric => {}
+        ..=NUMERIC_EXTREMES_BYTES => plain.resize(NUMERIC_EXTREMES_BYTES, 0),
+        length => plain.resize(length.next_power_of_two(), 0),
     }
 }
 

@@ -7,19 +7,25 @@ pub mod histogram;
 pub mod statistics;
 pub mod stream;
 
+use crate::crypto::keys::Salted;
 use crate::data::time::Timestamp;
 use crate::data::time::WindowLength;
 use crate::data::value::{Kind, Value};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use downsampling::{DownsampledRange, Retention};
-use statistics::{Declaration, Derivation};
+use statistics::{Declaration, Derivation, Known};
 use std::sync::Arc;
 use std::time::Duration;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
 use timecrypt_core::ids::{ColumnId, Window};
+use timecrypt_core::ladder::ladder;
 
 const FIXED_CHUNK_BYTES: std::ops::RangeInclusive<u32> = 16..=65_536;
+/// In place of a fixed size, it says that chunks are compact.
+const COMPACT: u32 = 1;
+/// The usual epoch is the first level of the ladder that is this long, so a rollup's row is one run.
+const LEAST_USUAL_EPOCH_SECONDS: u64 = 30 * 86_400;
 
 /// What a column is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,11 +119,14 @@ pub struct TableSpec {
     pub columns: Vec<Column>,
     /// The unit of keys, grants and digests. It should hold some hundred points of a stream.
     pub window: Duration,
-    /// If set, grants on both sides of a multiple of this do not open the sum between them.
+    /// Grants on both sides of a multiple of this do not open the sum between them. The default is
+    /// 32 days for the usual windows.
     pub epoch: Option<Duration>,
     /// If set, every chunk is padded to a multiple of this many bytes. While chunks fit, their size
     /// then shows nothing of their points.
     pub chunk_bytes: Option<u32>,
+    /// Pads chunks only by up to 12%. They then take less room, and their sizes show how much their values vary.
+    pub compact_chunks: bool,
     /// Histograms, trends and filters to keep in digests.
     pub statistics: Vec<Declaration>,
     /// What is kept of old data. Without a policy, all of it.
@@ -126,7 +135,7 @@ pub struct TableSpec {
 }
 
 impl TableSpec {
-    /// A table with windows of one hour and no epoch.
+    /// A table with windows of one hour.
     pub fn new(name: impl Into<String>, columns: impl Into<Vec<Column>>) -> Self {
         Self {
             name: name.into(),
@@ -134,6 +143,7 @@ impl TableSpec {
             window: Duration::from_secs(3600),
             epoch: None,
             chunk_bytes: None,
+            compact_chunks: false,
             statistics: Vec::new(),
             retention: None,
             drafts: false,
@@ -177,6 +187,12 @@ impl TableSpec {
     pub fn chunk_bytes(self, bytes: u32) -> Self {
         Self { chunk_bytes: Some(bytes), ..self }
     }
+
+    /// Makes chunks as small as their values allow, which shows the store how much those vary.
+    #[must_use]
+    pub fn compact_chunks(self) -> Self {
+        Self { compact_chunks: true, ..self }
+    }
 }
 
 /// A column with its place in the table.
@@ -186,6 +202,8 @@ pub struct Attribute {
     pub id: ColumnId,
     /// The first schema version whose records have it.
     pub since: u32,
+    /// It gets one when it is signed into the directory.
+    pub salt: Option<[u8; 16]>,
     pub derivation: Option<Arc<Derivation>>,
 }
 
@@ -193,6 +211,11 @@ pub struct Attribute {
 pub const NEVER: u32 = u32::MAX;
 
 impl Attribute {
+    #[inline]
+    pub fn salted(&self) -> Salted {
+        (self.id, self.salt)
+    }
+
     pub fn is_draft(&self) -> bool {
         self.since == NEVER
     }
@@ -211,11 +234,14 @@ pub struct Definition {
     /// In windows.
     pub epoch: Option<i64>,
     pub chunk_bytes: Option<u32>,
+    pub has_compact_chunks: bool,
     /// Counts the changes that gave columns their ids. A chain has one schema version.
     pub schema: u32,
     /// In the order in which they were declared.
     pub attributes: Vec<Attribute>,
     pub derived: Vec<Attribute>,
+    /// The other derived columns, whose declarations this identity cannot open.
+    pub unopened: Vec<ColumnId>,
     /// In order.
     pub downsampled: Vec<DownsampledRange>,
     pub retention: Option<Retention>,
@@ -242,16 +268,22 @@ impl Definition {
         if spec.chunk_bytes.is_some_and(|bytes| !FIXED_CHUNK_BYTES.contains(&bytes)) {
             return Err(Error::usage("a fixed chunk size must be from 16 to 65536 bytes"));
         }
-        let epoch = spec.epoch.map(windows).transpose()?;
-        let ((attributes, derived, downsampled, append_only, heartbeat), retention) =
+        if spec.chunk_bytes.is_some() && spec.compact_chunks {
+            return Err(Error::usage("chunks cannot be compact and have a fixed size"));
+        }
+        let usual = ladder(window.seconds()).into_iter().find(|&seconds| seconds >= LEAST_USUAL_EPOCH_SECONDS);
+        let epoch = spec.epoch.or(usual.map(Duration::from_secs)).map(windows).transpose()?;
+        let ((attributes, derived, unopened, downsampled, append_only, heartbeat), retention) =
             (Default::default(), spec.retention.clone());
         let empty = Self {
             window,
             epoch,
             chunk_bytes: spec.chunk_bytes,
+            has_compact_chunks: spec.compact_chunks,
             schema: 0,
             attributes,
             derived,
+            unopened,
             downsampled,
             retention,
             append_only,
@@ -285,7 +317,7 @@ impl Definition {
             next.schema = if since == NEVER { next.schema } else { since };
             next.attributes.splice(
                 at..next.attributes.len().min(at + 1),
-                [Attribute { column: column.clone(), id, since, derivation: None }],
+                [Attribute { column: column.clone(), id, since, salt: None, derivation: None }],
             );
             for (role, what, limit) in [(Role::Tag, "tags", limits::TAGS), (Role::Field, "fields", limits::FIELDS)] {
                 if next.attributes.iter().filter(|attribute| attribute.column.role == role).count() > limit {
@@ -302,9 +334,10 @@ impl Definition {
             .iter()
             .chain(&self.derived)
             .filter(|attribute| !attribute.is_draft())
-            .map(|attribute| attribute.id.0 + 1)
+            .map(|attribute| attribute.id)
+            .chain(self.unopened.iter().copied())
             .max()
-            .unwrap_or(0)
+            .map_or(0, |id| id.0 + 1)
     }
 
     /// Like [`Self::settled`], with the derived columns.
@@ -358,7 +391,7 @@ impl Definition {
     pub fn write(&self, out: &mut Vec<u8>) {
         out.put_unsigned(self.window.seconds().into());
         out.put_unsigned(self.epoch.map_or(0, i64::unsigned_abs));
-        out.put_unsigned(self.chunk_bytes.unwrap_or(0).into());
+        out.put_unsigned(self.chunk_bytes.unwrap_or(if self.has_compact_chunks { COMPACT } else { 0 }).into());
         out.put_unsigned(self.schema.into());
         out.put_list(&self.attributes, |out, Attribute { column, id, since, .. }| {
             out.put_bytes(column.name.as_bytes());
@@ -375,42 +408,42 @@ impl Definition {
             .for_each(|seconds| out.put_unsigned(seconds.map_or(0, |n| u64::from(n) + 1)));
     }
 
-    pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
+    pub fn read(reader: &mut Reader<'_>, known: &Known) -> codec::Result<Self> {
         let invalid = FormatError::Invalid("definition");
         let window = WindowLength::new(Duration::from_secs(reader.unsigned()?)).map_err(|_| invalid)?;
         let epoch = Some(reader.number()?).filter(|&epoch| epoch > 0);
-        let (chunk_bytes, schema) = (Some(reader.number()?).filter(|&bytes| bytes > 0), reader.number()?);
+        let (padding, schema) = (reader.number()?, reader.number()?);
+        let chunk_bytes = Some(padding).filter(|&bytes| bytes > COMPACT);
         require(chunk_bytes.is_none_or(|bytes| FIXED_CHUNK_BYTES.contains(&bytes)), "definition")?;
         let attributes: Vec<Attribute> = reader.list(|reader| {
             let name = reader.text()?.to_owned();
             let kind = Kind::ALL.get(usize::from(reader.byte()?)).ok_or(invalid)?.0;
             let role = *[Role::Time, Role::Tag, Role::Field].get(usize::from(reader.byte()?)).ok_or(invalid)?;
             let sql_type = Some(reader.text()?.to_owned()).filter(|text| !text.is_empty());
-            let attribute = Attribute {
-                column: Column { name, kind, role, sql_type },
-                id: ColumnId(reader.number()?),
-                since: reader.number()?,
-                derivation: None,
-            };
+            let (column, id) = (Column { name, kind, role, sql_type }, ColumnId(reader.number()?));
+            let (since, salt) = (reader.number()?, known.salts.get(&id).copied());
+            let attribute = Attribute { column, id, since, salt, derivation: None };
             let has_its_id = (role == Role::Time) == (attribute.id == ColumnId::TIME)
                 && attribute.is_draft() == (attribute.id.0 >= 0x8000);
             require(attribute.column.check().is_ok() && has_its_id, "definition").map(|()| attribute)
         })?;
         require(attributes.iter().any(|attribute| attribute.id == ColumnId::TIME), "definition")?;
-        let (derived, downsampled, retention, append_only, heartbeat) = Default::default();
+        let (derived, unopened, downsampled, retention, append_only, heartbeat) = Default::default();
         let mut definition = Self {
             window,
             epoch,
             chunk_bytes,
+            has_compact_chunks: padding == COMPACT,
             schema,
             attributes,
             derived,
+            unopened,
             downsampled,
             retention,
             append_only,
             heartbeat,
         };
-        definition.read_derived(reader)?;
+        definition.read_derived(reader, known)?;
         definition.read_downsampled(reader)?;
         let retention = Some(reader.text()?).filter(|text| !text.is_empty()).map(str::parse);
         let mut seconds = || reader.unsigned()?.checked_sub(1).map(u32::try_from).transpose().map_err(|_| invalid);

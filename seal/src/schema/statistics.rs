@@ -14,12 +14,21 @@ use crate::data::time::{self, Ranges};
 use crate::data::value::Kind;
 use crate::error::{Error, Result};
 use crate::limits;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{self, FormatError, Reader, Writer, require};
 use timecrypt_core::fact::{Opens, ViewTerms};
 use timecrypt_core::head::Span;
 use timecrypt_core::ids::ColumnId;
+
+/// What an identity knows of the columns besides the definition.
+#[derive(Clone, Default)]
+pub struct Known {
+    pub salts: BTreeMap<ColumnId, [u8; 16]>,
+    /// Those of the sealed declarations that it has opened.
+    pub declarations: BTreeMap<ColumnId, String>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Form {
@@ -146,7 +155,7 @@ impl Definition {
             Form::Filter(_) => "filter",
         };
         let column = Column::field(format!("{}_{form}", source.name), source.kind);
-        Attribute { column, id, since, derivation: Some(Arc::new(derivation)) }
+        Attribute { column, id, since, salt: None, derivation: Some(Arc::new(derivation)) }
     }
 
     /// The derived column for a declaration. If the table has none, it is one without digests.
@@ -229,26 +238,30 @@ impl Definition {
 
     pub fn write_derived(&self, out: &mut Vec<u8>) {
         out.put_list(self.derived.iter().zip(self.declarations()), |out, (attribute, declaration)| {
-            out.put_bytes(declaration.to_string().as_bytes());
+            // One that has a salt is sealed beside it.
+            out.put_bytes(if attribute.salt.is_some() { String::new() } else { declaration.to_string() }.as_bytes());
             out.put_unsigned(attribute.id.0.into());
             out.put_unsigned(attribute.since.into());
             time::write_ranges(attribute.derivation.as_ref().map_or(&[], |derivation| &derivation.lacks), out);
         });
     }
 
-    pub fn read_derived(&mut self, reader: &mut Reader<'_>) -> codec::Result<()> {
+    pub fn read_derived(&mut self, reader: &mut Reader<'_>, known: &Known) -> codec::Result<()> {
         for _ in 0..reader.count()? {
-            let attribute = reader.text()?.parse().and_then(|declaration| self.derive(&declaration));
+            let clear = Some(reader.text()?).filter(|text| !text.is_empty());
+            let (id, since, lacks) = (ColumnId(reader.number()?), reader.number()?, time::read_ranges(reader)?);
+            let is_new = self.numbered().iter().all(|attribute| attribute.id != id) && !self.unopened.contains(&id);
+            require(id.0 < u16::MAX / 2 && since <= self.schema && is_new, "statistic")?;
+            let Some(text) = clear.or(known.declarations.get(&id).map(String::as_str)) else {
+                self.unopened.push(id);
+                continue;
+            };
+            let attribute = text.parse().and_then(|declaration| self.derive(&declaration));
             let derivation =
                 attribute.ok().and_then(|attribute| attribute.derivation).ok_or(FormatError::Invalid("statistic"))?;
-            let (id, since, lacks) = (ColumnId(reader.number()?), reader.number()?, time::read_ranges(reader)?);
-            let is_sound = id.0 < u16::MAX / 2 && since <= self.schema && derivation.inputs().all(|input| input < id);
-            require(is_sound && self.numbered().iter().all(|attribute| attribute.id != id), "statistic")?;
-            self.derived.push(self.derived_attribute(
-                Derivation { lacks, ..Derivation::clone(&derivation) },
-                id,
-                since,
-            ));
+            require(derivation.inputs().all(|input| input < id), "statistic")?;
+            let attribute = self.derived_attribute(Derivation { lacks, ..Derivation::clone(&derivation) }, id, since);
+            self.derived.push(Attribute { salt: known.salts.get(&id).copied(), ..attribute });
         }
         Ok(())
     }
@@ -256,7 +269,8 @@ impl Definition {
 
 // A declared statistic as its owner writes it.
 
-/// A statistic to keep in digests, beside those that every number has. The store sees its terms.
+/// A statistic to keep in digests, beside those that every number has. The store sees its kind and its
+/// field, and neither its constants nor its edges.
 ///
 /// | Text | Keeps |
 /// |---|---|

@@ -44,8 +44,15 @@ impl Stream {
     /// The bytes that the id is a hash of. NULLs are left out, so a new tag changes no id.
     #[doc(hidden)]
     pub fn encode_tags(&self, definition: &Definition) -> Result<Vec<u8>> {
+        self.encode_some_tags(definition, None)
+    }
+
+    /// Like [`Self::encode_tags`], as if it had `only` these.
+    #[doc(hidden)]
+    pub fn encode_some_tags(&self, definition: &Definition, only: Option<&[ColumnId]>) -> Result<Vec<u8>> {
         let tags = self.tags().map(|(name, value)| Ok((definition.attribute_as(name, true)?.id, value)));
         let mut tags = tags.collect::<Result<Vec<_>>>()?;
+        tags.retain(|(id, _)| only.is_none_or(|only| only.contains(id)));
         tags.sort();
         let mut out = Vec::new();
         out.put_list(tags, |out, (id, value)| {

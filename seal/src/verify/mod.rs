@@ -1,15 +1,17 @@
 //! Verifies a store's reply to a request.
 //!
 //! The range, the columns and the schemes that are checked come from the request and from signed
-//! heads, never from the reply. Events are passed on as they arrive, so that memory stays bounded;
-//! they mean nothing unless the reply then ends in [`Verdict::Verified`].
+//! heads, never from the reply. [`walk`] checks each item by its hash, and only then does [`opener`]
+//! decrypt it. Events are passed on as they arrive, so that memory stays bounded; they are all there
+//! is only if the reply then ends in [`Verdict::Verified`].
 
 pub mod opener;
+pub mod walk;
 
 use crate::data::time::Timestamp;
 use crate::directory::Directory;
 use crate::directory::log::{HeadVerifier, VerifiedHead};
-use crate::error::{Error, Result, verify};
+use crate::error::{Error, ErrorKind, Result, verify};
 use crate::record::cipher::Scratch;
 use crate::schema::Definition;
 use opener::{Event, Opener, Wanted};
@@ -19,12 +21,16 @@ use timecrypt_core::codec::{Format, Reader, Writer};
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::reply::Item;
+use walk::{Genuine, Walk};
+
+/// An honest store goes down a tree in batches, and never owes nearly as many branches at once.
+const MAX_OWED: usize = 1 << 20;
 
 /// How much was read from the store.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReadCounts {
-    /// When the oldest of the heads was signed. The answer was true then, and may be still.
+    /// The earliest time at which a writer of its streams last vouched for them. The answer was true then, and may be still.
     pub as_of: Option<Timestamp>,
     /// Round trips.
     pub requests: u64,
@@ -106,7 +112,10 @@ pub struct Reply<'a, F> {
     verifier: HeadVerifier,
     seen_states: Vec<(Option<StreamId>, SeenState)>,
     /// The streams of the current group, and whether their records have begun.
-    open: BTreeMap<usize, Opener<'a>>,
+    open: BTreeMap<usize, (Option<Walk<'a>>, Opener<'a>)>,
+    owed: usize,
+    /// Set if the records come from an image, through [`Self::imaged`].
+    is_of_image: bool,
     has_records: bool,
     has_ended: bool,
     /// Set if the directory names tokens that must be fetched first. The rest is then passed over.
@@ -138,6 +147,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             verifier: HeadVerifier::default(),
             seen_states: Vec::new(),
             open: BTreeMap::new(),
+            owed: 0,
+            is_of_image: false,
             has_records: false,
             has_ended: false,
             lacks_tokens: false,
@@ -146,6 +157,23 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             scratch: Scratch::default(),
             outcome: Outcome { counts, is_over_budget: false, heads },
             sink,
+        }
+    }
+
+    /// For a reply whose frames have only the directory and heads.
+    #[must_use]
+    pub fn of_image(self) -> Self {
+        Self { is_of_image: true, ..self }
+    }
+
+    /// Takes what the caller has found in the pages of an image that the table's owner has signed.
+    pub fn imaged(&mut self, stream: usize, row: &Genuine<'_>) -> Result<()> {
+        match self.open.get_mut(&stream) {
+            _ if self.lacks_tokens || self.is_outdated => Ok(()),
+            Some((None, opener)) => {
+                opener.open(row, &mut self.scratch, &mut self.outcome.counts, &mut |event| (self.sink)(stream, event))
+            }
+            _ => Err(out_of_place()),
         }
     }
 
@@ -162,7 +190,6 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
     }
 
     fn item(&mut self, item: Item<'_>) -> Result<()> {
-        let out_of_place = || Error::unverified("An item of the reply is out of place.");
         match (self.length, item) {
             _ if self.outcome.is_over_budget || self.has_ended => Err(out_of_place()),
             _ if self.lacks_tokens || self.is_outdated => Ok(()),
@@ -177,12 +204,18 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
                 (self.outcome.counts.rollups, self.outcome.counts.digests, self.has_ended) = (rollups, digests, true);
                 Ok(())
             }
-            (_, item) => {
+            (Some(_), Item::Part(shown)) => {
                 self.has_records = true;
-                let stream = item.stream().ok_or_else(out_of_place)?;
-                let opener = self.open.get_mut(&stream).ok_or_else(out_of_place)?;
-                opener.item(item, &mut self.scratch, &mut self.outcome.counts, &mut |event| (self.sink)(stream, event))
+                let Some((Some(walk), opener)) = self.open.get_mut(&shown.stream) else { return Err(out_of_place()) };
+                self.owed -= walk.owed();
+                if let Some(row) = walk.take(&shown)? {
+                    let sink = &mut |event: Event<'_>| (self.sink)(shown.stream, event);
+                    opener.open(&row, &mut self.scratch, &mut self.outcome.counts, sink)?;
+                }
+                self.owed += walk.owed();
+                verify(self.owed <= MAX_OWED, "A reply opens nodes, and holds their records back.")
             }
+            _ => Err(out_of_place()),
         }
     }
 
@@ -201,6 +234,10 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         }
         if seen.is_none_or(|seen| seen.version() < length) {
             self.seen_states.push((None, SeenState::of_directory(length, hash)));
+        }
+        let needs_format = !self.wanted.request.streams.is_empty() && !self.wanted.takes_first_format;
+        if needs_format && !directory.is_upgraded() {
+            return Err(needs_upgrade());
         }
         self.length = Some(length);
         let downsampled = &directory.definition()?.downsampled;
@@ -232,18 +269,26 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
                 self.seen_states.push((Some(stream), SeenState::of_head(&verified.head, verified.hash, verified.batch)))
             }
         }
-        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.signed_at), ..ReadCounts::default() };
+        if verified.is_first_format && !self.wanted.takes_first_format {
+            return Err(needs_upgrade());
+        }
+        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.as_of), ..ReadCounts::default() };
         if !self.wanted.request.plan.windows().is_empty() {
-            self.open.insert(index, Opener::new(self.wanted, self.directory.clone(), &verified.head));
+            let walk = (!self.is_of_image).then(|| Walk::new(&self.wanted.request, verified.clone()));
+            self.owed += walk.as_ref().map_or(0, Walk::owed);
+            self.open.insert(index, (walk, Opener::new(self.wanted, self.directory.clone(), verified.clone())));
         }
         self.outcome.heads[index] = Some(verified);
         Ok(())
     }
 
     fn close_group(&mut self) -> Result<()> {
-        std::mem::take(&mut self.open)
-            .into_iter()
-            .try_for_each(|(index, opener)| opener.finish(|event| (self.sink)(index, event)))
+        for (index, (walk, mut opener)) in std::mem::take(&mut self.open) {
+            let extents = walk.map(Walk::finish).transpose()?;
+            opener.flush(&mut self.outcome.counts, &mut |event| (self.sink)(index, event))?;
+            extents.map_or(Ok(()), |extents| (self.sink)(index, Event::Complete(&extents)))?;
+        }
+        Ok(())
     }
 
     /// Call after the last frame.
@@ -310,6 +355,15 @@ impl SeenState {
             && head.version() > self.version()
             && (head.version() > self.version() + 1 || Some(head.previous) == self.batch)
     }
+}
+
+fn out_of_place() -> Error {
+    Error::unverified("An item of the reply is out of place.")
+}
+
+pub fn needs_upgrade() -> Error {
+    Error::new(ErrorKind::NeedsUpgrade, "the table has the format of release 0.1.0")
+        .with_hint("Its owner upgrades it with `timecrypt upgrade`.")
 }
 
 /// The error for a state that is older than, or a rival of, one that was seen.

@@ -4,7 +4,7 @@ use timecrypt::{Column, Kind, Order, Role};
 
 use crate::allowance::Allowance;
 use crate::calendar::Calendar;
-use crate::context::{Context, columns, time_name};
+use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
 use crate::output::{Format, Line, Printer};
 use crate::selection::Age;
@@ -33,15 +33,17 @@ pub struct Export {
 impl Export {
     pub fn run(self, context: &Context) -> Result<()> {
         let table = context.client()?.table(&self.table)?;
+        let allowance = Allowance::of(&table)?;
         let fields = if self.fields.is_empty() {
-            Allowance::of(&table)?.fields_with_points(&table)
+            allowance.fields_with_points(&table)
         } else {
             pick(&table, Role::Field, &self.fields)?
         };
         let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
-        let mut scan = table.scan(&self.age.limit(self.rows.selection(&table)?), &wanted, Order::Ascending)?;
+        let tags = allowance.tags_with_points(&table, &fields);
+        let selection = self.age.limit(self.rows.selection(&table)?).showing(tags.iter().map(|tag| &tag.name));
+        let mut scan = table.scan(&selection, &wanted, Order::Ascending)?;
         scan.notes().iter().for_each(|text| note(text.to_string()));
-        let tags = columns(&table, Role::Tag);
 
         let names = [time_name(&table)].into_iter().chain(tags.iter().chain(&fields).map(|column| column.name.clone()));
         let (mut printer, mut line) = (Printer::new(self.format, names.collect(), self.exact), Line::default());

@@ -17,6 +17,7 @@ mod removal;
 mod share;
 mod store;
 mod tables;
+mod upgrade;
 
 use timecrypt::Table;
 
@@ -90,14 +91,18 @@ pub enum Command {
     /// Pack a table's present state into an image, from which oblivious queries are answered
     #[cfg(feature = "oblivious")]
     Image(oblivious::Image),
-    /// Copy the state of each table's newest image to the second store
+    /// Copy each table's newest image to the second store
     #[cfg(feature = "oblivious")]
     Mirror(oblivious::Mirror),
     /// Do the periodic work of an owner or a writer
     ///
-    /// It compacts small writes, seals the buckets that have closed, signs idle streams, renews certificates, applies
+    /// It upgrades tables, compacts small writes, seals the buckets that have closed, signs idle streams, renews certificates, applies
     /// retention, refreshes rollups and publishes to cohorts. Run it every few minutes, unless a gateway does.
     Maintain(maintain::Maintain),
+    /// Bring tables that an earlier release wrote to the present format
+    ///
+    /// Their owner runs it, after `timecrypt store init`. It can be stopped and run again.
+    Upgrade(upgrade::Upgrade),
     /// Accept a table as it was restored from an older backup, for all its clients
     Reset(history::Reset),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
@@ -143,6 +148,7 @@ impl Command {
             #[cfg(feature = "oblivious")]
             Self::Mirror(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
+            Self::Upgrade(command) => command.run(context),
             Self::Reset(command) => command.run(context),
             Self::Gateway(command) => command.run(context),
             Self::Completions(command) => command.run(),

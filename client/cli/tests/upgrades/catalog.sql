@@ -41,7 +41,9 @@ objects (class, id, part, owner, acl, definition) AS (
                           (SELECT to_jsonb(s) - 'seqrelid' FROM pg_sequence s WHERE seqrelid = r.oid))
     FROM relations r
     UNION ALL SELECT 'pg_class', attrelid, attnum, NULL, attacl,
-        jsonb_build_array(rank() OVER (PARTITION BY attrelid ORDER BY attnum), format_type(atttypid, atttypmod), attnotnull,
+        -- Fields come before or after a column that an upgrade adds, so nothing goes by the order in "digests".
+        jsonb_build_array(CASE WHEN relname <> 'digests' THEN rank() OVER (PARTITION BY attrelid ORDER BY attnum) END,
+                          format_type(atttypid, atttypmod), attnotnull,
                           attstorage, attcompression, attidentity, attgenerated, attcollation::regcollation,
                           -- PostgreSQL stamps the columns of a composite type with a number of its own.
                           ARRAY(SELECT option FROM unnest(attoptions) AS option WHERE option !~ '^pg_attver='),

@@ -43,6 +43,10 @@ fn describe(sql: &mut Client) -> BTreeSet<String> {
 /// What an update to `version` leaves otherwise than `fresh` has it. The update is rolled back.
 fn differences(old: &mut Client, extension: &str, version: &str, fresh: &BTreeSet<String>) -> Vec<String> {
     old.batch_execute(&format!("BEGIN; ALTER EXTENSION {extension} UPDATE TO '{version}'")).unwrap();
+    if extension == STORE {
+        old.batch_execute("SET ROLE owner; SELECT timecrypt.upgrade_table(id) FROM timecrypt.catalog; RESET ROLE")
+            .unwrap();
+    }
     let upgraded = describe(old);
     old.batch_execute("ROLLBACK").unwrap();
     let side = |line: &String| format!("{}: {line}", if fresh.contains(line) { "fresh" } else { "upgraded" });
@@ -55,7 +59,7 @@ fn each_release_upgrades_to_a_fresh_catalog() {
     for extension in [STORE, GATEWAY] {
         let fresh = describe(&mut installed(&server, extension, extension, CURRENT));
         for (number, release) in Release::all().iter().enumerate() {
-            server.installation.install(extension, &release.version, &release.script(extension));
+            release.offer(&server.installation, extension);
             let mut old = installed(&server, &format!("{extension}_{number}"), extension, &release.version);
             let found = differences(&mut old, extension, CURRENT, &fresh);
             assert!(

@@ -1,6 +1,10 @@
 //! Writes the folder of this release: a small store with every stored format in it.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use timecrypt_testkit::variable;
 
 use crate::release::{Release, dump_store};
 use crate::scene::{HOST, MEMBERS, PORT, ROLES, Scene};
@@ -186,17 +190,40 @@ fn gateway(scene: &Scene) {
     scene.gateway(&script).ok();
 }
 
-#[test]
-#[ignore = "scripts/freeze.sh runs it"]
-fn write_the_folder_of_this_release_needs_freezing() {
-    let release = Release::of(CURRENT);
-    assert!(!release.folder.exists(), "{} exists", release.folder.display());
+fn written() -> Scene {
     let scene = Scene::new(Server::new(), CURRENT);
     for step in [identities, kinds, sharing, retention, ledger, cohort, public_keys, gateway] {
         step(&scene);
     }
     // So that each home has seen all that it can.
     stored::read(&scene);
+    scene
+}
+
+#[test]
+#[ignore = "scripts/freeze.sh runs it"]
+fn write_the_folder_of_this_release_needs_freezing() {
+    let release = Release::of(CURRENT);
+    assert!(!release.folder.exists(), "{} exists", release.folder.display());
+    let scene = written();
     release.save(&scene);
     assert!(dump_store(&release.restore()) == dump_store(&scene), "the store does not come back byte for byte");
+}
+
+/// It stays in the build's folder for temporary files, for running the opener's tests by hand.
+fn check_with_opener(scene: &Scene, name: &str) {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = fs::remove_dir_all(&folder);
+    Release { version: CURRENT.into(), folder: folder.clone() }.save(scene);
+    let mut pytest = Command::new(variable("TIMECRYPT_TEST_PYTEST"));
+    pytest.arg("--quiet").env("OPENER_FOLDER", folder).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../opener"));
+    let output = pytest.output().unwrap();
+    assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stdout));
+}
+
+#[test]
+#[ignore = "only that edition's store can be saved"]
+fn the_opener_reads_what_this_build_writes_and_upgrades_needs_apache() {
+    check_with_opener(&written(), "written");
+    check_with_opener(&Release::all()[0].upgrade(), "upgraded");
 }

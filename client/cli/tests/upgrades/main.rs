@@ -2,6 +2,7 @@
 
 mod catalogs;
 mod freeze;
+mod migration;
 mod newer;
 mod release;
 mod scene;

@@ -33,8 +33,6 @@ fn values_in_the_store() {
     for (relation, column, line) in [
         ("tc_heart.directory", "entry", "query heart"),
         ("tc_heart.heads", "head", "query heart"),
-        ("tc_heart.chunks", "bpm", "export heart"),
-        ("tc_ledger.digests", "extremes[2]", "query ledger --stat first"),
         ("timecrypt.groups", "members", "group list"),
         ("timecrypt.column_keys", "record", "column list"),
         ("timecrypt.contributions", "envelope", "cohort query cohort.json"),
@@ -43,23 +41,21 @@ fn values_in_the_store() {
             assert!(scene.run("owner", line).says(3, &[UPGRADE]).out.lines().count() <= 1, "{line}");
         });
     }
-    for (relation, column) in
-        [("batches", "batch"), ("batches", "leaves"), ("pieces", "leaves"), ("summaries", "summary")]
-    {
+    for (relation, column) in [("batches", "batch"), ("batches", "leaves"), ("pieces", "leaves")] {
         while_newer(&scene, &format!("tc_heart.{relation}"), column, || {
             let audit = scene.run("owner", "audit heart");
             assert!(audit.says(3, &[]).out.contains(UPGRADE), "{relation}.{column}: {}{}", audit.out, audit.err);
         });
     }
-    // A signed hash names a token, so that one which only claims a newer format is known to be forged.
-    while_newer(&scene, "tc_heart.tokens", "token", || _ = scene.run("nurse", "query heart").says(3, &["not the one"]));
+    // A signed hash names each of these, so that one which only claims a newer format is known to be forged.
+    for (relation, column) in [("tokens", "token"), ("chunks", "bpm"), ("chunks", "link"), ("nodes", "children")] {
+        while_newer(&scene, &format!("tc_heart.{relation}"), column, || {
+            scene.run("nurse", "export heart").says(3, &["not the one"]);
+        });
+    }
     while_newer(&scene, "tc_heart.heads", "head", || {
         _ = scene.gateway("TABLE daily").says(3, &["did not verify", UPGRADE])
     });
-
-    let extremes = || scene.run("owner", "query heart --stat min,max --format csv").ok();
-    let expected = extremes();
-    while_newer(&scene, "tc_heart.summaries", "summary", || assert_eq!(extremes(), expected));
 
     // An owner that sees another role's rows is not stopped by a list there that claims a newer format.
     let forged = "GRANT former TO owner;
@@ -116,7 +112,6 @@ fn files_and_keys() {
         ("owner/pins", "query heart"),
         ("owner/seen", "query heart"),
         ("owner/promises", "seal heart --idle"),
-        ("owner/summarised", "maintain heart"),
         ("nurse/cohorts", "cohort list"),
         ("nurse/published.lock", "cohort publish"),
     ] {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 
-use crate::scene::{MEMBERS, Scene};
-use crate::server::{CURRENT, GATEWAY, STORE, Server, copy, psql};
+use crate::scene::{MEMBERS, OWNERS, Scene};
+use crate::server::{CURRENT, GATEWAY, Installation, STORE, Server, copy, psql};
 
 pub struct Release {
     pub version: String,
@@ -43,8 +43,15 @@ impl Release {
         all
     }
 
-    pub fn script(&self, extension: &str) -> String {
-        fs::read_to_string(self.folder.join(format!("{extension}.sql"))).unwrap()
+    /// Installs its script. A real server ran that with the release's own library, and an update drops the
+    /// functions whose code is gone. Here those get other code, since `CREATE FUNCTION` looks for it.
+    pub fn offer(&self, installation: &Installation, extension: &str) {
+        let script = fs::read_to_string(self.folder.join(format!("{extension}.sql"))).unwrap();
+        let (present, is_symbol) = (installation.script(extension, CURRENT), |word: &&str| word.ends_with("_wrapper"));
+        let symbols: Vec<_> = present.split('\'').filter(is_symbol).collect();
+        let words =
+            script.split('\'').map(|word| if is_symbol(&word) && !symbols.contains(&word) { symbols[0] } else { word });
+        installation.install(extension, &self.version, &words.collect::<Vec<_>>().join("'"));
     }
 
     fn unzip(&self, name: &str) -> String {
@@ -78,7 +85,7 @@ impl Release {
     pub fn restore(&self) -> Scene {
         let server = Server::new();
         for extension in [STORE, GATEWAY] {
-            server.installation.install(extension, &self.version, &self.script(extension));
+            self.offer(&server.installation, extension);
         }
         let scene = Scene::new(server, &self.version);
         copy(&self.folder.join("clients"), scene.folder.path());
@@ -94,6 +101,13 @@ impl Release {
 
     /// The same after the steps that a user takes.
     pub fn upgrade(&self) -> Scene {
+        let scene = self.install();
+        OWNERS.into_iter().for_each(|who| drop(scene.run(who, "upgrade").ok()));
+        scene
+    }
+
+    /// The same with the new extensions, and its tables as they were.
+    pub fn install(&self) -> Scene {
         let scene = self.restore();
         assert!(scene.init("metrics").ok().starts_with(&format!("pg_timecrypt {CURRENT} on")));
         psql(&scene.server.url("gateway"), "ALTER EXTENSION timecrypt_fdw UPDATE").ok();

@@ -18,6 +18,8 @@ use crate::user::Run;
 pub const ROLES: [&str; 5] = ["owner", "doctor", "nurse", "former", "device"];
 /// Those that are in the cohort, each with a table `meter` of its own.
 pub const MEMBERS: [&str; 3] = ["doctor", "nurse", "former"];
+/// Those that own a table.
+pub const OWNERS: [&str; 4] = ["owner", "doctor", "nurse", "former"];
 
 /// A home knows a store by its host, port and database, so these never change. The name is not looked up:
 /// each scene has a proxy on this port at a loopback address of its own.

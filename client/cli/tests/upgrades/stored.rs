@@ -133,10 +133,10 @@ pub fn read(scene: &Scene) {
     assert!(report.contains("correction: stream patient=p2"), "{report}");
 }
 
-/// A new second store must pack the copied records into the very pages that the release did.
 fn read_obliviously(scene: &Scene) {
     psql(&scene.server.cluster.url(), "CREATE DATABASE second").ok();
     scene.init("second").ok();
+    scene.run("owner", "image ledger").ok();
     scene.run("owner", "mirror ledger --confirm").ok();
     let line = "query ledger --stat count,sum,max --from 2025-03-01T00:10Z --oblivious";
     assert_query(

@@ -12,7 +12,7 @@ use pgrx::spi::quote_identifier;
 use timecrypt::{Declaration, Retention, Role, Timestamp, parse_duration};
 
 /// The parameters that only the store's table can answer for.
-pub const STORE_PARAMETERS: [&str; 5] = ["window", "epoch", "chunk_bytes", "statistics", "retention"];
+pub const STORE_PARAMETERS: [&str; 6] = ["window", "epoch", "chunk_bytes", "compact_chunks", "statistics", "retention"];
 
 /// Fails if one of the foreign table's options that `is_given` differs from the table that it shows.
 pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
@@ -27,6 +27,7 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
             "window" => parse_duration(&value).or_raise() == table.window(),
             "epoch" => Some(parse_duration(&value).or_raise()) == table.epoch(),
             "chunk_bytes" => Some(options::chunk_bytes(&value)) == table.chunk_bytes(),
+            "compact_chunks" => (value == "true") == table.has_compact_chunks(),
             "statistics" => {
                 Declaration::parse_list(&value).or_raise().iter().all(|one| table.statistics().contains(one))
             }

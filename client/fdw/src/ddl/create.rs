@@ -115,7 +115,7 @@ fn table_options(statement: Ref<'_, CreateStmt>) -> pg::Options {
             continue;
         } else if !is_own || !options::TABLE.contains(&name.as_str()) || name == origin::OPTION {
             report(error::INVALID_PARAMETER, format!("unrecognized parameter \"{name}\" for an encrypted table"))
-                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
+                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.compact_chunks, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
                 .raise();
         }
         let value = option.value();
@@ -213,10 +213,10 @@ fn create_or_attach(relation: Oid, if_not_exists: bool) {
     };
     // An empty table may be left from a transaction that failed between the store's commit and its own.
     let is_left_over = |table: &Table| {
-        let spec = &declared.spec;
+        let layout = |of: &Table| (of.window(), of.epoch(), of.chunk_bytes(), of.has_compact_chunks());
         table.is_own()
             && table.streams().is_empty()
-            && (table.window(), table.epoch(), table.chunk_bytes()) == (spec.window, spec.epoch, spec.chunk_bytes)
+            && layout(table) == layout(&wanted)
             && (table.statistics(), table.retention()) == (wanted.statistics(), wanted.retention())
     };
     match stored {

@@ -195,7 +195,8 @@ impl<'q> Context<'q> {
         let filter = |stream: &Stream| filter.get()(stream);
         let mut selection = limit_age(Selection::all()).whole().with_drafts(&self.shape.drafts);
         if !self.recipe.tag_filters.is_empty() {
-            selection = selection.streams(&filter);
+            let used = self.recipe.filter_tags.iter().map(|&tag| &self.shape.planned(tag, &[Role::Tag]).column.name);
+            selection = selection.streams(&filter).showing(used);
         }
         for listed in &self.recipe.listed {
             let tag = &self.shape.planned(listed.tag, &[Role::Tag]).column;

@@ -77,9 +77,12 @@ impl RowScan {
         };
         let filter_tags = context.filter_tags();
         let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
-        let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| match &condition {
-            Some(condition) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
-            None => snapshot.scan(&context.shape.table, &selection, &names, order),
+        let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| {
+            let selection = selection.showing(with(Role::Tag).map(|(_, attribute)| &attribute.column.name));
+            match &condition {
+                Some(condition) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
+                None => snapshot.scan(&context.shape.table, &selection, &names, order),
+            }
         });
         context.tell(scan.notes());
         Self {

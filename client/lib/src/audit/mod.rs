@@ -4,8 +4,9 @@
 //! of a stream, its digests are computed again from its points as well. Start at [`Client::auditor`].
 
 mod checkpoint;
+mod envelopes;
 mod records;
-mod replay;
+pub(crate) mod replay;
 mod report;
 
 use crate::handle::client::Client;
@@ -20,7 +21,7 @@ use std::collections::HashSet;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_seal::data::time::Timestamp;
-use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::directory::token::token_hash;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 
 /// Audits one table.
@@ -157,11 +158,11 @@ impl Auditor {
         let (directory, signer) =
             (&state.directory, state.directory.signer(Timestamp::now()).ok().filter(|_| report.fault_count == 0));
         for envelopes in heads.iter().filter(|head| directory.ledger.derived.contains_key(&head.stream)) {
-            let source = directory.ledger.source(envelopes.stream);
-            if let Ok(rows) = heads.binary_search_by_key(&source, |head| head.stream)
-                && signer.is_some_and(|signer| directory.ledger.may_write(signer, source, u64::MAX))
+            let head = |id: &StreamId| heads.get(heads.binary_search_by_key(id, |head| head.stream).ok()?);
+            if let Some(rows) = directory.ledger.members(&envelopes.stream).iter().map(head).collect::<Option<Vec<_>>>()
+                && signer.is_some_and(|signer| directory.ledger.can_seal(signer, envelopes.stream))
             {
-                report.compare_envelopes((&self.0, &state, &mut session), [&heads[rows], envelopes])?;
+                report.compare_envelopes((&self.0, &state, &mut session), &rows, envelopes)?;
             }
         }
         Ok(report)

@@ -1,52 +1,41 @@
-//! Checks all that the store keeps of one stream against the signed log.
+//! Checks all that the store keeps of one stream against the signed log, and against its trees.
 //!
-//! Rows are authenticated by their hashes and rollups by adding ciphertext, so no key is needed.
-//! That is also why a reader who can forge tags cannot get past it.
+//! Rows are authenticated by their hashes, and rollups and nodes by adding ciphertext, so no key is needed.
 
 use super::replay::Lineage;
 use super::report::{Change, Reason, Report};
-use crate::handle::session::Session;
-use crate::handle::{State, Table};
-use crate::read::columns::slices;
-use crate::read::subread::{Granularity, Subread};
-use crate::store::StreamRow;
-use crate::write::envelopes::{closed_until, marks};
-use std::collections::BTreeMap;
+use crate::handle::State;
+use crate::store::{Kept, StreamRow};
+use crate::write::pieces::Sealed;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use timecrypt_core::codec::Format;
-use timecrypt_core::coverage::Coverage;
+use timecrypt_core::codec::Reader;
 use timecrypt_core::digest;
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ChainId, ColumnId, Hash, Window};
-use timecrypt_core::link::{Link, Run};
-use timecrypt_core::record::Summary;
+use timecrypt_core::link::{Link, Positions, Run};
 use timecrypt_core::sum::Sum;
-use timecrypt_seal::crypto::prf::{Label, hash};
+use timecrypt_core::tree::{Branch, Part, Proof};
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::{Points, Series};
 use timecrypt_seal::data::tally::{Extremes, Tally};
-use timecrypt_seal::data::time::{SECOND, Timestamp, hull, intersect, without};
+use timecrypt_seal::data::time::{SECOND, Timestamp, hull, intersect};
 use timecrypt_seal::directory::Ciphers;
-use timecrypt_seal::directory::log::record_leaf;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::record::cipher::{Scratch, StreamCipher};
+use timecrypt_seal::record::proof::{cell_hash, part_hashes, prove};
 use timecrypt_seal::record::{chunk, lanes};
 use timecrypt_seal::schema::Attribute;
 
 /// A stream may have this many more rows than its head accounts for, such as stale rollups.
 const SPARE_ROWS: u64 = 10_000_000;
 
-type Cells<'a> = Vec<&'a [u8]>;
-
 fn cell<'a>(cells: &[&'a [u8]], attribute: &Attribute) -> &'a [u8] {
     cells.get(usize::from(attribute.id.0)).copied().unwrap_or_default()
 }
 
-/// What a rollup row or a summary says, and what its records so far add up to.
-enum Claim {
-    /// Only the hash of each claimed sum is kept, whatever size the store gives it.
-    Sums(Vec<(Hash, Sum)>),
-    Extremes(Vec<Summed>),
+fn hash_if_any(cell: &[u8]) -> Option<Hash> {
+    (!cell.is_empty()).then(|| cell_hash(cell))
 }
 
 /// One column of a summary.
@@ -69,11 +58,15 @@ impl Summed {
     }
 }
 
-struct Cache {
-    runs: Vec<Run>,
-    /// How many of its records have come.
+/// What a rollup's row or a node says of its records, and what those that have come add up to.
+struct Claim {
+    positions: Vec<Positions>,
+    windows: Range<Window>,
     seen: u64,
-    claim: Claim,
+    /// By column id. Only the hash of each claimed sum is kept, whatever size the store gives it.
+    sums: Vec<(Option<Hash>, Sum)>,
+    /// Empty without a summary, or without its keys.
+    extremes: Vec<Summed>,
 }
 
 pub struct Records<'a> {
@@ -83,10 +76,14 @@ pub struct Records<'a> {
     report: &'a mut Report,
     stored: Vec<Attribute>,
     summed: Vec<Attribute>,
-    /// Of the rows of chunks and of digests, for each span.
-    coverage: [Vec<Coverage>; 2],
-    /// By width, and by the chain and position of the first record.
-    caches: BTreeMap<i64, BTreeMap<(ChainId, u64), Cache>>,
+    /// For the rows of chunks and of digests, for each span: the positions that have come, with their links' windows.
+    present: [Vec<BTreeMap<u64, [Window; 2]>>; 2],
+    /// The live branches that the roots lead to and that have not come, by chain, level and last position.
+    expected: HashMap<(ChainId, u8, u64), Branch>,
+    /// For each record of a tail that has come: its hash, and the one that it gives for the record before.
+    tails: BTreeMap<(ChainId, u64), ([Hash; 2], Window)>,
+    /// By a rollup's width or minus a node's level, and by the chain and position of the first record.
+    claims: BTreeMap<i64, BTreeMap<(ChainId, u64), Claim>>,
     ciphers: Ciphers,
     scratch: Scratch,
     rows_left: u64,
@@ -94,30 +91,36 @@ pub struct Records<'a> {
     earlier_faults: u64,
     /// Around the chunks that came without their digests.
     unpaired: Option<Range<Window>>,
+    has_stray_nodes: bool,
     /// By the event that added them.
     late: BTreeMap<u64, Change>,
 }
 
+fn place(branch: &Branch) -> (ChainId, u8, u64) {
+    (branch.last.chain, branch.level, branch.last.seq)
+}
+
 impl<'a> Records<'a> {
     pub fn new(state: &'a State, head: &'a Head, lineage: &'a Lineage, report: &'a mut Report) -> Result<Self> {
-        let coverage = [(); 2].map(|()| head.spans.iter().map(|span| Coverage::new(*span, Window::ALL)).collect());
-        let rows_left = SPARE_ROWS.saturating_add(lineage.leaves.len() as u64 * 16);
-        let (stored, summed) = (state.definition.stored(), state.definition.summed());
+        let (tails, claims, scratch, unpaired, has_stray_nodes, late) = Default::default();
         Ok(Self {
             state,
             head,
             lineage,
             earlier_faults: report.fault_count,
             report,
-            stored,
-            summed,
-            coverage,
-            caches: BTreeMap::new(),
+            stored: state.definition.stored(),
+            summed: state.definition.summed(),
+            present: [(); 2].map(|()| vec![BTreeMap::new(); head.spans.len()]),
+            expected: head.spans.iter().map(|span| (place(&span.root), span.root)).collect(),
+            tails,
+            claims,
             ciphers: Ciphers::new(state.directory.clone(), head.stream),
-            scratch: Scratch::default(),
-            rows_left,
-            unpaired: None,
-            late: BTreeMap::new(),
+            scratch,
+            rows_left: SPARE_ROWS.saturating_add(lineage.leaves.len() as u64 * 16),
+            unpaired,
+            has_stray_nodes,
+            late,
         })
     }
 
@@ -131,41 +134,83 @@ impl<'a> Records<'a> {
         self.rows_left = self.rows_left.saturating_sub(1);
         verify(self.rows_left > 0, "The rows of a stream do not end.")?;
         let length = self.state.definition.window;
-        let (window, width) = (length.window(Timestamp(row.seconds.saturating_mul(SECOND))), row.width);
-        let (link, kind) = (row.link, row.kind);
-        let width = if kind == 0 { width / i64::from(length.seconds()) } else { width }.max(1);
-        let checked = match kind {
-            0 => self.rollup(width, &row.digests),
-            1 => self.summary(link),
-            _ => self.record(window, link, [row.chunks, row.digests, row.extremes]),
+        let window = length.window(Timestamp(row.seconds.saturating_mul(SECOND)));
+        let (windows, checked) = match row.kept {
+            Kept::Rollup(seconds) => {
+                let width = (seconds / i64::from(length.seconds())).max(1);
+                (window..window.plus(width), self.rollup(width, &row.digests))
+            }
+            Kept::Node(level) => {
+                let level = u8::try_from(level).ok().filter(|&level| level > 0);
+                let Some(branch) = level.and_then(|level| self.expected.remove(&(row.chain, level, row.seq))) else {
+                    self.has_stray_nodes = true;
+                    return Ok(());
+                };
+                (branch.reach(0), self.node(&branch, &row))
+            }
+            Kept::Record => (window..window.plus(1), self.record(window, &row)),
         };
         match checked {
-            Err(error) if error.kind() == ErrorKind::Unverified => {
-                self.fault(window..window.plus(width), &error.as_fault())
-            }
+            Err(error) if error.kind() == ErrorKind::Unverified => self.fault(windows, &error.as_fault()),
             Err(error) if error.kind() != ErrorKind::NotGranted => return Err(error),
             _ => {}
         }
         Ok(())
     }
 
-    /// A cache with a dead record is stale, and readers pass it over.
-    fn cache(&mut self, width: i64, runs: Vec<Run>, claim: Claim) -> Result<()> {
-        let Some(first) = runs.first().filter(|_| runs.iter().all(|run| self.head.span_of(run).is_some())) else {
-            return Ok(());
-        };
-        verify(self.caches.len() < 64, "The rollups have too many levels.")?;
-        self.rows_left = self.rows_left.saturating_sub(runs.len() as u64 - 1);
-        let key = (first.last.chain, first.first.node.seq);
-        let twice = self.caches.entry(width).or_default().insert(key, Cache { runs, seen: 0, claim }).is_some();
-        verify(!twice, "A rollup row is there twice.")
+    fn claim(&mut self, key: i64, claim: Claim) -> Result<()> {
+        verify(self.claims.len() < 64, "The rollups have too many levels.")?;
+        self.rows_left = self.rows_left.saturating_sub(claim.positions.len() as u64 - 1);
+        let (chain, first, _) = claim.positions[0];
+        verify(
+            self.claims.entry(key).or_default().insert((chain, first), claim).is_none(),
+            "A rollup row is there twice.",
+        )
     }
 
+    /// A row with a dead record is stale, and the store passes it over.
     fn rollup(&mut self, width: i64, digests: &[&[u8]]) -> Result<()> {
         let groups = digest::groups(digests.first().copied().unwrap_or_default())?;
-        let runs = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).collect();
-        let claimed = |attribute| (hash(Label::CHECKSUM, &[cell(digests, attribute)]), Sum::default());
-        self.cache(width, runs, Claim::Sums(self.summed.iter().map(claimed).collect()))
+        let runs: Vec<_> = groups.iter().flat_map(|group| group.runs()).map(|(run, _)| run).collect();
+        let windows = runs.iter().map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull);
+        let Some(windows) = windows.filter(|_| runs.iter().all(|run| self.head.span_of(run).is_some())) else {
+            return Ok(());
+        };
+        let claimed = (0..self.state.definition.width())
+            .map(|id| digests.get(usize::from(id)).and_then(|cell| hash_if_any(cell)));
+        let (positions, sums) =
+            (runs.iter().map(Run::positions).collect(), claimed.map(|hash| (hash, Sum::default())).collect());
+        self.claim(width, Claim { positions, windows, seen: 0, sums, extremes: Vec::new() })
+    }
+
+    fn node(&mut self, branch: &Branch, row: &StreamRow<'_>) -> Result<()> {
+        let unsigned = "A node is not the one that its writer signed.";
+        verify(part_hashes(branch.level, row.parts) == branch.hashes, unsigned)?;
+        let spans = || self.head.spans.iter().filter(|span| span.last.chain == branch.last.chain);
+        let is_live =
+            |child: &Branch| spans().any(|span| span.first_seq <= child.last.seq && child.first_seq <= span.last.seq);
+        self.expected
+            .extend(branch.children(row.parts[0])?.into_iter().filter(is_live).map(|child| (place(&child), child)));
+        let Some(&span) = spans().find(|span| span.covers(branch) && branch.has(Part::Digests)) else { return Ok(()) };
+
+        let (mut of_digests, salt) = (Proof::decode(row.parts[1])?, Proof::decode(row.parts[2])?.context);
+        let has_its_digests = row.digests.is_empty() || prove(&[], &row.digests) == row.parts[1];
+        verify(has_its_digests && prove(salt, &row.extremes) == row.parts[2], unsigned)?;
+        let claimed =
+            (0..self.state.definition.width()).map(|id| Ok((of_digests.hash_of(ColumnId(id))?, Sum::default())));
+        let (sums, attributes) = (claimed.collect::<Result<_>>()?, self.with_extremes(&span));
+        let extremes = self.cipher(&span).and_then(|(cipher, _)| {
+            let open = |attribute: &Attribute| {
+                let claimed = cipher.open_summary(attribute, (branch, salt), cell(&row.extremes, attribute))?;
+                Ok(Summed { claimed, merged: None, has_ends: [false; 2] })
+            };
+            attributes.iter().map(open).collect::<Result<Vec<_>>>()
+        });
+        let (positions, failure) =
+            (vec![(branch.last.chain, branch.first_seq, branch.last.seq)], extremes.as_ref().err().cloned());
+        let claim =
+            Claim { positions, windows: branch.reach(0), seen: 0, sums, extremes: extremes.unwrap_or_default() };
+        self.claim(-i64::from(branch.level), claim).and(failure.map_or(Ok(()), Err))
     }
 
     fn cipher(&mut self, span: &Span) -> Result<(&mut StreamCipher, &mut Scratch)> {
@@ -181,29 +226,19 @@ impl<'a> Records<'a> {
             .collect()
     }
 
-    fn summary(&mut self, bytes: &[u8]) -> Result<()> {
-        let summary = Format::SUMMARY.whole(bytes, Summary::read)?;
-        let Some(span) = self.head.span_of(&summary.run).map(|span| self.head.spans[span]) else { return Ok(()) };
-        let (attributes, (cipher, _)) = (self.with_extremes(&span), self.cipher(&span)?);
-        let open = |attribute: &Attribute| {
-            let claimed = cipher.open_summary(attribute, &summary, cell(&summary.cells, attribute))?;
-            Ok(Summed { claimed, merged: None, has_ends: [false; 2] })
-        };
-        let claimed = attributes.iter().map(open).collect::<Result<_>>()?;
-        // Under negative widths, apart from the rollups.
-        self.cache(-summary.width, vec![summary.run], Claim::Extremes(claimed))
-    }
-
     /// Counts one of a record's rows as present if it is the one that was signed. Gives its span.
-    fn authenticate(&mut self, side: usize, window: Window, link: &Link, cells: [&[&[u8]]; 2]) -> Result<Span> {
-        let numbered = cells.into_iter().flat_map(|cells| (0..=u16::MAX).map(ColumnId).zip(cells.iter().copied()));
-        let (stream, node) = (self.head.stream, &link.node);
-        let leaf = record_leaf([Label::CHUNKS, Label::DIGESTS][side], stream, link, numbered);
-        let span = self.head.span_of(&Run::from(*link));
-        let is_new = span.is_some_and(|span| self.coverage[side][span].add(Run::from(*link)));
+    fn authenticate(&mut self, of_chunks: bool, window: Window, record: &Sealed<'_>) -> Result<Span> {
+        let (Sealed { stream, link, .. }, side) = (record, usize::from(!of_chunks));
+        let (stream, node, span) = (*stream, &link.node, self.head.span_of(&Run::from(*link)));
+        let is_new = span.is_some_and(|span| {
+            self.present[side][span].insert(node.seq, [link.previous.window, node.window]).is_none()
+        });
         let unsigned =
             ["A chunk is not the one that its writer signed.", "A digest is not the one that its writer signed."];
-        let birth = self.lineage.birth(stream, node, leaf).ok_or_else(|| Error::unverified(unsigned[side]))?;
+        let birth = self
+            .lineage
+            .birth(stream, node, record.leaf(of_chunks))
+            .ok_or_else(|| Error::unverified(unsigned[side]))?;
         verify(node.window == window, "A record is stored at another time than its own.")?;
         let span = span.filter(|_| is_new).map(|span| self.head.spans[span]);
         let span = span.ok_or_else(|| Error::unverified("A record is dead, or is there twice."))?;
@@ -213,8 +248,9 @@ impl<'a> Records<'a> {
         verify(is_within, "A record is not where its head says.")?;
 
         let windows = window..window.plus(span.downsampled_width.max(1).into());
-        let counts = side == usize::from(!span.tail);
-        if let Some(unplaced) = birth.unplaced.as_ref().filter(|unplaced| counts && unplaced.is_late(&windows)) {
+        if let Some(unplaced) =
+            birth.unplaced.as_ref().filter(|unplaced| of_chunks == span.tail && unplaced.is_late(&windows))
+        {
             let times = self.state.definition.window.times(&windows);
             let late = self.late.entry(birth.event).or_insert_with(|| Change {
                 time: unplaced.time,
@@ -229,58 +265,83 @@ impl<'a> Records<'a> {
         Ok(span)
     }
 
-    fn record(&mut self, window: Window, link: &[u8], [chunks, digests, extremes]: [Cells<'_>; 3]) -> Result<()> {
+    /// Checks that the proofs in a row are those of its cells, and that its tree has their hashes.
+    fn check_branch(&mut self, record: &Sealed<'_>, previous: Option<Hash>, row: &StreamRow<'_>) -> Result<()> {
+        let (node, hashes) = (record.link.node, part_hashes(0, row.parts));
+        verify(
+            (row.chain, row.seq) == (node.chain, node.seq),
+            "A record is stored under another position than its own.",
+        )?;
+        let is_proven = record.parts(previous.as_ref()).iter().zip(row.parts).all(|(made, stored)| made == stored);
+        verify(is_proven, "A record's proofs are not those of its values.")?;
+        self.tails.extend(previous.map(|previous| ((node.chain, node.seq), ([hashes[0], previous], node.window))));
+        let is_there = |part: &usize| !row.parts[*part].is_empty();
+        let is_same = |branch: Branch| {
+            branch.last == node && (0..3).filter(is_there).all(|part| branch.hashes[part] == hashes[part])
+        };
+        verify(
+            self.expected.remove(&(node.chain, 0, node.seq)).is_none_or(is_same),
+            "A record is not the one that its tree has.",
+        )
+    }
+
+    fn record(&mut self, window: Window, row: &StreamRow<'_>) -> Result<()> {
         self.report.records += 1;
-        let of_chunks = (!link.is_empty()).then(|| {
-            let link = Link::decode(link)?;
-            self.authenticate(0, window, &link, [&chunks, &[]]).map(|span| (link, span.tail))
+        let (StreamRow { chunks, digests, extremes, .. }, stream) = (row, self.head.stream);
+        let (has_chunks, rows) = (!row.parts[0].is_empty(), digests.first().filter(|rows| !rows.is_empty()));
+        let lists = [(chunks, has_chunks), (digests, rows.is_some()), (extremes, rows.is_some())];
+        let record = |link| Sealed {
+            stream,
+            link,
+            cells: lists.map(|(cells, is_there)| if is_there { cells[..].into() } else { Default::default() }),
+        };
+        let of_chunks = has_chunks.then(|| {
+            let mut context = Reader::new(Proof::decode(row.parts[0])?.context);
+            let link = Link::read(&mut context)?;
+            let span = self.authenticate(true, window, &record(link))?;
+            Ok::<_, Error>((link, span.tail.then(|| context.array()).transpose()?))
         });
-        let Some(rows) = digests.first().filter(|rows| !rows.is_empty()) else {
-            if let Some((_, false)) = of_chunks.transpose()? {
-                self.unpaired =
-                    self.unpaired.take().into_iter().chain(std::iter::once(window..window.plus(1))).reduce(hull);
-            }
-            return Ok(());
+        let Some(rows) = rows else {
+            return match of_chunks.transpose()? {
+                Some((link, previous @ Some(_))) => self.check_branch(&record(link), previous, row),
+                Some(_) => {
+                    self.unpaired =
+                        self.unpaired.take().into_iter().chain(std::iter::once(window..window.plus(1))).reduce(hull);
+                    Ok(())
+                }
+                None => Ok(()),
+            };
         };
         let link = digest::groups(rows)?[0].first_run().first;
-        let (span, of_chunks) = (self.authenticate(1, window, &link, [&digests, &extremes])?, of_chunks.transpose());
+        let (span, of_chunks) = (self.authenticate(false, window, &record(link))?, of_chunks.transpose());
 
         let attributes = self.with_extremes(&span);
         let opened = self.cipher(&span).and_then(|(cipher, scratch)| {
-            let open = |attribute: &Attribute| {
-                cipher.open_extremes(attribute.id, attribute.column.kind, &link, cell(&extremes, attribute), scratch)
-            };
+            let open =
+                |attribute: &Attribute| cipher.open_extremes(attribute, &link, cell(extremes, attribute), scratch);
             attributes.iter().map(open).collect::<Result<Vec<_>>>()
         });
-        // Summaries of one bucket can overlap.
-        let around = self.caches.iter_mut().flat_map(|(width, caches)| {
-            let before = caches.range_mut((link.node.chain, 0)..=(link.node.chain, link.node.seq)).rev();
-            before
-                .map(|(_, cache)| cache)
-                .take_while(|cache| window < cache.runs[0].first.node.window.plus(width.abs()))
-        });
-        for cache in around {
-            let holds = |run: &Run| {
-                run.last.chain == link.node.chain && (run.first.node.seq..=run.last.seq).contains(&link.node.seq)
-            };
-            match (&mut cache.claim, &opened) {
-                _ if !cache.runs.iter().any(holds) => continue,
-                (Claim::Sums(sums), _) => {
-                    let cells = self.summed.iter().map(|attribute| cell(&digests, attribute));
-                    sums.iter_mut()
-                        .zip(cells)
-                        .filter(|(_, cell)| !cell.is_empty())
-                        .try_for_each(|((_, sum), cell)| sum.add(cell))?;
+        let (chain, seq) = (link.node.chain, link.node.seq);
+        for (_, claim) in
+            self.claims.values_mut().filter_map(|claims| claims.range_mut((chain, 0)..=(chain, seq)).next_back())
+        {
+            if claim.positions.iter().any(|&(of, first, last)| of == chain && (first..=last).contains(&seq)) {
+                let mut present = claim.sums.iter_mut().zip(digests).filter(|(_, cell)| !cell.is_empty());
+                present.try_for_each(|((_, sum), cell)| sum.add(cell))?;
+                match &opened {
+                    Ok(opened) => claim.extremes.iter_mut().zip(opened).for_each(|(all, one)| all.add(one)),
+                    Err(_) => claim.extremes.clear(),
                 }
-                (Claim::Extremes(all), Ok(opened)) => all.iter_mut().zip(opened).for_each(|(all, one)| all.add(one)),
-                (Claim::Extremes(_), Err(_)) => continue,
+                claim.seen += 1;
             }
-            cache.seen += 1;
         }
-        of_chunks?.map_or(Ok(()), |(chunk_link, _)| {
-            verify(chunk_link == link, "A record's chunks and digests have different links.")?;
-            self.recompute(&span, &link, &chunks, &digests, opened?)
-        })
+        let of_chunks = of_chunks?;
+        verify(
+            of_chunks.is_none_or(|(other, _)| other == link),
+            "A record's chunks and digests have different links.",
+        )?;
+        self.check_branch(&record(link), None, row)?;
+        of_chunks.map_or(Ok(()), |_| self.recompute(&span, &link, chunks, digests, opened?))
     }
 
     /// With the keys: checks that the writer's digests and extremes are those of its points.
@@ -300,7 +361,7 @@ impl<'a> Records<'a> {
             let (kind, rows) = (attribute.column.kind, points.columns.first().map(Series::len));
             let series = match rows.filter(|_| attribute.since > span.scheme.schema) {
                 Some(rows) => Series::of_nulls(kind, rows),
-                None => chunk::decode(kind, &cipher.open_chunk(attribute.id, link, cell(chunks, attribute), scratch)?)?,
+                None => chunk::decode(kind, &cipher.open_chunk(attribute, link, cell(chunks, attribute), scratch)?)?,
             };
             verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
             points.columns.push(series);
@@ -325,16 +386,33 @@ impl<'a> Records<'a> {
         Ok(())
     }
 
+    /// The windows in which a span lacks records.
+    fn missing(span: &Span, present: &BTreeMap<u64, [Window; 2]>) -> Vec<Range<Window>> {
+        let (mut next, mut from, mut missing) = (span.first_seq, span.first_window, Vec::new());
+        for (&seq, &[previous, window]) in present.iter().chain([(&(span.last.seq + 1), &[span.last.window; 2])]) {
+            missing.extend((seq > next).then_some(from..previous.plus(1)));
+            (next, from) = (seq + 1, window);
+        }
+        missing
+    }
+
     pub fn finish(mut self) {
-        let is_derived = self.state.directory.ledger.derived.contains_key(&self.head.stream);
-        for (side, coverage) in std::mem::take(&mut self.coverage).into_iter().enumerate() {
+        let (head, is_derived) = (self.head, self.state.directory.ledger.derived.contains_key(&self.head.stream));
+        for (side, present) in std::mem::take(&mut self.present).into_iter().enumerate() {
             let is_owed = |span: &Span| if side == 0 { span.downsampled_width == 0 && !is_derived } else { !span.tail };
-            for windows in coverage.iter().filter(|coverage| is_owed(coverage.span())).flat_map(Coverage::missing) {
-                self.fault(
-                    windows,
-                    ["Chunks that the head calls live are missing.", "Digests that the head calls live are missing."]
-                        [side],
-                );
+            let what =
+                ["Chunks that the head calls live are missing.", "Digests that the head calls live are missing."][side];
+            for (span, present) in head.spans.iter().zip(&present).filter(|(span, _)| is_owed(span)) {
+                Self::missing(span, present).into_iter().for_each(|windows| self.fault(windows, what));
+            }
+        }
+        for node in std::mem::take(&mut self.expected).into_values().filter(|branch| branch.level > 0) {
+            self.fault(node.reach(0), "A node that the head leads to is missing.");
+        }
+        let tails = std::mem::take(&mut self.tails);
+        for (&(chain, seq), &([_, previous], window)) in &tails {
+            if tails.get(&(chain, seq - 1)).is_some_and(|([hash, _], _)| *hash != previous) {
+                self.fault(window..window.plus(1), "A record of the tail does not name the one before.");
             }
         }
         std::mem::take(&mut self.late).into_values().for_each(|late| self.report.change(late));
@@ -342,24 +420,34 @@ impl<'a> Records<'a> {
         let is_sound = self.report.fault_count == self.earlier_faults;
         if let Some(windows) = self.unpaired.take().filter(|_| is_sound) {
             self.fault(windows, "A record's chunks and digests are stored under different positions.");
+        } else if self.has_stray_nodes && is_sound {
+            self.report.fault(
+                Some(self.state.directory.stream_name(head.stream)),
+                None,
+                "A node is in no tree, or is there twice.",
+            );
         }
-        for mut cache in std::mem::take(&mut self.caches).into_values().flat_map(BTreeMap::into_values) {
-            let is_whole = cache.seen == cache.runs.iter().map(Run::records).fold(0, u64::saturating_add);
-            let is_sum = |(claimed, sum): &mut (Hash, Sum)| {
-                *claimed == hash(Label::CHECKSUM, &[&sum.encode().unwrap_or_default()])
-            };
-            let (is_right, what) = match &mut cache.claim {
-                Claim::Sums(sums) if is_whole || is_sound => {
-                    (is_whole && sums.iter_mut().all(is_sum), "A rollup row is not the sum of its digests.")
+        for (key, claims) in std::mem::take(&mut self.claims) {
+            for mut claim in claims.into_values() {
+                let records =
+                    claim.positions.iter().map(|(_, first, last)| last - first + 1).fold(0, u64::saturating_add);
+                let is_sum =
+                    |(claimed, sum): &mut (Option<Hash>, Sum)| *claimed == sum.encode().as_deref().map(cell_hash);
+                if claim.seen != records && !is_sound {
+                    continue;
                 }
-                Claim::Extremes(all) if is_whole => {
-                    (all.iter().all(Summed::is_right), "A summary is not that of its records.")
+                self.report.rollups += u64::from(key > 0);
+                if claim.seen != records || !claim.sums.iter_mut().all(is_sum) {
+                    let what = if key > 0 {
+                        "A rollup row is not the sum of its digests."
+                    } else {
+                        "A node is not the sum of its digests."
+                    };
+                    self.fault(claim.windows, what);
+                } else if !claim.extremes.iter().all(Summed::is_right) {
+                    self.fault(claim.windows, "A summary is not that of its records.");
                 }
-                _ => continue,
-            };
-            self.report.rollups += 1;
-            let windows = cache.runs.iter().map(|run| run.first.node.window..run.last.window.plus(1)).reduce(hull);
-            windows.into_iter().filter(|_| !is_right).for_each(|windows| self.fault(windows, what));
+            }
         }
     }
 }
@@ -381,54 +469,4 @@ fn same_ends(a: &Option<Extremes>, b: &Option<Extremes>) -> [bool; 2] {
 fn same(a: &Option<Extremes>, b: &Option<Extremes>) -> bool {
     let [a, b] = [a, b].map(|extremes| extremes.as_ref().map(|e| (&e.min, &e.max, e.first.0, e.last.0)));
     a == b
-}
-
-// With the keys: checks that each envelope that claims to be complete is the total of its rows.
-
-impl Report {
-    /// `envelopes` is the head of a derived stream, and `rows` that of its source.
-    pub(super) fn compare_envelopes(
-        &mut self,
-        (table, state, session): (&Table, &State, &mut Session),
-        [rows, envelopes]: [&Head; 2],
-    ) -> Result<()> {
-        let (State { directory, definition }, ledger) = (state, &state.directory.ledger);
-        let number = ledger.derived[&envelopes.stream].resolution;
-        let (cut, stored) = (&ledger.resolution(number).cut, rows.windows().into_iter().chain(envelopes.windows()));
-        let (Some(source), Some(stored)) = (directory.stream(rows.stream), stored.reduce(hull)) else { return Ok(()) };
-        let stored = cut.around(&intersect(&definition.window.times(&stored), &Timestamp::STORABLE));
-        let closed = intersect(&stored, &(Timestamp::STORABLE.start..closed_until(envelopes)));
-        let records = rows.spans.iter().chain(&envelopes.spans).map(Span::records).fold(0, u64::saturating_add);
-
-        // A statistic that was declared later may have reached only one side so far.
-        let (attributes, spans) = (definition.summed(), || rows.spans.iter().chain(&envelopes.spans));
-        let is_on_both = |at: &usize| {
-            let is_filled = |span: &Span| !span.tail && attributes[*at].since <= span.scheme.schema;
-            attributes[*at].derivation.as_ref().is_none_or(|of| of.lacks.is_empty() && spans().all(is_filled))
-        };
-        let compared: Vec<usize> = (0..attributes.len()).filter(is_on_both).collect();
-        let complete = without(&[closed], &[marks(envelopes), definition.lost(cut, Timestamp::now())].concat())
-            .into_iter()
-            .map(|times| cut.within(&times));
-        for times in complete.filter(|times| !times.is_empty()).flat_map(|times| slices(cut, times, records)) {
-            let mut buckets = BTreeMap::<Timestamp, [Vec<Tally>; 2]>::new();
-            for (side, granularity) in
-                [Granularity::Points, Granularity::Envelopes(number, cut.clone())].into_iter().enumerate()
-            {
-                let subread = Subread::new(ledger, std::slice::from_ref(source), times.clone(), granularity);
-                for (start, tallies) in session.totals(table, state, subread, &cut.buckets)? {
-                    buckets.entry(start).or_default()[side] = tallies;
-                }
-            }
-            for (start, sides) in buckets {
-                let tallies = |at: usize| sides.each_ref().map(|side| side.get(at).cloned().unwrap_or_default());
-                self.envelopes += 1;
-                if !compared.iter().all(|&at| same_tally(&attributes[at], &tallies(at))) {
-                    let (stream, bucket) = (directory.stream_name(envelopes.stream), start..Timestamp(start.0 + 1));
-                    self.fault(Some(stream), Some(cut.around(&bucket)), "An envelope is not the total of its rows.");
-                }
-            }
-        }
-        Ok(())
-    }
 }

@@ -2,10 +2,13 @@
 
 use super::checkpoint::{Checkpoint, Event, Frontier};
 use super::report::{self, Change, Decision, Reason, Report, Step, Unplaced, count, span_of};
+use crate::handle::Table;
+use crate::handle::session::Session;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::fact::{Entry, Fact};
+use timecrypt_core::first_format;
 use timecrypt_core::head::{Dead, Head, Span};
 use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
 use timecrypt_core::link::Node;
@@ -13,7 +16,7 @@ use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::data::time::{Timestamp, hull, intersect};
 use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::log::{
-    BatchTree, SignedBatch, decode_leaves, piece_leaf, pieces_in, signed_batch_hash, signed_head_hash,
+    BatchTree, SignedBatch, VerifiedHead, decode_leaves, piece_leaf, pieces_in, signed_batch_hash, signed_head_hash,
 };
 use timecrypt_seal::error::{Result, verify};
 use timecrypt_seal::schema::Definition;
@@ -47,6 +50,8 @@ pub struct Latest {
     batch: Hash,
     /// The length of the directory that its batch names.
     entries: u64,
+    /// Whether each head so far has followed the one before.
+    is_unbroken: bool,
 }
 
 /// The table as the checkpoint saw it.
@@ -146,8 +151,9 @@ impl<'a> Replay<'a> {
         let batch_hash = signed_batch_hash(&bytes);
         for (index, head) in heads.iter().enumerate() {
             let hash = signed_head_hash(&tree.signed_head(index, head, &bytes));
-            let checked =
-                Head::decode(head).map_err(Into::into).and_then(|head| self.head(head, [hash, batch_hash], &batch));
+            let checked = first_format::decode_any(head)
+                .map_err(Into::into)
+                .and_then(|head| self.head(head, [hash, batch_hash], &batch));
             self.note(checked);
         }
         true
@@ -227,13 +233,16 @@ impl<'a> Replay<'a> {
         let is_listed = self.directory.ledger.renewed_at(stream, batch.entries).is_some();
         verify(is_listed, "A head is of a stream that is not listed.")?;
         let signer = self.directory.writer(batch.writer, batch.entries, time)?;
-        let empty = || Latest { head: Head::empty(stream), hash: Hash::default(), batch: Hash::default(), entries: 0 };
-        let old = self.heads.remove(&stream).unwrap_or_else(empty);
+        let zeros = Hash::default();
+        let empty = || Latest { head: Head::empty(stream), hash: zeros, batch: zeros, entries: 0, is_unbroken: true };
+        let (old, faults) = (self.heads.remove(&stream).unwrap_or_else(empty), self.report.fault_count);
         if (head.previous, head.version()) != (old.batch, old.head.version() + 1) {
             self.fault(stream, None, format!("The head of {time} does not follow the one before."));
         } else if batch.entries < old.entries {
             self.fault(stream, None, format!("{signer} signed the head of {time} under a superseded directory."));
         }
+
+        let is_unbroken = old.is_unbroken && self.report.fault_count == faults;
 
         // A signer cannot evade a rule by naming a directory from before it.
         let entries = batch.entries.max(old.entries).max(self.covered.as_ref().map_or(0, |covered| covered.entries));
@@ -255,7 +264,7 @@ impl<'a> Replay<'a> {
         };
         self.dropped(&step, &dead, change);
         self.added(&step, &dead, signer, change);
-        self.heads.insert(stream, Latest { head, hash, batch: batch_hash, entries: batch.entries });
+        self.heads.insert(stream, Latest { head, hash, batch: batch_hash, entries: batch.entries, is_unbroken });
         Ok(())
     }
 
@@ -366,4 +375,28 @@ pub fn restated<'a>(old: &'a Head, new: &'a Head) -> impl Iterator<Item = &'a Sp
                 || (a.last.seq == b.last.seq && a.last != b.last))
     };
     old.spans.iter().filter(move |a| new.spans.iter().any(|b| contradicts(a, b)))
+}
+
+/// What a table's history says of its records.
+pub struct SignedRecords {
+    heads: HashMap<StreamId, Latest>,
+    lineage: Lineage,
+}
+
+impl SignedRecords {
+    pub fn read(table: &Table) -> Result<Self> {
+        let directory = table.state().directory;
+        let mut replay = Replay::new(&directory, None)?;
+        let store = &mut Session::new(table.client()).store;
+        store.read_history(table.id(), None, &mut |row| replay.row(row.is_placed, row.kind, row.body))?;
+        replay.end_event();
+        Ok(Self { heads: replay.heads, lineage: replay.lineage })
+    }
+
+    /// `None` unless each head of the stream names the one before, up to this one. Then no other batch,
+    /// such as one that a revoked writer has dated back, can pass for the one that made a record.
+    pub fn leading_to(&self, verified: &VerifiedHead) -> Option<&Lineage> {
+        let latest = self.heads.get(&verified.head.stream)?;
+        (latest.is_unbroken && latest.hash == verified.hash).then_some(&self.lineage)
+    }
 }

@@ -210,6 +210,7 @@ pub fn describe(fact: &Fact, time: Timestamp, before: Option<&Definition>, direc
             format!("let {} write until {}", holder(directory, *writer), Timestamp(*time))
         }
         Fact::End { holder: number } => format!("ended {}", holder(directory, *number)),
+        Fact::Format(format) if directory.len() > 1 => format!("upgraded the table to format {format}"),
         Fact::Reset { .. } => "accepted a restored backup".into(),
         _ => return None,
     })

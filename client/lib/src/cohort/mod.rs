@@ -157,7 +157,7 @@ impl std::str::FromStr for Cohort {
         terms.extend(analyst.0);
         terms.put_signed(from.0);
         terms.push(has_squares.into());
-        let (id, resolution) = (hash(Label::COHORT, &[&terms]), Arc::new(Resolution { cut, grace }));
+        let (id, resolution) = (hash(Label::COHORT, &[&terms]), Arc::new(Resolution { cut, grace, by: None }));
         Ok(Self { text: text.to_owned(), id, name, analyst, members, fields, resolution, from, has_squares })
     }
 }

@@ -17,29 +17,30 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 use timecrypt_core::codec::{self, Format, Reader};
-use timecrypt_core::coverage::Coverage;
 use timecrypt_core::digest;
 use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::field::Element;
 use timecrypt_core::head::{Head, SignedHead};
-use timecrypt_core::ids::{ChainId, Nonce, Window};
+use timecrypt_core::ids::{ChainId, ColumnId, Nonce, Window};
 use timecrypt_core::link::{Link, Node};
-use timecrypt_core::record::{Row, Summary};
+use timecrypt_core::record::Row;
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
 use timecrypt_core::sum::Sum;
+use timecrypt_core::tree::{Branch, Proof};
 use timecrypt_seal::crypto::identity::Identity;
 use timecrypt_seal::crypto::keys::{Purpose, StreamKeys};
 use timecrypt_seal::crypto::merkle;
 use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::data::moments::{Moments, Precision};
 use timecrypt_seal::data::tally::Extremes;
-use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::log::{HeadVerifier, decode_leaves};
+use timecrypt_seal::directory::{Directory, FORMAT};
 use timecrypt_seal::record::chunk;
 use timecrypt_seal::record::cipher::{self, Scratch, StreamCipher};
-use timecrypt_seal::schema::Definition;
+use timecrypt_seal::schema::statistics::Known;
 use timecrypt_seal::schema::stream::TagColumns;
+use timecrypt_seal::schema::{Attribute, Definition};
 use timecrypt_seal::verify::SeenState;
 
 /// `None` if it refuses the bytes.
@@ -52,9 +53,10 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("sealed-digest", sealed_digest),
     ("lanes", lanes),
     ("chunk", points),
-    ("sealed-chunk", |bytes| cipher().open_chunk(field().id, &link(2), bytes, &mut Scratch::default()).ok().map(drop)),
+    ("sealed-chunk", |bytes| cipher().open_chunk(field(), &link(2), bytes, &mut Scratch::default()).ok().map(drop)),
     ("extremes", sealed_extremes),
-    ("summary", |bytes| series(Format::SUMMARY, bytes, Summary::read, Summary::write)),
+    ("proof", proof),
+    ("children", |bytes| same(&Branch::encode_children(&parent().children(bytes).ok()?), bytes)),
     ("piece", |bytes| series(Format::PIECE, bytes, Row::read, Row::write)),
     ("reply", |bytes| series(Format::FRAME, bytes, Item::read, Item::write)),
     ("request", request),
@@ -62,6 +64,7 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("page", oblivious::page),
     ("batch", oblivious::batch),
     ("head", head),
+    ("head-1", |bytes| timecrypt_core::first_format::decode_any(bytes).ok().map(drop)),
     ("signed-head", signed_head),
     ("leaves", |bytes| decode_leaves(bytes).ok().map(|leaves| merkle::Tree::new(leaves).root()).map(drop)),
     ("entry", |bytes| empty_directory().apply(bytes).ok()),
@@ -144,12 +147,16 @@ fn first_entry() -> Vec<u8> {
     let key = directory.keys.tags_key(0, &salt).unwrap();
     let tags = timecrypt_seal::crypto::aead::seal_padded(&key, &directory.table, &mut TAGS.to_vec()).unwrap();
     let ids = vec![directory.keys.stream_id(TAGS).unwrap()];
-    let facts = [Fact::Definition(written(|out| DEFINITION.write(out))), Fact::Streams { ids, salt, tags }];
+    let column = Fact::Column { id: field().id, salt: [10; 16], declaration: Vec::new() };
+    let definition = Fact::Definition(written(|out| DEFINITION.write(out)));
+    let facts = [column, definition, Fact::Format(FORMAT), Fact::Streams { ids, salt, tags }];
     signed(Label::ENTRY, &Entry::unsigned(directory.table, 0, NOW.0, &facts))
 }
 
-fn field() -> &'static timecrypt_seal::schema::Attribute {
-    DEFINITION.attribute("n").unwrap()
+fn field() -> &'static Attribute {
+    static SALTED: LazyLock<Attribute> =
+        LazyLock::new(|| Attribute { salt: Some([10; 16]), ..DEFINITION.attribute("n").unwrap().clone() });
+    &SALTED
 }
 
 fn cipher() -> StreamCipher {
@@ -162,6 +169,11 @@ fn node(seq: u64) -> Node {
 
 fn link(seq: u64) -> Link {
     cipher().keys.link(node(seq - 1), node(seq), false)
+}
+
+/// The node of the records from 2 to 3, without its hashes.
+fn parent() -> Branch {
+    Branch { level: 5, first_seq: 2, first_window: node(2).window, last: node(3), hashes: Default::default() }
 }
 
 fn same(encoded: &[u8], bytes: &[u8]) -> Option<()> {
@@ -266,6 +278,14 @@ fn sealed_extremes(bytes: &[u8]) -> Option<()> {
     Some(())
 }
 
+fn proof(bytes: &[u8]) -> Option<()> {
+    let mut proof = Proof::decode(bytes).ok()?;
+    let context = proof.context;
+    (0..4).chain([u16::MAX]).try_for_each(|id| proof.hash_of(ColumnId(id)).ok().map(drop))?;
+    let _ = timecrypt_seal::record::proof::link_in(context, &Branch::in_tail(node(2), [0; 32]));
+    Some(())
+}
+
 fn request(bytes: &[u8]) -> Option<()> {
     let (directory, request) = Request::decode(bytes).ok()?;
     for (stretch, _) in request.plan.stretches(Window::ALL) {
@@ -278,7 +298,7 @@ fn head(bytes: &[u8]) -> Option<()> {
     let mut head = Head::decode(bytes).ok()?;
     assert!(head.dead_in(&head).is_empty());
     assert_eq!(head.dead_in(&Head::empty(head.stream)).len(), head.spans.len());
-    assert!(head.spans.iter().all(|span| !Coverage::new(*span, Window::ALL).missing().is_empty()));
+    assert!(head.spans.iter().all(|span| span.tail || span.root.records() >= span.records()));
     head.normalize();
     same(&head.encode(), bytes)
 }
@@ -297,17 +317,21 @@ fn facts(bytes: &[u8]) -> Option<()> {
     facts.iter().try_for_each(|fact| directory.take(fact, 0)).ok()
 }
 
+fn read_definition(bytes: &[u8]) -> Option<Definition> {
+    whole(bytes, |reader| Definition::read(reader, &Known::default()))
+}
+
 fn definition(bytes: &[u8]) -> Option<()> {
-    let definition = whole(bytes, Definition::read)?;
+    let definition = read_definition(bytes)?;
     let _ = (definition.width(), definition.summed(), definition.decayed(), definition.aged(NOW));
     let again = written(|out| definition.write(out));
-    same(&written(|out| whole(&again, Definition::read).unwrap().write(out)), &again)
+    same(&written(|out| read_definition(&again).unwrap().write(out)), &again)
 }
 
 fn keys(bytes: &[u8]) -> Option<()> {
     let mut keys = whole(bytes, StreamKeys::read)?;
     keys.join(keys.clone());
-    if let Ok(mut tree) = keys.tree(field().id, Purpose::Totals) {
+    if let Ok(mut tree) = keys.tree(field().salted(), Purpose::Totals) {
         let _ = tree.range(&(node(1).window..node(9).window));
         [node(2).window, Window::ALL.start].into_iter().for_each(|window| drop(tree.leaf(window)));
     }
@@ -335,5 +359,5 @@ fn retention(bytes: &[u8]) -> Option<()> {
 fn declarations(bytes: &[u8]) -> Option<()> {
     let definition = DEFINITION.with_statistics(&Declaration::parse_list(text(bytes)?).ok()?).ok()?;
     let bytes = written(|out| definition.write(out));
-    same(&written(|out| whole(&bytes, Definition::read).unwrap().write(out)), &bytes)
+    same(&written(|out| read_definition(&bytes).unwrap().write(out)), &bytes)
 }

@@ -7,10 +7,13 @@ use timecrypt_core::digest::GroupKey;
 use timecrypt_core::fact::{Grantee, Opens, Terms, ViewTerms, WriterTerms};
 use timecrypt_core::head::{Sealed, Span};
 use timecrypt_core::ids::{ColumnId, Scheme};
-use timecrypt_core::link::Run;
+use timecrypt_core::record::Cells;
+use timecrypt_core::reply::Shown;
 use timecrypt_core::request::{Plan, Source};
+use timecrypt_core::tree::Part;
 use timecrypt_seal::data::points::Series;
 use timecrypt_seal::directory::log::{BatchTree, Intent, SignedBatch, record_leaf};
+use timecrypt_seal::record::proof::{cell_hash, context_of, part_hash, prove};
 
 const VECTORS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/vectors.txt");
 /// Inputs that once broke a decoder, in the same form.
@@ -49,7 +52,7 @@ impl Lines {
 
     fn versioned(&mut self, name: &str, what: &str, bytes: &[u8]) {
         self.both(name, (what, bytes), ("a trailing byte", [bytes, &[0xff]].concat()));
-        self.spoilt(name, "version 2", bytes, 0, 3);
+        self.spoilt(name, "the next version", bytes, 0, bytes[0] ^ (bytes[0] + 1));
     }
 }
 
@@ -67,7 +70,7 @@ fn digest_at(seq: u64) -> Vec<u8> {
 
 fn derivations(lines: &mut Lines) {
     let ((directory, stream), keys) = (&*DIRECTORY, cipher().keys);
-    let mut tree = keys.tree(field().id, Purpose::Totals).unwrap();
+    let mut tree = keys.tree(field().salted(), Purpose::Totals).unwrap();
     let of_envelopes = written(|out| keys.envelopes("1d").unwrap().write(out));
     lines.derived("public keys", "of the secrets 32 × 01 (Ed25519) and 32 × 40 (X25519)", &OWNER.public_key().0);
     lines.derived("owner's secret", "", OWNER.owner_secret().unwrap().expose());
@@ -77,11 +80,16 @@ fn derivations(lines: &mut Lines) {
     lines.derived("holder's key", "salt 16 × 04", directory.keys.derive_holder_key(0, &[4; 16]).unwrap().expose());
     lines.derived("stream key", "generation 0", &written(|out| keys.write(out))[1..33]);
     lines.derived("stream key of envelopes", "1d", &of_envelopes[1..33]);
-    lines.derived("integrity key", "column 2, purpose 2", keys.part(field().id, Purpose::Totals).unwrap().1.expose());
+    lines.derived(
+        "integrity key",
+        "column 2 with the salt 16 × 0a, purpose 2",
+        keys.part(field().salted(), Purpose::Totals).unwrap().1.expose(),
+    );
     lines.derived("leaf", "of that tree, window 472222", tree.leaf(node(2).window).unwrap().expose());
     lines.derived("leaf before 1970", "window -1", tree.leaf(Window(-1)).unwrap().expose());
     let range = tree.range(&(node(1).window..node(9).window)).unwrap();
     lines.derived("key of a range", "windows 472221 to 472228", range.expose());
+    lines.derived("key of a declaration", "salt 16 × 04", directory.keys.statistic_key(0, &[4; 16]).unwrap().expose());
     let pair = OWNER.pair_key(OWNER.public_key(), &[7; 32]).unwrap();
     lines.derived("pair key", "of the owner with itself, cohort id 32 × 07", pair.expose());
     lines.derived("hash of an entry", "the entry below", &directory.tip());
@@ -113,7 +121,7 @@ fn records(lines: &mut Lines) {
     lines.spoilt("digest", "a lane of 2^127 or more", &digest, 39, 0x80);
     lines.both("digest-text", ("", format!("digest:{}", hex::encode(&digest))), ("no prefix", hex::encode(&digest)));
     lines.add("valid", "sealed-digest", "count 3, sum 11, squares 49", &sum);
-    for (what, at) in [("lane", 24), ("tag", 56), ("link's MAC", digest.len() - 34), ("wrap", digest.len() - 1)] {
+    for (what, at) in [("lane", 24), ("tag", 56), ("wrap", digest.len() - 1)] {
         lines.spoilt("sealed-digest", &format!("another {what}"), &digest, at, 1);
     }
     for (index, attribute) in (0..).zip(DEFINITION.summed()) {
@@ -149,28 +157,41 @@ fn records(lines: &mut Lines) {
     lines.add("invalid", "chunk", "65,537 rows", &[5, 0x81, 0x80, 4, 1]);
     lines.add("invalid", "extremes", "no values", &[&[5][..], &[0; 16]].concat());
     let mut scratch = Scratch::default();
-    let chunk = cipher().seal_chunk(field().id, &link(2), (&columns[0].1, 0..3), None, &mut scratch).unwrap();
+    chunk::encode(&columns[0].1, 0..3, &mut scratch.plain).unwrap();
+    let chunk = cipher().seal_chunk(field(), &link(2), &mut scratch).unwrap();
     lines.versioned("sealed-chunk", "7, 9 and 11, of that link and column", &chunk);
     lines.spoilt("sealed-chunk", "another ciphertext", &chunk, 1, 1);
 
-    let (stream, link, cells) = (DIRECTORY.1, link(2), || [&chunk[..], &[]].into_iter().collect());
-    let summary = Summary { width: 24, run: Run { first: link, last: node(3) }, salt: [4; 16], cells: cells() };
+    let (stream, cells) = (DIRECTORY.1, || [&[][..], &[], &chunk[..]].into_iter().collect::<Cells<'_>>());
+    let proof = prove(&context_of(&link(2), None), &cells());
+    lines.derived("hash of a cell", "that sealed chunk", &cell_hash(&chunk));
+    lines.versioned("proof", "of that link, with that chunk in column 2", &proof);
+    lines.derived("hash of a proof", "that proof", &part_hash(0, Part::Below, &proof));
+    let records = [2, 3].map(|seq| Branch::record(node(seq), [[1; 32], [2; 32], [3; 32]]));
+    let children = Branch::encode_children(&records);
+    lines.versioned("children", "records 2 and 3, each with the hashes 32 × 01, 32 × 02 and 32 × 03", &children);
+    lines.add("invalid", "children", "in the wrong order", &Branch::encode_children(&[records[1], records[0]]));
+    lines.derived("hash of children", "those two", &part_hash(parent().level, Part::Below, &children));
+
     let versioned = |format: Format, write: &dyn Fn(&mut Vec<u8>)| [format.begin(), written(write)].concat();
-    lines.versioned("summary", "", &versioned(Format::SUMMARY, &|out| summary.write(out)));
-    lines.versioned(
-        "piece",
-        "",
-        &versioned(Format::PIECE, &|out| Row { stream, link, cells: cells(), extremes: cells() }.write(out)),
-    );
+    let row = Row {
+        stream,
+        level: 0,
+        first_seq: 2,
+        last: node(2),
+        parts: [&proof, &[], &[]],
+        cells: cells(),
+        extremes: Cells::new(),
+    };
+    lines.versioned("piece", "", &versioned(Format::PIECE, &|out| row.write(out)));
+    let part = |part| Item::Part(Shown { stream: 0, address: (0, 0, 2), part, bytes: &proof, cells: cells() });
     let items = [
         Item::Entry(&[1]),
         Item::Directory(1),
         Item::Head { stream: 0, head: &[1] },
-        Item::Successor { stream: 0, link },
-        Item::Sums { stream: 0, cells: cells() },
-        Item::Extremes { stream: 0, link, cells: cells() },
-        Item::Summary { stream: 0, summary },
-        Item::Chunks { stream: 0, link, cells: cells() },
+        part(Part::Below),
+        part(Part::Digests),
+        part(Part::Extremes),
         Item::OverBudget,
         Item::End { rollups: 1, digests: 2 },
     ];
@@ -181,7 +202,8 @@ fn records(lines: &mut Lines) {
     );
     let mut plan = Plan::uniform(Window(-1)..Window(0), Source::Points);
     plan.extend_to(Window(48), Source::Buckets { width: 24, origin: Window(0) });
-    let request = Request { plan, digests: vec![field().id], takes_summaries: true, ..Request::heads(vec![stream]) };
+    let request =
+        Request { plan, digests: vec![field().id], only: vec![(ChainId(5), 2, 3)], ..Request::heads(vec![stream]) };
     lines.versioned("request", "", &request.encode(1));
 }
 
@@ -194,8 +216,15 @@ fn signed_values(lines: &mut Lines) {
         scheme: SCHEME,
         tail: false,
         downsampled_width: 0,
+        root: Branch { hashes: [[1; 32], [2; 32], [3; 32]], ..parent() },
     };
-    let head = Head { counters: vec![(0, 1)], spans: vec![span], ..Head::empty(*stream) };
+    let last = Node { chain: ChainId(6), ..node(3) };
+    let tail = Span { last, tail: true, root: Branch::in_tail(last, [4; 32]), ..span };
+    let (times, widths) = (vec![(0, NOW.0)], vec![(field().id, 24)]);
+    let head = Head { counters: vec![(0, 1)], spans: vec![span, tail], times, widths, ..Head::empty(*stream) };
+    let outside = Span { root: Branch { first_seq: 3, ..span.root }, ..span };
+    lines.add("invalid", "head", "a root that lacks a record", &Head { spans: vec![outside], ..head.clone() }.encode());
+    lines.cut_short("head-1", "of format 1, with no spans", &[&[1], &stream.0[..], &[0; 32], &[1, 0, 1, 0]].concat());
     let closed = Sealed { until: 9, incomplete: vec![1..2, 4..5] };
     lines.versioned("head", "", &head.encode());
     lines.add("valid", "head", "of envelopes", &Head { sealed: Some(closed), ..head.clone() }.encode());
@@ -213,11 +242,12 @@ fn signed_values(lines: &mut Lines) {
     lines.versioned("entry", "the first: the definition and the stream", &entry);
     lines.spoilt("entry", "another signature", &entry, entry.len() - 9, 1);
     let (fields, opens) = (Some(vec![ColumnId(2)]), Opens::TOTALS);
-    let view = Terms::View(ViewTerms { name: "v".into(), fields, times: 0..NOW.0, resolution: Some(0), opens });
+    let view = ViewTerms { name: "v".into(), fields, tags: None, times: 0..NOW.0, resolution: Some(0), opens };
+    let pooled = Terms::View(ViewTerms { tags: Some(vec![ColumnId(1)]), resolution: Some(1), ..view.clone() });
     let writer = Terms::Writer(WriterTerms { key: [9; 64], is_table_wide: true, lifetime: 60 });
     let facts = [
-        Fact::Resolution { every: "1d".into(), zone: String::new(), grace: 60 },
-        Fact::Holder { salt: [4; 16], terms: view, filter: vec![1] },
+        Fact::Resolution { every: "1d".into(), zone: String::new(), grace: 60, by: None },
+        Fact::Holder { salt: [4; 16], terms: Terms::View(view), filter: vec![1] },
         Fact::Holder { salt: [5; 16], terms: writer, filter: vec![1] },
         Fact::Grant { holder: 1, grantee: Grantee::Group("g".into()), is_granted: true },
         Fact::Members { group: "g".into(), version: 1, keys: vec![[9; 64]] },
@@ -227,6 +257,10 @@ fn signed_values(lines: &mut Lines) {
         Fact::End { holder: 2 },
         Fact::Rotation { salt: [6; 16], holders: vec![1], streams: None },
         Fact::Reset { serial: 1 },
+        Fact::Resolution { every: "1d".into(), zone: String::new(), grace: 60, by: Some(vec![ColumnId(1)]) },
+        Fact::Holder { salt: [7; 16], terms: pooled, filter: vec![1] },
+        Fact::Pooled { resolution: 1, pool: StreamId([8; 16]), streams: vec![*stream] },
+        Fact::Widths(vec![(field().id, 24)]),
     ];
     let start = Entry::unsigned([0; 32], 0, 0, &[]).len();
     let encode = |facts: &[Fact]| Entry::unsigned([0; 32], 0, 0, facts)[start..].to_vec();
@@ -235,7 +269,8 @@ fn signed_values(lines: &mut Lines) {
         Definition { retention: "points 30d, 1d forever".parse().ok(), ..DEFINITION.clone() }.aged(NOW).unwrap().0;
     lines.cut_short("definition", "with statistics, a tier and retention", &written(|out| aged.write(out)));
     lines.both("tags", ("host=a", TAGS), ("a column that is no tag", b"\x01\x02\x01a"));
-    let share = cipher().keys.restricted(&[(field().id, Purpose::Totals)], &(node(1).window..node(9).window)).unwrap();
+    let share =
+        cipher().keys.restricted(&[(field().salted(), Purpose::Totals)], &(node(1).window..node(9).window)).unwrap();
     lines.cut_short("keys", "column 2, purpose 2, windows 472221 to 472228", &written(|out| share.write(out)));
     lines.versioned("group", "without its signature", &[&b"\x01\x01g\x01\x01"[..], &key.0].concat());
 
@@ -256,11 +291,12 @@ fn images(lines: &mut Lines) {
         scheme: SCHEME,
         tail: false,
         downsampled_width: 0,
+        root: Branch { first_seq: 1, first_window: node(1).window, last: node(2), ..parent() },
     };
     let head = Head { spans: vec![span], ..Head::empty(DIRECTORY.1) }.encode();
     let heads = vec![SignedHead { head: &head, proof: &[0], batch: &[] }.encode()];
     let scope = image::Scope { width: 1, origin: Window(0), has_points: false };
-    let mut packer = Packer::new(&image::State { entries: 1, scope, heads }).unwrap();
+    let mut packer = Packer::new(&image::State { time: NOW.0, entries: 1, scope, heads }).unwrap();
     [1, 2].into_iter().for_each(|seq| packer.digest(DIRECTORY.1, ColumnId::TIME, &digest_at(seq)).unwrap());
     let (pages, manifest) = packer.finish().unwrap();
     lines.versioned("manifest", "an unsigned head, and a page with records 1 and 2", &manifest);

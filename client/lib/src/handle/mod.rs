@@ -102,6 +102,11 @@ impl Table {
         self.state().definition.chunk_bytes
     }
 
+    /// Whether its chunks are padded so little that their sizes show how much their values vary.
+    pub fn has_compact_chunks(&self) -> bool {
+        self.state().definition.has_compact_chunks
+    }
+
     /// The length of its windows.
     pub fn window(&self) -> Duration {
         Duration::from_secs(self.state().definition.window.seconds().into())

@@ -4,7 +4,7 @@ use super::client::{Client, not_oblivious};
 use super::{ATTEMPTS, Table, just_reset};
 use crate::home::seen::{Memory, scope_of, scope_within};
 use crate::store::transaction::Mode;
-use crate::store::{self, EachValue, Store};
+use crate::store::{self, Store};
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -18,28 +18,40 @@ use timecrypt_seal::sync::lock;
 use timecrypt_seal::verify::opener::{Event, Wanted};
 use timecrypt_seal::verify::{Outcome, PriorStates, ReadCounts, Reply, SeenState, Verdict};
 
-/// Where a read's replies come from. Whichever it is, they are verified alike.
+/// A part of a reply.
+pub(crate) enum Received<'a> {
+    Frame(&'a [u8]),
+    /// What an image has for the stream with this index in the request.
+    #[cfg(feature = "oblivious")]
+    Imaged(usize, &'a timecrypt_seal::verify::walk::Genuine<'a>),
+}
+
+pub(crate) type Receiver<'a> = &'a mut dyn FnMut(Received<'_>) -> Result<()>;
+
+/// Where a read's replies come from: the store, or an image that the table's owner has signed.
 pub(crate) trait Source: Any + Send {
-    /// Hands `take` the frames of the reply, for a client that knows `known_entries` of the directory.
-    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: EachValue<'_>) -> Result<()>;
+    /// Hands `take` the reply, for a client that knows `known_entries` of the directory.
+    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: Receiver<'_>) -> Result<()>;
 
     /// True if it only notes the request for later. The read then gets heads and no records.
     fn defers(&mut self, _table: &Table, _request: &Request) -> Result<bool> {
         Ok(false)
     }
 
-    /// If its states may rightly be older than the store's: a name to remember them under.
-    fn lagging_name(&self) -> Option<&str> {
+    /// For an image, whose states may rightly be older than the store's: a name to remember them under.
+    fn image_name(&self) -> Option<&str> {
         None
     }
 }
 
 impl Source for Box<dyn Store> {
-    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: EachValue<'_>) -> Result<()> {
-        self.read(table.id(), request.encode(known_entries), take).map_err(|error| {
-            let is_reset = error.kind() == ErrorKind::Unverified && known_entries > 0 && table.follows_reset();
-            if is_reset { just_reset() } else { error }
-        })
+    fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: Receiver<'_>) -> Result<()> {
+        self.read(table.id(), request.encode(known_entries), &mut |frame| take(Received::Frame(frame))).map_err(
+            |error| {
+                let is_reset = error.kind() == ErrorKind::Unverified && known_entries > 0 && table.follows_reset();
+                if is_reset { just_reset() } else { error }
+            },
+        )
     }
 }
 
@@ -86,6 +98,8 @@ pub(crate) struct Session {
     pub directory_length: u64,
     /// While a read is being planned and made: the definition whose downsampled ranges it relies on.
     pub planned: Option<Arc<Definition>>,
+    /// For the upgrade: whether [`Self::heads`] takes those of format 1.
+    pub takes_first_format: bool,
 }
 
 impl Session {
@@ -100,6 +114,7 @@ impl Session {
             heads: HashMap::new(),
             directory_length: 0,
             planned: None,
+            takes_first_format: false,
         }
     }
 
@@ -189,11 +204,18 @@ impl Session {
     ) -> Result<Option<Outcome>> {
         let (memory, replica, directory) = (self.memory()?, self.replica(), table.state().directory);
         let source = self.source.as_deref_mut().unwrap_or(&mut self.store);
-        let name = source.lagging_name().map(str::to_owned);
+        let (name, is_image) = (source.image_name().map(str::to_owned), source.image_name().is_some());
         let (mut prior, known) =
             (Recalled { table, memory, replica, source: name, scope: Hash::default() }, directory.len());
         let mut reply = Reply::new(wanted, (directory, self.planned.clone()), &mut prior, sink);
-        source.reply(table, &wanted.request, known, &mut |frame| reply.frame(frame))?;
+        if is_image {
+            reply = reply.of_image();
+        }
+        source.reply(table, &wanted.request, known, &mut |received| match received {
+            Received::Frame(frame) => reply.frame(frame),
+            #[cfg(feature = "oblivious")]
+            Received::Imaged(stream, row) => reply.imaged(stream, row),
+        })?;
         match reply.finish()? {
             Verdict::LacksTokens(mut directory) => {
                 Arc::make_mut(&mut directory)
@@ -224,7 +246,9 @@ impl Session {
 
     /// The heads of `streams`, which are in order. Brings the directory up to date as well.
     pub fn heads(&mut self, table: &Table, streams: Vec<StreamId>) -> Result<Outcome> {
-        self.read(table, &Wanted::new(Request::heads(streams), &[], &[], &[]), |_, _| Ok(()))
+        let mut wanted = Wanted::sealed(Request::heads(streams));
+        wanted.takes_first_format = self.takes_first_format;
+        self.read(table, &wanted, |_, _| Ok(()))
     }
 }
 

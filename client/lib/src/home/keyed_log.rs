@@ -21,8 +21,6 @@ pub type Change = (Vec<u8>, Vec<u8>);
 enum Trust {
     /// Each update is synced.
     Durable,
-    /// The last updates may be lost with the machine.
-    Cached,
     /// It counts as empty if anything but this code has touched it, a restore included: the lock
     /// file holds its inode and time of last change, which no copy can reproduce.
     Stamped,
@@ -88,10 +86,6 @@ impl KeyedLog {
 
     pub fn durable(path: PathBuf) -> Self {
         Self::new(Some(path), Trust::Durable)
-    }
-
-    pub fn cached(path: PathBuf) -> Self {
-        Self::new(Some(path), Trust::Cached)
     }
 
     pub fn stamped(path: Option<PathBuf>) -> Self {
@@ -271,7 +265,7 @@ mod tests {
     fn a_file_that_is_written_anew_keeps_its_owner_needs_root() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("log");
-        let mut log = KeyedLog::cached(path.clone());
+        let mut log = KeyedLog::durable(path.clone());
         set(&mut log, 1, b"first");
         std::os::unix::fs::chown(&path, Some(12_345), None).unwrap();
         let old = File::open(&path).unwrap();
@@ -284,11 +278,11 @@ mod tests {
     fn an_update_that_was_cut_short_is_ignored() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("log");
-        set(&mut KeyedLog::cached(path.clone()), 1, b"old");
-        set(&mut KeyedLog::cached(path.clone()), 1, b"new");
+        set(&mut KeyedLog::durable(path.clone()), 1, b"old");
+        set(&mut KeyedLog::durable(path.clone()), 1, b"new");
         open(&path).unwrap().set_len(path.metadata().unwrap().len() - 3).unwrap();
-        set(&mut KeyedLog::cached(path.clone()), 2, b"later");
-        let mut log = KeyedLog::cached(path);
+        set(&mut KeyedLog::durable(path.clone()), 2, b"later");
+        let mut log = KeyedLog::durable(path);
         assert_eq!((get(&mut log, 1), get(&mut log, 2)), (Some(b"old".to_vec()), Some(b"later".to_vec())));
     }
 

@@ -59,8 +59,6 @@ pub struct Home {
     pins: Mutex<KeyedLog>,
     pub(crate) seen: seen::Seen,
     pub(crate) journal: Journal,
-    /// The state in which each stream was last summarised.
-    pub(crate) summarised: Mutex<KeyedLog>,
     /// The envelopes and the sealed keys that may have reached the store.
     pub(crate) promises: Mutex<KeyedLog>,
     /// The cohorts that it has joined, and how far it has published in each.
@@ -142,7 +140,6 @@ impl Home {
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
             seen: seen::Seen::new(KeyedLog::durable(folder.join("seen"))),
             journal: Journal::open(folder),
-            summarised: Mutex::new(KeyedLog::cached(folder.join("summarised"))),
             promises: Mutex::new(KeyedLog::durable(folder.join("promises"))),
             memberships: Mutex::new(KeyedLog::durable(folder.join("cohorts"))),
             published: Mutex::new(KeyedLog::unique(folder.join("published"))),

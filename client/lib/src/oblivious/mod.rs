@@ -2,12 +2,14 @@
 //!
 //! A query runs twice against a stand-in for the store. The first time, the stand-in shows only heads
 //! and notes which pages of the image each request needs. One batch fetches those. The second time
-//! it makes ordinary replies from them, which [`timecrypt_seal::verify`] checks as it would a store's.
+//! it finds sums and chunks in them. The table's owner has packed the pages from verified records, and
+//! has signed their hashes.
 //!
 //! Whatever depends on the query can fail only where no store sees it: a query that cannot be planned
 //! still sends a batch, and nothing is sent after the batch. What a store can make fail is checked
 //! in full whatever was asked: every head before the batch, and every bucket of the batch.
 
+mod image;
 pub mod mirror;
 pub mod stand_in;
 pub mod walk;
@@ -59,25 +61,6 @@ impl Client {
         let unknown = || Error::usage("a batch must have 16, 64, 256, 1024 or 4096 pages");
         let class = batch_pages.map(|pages| Class::of(pages).ok_or_else(unknown)).transpose()?;
         Ok(self.with_concealer(Second { client: self.at_second(second)?, class, images: Mutex::default() }))
-    }
-}
-
-impl Table {
-    /// Has the store pack the table's present state into an image for oblivious queries, and gives its
-    /// size in bytes. It serves them once [`Client::mirror`] has taken that state to the second store.
-    ///
-    /// Ranges and buckets must start and end on multiples of `resolution`, unless the image is
-    /// `with_points` and its reader may read them. `None` keeps what the last image had, or else
-    /// means the table's window and no points.
-    pub fn build_image(&self, resolution: Option<Duration>, with_points: Option<bool>) -> Result<u64> {
-        let (_, pages) =
-            Session::new(self.client()).store.extension()?.build_image(self.id(), resolution, with_points)?;
-        Ok(u64::from(pages.unsigned_abs()) * PAGE_BYTES as u64)
-    }
-
-    /// Deletes the store's images of the table.
-    pub fn drop_images(&self) -> Result<()> {
-        Session::new(self.client()).store.extension()?.drop_images(self.id())
     }
 }
 
@@ -147,7 +130,7 @@ impl Session {
     }
 
     pub(super) fn image(&mut self, table: &Table, root: Hash) -> Result<Image> {
-        Image::new(root, &self.store.extension()?.read_manifest(table.id(), root)?)
+        Image::new(table, root, self.store.extension()?.read_manifest(table.id(), root)?)
     }
 }
 
@@ -184,8 +167,7 @@ impl<'a> Stores<'a> {
         Self { table, second, sessions: [table.client(), &second.client].map(Session::new), requests: 0, bytes: 0 }
     }
 
-    /// The newest image that both stores have. Each has built it from its own rows, so if either is
-    /// honest, its root fixes every page.
+    /// The newest image that both stores have.
     pub fn common_image(&mut self) -> Result<Arc<Image>> {
         let (table, [first, second]) = (self.table, &mut self.sessions);
         // The second store gets an image after the first, so it is asked before.
@@ -209,7 +191,7 @@ impl<'a> Stores<'a> {
             return Ok(image.clone());
         }
         let image = Arc::new(first.image(table, root)?);
-        (self.requests, self.bytes) = (self.requests + 1, image.manifest_bytes);
+        (self.requests, self.bytes) = (self.requests + 1, image.signed.len());
         lock(&self.second.images).insert(table.id(), image.clone());
         Ok(image)
     }
@@ -238,7 +220,7 @@ impl<'a> Stores<'a> {
             is_right &= page_hash(bytes) == page.map_or(zeros, |page| image.hashes[page as usize]);
         }
         verify(is_right, "The shares of the two stores do not add up to pages of their image.").map_err(|error| {
-            error.with_hint("If a store's pages are damaged, `timecrypt.drop_images` there lets it pack them anew.")
+            error.with_hint("If a store's pages are damaged, `timecrypt.drop_images` there makes room for new ones.")
         })?;
         Ok(Fetched::new(joined, &buckets))
     }

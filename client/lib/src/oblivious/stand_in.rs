@@ -1,27 +1,30 @@
 //! Takes the store's place in a session, and answers its requests from an image.
 
-use super::walk::{Fetched, Pages, Walk};
+use super::no_image;
+use super::walk::{Fetched, Found, Pages, Walk};
 use crate::handle::Table;
 use crate::handle::client::not_oblivious;
-use crate::handle::session::{Session, Source};
-use crate::store::EachValue;
+use crate::handle::session::{Received, Receiver, Session, Source};
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use timecrypt_core::codec::Format;
+use timecrypt_core::fact::SIGNATURE_BYTES;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::oblivious::image::{self, Manifest};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
+use timecrypt_seal::crypto::prf::Label;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 
-/// A manifest that has the expected root. Its heads have yet to be verified.
+/// A manifest that has the expected root and the owner's signature. Its heads have yet to be verified.
 pub struct Image {
     pub root: Hash,
     pub manifest: Manifest,
-    pub manifest_bytes: usize,
+    /// As it is stored.
+    pub signed: Vec<u8>,
     /// Of each page.
     pub hashes: Vec<Hash>,
     /// Each head, with the number of its first span.
@@ -29,11 +32,20 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn new(root: Hash, bytes: &[u8]) -> Result<Self> {
-        verify(image::root(bytes) == root, "A manifest is not the one that was asked for.")?;
+    pub fn new(table: &Table, root: Hash, signed: Vec<u8>) -> Result<Self> {
+        verify(image::root(&signed) == root, "A manifest is not the one that was asked for.")?;
+        if signed.first() < Some(&Format::MANIFEST.version()) {
+            return Err(no_image(format!(
+                "the image of {:?} is of an earlier release, and is not signed",
+                table.name()
+            )));
+        }
+        let (bytes, signature) = signed.split_at(signed.len().saturating_sub(SIGNATURE_BYTES));
+        let is_signed = table.owner().verifies(Label::IMAGE, &[&table.id()[..], bytes].concat(), signature);
+        verify(is_signed, "An image is not signed by the table's owner.")?;
         let manifest = Manifest::decode(bytes)?;
         let (streams, hashes) = (manifest.state.streams()?, manifest.hashes());
-        Ok(Self { root, manifest, manifest_bytes: bytes.len(), hashes, streams })
+        Ok(Self { root, manifest, signed, hashes, streams })
     }
 
     pub fn index(&self, stream: StreamId) -> Option<usize> {
@@ -84,9 +96,11 @@ impl StandIn {
     /// oldest was signed.
     pub fn check_heads(&mut self, table: &Table, session: &mut Session) -> Result<Option<Timestamp>> {
         let (directory, entries) = (table.state().directory, self.image.manifest.state.entries);
-        // Such a writer could go on signing heads under the image's directory.
+        // The owner may have revoked it for what it wrote.
         let mut ended = directory.ledger.holders().filter(|holder| !holder.is_live());
-        if ended.any(|holder| directory.ledger.certificate(holder.number, entries, Timestamp::STORABLE.start).is_ok()) {
+        if ended.any(|holder| {
+            directory.ledger.valid_certificate(holder.number, entries, Timestamp::STORABLE.start).is_some()
+        }) {
             return Err(Error::new(
                 ErrorKind::Unavailable,
                 "the table's image is older than the revocation of a writer",
@@ -119,7 +133,7 @@ impl StandIn {
 }
 
 impl Source for StandIn {
-    fn lagging_name(&self) -> Option<&str> {
+    fn image_name(&self) -> Option<&str> {
         Some(&self.name)
     }
 
@@ -129,18 +143,18 @@ impl Source for StandIn {
         if request.plan.windows().is_empty() {
             return Ok(false);
         }
-        walk(image, table, request, Pages::Wanted(wanted, refusal), &mut |_| Ok(()))?;
+        walk(image, table, request, Pages::Wanted(wanted, refusal), &mut |_, _| Ok(()))?;
         planned.push(request.clone());
         Ok(true)
     }
 
     /// Nothing that fails here may send a store anything.
-    fn reply(&mut self, table: &Table, request: &Request, _known_entries: u64, take: EachValue<'_>) -> Result<()> {
+    fn reply(&mut self, table: &Table, request: &Request, _known_entries: u64, take: Receiver<'_>) -> Result<()> {
         let (Self { image, planned, fetched, .. }, mut frame) = (&*self, Format::FRAME.begin());
         let mut send = |item: Item<'_>| {
             frame.truncate(1);
             item.write(&mut frame);
-            take(&frame)
+            take(Received::Frame(&frame))
         };
         send(Item::Directory(image.manifest.state.entries))?;
         for (stream, &id) in request.streams.iter().enumerate() {
@@ -149,7 +163,9 @@ impl Source for StandIn {
         match fetched {
             _ if request.plan.windows().is_empty() => Ok(()),
             Some(fetched) if planned.contains(request) => {
-                walk(image, table, request, Pages::Fetched(fetched), &mut send)
+                walk(image, table, request, Pages::Fetched(fetched), &mut |stream, row| {
+                    take(Received::Imaged(stream, row))
+                })
             }
             // A second batch would show that the first one met such values.
             _ => Err(not_oblivious(
@@ -160,13 +176,7 @@ impl Source for StandIn {
     }
 }
 
-fn walk(
-    image: &Image,
-    table: &Table,
-    request: &Request,
-    pages: Pages<'_>,
-    send: &mut dyn FnMut(Item<'_>) -> Result<()>,
-) -> Result<()> {
+fn walk(image: &Image, table: &Table, request: &Request, pages: Pages<'_>, send: Found<'_>) -> Result<()> {
     let definition = table.state().definition;
     let mut walk = Walk::new(&image.manifest, &definition, request, pages, send);
     for (stream, &id) in request.streams.iter().enumerate() {

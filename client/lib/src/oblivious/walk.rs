@@ -7,19 +7,23 @@ use crate::handle::client::not_oblivious;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use timecrypt_core::codec::{Format, Reader};
-use timecrypt_core::digest::GroupKey;
+use timecrypt_core::digest::{self, GroupKey};
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ColumnId, Window};
 use timecrypt_core::link::Link;
 use timecrypt_core::oblivious::image::{Border, Fence, Manifest, PAGE_BYTES, Place, Shelf, is_coarse, read_entry};
 use timecrypt_core::record::read_cells;
-use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
+use timecrypt_core::tree::{Branch, Part};
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::intersect;
-use timecrypt_seal::error::{Error, Result, verify};
+use timecrypt_seal::error::{Error, Result};
 use timecrypt_seal::limits;
 use timecrypt_seal::schema::{Attribute, Definition};
+use timecrypt_seal::verify::walk::Genuine;
+
+/// Takes what a stream has, with its index in the request.
+pub type Found<'a> = &'a mut dyn FnMut(usize, &Genuine<'_>) -> Result<()>;
 
 /// Pages that have the hashes in their manifest.
 #[derive(Default)]
@@ -106,7 +110,7 @@ pub struct Walk<'a> {
     summed: Vec<Attribute>,
     request: &'a Request,
     pages: Pages<'a>,
-    send: &'a mut dyn FnMut(Item<'_>) -> Result<()>,
+    send: Found<'a>,
     steps: usize,
 }
 
@@ -116,7 +120,7 @@ impl<'a> Walk<'a> {
         definition: &'a Definition,
         request: &'a Request,
         pages: Pages<'a>,
-        send: &'a mut dyn FnMut(Item<'_>) -> Result<()>,
+        send: Found<'a>,
     ) -> Self {
         Self { manifest, definition, summed: definition.summed(), request, pages, send, steps: 0 }
     }
@@ -143,14 +147,15 @@ impl<'a> Walk<'a> {
                 *cell = start.digest_to(&end, &key, at.span).unwrap_or_default();
             }
         }
-        if cells.iter().all(Vec::is_empty) {
-            return Ok(());
-        }
-        (self.send)(Item::Sums { stream: at.stream, cells: cells.iter().map(Vec::as_slice).collect() })
+        let Some(sum) = cells.iter().find(|cell| !cell.is_empty()) else { return Ok(()) };
+        let (run, cells) = (digest::groups(sum)?[0].first_run(), Vec::from_iter(cells.iter().map(Vec::as_slice)));
+        let (first, last) = (run.first.node, Branch::record(run.last, Default::default()));
+        let branch = Branch { first_seq: first.seq, first_window: first.window, ..last };
+        (self.send)(at.stream, &Genuine { span: at.span, branch, part: Part::Digests, context: &[], cells: &cells })
     }
 
-    /// Sends the chunks in `windows`, and gives the link of the record after them.
-    fn points(&mut self, at: &Walked<'_>, windows: Range<Window>) -> Result<Option<Link>> {
+    /// Sends the chunks in `windows`.
+    fn points(&mut self, at: &Walked<'_>, windows: Range<Window>) -> Result<()> {
         let has_keys = !self.request.chunks.is_empty() && !is_coarse(at.head, at.span);
         if !has_keys || !(at.span.tail || self.manifest.state.scope.has_points) {
             if !matches!(self.pages, Pages::Wanted(_, Some(_))) {
@@ -158,22 +163,21 @@ impl<'a> Walk<'a> {
                 let Pages::Wanted(_, refusal) = &mut self.pages else { return Err(error) };
                 **refusal = Some(error);
             }
-            return Ok(None);
+            return Ok(());
         }
         let to = Place::before(at.number, windows.end).min(Place::of(at.number, &at.span.last));
-        let (entries, mut next) = ((Shelf::Points, Place::before(at.number, windows.start), to), None);
+        let entries = (Shelf::Points, Place::before(at.number, windows.start), to);
         self.pages.entries(self.manifest, entries, |_, body| {
             let mut reader = Reader::new(body);
             let (link, all) = (Link::read(&mut reader)?, read_cells(&mut reader)?);
             reader.finish()?;
             if link.node.window >= windows.end {
-                next = Some(link);
                 return Ok(());
             }
             let cells = self.request.chunks.iter().map(|id| all.get(usize::from(id.0)).copied().unwrap_or_default());
-            (self.send)(Item::Chunks { stream: at.stream, link, cells: cells.collect() })
-        })?;
-        Ok(next)
+            let (branch, cells) = (Branch::record(link.node, Default::default()), &Vec::from_iter(cells));
+            (self.send)(at.stream, &Genuine { span: at.span, branch, part: Part::Below, context: body, cells })
+        })
     }
 
     fn needs_points(&self, at: &Walked<'_>, windows: &Range<Window>, has_keys: bool) -> Error {
@@ -232,26 +236,17 @@ impl<'a> Walk<'a> {
         if !self.request.reads(span) || !span.overlaps(&all) {
             return Ok(());
         }
-        let (mut left, mut is_sum, mut next) = (intersect(&all, &span.windows()), false, None);
+        let mut left = intersect(&all, &span.windows());
         while !left.is_empty() {
             self.steps += 1;
             if self.steps > limits::ANSWER_ROWS {
                 return Err(Error::limit(format!("the query has more than {} buckets", limits::ANSWER_ROWS))
                     .with_hint("Ask for wider buckets, a shorter range or fewer streams."));
             }
-            let end;
-            (end, is_sum) = self.stretch(&at, left.clone());
+            let (end, is_sum) = self.stretch(&at, left.clone());
             let windows = std::mem::replace(&mut left.start, end)..end;
-            if is_sum { self.sums(&at, windows)? } else { next = self.points(&at, windows)? }
+            if is_sum { self.sums(&at, windows)? } else { self.points(&at, windows)? }
         }
-        if span.last.window < all.end {
-            return Ok(());
-        }
-        if is_sum {
-            let column = self.request.digests.iter().copied().find(|&column| self.has(span, column));
-            next = self.border(&at, column.unwrap_or(ColumnId::TIME), all.end)?.next.map(|(link, _)| link);
-        }
-        verify(next.is_some() || matches!(self.pages, Pages::Wanted(..)), "An image lacks a link.")?;
-        next.map_or(Ok(()), |link| (self.send)(Item::Successor { stream, link }))
+        Ok(())
     }
 }

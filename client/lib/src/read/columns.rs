@@ -8,7 +8,7 @@ use super::subread::{Granularity, Subread};
 use crate::handle::session::Session;
 use crate::handle::{State, Table};
 use std::ops::Range;
-use timecrypt_core::request::Request;
+use timecrypt_core::request::{Grain, Request};
 use timecrypt_seal::crypto::keys::Purpose;
 use timecrypt_seal::data::buckets::{Buckets, Cut};
 use timecrypt_seal::data::moments::Precision;
@@ -128,7 +128,7 @@ impl Columns {
         let squares = of(&self.moments, Purpose::Squares)
             .filter(|(attribute, squares)| self.with_squares && attribute.purposes().any(|p| p == *squares));
         let trees = of(&self.moments, Purpose::Totals).chain(squares).chain(of(&self.extremes, Purpose::Extremes));
-        Needs { columns: &self.chunks, trees: self.have_digests().then(|| trees.collect()), buckets }
+        Needs { columns: &self.chunks, trees: self.have_digests().then(|| trees.collect()), buckets, tags: Vec::new() }
     }
 
     /// Completes a request. Also gives the columns whose digests and whose extremes it asks for.
@@ -146,9 +146,11 @@ impl Columns {
         } else {
             request.digests_since = Some(lists.iter().filter_map(since).min().unwrap_or(1));
         }
-        request.takes_summaries &= !lists[1].is_empty();
-        // Time accounts for the records that are older than every other column of a list. A view
-        // may lack its count, and digests can do without: a record that lacks them counts nothing.
+        if lists[1].is_empty() {
+            request.grain = Grain::Nodes;
+        }
+        // Time gives a row to the buckets whose records are older than every other column of a list.
+        // A view may lack its count, and digests can do without: a record that lacks them counts nothing.
         let oldest = Some(request.oldest_summed());
         for list in lists.iter_mut().skip(usize::from(!has_points)).filter(|list| since(list) > oldest) {
             list.insert(0, 0);
@@ -195,7 +197,8 @@ impl Session {
             (Query::new(Selection::all()).every(buckets.clone()), Columns::summed(&state.definition));
         let mut subreads = if matches!(subread.granularity, Granularity::Points) {
             let streams: Vec<_> = subread.streams.into_iter().map(|(_, stream)| stream).collect();
-            let needs = Needs { columns: &columns.chunks, trees: Some(Vec::new()), buckets: Some(buckets) };
+            let needs =
+                Needs { columns: &columns.chunks, trees: Some(Vec::new()), buckets: Some(buckets), tags: Vec::new() };
             let (subreads, notes) = Reach::of(&state.directory).subreads(table, &streams, &subread.range, &needs)?;
             notes
                 .is_empty()

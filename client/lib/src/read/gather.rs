@@ -113,14 +113,14 @@ impl<'a> Gathering<'a> {
                 cell.is_spoilt |= matches!(subread.granularity, Granularity::Downsampled(_)) && moments.incomplete;
                 self.cells.add_moments(at, lists[0][column], moments);
             }
-            Event::Extremes { run, column, extremes, .. } => {
-                let at = self.cells.at(group, time(run.last.window))?;
+            Event::Extremes { window, column, extremes } => {
+                let at = self.cells.at(group, time(window))?;
                 self.cells.add_extremes(at, lists[1][column], extremes);
             }
             Event::Record(record) => {
                 self.add_points(group, &record.points(&columns.chunks, length)?, &subread.range)?
             }
-            Event::Tiled(_) | Event::Leaf(..) => {}
+            Event::Complete(_) | Event::Sealed(_) => {}
         }
         Ok(())
     }

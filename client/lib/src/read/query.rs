@@ -112,7 +112,8 @@ impl<'a> Query<'a> {
         let mut read = ReadCounts::default();
         let (mut rows, notes) = self.selection.resolve(table, session, |session, state, streams| {
             let columns = Columns::new(self, &state.definition)?;
-            let needs = columns.needs(self.buckets.as_ref());
+            let mut needs = columns.needs(self.buckets.as_ref());
+            needs.tags = self.selection.clone().showing(&self.by).tags_used(&state.definition);
             let (subreads, mut notes) =
                 Reach::of(&state.directory).subreads(table, &streams, &self.selection.range, &needs)?;
             let gone =

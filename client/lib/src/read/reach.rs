@@ -5,9 +5,9 @@
 use super::note::Note;
 use super::subread::{Granularity, Subread};
 use crate::handle::Table;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use timecrypt_core::fact::{Opens, ViewTerms};
 use timecrypt_core::ids::{ColumnId, StreamId};
 use timecrypt_seal::crypto::keys::Purpose;
@@ -27,6 +27,21 @@ pub struct Needs<'a> {
     /// The key trees that would do in place of the columns' points, if any would.
     pub trees: Option<Vec<(&'a Attribute, Purpose)>>,
     pub buckets: Option<&'a Buckets>,
+    /// The tags that it selects or groups by.
+    pub tags: Vec<ColumnId>,
+}
+
+/// Streams that are read alike: the places of their holders, and the times that pools answer for them.
+type Alike = BTreeMap<(Vec<usize>, Vec<(Timestamp, Timestamp)>), Vec<Arc<Stream>>>;
+
+fn ends(times: Ranges) -> Vec<(Timestamp, Timestamp)> {
+    times.into_iter().map(|times| (times.start, times.end)).collect()
+}
+
+impl Needs<'_> {
+    fn is_shown_by(&self, view: &ViewTerms) -> bool {
+        self.tags.iter().all(|&tag| view.shows(tag))
+    }
 }
 
 pub struct Reach<'a> {
@@ -38,6 +53,12 @@ pub struct Reach<'a> {
 
 /// Ranges that do not overlap, each with what it is read from.
 type Pieces = Vec<(Range<Timestamp>, Granularity)>;
+
+/// What an owner or a writer has of its streams.
+static EVERYTHING: LazyLock<ViewTerms> = LazyLock::new(|| {
+    let times = Timestamp::STORABLE.start.0..Timestamp::STORABLE.end.0;
+    ViewTerms { name: String::new(), fields: None, tags: None, times, resolution: None, opens: Opens::ALL }
+});
 
 impl<'a> Reach<'a> {
     pub fn of(directory: &'a Directory) -> Self {
@@ -140,6 +161,63 @@ impl<'a> Reach<'a> {
         Ok(pieces)
     }
 
+    fn holders_of(&self, streams: &[Arc<Stream>]) -> Vec<usize> {
+        let holds_all = |&at: &usize| streams.iter().all(|stream| self.holders[at].held.contains_key(&stream.id));
+        (0..self.holders.len()).filter(holds_all).collect()
+    }
+
+    fn views(&self, holders: &[usize]) -> Vec<&'a ViewTerms> {
+        let views = holders.iter().map(|&at| self.holders[at].view()).collect::<Option<Vec<_>>>();
+        views.filter(|_| !self.is_whole).unwrap_or(vec![&EVERYTHING])
+    }
+
+    fn is_pooled(&self, view: &ViewTerms) -> bool {
+        view.resolution.is_some_and(|number| self.directory.ledger.resolution(number).by.is_some())
+    }
+
+    /// Decides what pools answer. A pool stands for all its streams or none, so it must be selected whole,
+    /// and yields only to views that hold all of it. `take` gets each piece with the streams that it is for.
+    fn pooled_times(
+        &self,
+        streams: &[Arc<Stream>],
+        (needs, lacks): (&Needs<'_>, &Ranges),
+        mut take: impl FnMut(&[Arc<Stream>], (Range<Timestamp>, Granularity), bool),
+    ) -> Result<HashMap<StreamId, Ranges>> {
+        let (ledger, mut taken) = (&self.directory.ledger, HashMap::<StreamId, Ranges>::new());
+        let views = self.holders.iter().filter_map(|holder| holder.view());
+        let mut left: Vec<u32> = views.filter(|view| self.is_pooled(view)).filter_map(|view| view.resolution).collect();
+        left.sort_by_key(|&number| (ledger.resolution(number).cut.buckets.typical_width(), number));
+        left.dedup();
+        while let Some(&number) = left.last() {
+            let (mut pools, mut alike) = (BTreeMap::<StreamId, Vec<Arc<Stream>>>::new(), Alike::new());
+            for (pool, stream) in streams.iter().filter_map(|stream| Some((ledger.pool_of(stream.id, number)?, stream)))
+            {
+                pools.entry(pool).or_default().push(stream.clone());
+            }
+            for (_, members) in pools.into_iter().filter(|(pool, members)| members.len() == ledger.members(pool).len())
+            {
+                let busy = union(members.iter().filter_map(|stream| taken.get(&stream.id)).flatten().cloned());
+                alike.entry((self.holders_of(&members), ends(busy))).or_default().extend(members);
+            }
+            for ((holders, busy), streams) in alike {
+                let mut views = self.views(&holders);
+                views.retain(|view| {
+                    needs.is_shown_by(view)
+                        && (!self.is_pooled(view) || view.resolution.is_some_and(|n| left.contains(&n)))
+                });
+                let busy = union(busy.into_iter().map(|(start, end)| start..end).chain(lacks.iter().cloned()));
+                for (times, granularity) in self.pieces(&views, needs, &busy)? {
+                    if matches!(granularity, Granularity::Envelopes(of, _) if of == number) {
+                        streams.iter().for_each(|stream| taken.entry(stream.id).or_default().push(times.clone()));
+                        take(&streams, (times, granularity), views.len() == 1);
+                    }
+                }
+            }
+            left.pop();
+        }
+        Ok(taken)
+    }
+
     /// How to read `range` of `streams`, as far as it is granted.
     pub fn subreads(
         &self,
@@ -154,30 +232,43 @@ impl<'a> Reach<'a> {
             return Ok((vec![Subread::new(ledger, streams, range.clone(), Granularity::Points)], Vec::new()));
         }
         let definition = self.directory.definition()?;
-        let mut by_holders = BTreeMap::<Vec<usize>, Vec<Arc<Stream>>>::new();
-        for stream in streams {
-            let holders = (0..self.holders.len()).filter(|&at| self.holders[at].held.contains_key(&stream.id));
-            by_holders.entry(holders.collect()).or_default().push(stream.clone());
-        }
-        if streams.is_empty() {
-            by_holders.insert((0..self.holders.len()).collect(), Vec::new());
-        }
-
-        let times_of_all = Timestamp::STORABLE.start.0..Timestamp::STORABLE.end.0;
-        let all =
-            ViewTerms { name: String::new(), fields: None, times: times_of_all, resolution: None, opens: Opens::ALL };
-        let (mut subreads, mut notes, mut involved, mut is_answerable) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let (mut subreads, mut notes, mut involved) = (Vec::new(), Vec::new(), Vec::new());
         let [mut clipped, mut decayed, mut undeclared] = [(); 3].map(|()| Ranges::new());
         let derived = needs.trees.iter().flatten().flat_map(|(attribute, _)| &attribute.derivation);
-        let lacks = union(derived.flat_map(|derivation| derivation.lacks.clone()));
-        let rest = |pieces: &Pieces| {
-            without(std::slice::from_ref(range), &union(pieces.iter().map(|(times, _)| times.clone())))
-        };
-        for (holders, streams) in by_holders {
-            let views = holders.iter().map(|&at| self.holders[at].view()).collect::<Option<Vec<_>>>();
-            let views = views.filter(|_| !self.is_whole).unwrap_or(vec![&all]);
-            let pieces = self.pieces(&views, needs, &lacks)?;
-            is_answerable |= !pieces.is_empty();
+        let (lacks, mut is_answerable) = (union(derived.flat_map(|derivation| derivation.lacks.clone())), false);
+        let mut take =
+            |streams: &[Arc<Stream>], (times, granularity): (Range<Timestamp>, Granularity), has_one_view| {
+                let asked = granularity.cut().map_or(range.clone(), |cut| cut.starting_in(range));
+                let is_downsampled = !matches!(granularity, Granularity::Envelopes(..))
+                    && definition.downsampled.iter().any(|coarse| coarse.times.contains(&times.start));
+                for (end, moved) in [(range.start, asked.start), (range.end, asked.end)] {
+                    let is_snapped = is_downsampled && end != moved && times.contains(&end) && !range.is_empty();
+                    notes.extend(Some(Note::Snapped(moved)).filter(|note| is_snapped && !notes.contains(note)));
+                }
+                let mut subread = Subread::new(ledger, streams, intersect(&times, &asked), granularity);
+                (subread.takes_summaries, is_answerable) = (has_one_view, true);
+                subreads.extend((!subread.range.is_empty()).then_some(subread));
+            };
+
+        let (mut taken, mut alike) = (self.pooled_times(streams, (needs, &lacks), &mut take)?, Alike::new());
+        for stream in streams {
+            let pooled = ends(union(taken.remove(&stream.id).unwrap_or_default()));
+            alike.entry((self.holders_of(std::slice::from_ref(stream)), pooled)).or_default().push(stream.clone());
+        }
+        if streams.is_empty() {
+            alike.insert((self.holders_of(&[]), Vec::new()), Vec::new());
+        }
+        for ((holders, pooled), streams) in alike {
+            let (mut views, pooled) = (self.views(&holders), union(pooled.into_iter().map(|(start, end)| start..end)));
+            involved.extend(views.iter().copied());
+            views.retain(|view| needs.is_shown_by(view));
+            let rest = |pieces: &Pieces| {
+                let answered = pieces.iter().map(|(times, _)| times.clone()).chain(pooled.iter().cloned());
+                without(std::slice::from_ref(range), &union(answered))
+            };
+            let mut own = views.clone();
+            own.retain(|view| streams.is_empty() || !self.is_pooled(view));
+            let pieces = self.pieces(&own, needs, &union(lacks.iter().chain(&pooled).cloned()))?;
             let left_out = if lacks.is_empty() { rest(&pieces) } else { rest(&self.pieces(&views, needs, &[])?) };
             undeclared.extend(without(&rest(&pieces), &left_out));
             // What the views would have answered, had nothing been downsampled.
@@ -189,19 +280,7 @@ impl<'a> Reach<'a> {
             );
             clipped.extend(without(&left_out, &once));
             decayed.extend(common(&left_out, &once));
-            for (times, granularity) in pieces {
-                let asked = granularity.cut().map_or(range.clone(), |cut| cut.starting_in(range));
-                let is_downsampled = !matches!(granularity, Granularity::Envelopes(..))
-                    && definition.downsampled.iter().any(|coarse| coarse.times.contains(&times.start));
-                for (end, moved) in [(range.start, asked.start), (range.end, asked.end)] {
-                    let is_snapped = is_downsampled && end != moved && times.contains(&end) && !range.is_empty();
-                    notes.extend(Some(Note::Snapped(moved)).filter(|note| is_snapped && !notes.contains(note)));
-                }
-                let mut subread = Subread::new(ledger, &streams, intersect(&times, &asked), granularity);
-                subread.takes_summaries = views.len() == 1;
-                subreads.extend((!subread.range.is_empty()).then_some(subread));
-            }
-            involved.extend(views);
+            pieces.into_iter().for_each(|piece| take(&streams, piece, own.len() == 1));
         }
 
         let [clipped, decayed, undeclared] = [clipped, decayed, undeclared].map(union);
@@ -235,31 +314,33 @@ impl<'a> Reach<'a> {
         let is_granted =
             |attribute: &&Attribute| view.fields.as_ref().is_none_or(|fields| fields.contains(&attribute.id));
         let mut trees = needs.trees.iter().flatten();
-        let (message, hint) =
-            if let Some(attribute) = needs.columns[1..].iter().find(|attribute| !is_granted(attribute)) {
-                (
-                    format!("view {name:?} does not have {table}.{}", attribute.column.name),
-                    "Name only its fields".to_owned(),
-                )
-            } else if needs.trees.is_none() {
-                let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
-                (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
-            } else if let Some((attribute, purpose)) =
-                trees.find(|(attribute, purpose)| !attribute.is_open_to(view, *purpose))
-            {
-                let what = match purpose {
-                    _ if matches!(attribute.form(), Some(Form::Histogram(_))) => "histograms",
-                    _ if matches!(attribute.form(), Some(Form::Trend)) => "trends",
-                    _ if attribute.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
-                    Purpose::Totals if attribute.id == ColumnId::TIME => "the number of rows",
-                    Purpose::Totals => "count, sum or avg",
-                    Purpose::Squares => "variance or stddev",
-                    _ => "min, max, first or last",
-                };
-                (format!("view {name:?} does not allow {what} of {table}"), "Ask for its statistics".to_owned())
-            } else {
-                (format!("view {name:?} allows {table} only per {cut}"), format!("Group by a multiple of {cut}"))
+        let (message, hint) = if let Some(&tag) = needs.tags.iter().find(|&&tag| !view.shows(tag)) {
+            let tag = &self.directory.definition()?.attribute_by_id(tag).column.name;
+            (format!("view {name:?} does not show {table}.{tag}"), "Leave that tag out".to_owned())
+        } else if let Some(attribute) = needs.columns[1..].iter().find(|attribute| !is_granted(attribute)) {
+            (
+                format!("view {name:?} does not have {table}.{}", attribute.column.name),
+                "Name only its fields".to_owned(),
+            )
+        } else if needs.trees.is_none() {
+            let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
+            (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
+        } else if let Some((attribute, purpose)) =
+            trees.find(|(attribute, purpose)| !attribute.is_open_to(view, *purpose))
+        {
+            let what = match purpose {
+                _ if matches!(attribute.form(), Some(Form::Histogram(_))) => "histograms",
+                _ if matches!(attribute.form(), Some(Form::Trend)) => "trends",
+                _ if attribute.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
+                Purpose::Totals if attribute.id == ColumnId::TIME => "the number of rows",
+                Purpose::Totals => "count, sum or avg",
+                Purpose::Squares => "variance or stddev",
+                _ => "min, max, first or last",
             };
+            (format!("view {name:?} does not allow {what} of {table}"), "Ask for its statistics".to_owned())
+        } else {
+            (format!("view {name:?} allows {table} only per {cut}"), format!("Group by a multiple of {cut}"))
+        };
         let allowed = views
             .iter()
             .take(8)

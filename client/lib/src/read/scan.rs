@@ -165,7 +165,7 @@ impl Cursor {
         let row_filter =
             selection.condition.map_or(Ok(RowFilter::default()), |of| RowFilter::new(of, definition, &columns))?;
 
-        let needs = Needs { columns: &columns, trees: None, buckets: None };
+        let needs = Needs { columns: &columns, trees: None, buckets: None, tags: selection.tags_used(definition) };
         let (subreads, mut notes) = Reach::of(&state.directory).subreads(table, &streams, &range, &needs)?;
         let mut gone = Gone::default();
         if selection.is_whole {
@@ -234,7 +234,7 @@ impl Cursor {
                 None => self.counts += self.pagers.pop_front().map(|pager| pager.counts).unwrap_or_default(),
             }
         }
-        let key = |(stream, record): &(usize, Record)| (record.link.node.window, *stream);
+        let key = |(stream, record): &(usize, Record)| (record.node.window, *stream);
         let (Some(pager), Some((window, stream))) = (self.pagers.front_mut(), self.page.front().map(key)) else {
             return Ok(false);
         };

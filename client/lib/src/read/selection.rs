@@ -8,13 +8,14 @@ use crate::spool::{Mark, Spool};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+use timecrypt_core::ids::ColumnId;
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::{Timestamp, intersect};
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
-use timecrypt_seal::schema::Column;
 use timecrypt_seal::schema::condition::Condition;
 use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Column, Definition};
 
 /// A range of time and a set of streams. The default is everything.
 #[derive(Clone)]
@@ -23,6 +24,8 @@ pub struct Selection<'a> {
     /// Each with its values in order.
     tags: Vec<(String, Vec<Value<'static>>)>,
     filter: Option<&'a (dyn Fn(&Stream) -> bool + Sync)>,
+    /// Other tags that the caller goes by.
+    shown: Vec<String>,
     drafts: &'a [Column],
     /// Only for a scan.
     pub(super) condition: Option<&'a Condition>,
@@ -37,6 +40,7 @@ impl Default for Selection<'_> {
             range: Timestamp::STORABLE,
             tags: Vec::new(),
             filter: None,
+            shown: Vec::new(),
             drafts: &[],
             condition: None,
             is_whole: false,
@@ -80,13 +84,27 @@ impl<'a> Selection<'a> {
         Self { filter: Some(filter), ..self }
     }
 
+    /// Reads only through views that show these tags, and fails if none does. Name those that a filter on
+    /// streams or the reader of a scan looks at: a tag that a view hides looks like NULL.
+    #[must_use]
+    pub fn showing(mut self, tags: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.shown.extend(tags.into_iter().map(|tag| tag.as_ref().to_owned()));
+        self
+    }
+
+    pub(crate) fn tags_used(&self, definition: &Definition) -> Vec<ColumnId> {
+        let names = self.tags.iter().map(|(name, _)| name).chain(&self.shown);
+        let tags = names.filter_map(|name| definition.attribute_as(name, true).ok());
+        tags.filter(|tag| !tag.is_draft()).map(|tag| tag.id).collect()
+    }
+
     /// As if the rows, edits and deletions that `spool` got before `mark` had been written.
     #[must_use]
     pub fn with_pending(self, spool: &'a Spool, mark: Mark) -> Self {
         Self { pending: Some((spool, mark)), ..self }
     }
 
-    /// Fails with [`ErrorKind::Stale`] if a stream's state was signed longer ago than this.
+    /// Fails with [`ErrorKind::Stale`] if a stream's writer last vouched for it longer ago than this.
     #[must_use]
     pub fn max_age(self, max_age: Duration) -> Self {
         Self { max_age: Some(max_age), ..self }
@@ -187,8 +205,8 @@ pub fn check_age(as_of: Option<Timestamp>, max_age: Option<Duration>) -> Result<
     match as_of.zip(max_age) {
         Some((as_of, max_age)) if i128::from(Timestamp::now().0) - i128::from(as_of.0) > max_age.as_micros() as i128 => {
             Err(Error::new(ErrorKind::Stale, format!("the answer is older than {}", describe_seconds(max_age.as_secs().max(1))))
-                .with_detail(format!("One of its streams was last signed at {as_of}."))
-                .with_hint("The store may be behind, or the stream idle. With a heartbeat, `timecrypt maintain` signs idle streams."))
+                .with_detail(format!("A writer of one of its streams last signed it at {as_of}."))
+                .with_hint("The store may be behind, or the stream idle. With a heartbeat, each writer's `timecrypt maintain` signs its idle streams."))
         }
         _ => Ok(()),
     }

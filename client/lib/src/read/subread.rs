@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::ids::{StreamId, Window};
-use timecrypt_core::request::{Plan, Request, Source};
+use timecrypt_core::request::{Grain, Plan, Request, Source};
 use timecrypt_seal::data::buckets::{Buckets, Cut};
 use timecrypt_seal::data::time::{Timestamp, WindowLength, hull, intersect, union};
 use timecrypt_seal::directory::ledger::Ledger;
@@ -46,12 +46,13 @@ impl Granularity {
 }
 
 pub struct Subread {
-    /// Each with the id under which its records are read, in the order of those ids.
+    /// Each with the id under which its records are read, in the order of those ids. One stands for
+    /// all of a pool.
     pub streams: Vec<(StreamId, Arc<Stream>)>,
     /// Without points, it is whole buckets.
     pub range: Range<Timestamp>,
     pub granularity: Granularity,
-    /// A summary's key takes one grant of its whole bucket, which two views that touch are not.
+    /// A summary's key takes one grant of all its windows, which two views that touch are not.
     pub takes_summaries: bool,
     plan: Option<Plan>,
 }
@@ -64,6 +65,7 @@ impl Subread {
         };
         let mut streams: Vec<_> = streams.iter().map(|stream| (id(stream), stream.clone())).collect();
         streams.sort_unstable_by_key(|(id, _)| *id);
+        streams.dedup_by_key(|(id, _)| *id);
         Self { streams, range, granularity, takes_summaries: true, plan: None }
     }
 
@@ -115,7 +117,8 @@ impl Subread {
             },
         };
         self.plan = Some(plan.clone());
-        Ok(Request { plan, takes_summaries: self.takes_summaries, ..Request::heads(self.ids()) })
+        let grain = if self.takes_summaries { Grain::Nodes } else { Grain::Records };
+        Ok(Request { plan, grain, ..Request::heads(self.ids()) })
     }
 
     /// Has the next request ask for the points of these windows, or of all, if it can.

@@ -27,6 +27,9 @@ pub struct Policy {
     pub filter: Filter,
     /// Its fields.
     pub fields: Option<Vec<String>>,
+    /// With this or with `fields`, its reader learns only these tags and those of `filter`. A view with a
+    /// resolution then has the totals over all other tags.
+    pub by: Option<Vec<String>>,
     /// Its first time, which is rounded up to a window or bucket.
     pub from: Option<Timestamp>,
     /// Its end, which is rounded down.
@@ -53,13 +56,14 @@ impl std::str::FromStr for Policy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let keys = ["name", "table", "where", "fields", "from", "to", "resolution", "timezone", "grace", "stats"];
+        let keys = ["name", "table", "where", "by", "fields", "from", "to", "resolution", "timezone", "grace", "stats"];
         let object = Object::parse(text, "policy", &keys)?;
         Ok(Self {
             name: object.required("name")?,
             table: object.required("table")?,
             filter: object.filter("where")?,
             fields: object.texts("fields")?,
+            by: object.texts("by")?,
             from: object.time("from")?,
             to: object.time("to")?,
             resolution: object.text("resolution")?,

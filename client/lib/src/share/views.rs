@@ -5,6 +5,7 @@ use super::policy::Policy;
 use crate::groups::Grantee;
 use crate::handle::Table;
 use crate::handle::client::Client;
+use std::collections::BTreeSet;
 use timecrypt_core::fact::{self, Fact, Opens, Terms, ViewTerms};
 use timecrypt_core::ids::ColumnId;
 use timecrypt_seal::crypto::identity::PublicKey;
@@ -47,6 +48,8 @@ pub struct View {
     pub streams: u64,
     /// Its fields; `None` for all.
     pub fields: Option<Vec<String>>,
+    /// The only tags that its reader learns; `None` for all.
+    pub tags: Option<Vec<String>>,
     /// Its first time.
     pub from: Option<Timestamp>,
     /// Its end.
@@ -96,7 +99,10 @@ fn fields(policy: &Policy, opens: Opens, definition: &Definition) -> Result<Opti
     let Some(names) = &policy.fields else { return Ok(None) };
     let mut ids = Vec::new();
     for name in names {
-        let attribute = definition.attribute_as(name, false)?;
+        let attribute = definition.attribute_as(name, false).map_err(|error| match error.kind() {
+            ErrorKind::Usage => error.with_hint("A policy lists the tags that it shows under \"by\"."),
+            _ => error,
+        })?;
         if !attribute.has_digests() && !opens.has(Opens::POINTS) {
             return Err(Error::usage(format!(
                 "{name:?} is of type {}, and can be shared only with its points",
@@ -110,6 +116,12 @@ fn fields(policy: &Policy, opens: Opens, definition: &Definition) -> Result<Opti
     if ids.is_empty() { Err(Error::usage("the view would be empty: it has no fields")) } else { Ok(Some(ids)) }
 }
 
+fn tags(policy: &Policy, definition: &Definition) -> Result<Option<Vec<ColumnId>>> {
+    let names = policy.filter.tags().map(|(name, _)| name).chain(policy.by.iter().flatten().map(String::as_str));
+    let ids = names.map(|name| Ok(definition.attribute_as(name, true)?.id)).collect::<Result<BTreeSet<_>>>()?;
+    Ok((policy.fields.is_some() || policy.by.is_some()).then(|| ids.into_iter().collect()))
+}
+
 /// The number of the policy's resolution, which is defined if it is new.
 fn resolution(amendment: &mut Amendment, policy: &Policy, notes: &mut Vec<String>) -> Result<Option<u32>> {
     let Some(every) = policy.resolution.clone() else { return Ok(None) };
@@ -117,8 +129,9 @@ fn resolution(amendment: &mut Amendment, policy: &Policy, notes: &mut Vec<String
     let cut = Cut::new(&every, &zone, amendment.directory.definition()?.window)?;
     let grace = policy.grace.map(|grace| u32::try_from(grace.as_secs())).transpose();
     let grace = grace.map_err(|_| Error::usage("the grace period is too long"))?;
-    let known = &amendment.directory.ledger.resolutions;
-    let number = known.iter().position(|known| known.cut.buckets == cut.buckets).unwrap_or(known.len());
+    let (known, by) = (&amendment.directory.ledger.resolutions, tags(policy, amendment.directory.definition()?)?);
+    let number =
+        known.iter().position(|known| known.cut.buckets == cut.buckets && known.by == by).unwrap_or(known.len());
     match known.get(number) {
         Some(known) if grace.is_some_and(|grace| grace != known.grace) => {
             notes.push(format!(
@@ -128,7 +141,7 @@ fn resolution(amendment: &mut Amendment, policy: &Policy, notes: &mut Vec<String
             ));
         }
         Some(_) => {}
-        None => amendment.add(Fact::Resolution { every, zone, grace: grace.unwrap_or(DEFAULT_GRACE_SECONDS) })?,
+        None => amendment.add(Fact::Resolution { every, zone, grace: grace.unwrap_or(DEFAULT_GRACE_SECONDS), by })?,
     }
     Ok(Some(number as u32))
 }
@@ -146,6 +159,7 @@ fn create(amendment: &mut Amendment, policy: &Policy) -> Result<Vec<String>> {
     let mut view = ViewTerms {
         name: policy.name.clone(),
         fields: fields(policy, opens, &definition)?,
+        tags: tags(policy, &definition)?,
         times: 0..0,
         resolution,
         opens,
@@ -225,7 +239,8 @@ impl Table {
         }
         self.refresh()?;
         let is_named = |name: &str| {
-            policy.fields.iter().flatten().any(|f| f == name) || policy.filter.tags().any(|(tag, _)| tag == name)
+            [&policy.fields, &policy.by].into_iter().flatten().flatten().any(|listed| listed == name)
+                || policy.filter.tags().any(|(tag, _)| tag == name)
         };
         self.add_columns(&self.columns().into_iter().filter(|column| is_named(&column.name)).collect::<Vec<_>>())?;
         self.amend("create a view of it", |amendment| create(amendment, policy))
@@ -249,7 +264,8 @@ impl Table {
                 table: self.name().to_owned(),
                 filter: directory.filter(holder)?,
                 streams: holder.held.len() as u64,
-                fields: directory.field_names(view)?,
+                fields: directory.names(view.fields.as_deref())?,
+                tags: directory.names(view.tags.as_deref())?,
                 from: Some(times(view).start).filter(|from| *from > Timestamp::STORABLE.start),
                 to: Some(times(view).end).filter(|to| *to < Timestamp::STORABLE.end),
                 resolution: Some(directory.cut(view)?.name).filter(|_| !view.opens.has(Opens::POINTS)),
@@ -269,12 +285,15 @@ impl Table {
         let state = self.state();
         let holders = state.directory.own_holders();
         let is_readable = |attribute: &&timecrypt_seal::schema::Attribute| {
-            let has = |view: &ViewTerms| {
-                view.fields.as_ref().is_none_or(|ids| ids.contains(&attribute.id))
-                    && (attribute.has_digests() || view.opens.has(Opens::POINTS))
+            let has = |view: &ViewTerms| match attribute.column.role {
+                Role::Tag => view.shows(attribute.id),
+                _ => {
+                    view.fields.as_ref().is_none_or(|ids| ids.contains(&attribute.id))
+                        && (attribute.has_digests() || view.opens.has(Opens::POINTS))
+                }
             };
             self.is_own()
-                || attribute.column.role != Role::Field
+                || attribute.column.role == Role::Time
                 || holders.iter().any(|holder| holder.view().is_none_or(has))
         };
         state.definition.attributes.iter().filter(is_readable).map(|attribute| attribute.column.clone()).collect()

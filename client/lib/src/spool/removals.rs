@@ -7,38 +7,19 @@
 use super::Mark;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use timecrypt_core::ids::ChainId;
-use timecrypt_core::link::Run;
+use timecrypt_core::link::Positions;
 use timecrypt_seal::data::time::{Ranges, Timestamp, union};
 
 /// Some records of one stream. A position in a chain is sealed once, so it names a record.
-#[derive(Default, PartialEq, Eq)]
-pub struct Records(Vec<(ChainId, u64, u64)>);
+#[derive(Default)]
+pub struct Records(pub Vec<Positions>);
 
 impl Records {
-    pub fn add(&mut self, run: &Run) {
-        let (chain, first) = (run.last.chain, run.first.node.seq);
+    pub fn add(&mut self, (chain, first, last): Positions) {
         match self.0.last_mut() {
-            Some(last) if (last.0, last.2 + 1) == (chain, first) => last.2 = run.last.seq,
-            _ => self.0.push((chain, first, run.last.seq)),
+            Some(known) if (known.0, known.2 + 1) == (chain, first) => known.2 = last,
+            _ => self.0.push((chain, first, last)),
         }
-    }
-
-    pub fn join<'a>(sets: impl Iterator<Item = &'a Self>) -> Self {
-        Self(sets.flat_map(|set| &set.0).copied().collect())
-    }
-
-    /// In the one form that equal sets share.
-    pub(crate) fn normalized(mut self) -> Self {
-        self.0.sort_unstable();
-        self.0.dedup_by(|next, kept| {
-            let touches = (kept.0, kept.2 + 1) == (next.0, next.1);
-            if touches {
-                kept.2 = next.2;
-            }
-            touches
-        });
-        self
     }
 }
 

@@ -3,12 +3,12 @@
 use super::connection::{Row, Statement};
 use super::transaction::{Mode, Transaction};
 use super::{
-    Access, ContributionRow, EachValue, GroupRow, HistoryRow, LogRow, NewBatch, NewPiece, NewSummary, Store, StreamRow,
-    TableRow,
+    Access, ContributionRow, EachValue, GroupRow, HistoryRow, Kept, NewBatch, NewPiece, Store, StreamRow, TableRow,
 };
 use std::ops::Range;
 use std::time::Duration;
-use timecrypt_core::ids::{Hash, Nonce, StreamId};
+use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId};
+use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::listing::Listing;
@@ -33,9 +33,27 @@ fn bind_columns(statement: Statement, definition: &Definition, first: u16) -> St
     statement.bind(Type::TEXT_ARRAY, names).bind(Type::BOOL_ARRAY, summed)
 }
 
+fn bind_streams<'a>(statement: Statement, streams: impl IntoIterator<Item = &'a StreamId>) -> Statement {
+    statement.bind(Type::TEXT_ARRAY, streams.into_iter().map(StreamId::to_string).collect::<Vec<_>>())
+}
+
 fn cells(row: &Row, column: usize) -> Result<Vec<&[u8]>> {
     let cells: Option<Vec<Option<&[u8]>>> = row.get(column)?;
     Ok(cells.unwrap_or_default().into_iter().map(Option::unwrap_or_default).collect())
+}
+
+fn stream_row(row: &Row) -> Result<StreamRow<'_>> {
+    let (kinds, parts) = ([Kept::Rollup(row.get(2)?), Kept::Node(row.get(2)?)], cells(row, 5)?);
+    Ok(StreamRow {
+        kept: kinds.get(row.get::<i32>(0)? as usize).copied().unwrap_or(Kept::Record),
+        seconds: row.get(1)?,
+        chain: ChainId(row.get(3)?),
+        seq: row.get::<i64>(4)? as u64,
+        parts: [0, 1, 2].map(|part| parts.get(part).copied().unwrap_or_default()),
+        chunks: cells(row, 6)?,
+        digests: cells(row, 7)?,
+        extremes: cells(row, 8)?,
+    })
 }
 
 impl Store for Extension {
@@ -128,16 +146,6 @@ impl Store for Extension {
         self.0.values(call(table, "read_tokens($1, $2)").byte_arrays(hashes), visit)
     }
 
-    fn read_log(
-        &mut self,
-        table: Hash,
-        nonces: &[Nonce],
-        visit: &mut dyn FnMut(LogRow<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let read = call(table, "read_log($1, $2)").byte_arrays(nonces.iter().map(|nonce| nonce.0));
-        self.0.query(read, |row| visit(LogRow { batch: row.get(2)?, leaves: row.get(3)? }))
-    }
-
     fn read_history(
         &mut self,
         table: Hash,
@@ -166,22 +174,22 @@ impl Store for Extension {
         stream: StreamId,
         visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.0.query(call(table, "read_stream($1, $2::uuid)").bind(Type::TEXT, stream.to_string()), |row| {
-            visit(StreamRow {
-                kind: row.get(0)?,
-                seconds: row.get(1)?,
-                width: row.get(2)?,
-                link: row.get::<Option<&[u8]>>(3)?.unwrap_or_default(),
-                chunks: cells(&row, 4)?,
-                digests: cells(&row, 5)?,
-                extremes: cells(&row, 6)?,
-            })
-        })
+        let read = call(table, "read_stream($1, $2::uuid)").bind(Type::TEXT, stream.to_string());
+        self.0.query(read, |row| visit(stream_row(&row)?))
+    }
+
+    fn queue_stream_cursor(&mut self, table: Hash, stream: StreamId) -> Result<()> {
+        let sql = "DECLARE kept NO SCROLL CURSOR FOR SELECT * FROM timecrypt.read_stream($1, $2::uuid)";
+        self.0.queue(Statement::new("CLOSE ALL"))?;
+        self.0.queue(Statement::new(sql).bytes(table).bind(Type::TEXT, stream.to_string()))
+    }
+
+    fn fetch_stream(&mut self, rows: usize, visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>) -> Result<()> {
+        self.0.query(Statement::new(format!("FETCH {rows} FROM kept")), |row| visit(stream_row(&row)?))
     }
 
     fn queue_stream_locks(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
-        let texts: Vec<_> = streams.iter().map(StreamId::to_string).collect();
-        self.0.queue(call(table, "lock_streams($1, $2::uuid[])").bind(Type::TEXT_ARRAY, texts))
+        self.0.queue(bind_streams(call(table, "lock_streams($1, $2::uuid[])"), streams))
     }
 
     fn queue_directory_lock(&mut self, table: Hash) -> Result<()> {
@@ -197,8 +205,19 @@ impl Store for Extension {
     }
 
     fn queue_piece(&mut self, table: Hash, nonce: Nonce, piece: NewPiece) -> Result<()> {
-        let put = call(table, "put_piece($1, $2, $3, $4, $5, $6)").bytes(nonce.0).bind(Type::INT4, piece.number as i32);
-        self.0.queue(put.bytes(piece.leaves).bytes(piece.chunks).bytes(piece.digests))
+        let put =
+            call(table, "put_piece($1, $2, $3, $4, $5, $6, $7)").bytes(nonce.0).bind(Type::INT4, piece.number as i32);
+        self.0.queue(put.bytes(piece.leaves).bytes(piece.chunks).bytes(piece.digests).bytes(piece.nodes))
+    }
+
+    fn queue_retired(&mut self, table: Hash, nodes: &[(StreamId, Branch, bool)]) -> Result<()> {
+        let numbers = |of: fn(&Branch) -> i64| nodes.iter().map(|(_, node, _)| of(node)).collect::<Vec<_>>();
+        let retire = call(table, "retire_nodes($1, $2::uuid[], $3, $4::smallint[], $5, $6)");
+        let retire = bind_streams(retire, nodes.iter().map(|(stream, ..)| stream))
+            .bind(Type::INT8_ARRAY, numbers(|node| node.last.chain.0))
+            .bind(Type::INT8_ARRAY, numbers(|node| node.level.into()))
+            .bind(Type::INT8_ARRAY, numbers(|node| node.last.seq as i64));
+        self.0.queue(retire.bind(Type::BOOL_ARRAY, nodes.iter().map(|(.., stays)| *stays).collect::<Vec<_>>()))
     }
 
     fn queue_batch(&mut self, table: Hash, nonce: Nonce, batch: NewBatch) -> Result<()> {
@@ -210,13 +229,12 @@ impl Store for Extension {
         self.0.queue(call(table, "make_partitions($1, $2)").bind(Type::INT8_ARRAY, seconds))
     }
 
-    fn put_summaries(&mut self, table: Hash, stream: StreamId, summaries: Vec<NewSummary>) -> Result<()> {
-        let numbers = |one: &NewSummary| [one.width, one.bucket.0, one.chain.0, one.seqs[0] as i64, one.seqs[1] as i64];
-        let column = |at: usize| summaries.iter().map(|summary| numbers(summary)[at]).collect::<Vec<_>>();
-        let put =
-            call(table, "put_summaries($1, $2::uuid, $3, $4, $5, $6, $7, $8)").bind(Type::TEXT, stream.to_string());
-        let put = (0..5).fold(put, |put, at| put.bind(Type::INT8_ARRAY, column(at)));
-        self.0.execute(put.byte_arrays(summaries.iter().map(|summary| &summary.encoded)))
+    fn queue_upgrade(&mut self, table: Hash) -> Result<()> {
+        self.0.queue(call(table, "upgrade_table($1)"))
+    }
+
+    fn queue_clearing(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
+        self.0.queue(bind_streams(call(table, "clear_streams($1, $2::uuid[])"), streams))
     }
 
     fn refresh_rollups(&mut self, table: Hash) -> Result<()> {

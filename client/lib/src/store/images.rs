@@ -1,22 +1,22 @@
-//! The SQL of oblivious queries: images, their shares, and the copying of a table to a second store.
+//! The SQL of oblivious queries: storing images, and reading them and their shares.
 
 use super::EachValue;
 use super::connection::{Started, Statement};
 use super::extension::{Extension, call};
-use std::time::Duration;
 use timecrypt_core::ids::Hash;
+use timecrypt_core::oblivious::image::{self, Scope};
 use timecrypt_seal::error::Result;
 use tokio_postgres::types::Type;
 
-/// What a second store has of a table.
-pub struct CopyState {
-    pub columns: i32,
-    /// The SHA-256 of each.
-    pub entries: Vec<Vec<u8>>,
-    pub tokens: Vec<Vec<u8>>,
-    pub heads: Vec<Vec<u8>>,
-    /// Of its newest image: the resolution in windows, and whether it has points.
-    pub scope: (Option<i32>, Option<bool>),
+/// The image that a transaction is about to store.
+pub struct NextImage {
+    number: i64,
+    /// The root of the newest one so far.
+    pub newest: Option<Hash>,
+    /// That one's resolution in windows, and whether it has points.
+    pub scope: Option<(i64, bool)>,
+    /// How many pages have been stored.
+    pub pages: usize,
 }
 
 /// In the FROM clause, the store would gather all rows before it sent one.
@@ -25,16 +25,28 @@ fn shares(table: Hash, root: Hash, batch: Vec<u8>) -> Statement {
 }
 
 impl Extension {
-    /// Gives the image's root and its number of pages.
-    pub fn build_image(
-        &mut self,
-        table: Hash,
-        resolution: Option<Duration>,
-        with_points: Option<bool>,
-    ) -> Result<(Vec<u8>, i32)> {
-        let build = call(table, "build_image($1, make_interval(secs => $2), $3)");
-        let build = build.bind(Type::FLOAT8, resolution.map(|every| every.as_secs_f64())).bind(Type::BOOL, with_points);
-        self.0.one(build, |row| Ok((row.get(0)?, row.get(1)?)))
+    pub fn begin_image(&mut self, table: Hash, as_mirror: bool) -> Result<NextImage> {
+        self.0.one(call(table, "begin_image($1, $2)").bind(Type::BOOL, as_mirror), |row| {
+            let newest = row.get::<Option<&[u8]>>(1)?.and_then(|root| root.try_into().ok());
+            let scope = row.get::<Option<i32>>(2)?.map(i64::from).zip(row.get(3)?);
+            Ok(NextImage { number: row.get(0)?, newest, scope, pages: 0 })
+        })
+    }
+
+    /// The store inserts them while the caller goes on.
+    pub fn put_pages(&mut self, table: Hash, image: &mut NextImage, pages: Vec<Vec<u8>>) -> Result<()> {
+        let put = call(table, "put_pages($1, $2, $3, $4)")
+            .bind(Type::INT8, image.number)
+            .bind(Type::INT4, image.pages as i32);
+        image.pages += pages.len();
+        self.0.drain()?;
+        self.0.queue(put.bind(Type::BYTEA_ARRAY, pages)).and_then(|()| self.0.send())
+    }
+
+    pub fn end_image(&mut self, table: Hash, image: NextImage, scope: Scope, manifest: Vec<u8>) -> Result<()> {
+        let end = call(table, "end_image($1, $2, $3, $4, $5, $6)").bind(Type::INT8, image.number);
+        let end = end.bind(Type::INT4, scope.width as i32).bind(Type::BOOL, scope.has_points);
+        self.0.execute(end.bytes(image::root(&manifest)).bytes(manifest))
     }
 
     pub fn drop_images(&mut self, table: Hash) -> Result<()> {
@@ -71,40 +83,5 @@ impl Extension {
     pub fn read_salt(&mut self, table: Hash) -> Result<Option<Vec<u8>>> {
         let sql = "SELECT (SELECT salt FROM timecrypt.catalog WHERE id = $1)";
         self.0.one(Statement::new(sql).bytes(table), |row| row.get(0))
-    }
-
-    /// Begins to list the rows of digests or of chunks that the signed `heads` hold and `known` ones do not.
-    pub fn open_records(&mut self, table: Hash, heads: &[Vec<u8>], known: &[Vec<u8>], of_digests: bool) -> Result<()> {
-        let sql = "DECLARE records NO SCROLL CURSOR FOR SELECT timecrypt.read_records($1, $2, $3, $4)";
-        self.0
-            .queue(Statement::new(sql).bytes(table).byte_arrays(heads).byte_arrays(known).bind(Type::BOOL, of_digests))
-    }
-
-    pub fn fetch_records(&mut self, pieces: usize, visit: EachValue<'_>) -> Result<()> {
-        self.0.values(Statement::new(format!("FETCH {pieces} FROM records")), visit)
-    }
-
-    pub fn close_records(&mut self) -> Result<()> {
-        self.0.queue(Statement::new("CLOSE records"))
-    }
-
-    pub fn begin_mirror(&mut self, table: Hash) -> Result<CopyState> {
-        self.0.one(call(table, "begin_mirror($1)"), |row| {
-            let scope = (row.get(4)?, row.get(5)?);
-            Ok(CopyState { columns: row.get(0)?, entries: row.get(1)?, tokens: row.get(2)?, heads: row.get(3)?, scope })
-        })
-    }
-
-    /// Lines up records that belong to no batch of this store.
-    pub fn queue_mirrored(&mut self, table: Hash, number: i32, chunks: Vec<u8>, digests: Vec<u8>) -> Result<()> {
-        self.0.queue(
-            call(table, "put_piece($1, '', $2, '', $3, $4)").bind(Type::INT4, number).bytes(chunks).bytes(digests),
-        )
-    }
-
-    /// Keeps the first `same` entries of the directory, appends `entries` and sets the heads.
-    pub fn end_mirror(&mut self, table: Hash, same: usize, entries: &[Vec<u8>], heads: &[Vec<u8>]) -> Result<()> {
-        let end = call(table, "end_mirror($1, $2, $3, $4)").bind(Type::INT8, same as i64);
-        self.0.execute(end.byte_arrays(entries).byte_arrays(heads))
     }
 }

@@ -18,7 +18,8 @@ use extension::Extension;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId, Window};
+use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId};
+use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::listing::Listing;
@@ -50,12 +51,6 @@ pub struct TableRow<'a> {
     pub tombstone: Option<&'a [u8]>,
 }
 
-/// A signed batch with its leaves, or the leaves of one piece of the batch before.
-pub struct LogRow<'a> {
-    pub batch: Option<&'a [u8]>,
-    pub leaves: &'a [u8],
-}
-
 /// An event of the history, or a part of the event before.
 pub struct HistoryRow<'a> {
     /// False for an event that waits for its position.
@@ -64,12 +59,26 @@ pub struct HistoryRow<'a> {
     pub body: &'a [u8],
 }
 
-/// A rollup, a summary or a record of one stream. Cells are by column id.
+/// What a [`StreamRow`] is.
+#[derive(Clone, Copy)]
+pub enum Kept {
+    /// A row of the rollup with this width, in seconds.
+    Rollup(i64),
+    /// A node of this level.
+    Node(i64),
+    Record,
+}
+
+/// A rollup's row, a node or a record of one stream. Cells are by column id.
 pub struct StreamRow<'a> {
-    pub kind: i32,
+    pub kept: Kept,
+    /// Its time, but for a node.
     pub seconds: i64,
-    pub width: i64,
-    pub link: &'a [u8],
+    pub chain: ChainId,
+    /// The position of its last record, but for a rollup's row.
+    pub seq: u64,
+    /// What its branch has the hashes of.
+    pub parts: [&'a [u8]; 3],
     pub chunks: Vec<&'a [u8]>,
     pub digests: Vec<&'a [u8]>,
     pub extremes: Vec<&'a [u8]>,
@@ -89,12 +98,13 @@ pub struct ContributionRow<'a> {
     pub sealed: &'a [u8],
 }
 
-/// Some records of a batch, encoded.
+/// Some records and nodes of a batch, encoded.
 pub struct NewPiece {
     pub number: usize,
     pub leaves: Vec<u8>,
     pub chunks: Vec<u8>,
     pub digests: Vec<u8>,
+    pub nodes: Vec<u8>,
 }
 
 /// A signed batch with the heads that it sets, encoded.
@@ -104,15 +114,6 @@ pub struct NewBatch {
     pub heads: Vec<Vec<u8>>,
     /// Whether the heads may leave out records that the ones before had.
     pub may_drop: bool,
-}
-
-/// An encoded summary, with what the store finds it by.
-pub struct NewSummary {
-    pub width: i64,
-    pub bucket: Window,
-    pub chain: ChainId,
-    pub seqs: [u64; 2],
-    pub encoded: Vec<u8>,
 }
 
 /// What a client needs of a store, on one connection at a time. Tables are named by their ids.
@@ -153,13 +154,6 @@ pub trait Store: Send {
     /// The frames of the reply to an encoded request.
     fn read(&mut self, table: Hash, request: Vec<u8>, visit: EachValue<'_>) -> Result<()>;
     fn read_tokens(&mut self, table: Hash, hashes: &[Hash], visit: EachValue<'_>) -> Result<()>;
-    /// The log of the batches with these nonces.
-    fn read_log(
-        &mut self,
-        table: Hash,
-        nonces: &[Nonce],
-        visit: &mut dyn FnMut(LogRow<'_>) -> Result<()>,
-    ) -> Result<()>;
     /// The whole history, or the event at one position.
     fn read_history(
         &mut self,
@@ -177,17 +171,28 @@ pub trait Store: Send {
         visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>,
     ) -> Result<()>;
 
+    /// Like [`Self::read_stream`] within a transaction, so that other statements can come between its
+    /// rows. It ends the last such read.
+    fn queue_stream_cursor(&mut self, table: Hash, stream: StreamId) -> Result<()>;
+    fn fetch_stream(&mut self, rows: usize, visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>) -> Result<()>;
+
     fn queue_stream_locks(&mut self, table: Hash, streams: &[StreamId]) -> Result<()>;
     fn queue_directory_lock(&mut self, table: Hash) -> Result<()>;
     fn queue_token(&mut self, table: Hash, hash: Hash, token: Vec<u8>) -> Result<()>;
     /// Appends to a directory that must have `length` entries.
     fn queue_entries(&mut self, table: Hash, length: u64, entries: &[Vec<u8>]) -> Result<()>;
     fn queue_piece(&mut self, table: Hash, nonce: Nonce, piece: NewPiece) -> Result<()>;
+    /// Nodes that were open, each with whether it stays.
+    fn queue_retired(&mut self, table: Hash, nodes: &[(StreamId, Branch, bool)]) -> Result<()>;
     fn queue_batch(&mut self, table: Hash, nonce: Nonce, batch: NewBatch) -> Result<()>;
     /// Prepares for a write at these times, which are far apart.
     fn queue_partitions(&mut self, table: Hash, seconds: Vec<i64>) -> Result<()>;
 
-    fn put_summaries(&mut self, table: Hash, stream: StreamId, summaries: Vec<NewSummary>) -> Result<()>;
+    /// Gives a table of format 1 the relations of format 2, unless it has them.
+    fn queue_upgrade(&mut self, table: Hash) -> Result<()>;
+    /// Deletes all records of some streams, which the batch then stores again.
+    fn queue_clearing(&mut self, table: Hash, streams: &[StreamId]) -> Result<()>;
+
     fn refresh_rollups(&mut self, table: Hash) -> Result<()>;
     /// Gives new entries and batches their positions in the history.
     fn extend_history(&mut self, table: Hash) -> Result<()>;

@@ -3,11 +3,11 @@
 //! A gateway writes at commit, and a client such as Telegraf repeats a failed commit for ever. It
 //! gives up only what fails at its statement.
 
-use super::batch::{Batch, not_authorised};
+use super::batch::{Batch, check_streams};
 use crate::handle::Table;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
-use crate::spool::{Spool, too_many_streams};
+use crate::spool::Spool;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::limits;
@@ -28,12 +28,7 @@ impl Table {
             {
                 return Ok(());
             }
-            let streams = self.name_some(spool.occupied_from(checked).map(|(_, stream)| stream))?;
-            if let Some(stream) = streams.iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX)) {
-                return Err(not_authorised(stream));
-            }
-            let new = streams.iter().filter(|stream| !ledger.listed.contains_key(&stream.id));
-            if ledger.listed.len() + new.count() > limits::STREAMS { Err(too_many_streams()) } else { Ok(()) }
+            check_streams(ledger, signer, &self.name_some(spool.occupied_from(checked).map(|(_, stream)| stream))?)
         };
         check().or_else(|_| self.refresh().and_then(|()| check()))
     }

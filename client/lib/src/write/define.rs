@@ -1,7 +1,8 @@
 //! Changes to a table's definition, and how new entries of its directory reach the store.
 
+use super::chains::vouches_for;
 use crate::handle::session::Session;
-use crate::handle::{ATTEMPTS, Table, just_reset};
+use crate::handle::{ATTEMPTS, State, Table, just_reset};
 use std::time::Duration;
 use timecrypt_core::codec::Format;
 use timecrypt_core::fact::Entry;
@@ -11,11 +12,12 @@ use timecrypt_core::request::Request;
 use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::amendment::Amendment;
-use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::directory::log::VerifiedHead;
+use timecrypt_seal::directory::token::token_hash;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::schema::statistics::Declaration;
 use timecrypt_seal::schema::{Column, Definition};
-use timecrypt_seal::verify::went_back;
+use timecrypt_seal::verify::{needs_upgrade, went_back};
 
 impl Table {
     /// Adds the tags and fields that it lacks. They are NULL in the rows that it has.
@@ -72,6 +74,10 @@ impl Table {
 
     /// False if the definition is no longer `before`.
     fn replace_definition(&self, before: &Definition, definition: &Definition) -> Result<bool> {
+        if !self.state().directory.is_upgraded() {
+            self.refresh()?;
+            return if self.state().directory.is_upgraded() { Ok(false) } else { Err(needs_upgrade()) };
+        }
         let mut session = Session::writing(self.client());
         if definition.width() > before.width() {
             session.store.queue_columns(self.id(), definition, before.width())?;
@@ -112,15 +118,21 @@ impl Table {
         self.change_definition("set its heartbeat", |definition| Ok(Definition { heartbeat, ..definition.clone() }))
     }
 
-    pub(crate) fn sign_heads_older_than(&self, age: Duration) -> Result<()> {
-        let limit = Timestamp(Timestamp::now().0 - age.as_micros() as i64);
-        self.for_streams_where(
-            |_, head| head.signed_at <= limit,
-            |batch, _| {
-                batch.locked.streams.values_mut().for_each(|chains| chains.is_changed = true);
-                Ok(())
-            },
-        )
+    fn sign_heads(&self, is_due: impl Fn(&State, &VerifiedHead) -> bool) -> Result<()> {
+        self.for_streams_where(is_due, |batch, _| {
+            batch.locked.streams.values_mut().for_each(|chains| chains.is_changed = true);
+            Ok(())
+        })
+    }
+
+    /// Signs the heads that this writer vouches for, unless it has done so within `age`.
+    pub(crate) fn beat(&self, age: Duration) -> Result<()> {
+        let now = Timestamp::now();
+        let (me, limit) = (self.state().directory.signer(now)?, now.0 - age.as_micros() as i64);
+        self.sign_heads(|state, VerifiedHead { head, .. }| {
+            vouches_for(&state.directory.ledger, me, head)
+                && head.times.iter().all(|&(writer, time)| writer != me || time <= limit)
+        })
     }
 
     /// The grace period of an append-only table.
@@ -137,7 +149,7 @@ impl Table {
             Ok(Definition { append_only: Some(seconds), ..definition.clone() })
         })?;
         // New heads, so that no later batch can name a directory without the promise.
-        self.sign_heads_older_than(Duration::ZERO)
+        self.sign_heads(|_, _| true)
     }
 }
 

@@ -1,7 +1,7 @@
-//! Envelopes: each closed bucket's totals, sealed again as a record of a derived stream.
+//! Envelopes: each closed bucket's totals, of one stream or of a pool, sealed again as a record of a derived stream.
 //!
 //! Two versions of an envelope would reveal the late rows between them, and the store keeps even
-//! those of a batch that it fails. So a stream has one sealer, which notes a *promise* on disk
+//! those of a batch that it fails. So they have one sealer, which notes a *promise* on disk
 //! before an envelope leaves. After a failure it seals the same totals again, or none.
 
 use super::batch::Batch;
@@ -12,6 +12,7 @@ use crate::read::columns::{Totals, slices};
 use crate::read::query::Query;
 use crate::read::selection::Selection;
 use crate::read::subread::{Granularity, Subread};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{Reader, Writer};
@@ -76,19 +77,49 @@ fn set_state(head: &mut Head, until: Timestamp, marks: Ranges) {
         Some(Sealed { until: until.0, incomplete: marks.iter().map(|times| times.start.0..times.end.0).collect() });
 }
 
-/// The buckets that might close, by the heads alone.
-fn closable(directory: &Directory, source: &Head, envelopes: &Head, closing: Closing) -> Option<Range<Timestamp>> {
+/// The buckets that might close, by the heads alone. `rows` are the windows that its streams reach over.
+fn closable(
+    directory: &Directory,
+    rows: Option<Range<Window>>,
+    envelopes: &Head,
+    closing: Closing,
+) -> Option<Range<Timestamp>> {
     let (rows, (_, resolution)) =
-        (directory.definition().ok()?.window.times(&source.windows()?), directory.resolution_of(envelopes.stream));
+        (directory.definition().ok()?.window.times(&rows?), directory.resolution_of(envelopes.stream));
     let rows = intersect(&rows, &Timestamp::STORABLE);
     let from = closed_until(envelopes).max(resolution.cut.floor(rows.start));
     Some(from..closing.until(&resolution, Timestamp(rows.end.0 - 1))).filter(|times| !times.is_empty())
 }
 
+/// Likewise, by the head of one of its streams. The others of a pool may reach further back.
+fn may_close(directory: &Directory, source: &Head, envelopes: &Head, closing: Closing) -> bool {
+    let is_alone = directory.ledger.members(&envelopes.stream).len() == 1;
+    let rows = source.windows().map(|rows| if is_alone { rows } else { Window::ALL.start..rows.end });
+    closable(directory, rows, envelopes, closing).is_some()
+}
+
+fn is_sealer(directory: &Directory, writer: u32, envelopes: StreamId) -> bool {
+    directory.ledger.sealer(envelopes) == writer && directory.ledger.can_seal(writer, envelopes)
+}
+
 impl Batch {
     /// Marks the closed buckets that hold any of `times`, which are in order, as incomplete.
     pub fn note_change(&mut self, stream: StreamId, times: impl IntoIterator<Item = Range<Timestamp>> + Clone) {
-        let directory = self.state.directory.clone();
+        let (directory, window) = (self.amendment.directory.clone(), self.state.definition.window);
+        if !directory.ledger.listed.contains_key(&stream)
+            && directory.ledger.resolutions.iter().any(|of| of.by.is_some())
+        {
+            let written = &mut self.chains(stream).written_before_listing;
+            for times in times.clone() {
+                match written.last_mut() {
+                    Some(last) if times.end <= last.end => {}
+                    Some(last) if window.touched(&times).start == window.touched(last).end.plus(-1) => {
+                        last.end = times.end
+                    }
+                    _ => written.push(times),
+                }
+            }
+        }
         for &envelopes in directory.envelopes_of(stream) {
             let (cut, chains) = (&directory.resolution_of(envelopes).1.cut, self.chains(envelopes));
             let (until, mut late) = (closed_until(&chains.head), Ranges::new());
@@ -105,19 +136,34 @@ impl Batch {
         }
     }
 
-    /// Like [`Self::note_change`], where rows go and `erased` has none left. A bucket that lies wholly
-    /// in that is not incomplete but empty. Gives the windows of the envelopes that would still show
-    /// those rows, for the caller to drop. Retention lets a bucket stand until all of it has expired.
-    pub fn note_removal(
-        &mut self,
-        stream: StreamId,
-        changed: Ranges,
-        erased: &Ranges,
-    ) -> Vec<(StreamId, Range<Window>)> {
-        self.note_change(stream, changed.iter().cloned());
-        let changed = if self.intent == Intent::Retention { Vec::new() } else { changed };
-        let (directory, mut windows) = (self.state.directory.clone(), Vec::new());
-        for &envelopes in directory.envelopes_of(stream) {
+    /// Like [`Self::note_change`], where rows go. Each stream comes with the times that have changed, and
+    /// those in which it has no rows left. A bucket in which none of its streams has is not incomplete but
+    /// empty. Gives the windows of the envelopes that would still show those rows, for the caller to drop.
+    /// Retention takes the same times from all streams, and lets a bucket stand until all of it has expired.
+    pub fn note_removals(&mut self, removals: &[(StreamId, Ranges, Ranges)]) -> Vec<(StreamId, Range<Window>)> {
+        let (directory, is_retention) = (self.state.directory.clone(), self.intent == Intent::Retention);
+        let mut by_envelopes = BTreeMap::<StreamId, Vec<(Ranges, &Ranges)>>::new();
+        for (stream, changed, erased) in removals {
+            // The other streams of a pool keep their envelopes where this one never had rows.
+            let (window, spans) =
+                (self.state.definition.window, self.chains(*stream).base.iter().flat_map(|base| &base.head.spans));
+            let reach = |span: &Span| {
+                window.times(&(span.first_window..span.last.window.plus(span.downsampled_width.max(1).into())))
+            };
+            let changed = common(changed, &union(spans.map(reach)));
+            self.note_change(*stream, changed.iter().cloned());
+            directory
+                .envelopes_of(*stream)
+                .iter()
+                .for_each(|&id| by_envelopes.entry(id).or_default().push((changed.clone(), erased)));
+        }
+        let mut windows = Vec::new();
+        for (envelopes, removals) in by_envelopes {
+            let is_of_all = is_retention || removals.len() == directory.ledger.members(&envelopes).len();
+            let everything = Vec::from_iter(is_of_all.then_some(Timestamp::STORABLE));
+            let erased = removals.iter().fold(everything, |all, (_, erased)| common(&all, erased));
+            let changed =
+                union(removals.iter().filter(|_| !is_retention).flat_map(|(changed, _)| changed.iter().cloned()));
             let (cut, chains) = (&directory.resolution_of(envelopes).1.cut, self.chains(envelopes));
             let (empty, until) = (union(erased.iter().map(|times| cut.within(times))), closed_until(&chains.head));
             let left = without(&marks(&chains.head), &empty);
@@ -132,7 +178,7 @@ impl Batch {
         windows
     }
 
-    /// The streams of which this writer is the sealer, and in which this batch may close a bucket.
+    /// The streams that have envelopes of which this writer is the sealer, and in which this batch may close a bucket.
     pub fn closing_streams(&self) -> Vec<Arc<Stream>> {
         let directory = &self.state.directory;
         if directory.ledger.resolutions.is_empty() {
@@ -140,18 +186,39 @@ impl Batch {
         }
         let changed = self.locked.streams.iter().filter(|(id, chains)| chains.is_changed && **id == chains.stream.id);
         let closes = |id: StreamId, head: &Head| {
-            let mut envelopes = directory.envelopes_of(id).iter().map(|id| &self.locked.streams[id].head);
+            let own =
+                directory.envelopes_of(id).iter().filter(|id| directory.ledger.sealer(**id) == self.amendment.signer);
+            let mut envelopes = own.map(|id| &self.locked.streams[id].head);
             !directory.ledger.listed.contains_key(&id)
-                || (directory.ledger.sealer(id) == self.amendment.signer
-                    && envelopes.any(|envelopes| closable(directory, head, envelopes, Closing::Passed).is_some()))
+                || envelopes.any(|envelopes| may_close(directory, head, envelopes, Closing::Passed))
         };
         changed.filter(|(id, chains)| closes(**id, &chains.head)).map(|(_, chains)| chains.stream.clone()).collect()
     }
 
-    /// The totals in `times`, from what is kept of the stream's rows or else from its stored envelopes.
+    /// The streams whose totals these envelopes hold, in the order of their ids.
+    fn members(&self, envelopes: StreamId) -> Vec<Arc<Stream>> {
+        let directory = &self.amendment.directory;
+        let mut members: Vec<_> =
+            directory.ledger.members(&envelopes).iter().filter_map(|&id| directory.stream(id)).cloned().collect();
+        members.sort_unstable_by_key(|stream| stream.id);
+        members
+    }
+
+    /// The windows that those streams reach over, and their number of records. A pool's lock keeps them still.
+    fn rows_of(&mut self, envelopes: StreamId) -> Result<(Option<Range<Window>>, u64)> {
+        let members = self.members(envelopes).into_iter().map(|stream| stream.id);
+        let (locked, others): (Vec<_>, Vec<_>) = members.partition(|id| self.locked.streams.contains_key(id));
+        let others = if others.is_empty() { Vec::new() } else { self.session.heads(&self.table, others)?.heads };
+        let heads =
+            locked.iter().map(|id| &self.locked.streams[id].head).chain(others.iter().flatten().map(|of| &of.head));
+        let spans = heads.flat_map(|head| &head.spans);
+        Ok((spans.clone().map(Span::windows).reduce(hull), spans.map(Span::records).sum()))
+    }
+
+    /// The totals in `times`, from what is kept of the streams' rows or else from the stored envelopes.
     fn totals(&mut self, envelopes: StreamId, times: Range<Timestamp>, of_rows: bool) -> Result<Totals> {
-        let ((number, resolution), source) =
-            (self.amendment.directory.resolution_of(envelopes), self.chains(envelopes).stream.clone());
+        let ((number, resolution), members) =
+            (self.amendment.directory.resolution_of(envelopes), self.members(envelopes));
         let granularity =
             if of_rows { Granularity::Points } else { Granularity::Envelopes(number, resolution.cut.clone()) };
         let (lost, mut totals) = (
@@ -159,8 +226,7 @@ impl Batch {
             Totals::new(),
         );
         for times in without(&[intersect(&times, &Timestamp::STORABLE)], &lost) {
-            let subread =
-                Subread::new(&self.state.directory.ledger, std::slice::from_ref(&source), times, granularity.clone());
+            let subread = Subread::new(&self.state.directory.ledger, &members, times, granularity.clone());
             totals.extend(self.session.totals(&self.table, &self.state, subread, &resolution.cut.buckets)?);
         }
         Ok(totals)
@@ -216,9 +282,10 @@ impl Batch {
         left
     }
 
-    fn latest_row(&mut self, stream: StreamId) -> Result<Option<Timestamp>> {
-        let Some(windows) = self.chains(stream).head.windows() else { return Ok(None) };
-        let (is_it, time) = (|other: &Stream| other.id == stream, self.state.definition.time().column.name);
+    fn latest_row(&mut self, envelopes: StreamId, rows: Option<Range<Window>>) -> Result<Option<Timestamp>> {
+        let (Some(windows), members) = (rows, self.members(envelopes)) else { return Ok(None) };
+        let is_it = |other: &Stream| members.binary_search_by_key(&other.id, |stream| stream.id).is_ok();
+        let time = self.state.definition.time().column.name;
         let start = self.state.definition.kept_bucket(self.state.definition.window.start(windows.end.plus(-1))).start;
         let last_window = Selection::all().from(start).streams(&is_it);
         let answer = Query::new(last_window).measure(&time, Statistic::Max).run(&self.table, &mut self.session)?;
@@ -227,14 +294,14 @@ impl Batch {
 
     /// Seals the buckets that have closed, and gives their number.
     pub fn close_buckets(&mut self, envelopes: StreamId, closing: Closing) -> Result<u64> {
-        let (directory, source) = (self.amendment.directory.clone(), self.chains(envelopes).stream.id);
-        let (rows, head) = (self.chains(source).head.clone(), self.chains(envelopes).head.clone());
+        let (directory, head) = (self.amendment.directory.clone(), self.chains(envelopes).head.clone());
+        let (rows, records) = self.rows_of(envelopes)?;
         let (Some(closable), (_, resolution)) =
-            (closable(&directory, &rows, &head, closing), directory.resolution_of(envelopes))
+            (closable(&directory, rows.clone(), &head, closing), directory.resolution_of(envelopes))
         else {
             return Ok(0);
         };
-        let Some(until) = self.latest_row(source)?.map(|latest| closing.until(&resolution, latest)) else {
+        let Some(until) = self.latest_row(envelopes, rows)?.map(|latest| closing.until(&resolution, latest)) else {
             return Ok(0);
         };
         if until <= closable.start {
@@ -261,7 +328,7 @@ impl Batch {
             reached = times.end;
         }
         let from = reached.max(closable.start);
-        for times in slices(&resolution.cut, from..until.max(from), rows.spans.iter().map(Span::records).sum()) {
+        for times in slices(&resolution.cut, from..until.max(from), records) {
             let totals = self.totals(envelopes, times.clone(), true)?;
             promises.push((reached..times.end, self.fingerprint(&totals)));
             let mut noted = Vec::new();
@@ -285,13 +352,13 @@ impl Batch {
     /// totals that their rows have now.
     pub fn rewrite_envelopes(&mut self, envelopes: StreamId, reseal: bool) -> Result<()> {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
-        let (head, source) = (self.chains(envelopes).head.clone(), self.chains(envelopes).stream.id);
+        let head = self.chains(envelopes).head.clone();
         let (cut, changed, mut incomplete) = (&resolution.cut, marks(&head), marks(&head));
         let stale =
             if reseal { without(&changed, &self.state.definition.lost(cut, Timestamp::now())) } else { Vec::new() };
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
-        let records = head.spans.iter().chain(&self.chains(source).head.spans).map(Span::records).sum();
+        let records = head.spans.iter().map(Span::records).sum::<u64>() + self.rows_of(envelopes)?.1;
         let (attributes, definition) = (self.state.definition.summed(), &self.state.definition);
         let is_unfilled = |&at: &usize| head.spans.iter().any(|span| attributes[at].is_missing_from(span, definition));
         let unfilled: Vec<usize> = (0..attributes.len()).filter(is_unfilled).collect();
@@ -316,58 +383,68 @@ impl Batch {
 }
 
 impl Table {
-    /// The streams of `candidates` that have envelopes for which `is_due` holds, given both heads.
-    fn with_envelopes(
+    /// The envelopes of `streams` for which `is_due` holds, given the head of one of those and their own.
+    /// Each comes with that stream. With `are_whole`, a pool counts only if all its streams are among them.
+    fn due_envelopes(
         &self,
-        mut candidates: Vec<Arc<Stream>>,
+        mut streams: Vec<Arc<Stream>>,
+        (is_wanted, are_whole): (impl Fn(StreamId) -> bool, bool),
         mut is_due: impl FnMut(&Head, &Head) -> bool,
-    ) -> Result<Vec<Arc<Stream>>> {
-        let directory = self.state().directory;
-        candidates.retain(|stream| !directory.envelopes_of(stream.id).is_empty());
-        if candidates.is_empty() {
-            return Ok(candidates);
+    ) -> Result<Vec<(Arc<Stream>, StreamId)>> {
+        let (directory, given) =
+            (self.state().directory, streams.iter().map(|stream| stream.id).collect::<HashSet<_>>());
+        let mut wanted: BTreeSet<_> = given.iter().flat_map(|&id| directory.envelopes_of(id)).copied().collect();
+        wanted.retain(|id| {
+            is_wanted(*id) && (!are_whole || directory.ledger.members(id).iter().all(|id| given.contains(id)))
+        });
+        streams.retain(|stream| directory.envelopes_of(stream.id).iter().any(|id| wanted.contains(id)));
+        if streams.is_empty() {
+            return Ok(Vec::new());
         }
-        let ids = candidates.iter().flat_map(|stream| directory.envelopes_of(stream.id).iter().chain([&stream.id]));
-        let mut ids: Vec<StreamId> = ids.copied().collect();
-        ids.sort_unstable();
+        let ids = directory.ledger.with_envelopes(&streams);
         let heads = Session::new(self.client()).heads(self, ids.clone())?.heads;
         let head = |id: &StreamId| Some(&heads[ids.binary_search(id).ok()?].as_ref()?.head);
-        candidates.retain(|stream| {
-            let pairs = directory.envelopes_of(stream.id).iter().filter_map(|id| head(&stream.id).zip(head(id)));
-            pairs.filter(|(source, envelopes)| is_due(source, envelopes)).count() > 0
-        });
-        Ok(candidates)
+        let mut due = Vec::new();
+        for (stream, id) in
+            streams.iter().flat_map(|stream| directory.envelopes_of(stream.id).iter().map(move |id| (stream, id)))
+        {
+            if wanted.contains(id)
+                && head(&stream.id).zip(head(id)).is_some_and(|(source, envelopes)| is_due(source, envelopes))
+            {
+                wanted.remove(id);
+                due.push((stream.clone(), *id));
+            }
+        }
+        Ok(due)
     }
 
-    /// Commits what `change` does to each stream of envelopes of `streams`.
+    /// Commits what `change` does to each of these streams of envelopes.
     fn change_envelopes(
         &self,
-        streams: &[Arc<Stream>],
+        due: &[(Arc<Stream>, StreamId)],
         mut change: impl FnMut(&mut Batch, StreamId) -> Result<()>,
     ) -> Result<()> {
-        for streams in streams.chunks(STREAMS_AT_ONCE) {
-            let mut batch = Batch::begin(self, streams.iter().cloned())?;
-            let directory = batch.state.directory.clone();
-            streams
-                .iter()
-                .flat_map(|stream| directory.envelopes_of(stream.id))
-                .try_for_each(|&id| change(&mut batch, id))?;
+        for due in due.chunks(STREAMS_AT_ONCE) {
+            let mut batch = Batch::begin(self, due.iter().map(|(stream, _)| stream.clone()))?;
+            due.iter().try_for_each(|(_, id)| change(&mut batch, *id))?;
             batch.commit()?;
         }
         Ok(())
     }
 
-    fn close_buckets(&self, mut streams: Vec<Arc<Stream>>, closing: Closing) -> Result<u64> {
-        let may_seal = |directory: &Directory, stream: StreamId| {
+    fn close_buckets(&self, streams: Vec<Arc<Stream>>, closing: Closing) -> Result<u64> {
+        let may_seal = |directory: &Directory, envelopes: StreamId| {
             (closing == Closing::Idle && self.is_own())
-                || directory.signer(Timestamp::now()).is_ok_and(|me| me == directory.ledger.sealer(stream))
+                || directory.signer(Timestamp::now()).is_ok_and(|me| is_sealer(directory, me, envelopes))
         };
         let (directory, mut sealed) = (self.state().directory, 0);
-        streams.retain(|stream| may_seal(&directory, stream.id));
-        let due = self
-            .with_envelopes(streams, |source, envelopes| closable(&directory, source, envelopes, closing).is_some())?;
+        let due = self.due_envelopes(
+            streams,
+            (|id| may_seal(&directory, id), closing == Closing::Idle),
+            |source, envelopes| may_close(&directory, source, envelopes, closing),
+        )?;
         self.change_envelopes(&due, |batch, id| {
-            if may_seal(&batch.state.directory, batch.state.directory.ledger.source(id)) {
+            if may_seal(&batch.state.directory, id) {
                 sealed += batch.close_buckets(id, closing)?;
             }
             Ok(())
@@ -399,7 +476,7 @@ impl Table {
     pub fn reseal_envelopes(&self, streams: &Filter, leaks: Leaks) -> Result<u64> {
         self.check_own("seal a bucket again")?;
         let mut stale = Ranges::new();
-        let streams = self.with_envelopes(self.writable_matching(streams)?, |_, envelopes| {
+        let streams = self.due_envelopes(self.writable_matching(streams)?, (|_| true, true), |_, envelopes| {
             stale.extend(marks(envelopes));
             !marks(envelopes).is_empty()
         })?;

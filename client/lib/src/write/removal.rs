@@ -2,12 +2,12 @@
 
 use super::batch::{Batch, not_authorised};
 use super::existing::{Matcher, Queue, Shown};
-use super::rewrite::{count_and_tile, whole_and_edges};
+use super::rewrite::{count_and_find, whole_and_edges};
 use super::upkeep::STREAMS_AT_ONCE;
 use super::writer::{WriteOptions, fill};
 use crate::handle::session::{Session, Snapshot};
 use crate::handle::{State, Table};
-use crate::read::pager::{LogCheck, Page, Pager};
+use crate::read::pager::Pager;
 use crate::read::selection::Selection;
 use crate::spool::in_doubt::in_doubt;
 use crate::spool::removals::PendingRemoval;
@@ -16,7 +16,6 @@ use crate::spool::{Mark, Spool, SpoolStream};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::coverage::Coverage;
 use timecrypt_core::ids::{StreamId, Window};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Ranges, Timestamp, WindowLength, common, intersect, join_closest, union};
@@ -24,6 +23,7 @@ use timecrypt_seal::directory::terms::Filter;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Attribute, Column, Definition, Role};
+use timecrypt_seal::verify::walk::Extent;
 
 /// Each range that an edit rewrites splits a span. Past this many in a stream, the closest are joined.
 const MAX_RANGES: usize = 16;
@@ -59,7 +59,6 @@ struct Remover<'a> {
     definition: Definition,
     /// The columns of stored records, and then the fields that are drafts.
     attributes: Vec<Attribute>,
-    log: LogCheck,
 }
 
 /// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges unless `downsampled` part them.
@@ -82,9 +81,8 @@ impl Remover<'_> {
             .iter()
             .filter(|attribute| attribute.is_draft() && attribute.column.role == Role::Field);
         let (attributes, mark) = (definition.stored().into_iter().chain(drafts.cloned()).collect(), spool.mark());
-        let mut removal =
-            Remover { table, session, state, spool, mark, definition, attributes, log: LogCheck::default() };
-        let result = work(&mut removal).and_then(|done| removal.log.settle(table, removal.session).map(|()| done));
+        let mut removal = Remover { table, session, state, spool, mark, definition, attributes };
+        let result = work(&mut removal);
         if result.is_ok() {
             spool.mark();
         } else {
@@ -107,20 +105,7 @@ impl Remover<'_> {
     }
 
     fn pager(&self, streams: &[Arc<Stream>], times: &Range<Timestamp>) -> Pager {
-        let windows = self.definition.window.touched(times);
-        let mut pager = Pager::new(self.table, self.definition.stored(), streams.to_vec(), windows);
-        pager.with_leaves = true;
-        pager
-    }
-
-    /// Its records are checked against the log before the change counts.
-    fn next_page(&mut self, pager: &mut Pager) -> Result<Option<Page>> {
-        let Some(page) = pager.next(self.session)? else { return Ok(None) };
-        self.log.add(&page, &pager.streams);
-        if self.log.is_full() {
-            self.log.settle(self.table, self.session)?;
-        }
-        Ok(Some(page))
+        Pager::new(self.table, self.definition.stored(), streams.to_vec(), self.definition.window.touched(times))
     }
 
     /// Deletes the pending rows of `stream` in `range`, and gives their number.
@@ -152,10 +137,10 @@ impl Remover<'_> {
                 (0, PendingRemoval { stored, erased: Some(range.clone()), ..PendingRemoval::default() }),
             );
         }
-        count_and_tile(self.table, self.session, wanted, |stream, count, tiled| {
+        count_and_find(self.table, self.session, wanted, |stream, count, extents| {
             let (rows, removal) = found.entry(stream).or_default();
             *rows += count;
-            tiled.iter().filter_map(Coverage::whole).for_each(|run| removal.seen.add(run));
+            extents.iter().filter_map(Extent::positions).for_each(|positions| removal.seen.add(positions));
         })?;
         for edge in edges {
             self.delete_from_window(streams, edge, range, &mut found)?;
@@ -188,7 +173,7 @@ impl Remover<'_> {
         streams.retain(|stream| !unremoved(&times, self.spool.removals(stream), self.mark).is_empty());
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut pager = self.pager(streams, &times);
-            while let Some(page) = self.next_page(&mut pager)? {
+            while let Some(page) = pager.next(self.session)? {
                 for records in page.chunk_by(|a, b| a.0 == b.0) {
                     let (stream, mut doomed) = (&streams[records[0].0], 0);
                     for (_, record) in records {
@@ -204,7 +189,7 @@ impl Remover<'_> {
                         let mut points = record.points(&pager.columns, window)?;
                         points.take(points.rows_in(range));
                         self.spool.push_points(target, &self.attributes, &points)?;
-                        removal.seen.add(&record.link.into());
+                        removal.seen.add(record.node.positions());
                     }
                 }
             }
@@ -249,13 +234,13 @@ impl Remover<'_> {
             let visible = stored.map(|stream| (stream, unremoved(range, self.spool.removals(stream), self.mark)));
             for (stream, times) in visible.iter().flat_map(|(stream, all)| all.iter().map(move |t| (*stream, t))) {
                 let (mut pager, mut has_records) = (self.pager(std::slice::from_ref(stream), times), false);
-                while let Some(page) = self.next_page(&mut pager)? {
+                while let Some(page) = pager.next(self.session)? {
                     for (_, record) in page {
-                        while let Some(points) = pending.next_before(window.start(record.link.node.window))? {
+                        while let Some(points) = pending.next_before(window.start(record.node.window))? {
                             keep(self.spool, points)?;
                         }
                         keep(self.spool, record.points(&pager.columns, window)?)?;
-                        removal.seen.add(&record.link.into());
+                        removal.seen.add(record.node.positions());
                         has_records = true;
                     }
                 }

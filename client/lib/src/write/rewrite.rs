@@ -1,21 +1,19 @@
-//! Rewriting: check old records against the signed log, drop them from the spans, and append what
-//! replaces them.
+//! Rewriting: read old records, drop them from the spans, and append what replaces them.
 
 use super::batch::Batch;
 use super::upkeep::{Due, MAX_SPANS};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
-use crate::read::pager::{LogCheck, Pager};
-use crate::spool::removals::{PendingRemoval, Records};
+use crate::read::pager::Pager;
+use crate::spool::removals::PendingRemoval;
 use crate::spool::{Mark, Spool};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::coverage::Coverage;
 use timecrypt_core::head::Span;
 use timecrypt_core::ids::{ChainId, StreamId, Window};
-use timecrypt_core::link::Run;
-use timecrypt_core::request::{Plan, Request, Source};
+use timecrypt_core::link::Positions;
+use timecrypt_core::request::{Plan, Request, Source, join_positions};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, WindowLength, intersect, union};
 use timecrypt_seal::data::value::Value;
@@ -24,6 +22,7 @@ use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Column, Role};
 use timecrypt_seal::verify::opener::{Event, Wanted};
+use timecrypt_seal::verify::walk::Extent;
 
 /// The windows that `range` covers, and those that it cuts.
 pub fn whole_and_edges(window: WindowLength, range: &Range<Timestamp>) -> (Range<Window>, BTreeSet<Window>) {
@@ -36,27 +35,29 @@ pub fn whole_and_edges(window: WindowLength, range: &Range<Timestamp>) -> (Range
 }
 
 /// Calls `visit` for each stream and range with the number of its rows, and with what each span has
-/// of it. Streams with the same range share a round trip. It reads no chunks but those of the tail.
-pub fn count_and_tile(
+/// of it. Streams with the same range share a round trip. It reads no chunks but those of the tail,
+/// and does not count the rows of envelopes, whose keys a writer may lack.
+pub fn count_and_find(
     table: &Table,
     session: &mut Session,
     wanted: Vec<(StreamId, Range<Window>)>,
-    mut visit: impl FnMut(StreamId, u64, &[Coverage]),
+    mut visit: impl FnMut(StreamId, u64, &[Extent]),
 ) -> Result<()> {
-    let (definition, mut by_range) = (table.state().definition, BTreeMap::<_, BTreeSet<StreamId>>::new());
+    let (State { definition, directory }, mut by_range) = (table.state(), BTreeMap::<_, BTreeSet<StreamId>>::new());
     for (stream, windows) in wanted {
-        by_range.entry((windows.start, windows.end)).or_default().insert(stream);
+        let counts = !directory.ledger.derived.contains_key(&stream);
+        by_range.entry((windows.start, windows.end, counts)).or_default().insert(stream);
     }
-    let time = [definition.time()];
-    for ((start, end), streams) in by_range {
+    for ((start, end, counts), streams) in by_range {
         let (mut rows, streams) = (vec![0; streams.len()], Vec::from_iter(streams));
+        let time = Vec::from_iter(counts.then(|| definition.time()));
         let request = Request { plan: Plan::uniform(start..end, Source::Total), ..Request::heads(streams.clone()) };
         session.read(table, &Wanted::new(request, &time, &[], &time), |at, event| {
             match event {
                 Event::Moments { moments, .. } => rows[at] += moments.count,
                 Event::Record(record) => rows[at] += record.points(&time, definition.window)?.len() as u64,
-                Event::Tiled(spans) => visit(streams[at], rows[at], spans),
-                Event::Extremes { .. } | Event::Leaf(..) => {}
+                Event::Complete(extents) => visit(streams[at], rows[at], extents),
+                Event::Extremes { .. } | Event::Sealed(_) => {}
             }
             Ok(())
         })?;
@@ -65,13 +66,9 @@ pub fn count_and_tile(
 }
 
 impl Batch {
-    /// Calls `visit` with the checked points of each record that `pager` finds.
-    fn for_each_checked(&mut self, mut pager: Pager, mut visit: impl FnMut(usize, Points) -> Result<()>) -> Result<()> {
-        pager.with_leaves = true;
+    /// Calls `visit` with the points of each record that `pager` finds.
+    fn for_each_record(&mut self, mut pager: Pager, mut visit: impl FnMut(usize, Points) -> Result<()>) -> Result<()> {
         while let Some(page) = pager.next(&mut self.session)? {
-            let mut log = LogCheck::default();
-            log.add(&page, &pager.streams);
-            log.settle(&self.table, &mut self.session)?;
             for (stream, record) in page {
                 visit(stream, record.points(&self.columns, self.state.definition.window)?)?;
             }
@@ -95,20 +92,23 @@ impl Batch {
         )?;
         let streams = chosen.iter().map(|(stream, _)| self.chains(*stream).stream.clone()).collect();
         let mut pager = Pager::new(&self.table, self.columns.clone(), streams, Window::ALL);
-        pager.chains = chosen.iter().flat_map(|(_, chains)| chains).copied().collect();
-        pager.chains.sort_unstable();
-        let chains = pager.chains.clone();
-        self.for_each_checked(pager, |stream, points| {
+        let chains: BTreeSet<ChainId> = chosen.iter().flat_map(|(_, chains)| chains).copied().collect();
+        pager.only = chains.iter().map(|&chain| (chain, 0, u64::MAX)).collect();
+        self.for_each_record(pager, |stream, points| {
             let stream = spool.stream(&[Value::Int(stream as i64)])?;
             spool.extend(stream, &points)
         })?;
 
         for (stream, _) in chosen {
-            self.chains(*stream).drop_chains(|chain| chains.binary_search(&chain).is_ok());
+            self.chains(*stream).drop_chains(|chain| chains.contains(&chain));
         }
+        self.survey(&spool)?;
+        let index = |stream: &Stream| {
+            if let Value::Int(index) = *stream.tag(&name) { chosen[index as usize].0 } else { chosen[0].0 }
+        };
+        self.order = spool.occupied().map(|(_, stream)| index(stream)).collect();
         for (stream, mut reader) in spool.readers(&self.columns.clone(), Mark::END, |_| true)? {
-            let Value::Int(index) = *stream.tag(&name) else { continue };
-            self.append_all(chosen[index as usize].0, false, |_| reader.next())?;
+            self.append_all(index(&stream), false, |_| reader.next())?;
         }
         Ok(spool.rows())
     }
@@ -129,7 +129,7 @@ impl Batch {
         self.state.definition.check_borders("replacing these rows", range)?;
         for edge in whole_and_edges(window, range).1 {
             let pager = Pager::new(&self.table, self.columns.clone(), vec![listed.clone()], edge..edge.plus(1));
-            self.for_each_checked(pager, |_, points| {
+            self.for_each_record(pager, |_, points| {
                 let deleted = points.rows_in(range);
                 kept[0].extend(&points, 0..deleted.start);
                 kept[1].extend(&points, deleted.end..points.len());
@@ -142,11 +142,11 @@ impl Batch {
     }
 
     /// Drops whole windows, tells `dropped` of their records, and gives the number of their rows.
-    /// Nothing must have been appended to those streams yet, and no window may be dropped twice.
+    /// Nothing must have been appended to those streams yet.
     pub fn drop_windows(
         &mut self,
         mut wanted: Vec<(StreamId, Range<Window>)>,
-        mut dropped: impl FnMut(StreamId, &Run),
+        mut dropped: impl FnMut(StreamId, Positions),
     ) -> Result<u64> {
         wanted.retain(|(stream, windows)| self.chains(*stream).head.spans.iter().any(|span| span.overlaps(windows)));
         let State { definition, directory } = &self.state;
@@ -154,10 +154,10 @@ impl Batch {
             definition.check_borders("the change", &definition.window.times(windows))?;
         }
         let mut rows = 0;
-        count_and_tile(&self.table, &mut self.session, wanted, |stream, count, tiled| {
+        count_and_find(&self.table, &mut self.session, wanted, |stream, count, extents| {
             rows += count;
-            tiled.iter().filter_map(Coverage::whole).for_each(|run| dropped(stream, run));
-            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_range(tiled));
+            extents.iter().filter_map(Extent::positions).for_each(|positions| dropped(stream, positions));
+            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_extents(extents));
         })?;
         Ok(rows)
     }
@@ -178,6 +178,7 @@ impl Table {
             batch.compact(&batch.due(Due::Overgrown))?;
             let of_envelopes = batch.locked.streams.iter().filter(|(id, chains)| **id != chains.stream.id);
             let crowded = of_envelopes.filter(|(_, chains)| chains.head.spans.len() >= MAX_SPANS).map(|(id, _)| *id);
+            let crowded = crowded.filter(|id| batch.state.directory.ledger.can_seal(batch.amendment.signer, *id));
             crowded.collect::<Vec<_>>().into_iter().try_for_each(|id| batch.rewrite_envelopes(id, false))?;
             let is_changed = batch.is_changed();
             batch.commit().map(|()| is_changed)
@@ -196,23 +197,21 @@ impl Batch {
     pub(super) fn apply_removals(&mut self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
         let with_removals =
             streams.iter().map(|stream| (stream, spool.removals(stream))).filter(|(_, removals)| !removals.is_empty());
-        let (window, mut of_rows, mut of_envelopes) = (self.state.definition.window, Vec::new(), Vec::new());
+        let (window, mut of_rows, mut gone) = (self.state.definition.window, Vec::new(), Vec::new());
         for (stream, removals) in with_removals.clone() {
             let all = |part: fn(&PendingRemoval) -> &[Range<Timestamp>]| {
                 union(removals.iter().flat_map(|(_, m)| part(m)).cloned())
             };
             of_rows.extend(all(|removal| &removal.stored).iter().map(|times| (stream.id, window.touched(times))));
-            of_envelopes.extend(self.note_removal(
-                stream.id,
-                all(|removal| &removal.changed),
-                &all(|m| m.erased.as_slice()),
-            ));
+            gone.push((stream.id, all(|removal| &removal.changed), all(|m| m.erased.as_slice())));
         }
-        let mut dropped = HashMap::<StreamId, Records>::new();
-        let rows = self.drop_windows(of_rows, |stream, run| dropped.entry(stream).or_default().add(run))?;
+        let of_envelopes = self.note_removals(&gone);
+        let mut dropped = HashMap::<StreamId, Vec<Positions>>::new();
+        let rows =
+            self.drop_windows(of_rows, |stream, positions| dropped.entry(stream).or_default().push(positions))?;
         for (stream, removals) in with_removals {
-            let seen = Records::join(removals.iter().map(|(_, removal)| &removal.seen));
-            if seen.normalized() != dropped.remove(&stream.id).unwrap_or_default().normalized() {
+            let seen = removals.iter().flat_map(|(_, removal)| &removal.seen.0).copied().collect();
+            if join_positions(seen) != join_positions(dropped.remove(&stream.id).unwrap_or_default()) {
                 return Err(self.changed_meanwhile(stream));
             }
         }

@@ -7,7 +7,7 @@ use crate::spool::{Mark, Spool};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use timecrypt_core::ladder;
-use timecrypt_seal::data::time::SECOND;
+use timecrypt_seal::data::time::{SECOND, Timestamp};
 use timecrypt_seal::error::Result;
 use timecrypt_seal::schema::stream::Stream;
 
@@ -20,17 +20,18 @@ impl Table {
     /// Gives the number of streams that it has listed.
     pub(super) fn make_room(&self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
         self.make_partitions(spool)?;
-        if spool.rows() < LARGE_ROWS { Ok(0) } else { self.list_ahead(streams) }
+        if spool.rows() < LARGE_ROWS { Ok(0) } else { self.list_ahead(spool, streams) }
     }
 
     /// A batch with a new stream locks the directory until it ends, and so keeps out all others that have one.
-    fn list_ahead(&self, streams: &[Arc<Stream>]) -> Result<u64> {
+    fn list_ahead(&self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
         let directory = self.state().directory;
         let new: Vec<_> = streams.iter().filter(|stream| directory.stream(stream.id).is_none()).cloned().collect();
         if new.is_empty() {
             return Ok(0);
         }
         let mut batch = Batch::begin(self, new.iter().cloned())?;
+        batch.survey(spool)?;
         for stream in &new {
             let chains = batch.chains(stream.id);
             chains.is_changed = chains.base.is_none();
@@ -49,11 +50,14 @@ impl Table {
         let mut partitions = BTreeSet::new();
         for (_, mut reader) in spool.readers(&[definition.time()], Mark::END, |_| true)? {
             while let Some(points) = reader.next()? {
-                let start = |&time: &i64| {
-                    definition.window.start(definition.window.window(timecrypt_seal::data::time::Timestamp(time))).0
+                let number = |&time: &i64| {
+                    definition.window.start(definition.window.window(Timestamp(time))).0.div_euclid(width)
                 };
-                let numbers = points.times().iter().map(|time| start(time).div_euclid(width));
-                partitions.extend(numbers);
+                let mut times = points.times();
+                while let Some(first) = times.first().map(number) {
+                    partitions.insert(first);
+                    times = &times[times.partition_point(|time| number(time) == first)..];
+                }
             }
         }
         if partitions.len() <= FEW_PARTITIONS {

@@ -119,7 +119,7 @@ impl Table {
         let ledger = &state.directory.ledger;
         let heads = Session::new(self.client()).heads(self, ledger.with_envelopes(&streams))?.heads;
         let due = heads.iter().flatten().filter(|verified| is_due(&state, verified));
-        let due: HashSet<_> = due.map(|verified| ledger.source(verified.head.stream)).collect();
+        let due: HashSet<_> = due.flat_map(|verified| ledger.members(&verified.head.stream)).collect();
         streams.retain(|stream| due.contains(&stream.id));
         streams.chunks(STREAMS_AT_ONCE).try_for_each(|streams| {
             let mut batch = Batch::begin(self, streams.iter().cloned())?;
@@ -145,8 +145,12 @@ impl Table {
     pub(crate) fn rewrite(&self, is_stale: impl Fn(&State, StreamId, &Span) -> bool) -> Result<Compacted> {
         let stale = |state: &State, head: &Head| -> Vec<ChainId> {
             let is_derived = state.directory.ledger.derived.contains_key(&head.stream);
-            let spans =
-                if is_derived { head.spans.clone() } else { state.definition.rewritable(head, Timestamp::now()) };
+            let can_seal = |me: u32| state.directory.ledger.can_seal(me, head.stream);
+            let spans = match is_derived {
+                true if state.directory.signer(Timestamp::now()).is_ok_and(can_seal) => head.spans.clone(),
+                true => Vec::new(),
+                false => state.definition.rewritable(head, Timestamp::now()),
+            };
             spans.iter().filter(|span| is_stale(state, head.stream, span)).map(|span| span.last.chain).collect()
         };
         let mut rewritten = Compacted::default();
@@ -176,10 +180,9 @@ impl Table {
         .map(drop)
     }
 
-    /// Seals the missing summaries of extremes, and has the store bring its rollups up to date. For
-    /// that, its role must own the table there; a writer whose role does not leaves it to the owner.
+    /// Has the store bring its rollups up to date. For that, its role must own the table there; a writer
+    /// whose role does not leaves it to the owner.
     pub fn refresh_rollups(&self) -> Result<()> {
-        self.summarise()?;
         let mut attempt = 1;
         loop {
             match Session::new(self.client()).store.refresh_rollups(self.id()) {

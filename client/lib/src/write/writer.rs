@@ -145,6 +145,7 @@ pub(super) fn fill(
     }
     let (mut written, columns) = (Written::default(), batch.columns.clone());
     let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
+    batch.survey(spool)?;
     let readers = spool.readers(&columns, Mark::END, |_| true)?;
     let mut times = spool.readers(&columns[..1], Mark::END, |_| true)?;
     for ((stream, (own, _)), (_, mut reader)) in streams.iter().zip(spool.occupied()).zip(readers) {
@@ -161,7 +162,7 @@ pub(super) fn fill(
             let Some(range) = times.next().map_or(Ok(None), |(_, times)| exact_range(times))? else { continue };
             let (deleted, [earlier, later]) = batch.delete(stream.id, &range)?;
             if deleted > 0 {
-                let envelopes = batch.note_removal(stream.id, vec![range], &Vec::new());
+                let envelopes = batch.note_removals(&[(stream.id, vec![range], Vec::new())]);
                 batch.drop_windows(envelopes, |_, _| {})?;
             }
             (before, after, written.deleted) = (Some(earlier), Some(later), written.deleted + deleted);
@@ -187,6 +188,7 @@ pub(super) fn fill(
             }
             if !is_rewritten {
                 batch.note_change(stream.id, instants(&points));
+                batch.chains(stream.id).has_new_rows = true;
             }
             written.rows += points.len() as u64;
             options.progress.inspect(|progress| progress(written.rows + written.skipped));

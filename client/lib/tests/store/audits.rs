@@ -170,6 +170,7 @@ fn each_fault_of_a_store_is_named_without_any_key() {
     let id = id.iter().find(|stream| *stream.tag("host") == "a".into()).unwrap().id().to_string();
     let (a, of_a) = (Some(&*id), format!("stream = '{id}'"));
     let set = |relation: &str, change: &str, place: &str| format!("UPDATE {relation} SET {change} WHERE {place}");
+    let node = format!("{of_a} AND (first_seq, last_seq) = (25, 48)");
     let old_head = format!("head = (SELECT head FROM old_heads WHERE {of_a})");
     let cases = [
         (set("$.chunks", &flip("load", "3"), &here), "A chunk is not", a, Some(12..13)),
@@ -182,6 +183,10 @@ fn each_fault_of_a_store_is_named_without_any_key() {
         (format!("INSERT INTO $.chunks SELECT * FROM $.chunks WHERE {here}"), "twice", a, Some(12..13)),
         (set("$.chunks", "time = time + '3h'", &here), "another time", a, Some(15..16)),
         (set("$.chunks", "seq = 999", &here), "different positions", a, Some(12..13)),
+        (set("$.digests", &flip("digests_proof", "9"), &here), "proofs", a, Some(12..13)),
+        (set("$.nodes", &flip("children", "40"), &node), "A node is not", a, Some(24..48)),
+        (set("$.nodes", &flip("extremes[3]", "5"), &node), "A node is not", a, Some(24..48)),
+        (format!("DELETE FROM $.nodes WHERE {node}"), "node that the head leads to", a, Some(24..48)),
         (set(&daily, "load = bytes", &day), "not the sum", a, Some(24..48)),
         (format!("INSERT INTO {daily} SELECT * FROM {daily} WHERE {day}"), "twice", a, Some(24..48)),
         (set("$.heads", &old_head, &of_a), "not the last one", a, None),
@@ -201,38 +206,36 @@ fn each_fault_of_a_store_is_named_without_any_key() {
     });
     assert_eq!(twin.try_audit(&outsider.user, None).unwrap().faults, []);
 
-    twin.store_does(&set("$.summaries", &flip("summary", "length(summary) - 1"), &day));
-    assert_fault(&twin.audit(None), "", Some("host=a"), Some(24..48));
     twin.table.set_access(&outsider.user.role, Access::None).unwrap();
     assert_eq!(kind(twin.try_audit(&outsider.user, None)), NOT_GRANTED);
 }
 
 #[test]
-fn what_a_reader_forges_with_the_store_passes_a_query_and_not_an_audit() {
+fn what_a_reader_forges_with_the_store_fails_a_query_and_an_audit_without_keys() {
     let mut twin = Twin::new(spec());
     twin.write(&(0..50).map(|hours| row("a", hours * 60, 1)).collect::<Vec<_>>());
     twin.table.refresh_rollups().unwrap();
     let (outsider, [daily, _], id) = (twin.guest(Access::Read), twin.rollup_tables(), twin.table.streams()[0].id());
-    let cases =
-        [("$.digests", 12..13, "A digest is not"), (&daily, 24..48, "not the sum"), ("", 5..6, "A chunk is not")];
+    let cases = [
+        ("$.digests", 12..13, "A digest is not"),
+        (&daily, 24..48, "not the sum"),
+        ("chunks", 5..6, "A chunk is not"),
+        ("nodes", 24..48, "node"),
+    ];
     twin.for_each_undoing(cases, |twin, (relation, hours, what)| {
         let (place, mut question) = (twin.place("a", hours.start), totals().during(hours.clone()));
-        if relation.is_empty() {
-            twin.forge_chunk(&place);
-            question.to = Some(minute(hours.start * 60 + 1));
-        } else {
-            twin.forge_sum(relation, &place, 6);
+        question.measures.push(("bytes".into(), Statistic::Max));
+        match relation {
+            "chunks" => {
+                twin.forge_chunk(&place);
+                question.to = Some(minute(hours.start * 60 + 1));
+            }
+            "nodes" => twin.forge_summary("first_seq = 25 AND last_seq = 48"),
+            _ => twin.forge_sum(relation, &place),
         }
-        let sum = twin.table.query(&question.query()).unwrap().rows[0].values[1].to_string();
-        assert_eq!(sum, (hours.end - hours.start + 6).to_string());
+        assert_eq!(kind(twin.table.query(&question.query())), UNVERIFIED, "{relation}");
         assert_fault(&twin.try_audit(&outsider.user, None).unwrap(), what, Some(&id.to_string()), Some(hours));
     });
-
-    // No signature covers a summary, so this takes keys.
-    twin.forge_last(&format!("{} AND width = 24", twin.place("a", 24)));
-    let last = crate::twin::Question::of("bytes", &[Statistic::Last]).during(24..48);
-    assert_eq!(twin.table.query(&last.query()).unwrap().rows[0].values, [Value::Int(7)]);
-    assert_fault(&twin.audit(None), "A summary is not", Some("host=a"), Some(24..48));
 }
 
 #[test]
@@ -256,9 +259,10 @@ fn a_writer_whose_digests_or_envelopes_are_false_is_caught_with_keys() {
         "DELETE FROM $.heads WHERE stream <> {}; UPDATE $.heads SET version = 0",
         twin.stream("a")
     ));
-    twin.forge_sum("$.digests", &place, 6);
-    let leaves = twin.leaves(&place);
+    twin.forge_sum("$.digests", &place);
+    let (leaves, root) = twin.mend(&place);
     twin.owner_signs(|draft| {
+        draft.head.spans[0].root = root;
         (draft.head.previous, draft.head.counters, draft.leaves) = ([0; 32], vec![(0, 1)], leaves)
     });
     assert_eq!(twin.try_audit(&outsider.user, None).unwrap().faults, []);
@@ -281,8 +285,10 @@ fn no_reply_makes_an_auditor_panic() {
          RETURNS TABLE (place bigint, kind integer, body bytea) LANGUAGE sql
          AS 'SELECT place, kind, body FROM $.bad_history ORDER BY ordinality';
          CREATE OR REPLACE FUNCTION timecrypt.read_stream(table_id bytea, stream uuid)
-         RETURNS TABLE (kind integer, seconds bigint, width bigint, link bytea, chunks bytea[], digests bytea[], extremes bytea[])
-         LANGUAGE sql AS 'SELECT kind, seconds, width, link, chunks, digests, extremes FROM $.bad_stream ORDER BY ordinality'"
+         RETURNS TABLE (kind integer, seconds bigint, level bigint, chain bigint, seq bigint, parts bytea[],
+                        chunks bytea[], digests bytea[], extremes bytea[])
+         LANGUAGE sql AS 'SELECT kind, seconds, level, chain, seq, parts, chunks, digests, extremes
+                          FROM $.bad_stream ORDER BY ordinality'"
     ));
     assert_eq!(auditor.audit(Some(&checkpoint)).unwrap().faults, []);
 
@@ -291,8 +297,8 @@ fn no_reply_makes_an_auditor_panic() {
         ("history", &["ordinality", "place", "kind"][..], &["body"][..]),
         (
             "stream",
-            &["ordinality", "seconds", "width", "kind"],
-            &["link", "chunks[1]", "digests[1]", "digests[4]", "extremes[3]"],
+            &["ordinality", "seconds", "level", "seq", "kind"],
+            &["parts[1]", "parts[2]", "parts[3]", "chunks[1]", "digests[1]", "digests[4]", "extremes[3]"],
         ),
     ];
     let mut noticed = 0;

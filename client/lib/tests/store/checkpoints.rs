@@ -116,8 +116,8 @@ fn an_owner_cannot_change_records_and_keep_their_positions() {
     type Case<'a> = (&'a dyn Fn(&mut Twin), &'a str, Option<&'a str>, Option<std::ops::Range<i64>>);
     let second_version = |twin: &mut Twin| {
         twin.forge_chunk(&place);
-        twin.forge_sum("$.digests", &place, 6);
-        let leaves = twin.leaves(&place);
+        twin.forge_sum("$.digests", &place);
+        let (leaves, _) = twin.mend(&place);
         twin.owner_signs(|draft| draft.leaves = leaves);
     };
     let revival = |twin: &mut Twin| {

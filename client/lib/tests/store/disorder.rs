@@ -26,8 +26,9 @@ fn compare_with_order(batches: Vec<Vec<Row>>, write: impl Fn(&Twin, &mut Spool))
     twin.insert_plain(&batches.concat());
     ordered.write(&batches.concat());
     let (work, least) = (work(&mut twin), work(&mut ordered));
-    println!("{} spans; {work:?} against {least:?}", twin.most_spans());
-    assert!(work.iter().zip(least).all(|(&work, least)| work <= 2 * least), "{work:?} against {least:?}");
+    // Each span has a tree of its own, with digests and extremes at its top.
+    let tops = 2 * twin.most_spans() as u64;
+    assert!(work.iter().zip(least).all(|(&work, least)| work <= 2 * least + tops), "{work:?} against {least:?}");
 }
 
 #[test]

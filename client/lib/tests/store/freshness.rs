@@ -1,7 +1,7 @@
 //! As of when an answer holds, maximum ages and heartbeats.
 
 use crate::audits::HOUR;
-use crate::scene::{kind, rows, totals};
+use crate::scene::{kind, rows, spec, totals};
 use crate::sharing::*;
 use crate::twin::Twin;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use timecrypt::*;
 fn an_answer_is_as_old_as_its_oldest_head_until_a_heartbeat() {
     let mut twin = Twin::with_hours(&["a", "b"], 0..3);
     let signed = Timestamp::from_micros(Timestamp::now().micros() - 5 * HOUR.as_micros() as i64);
-    twin.owner_signs(|draft| draft.time = signed);
+    twin.owner_signs(|draft| draft.head.times = vec![(0, signed.micros())]);
     let before = Timestamp::now();
     twin.write(&rows("b", [500]));
     assert_eq!(twin.check(&totals()).read.as_of, Some(signed));
@@ -38,9 +38,32 @@ fn an_answer_is_as_old_as_its_oldest_head_until_a_heartbeat() {
 fn a_heartbeat_reaches_the_readers_of_envelopes() {
     let mut twin = Twin::with_hours(&["a"], 0..3);
     let reader = twin.reader("v", r#""resolution": "1h""#).table();
-    twin.owner_signs(|draft| draft.time = hour(3));
+    twin.owner_signs(|draft| draft.head.times = vec![(0, hour(3).micros())]);
+    std::thread::sleep(Duration::from_millis(1100));
     let before = Timestamp::now();
-    twin.table.set_heartbeat(Some(HOUR)).and_then(|()| twin.table.maintain()).unwrap();
+    twin.table.set_heartbeat(Some(Duration::from_secs(1))).and_then(|()| twin.table.maintain()).unwrap();
     assert!(twin.check_on(&reader, &hourly().during(0..2)).read.as_of >= Some(before));
     assert_eq!(kind(reader.set_heartbeat(None)), NOT_GRANTED);
+}
+
+#[test]
+fn nobody_but_its_writers_can_make_a_stale_head_look_new() {
+    let mut twin = Twin::new(spec());
+    let [first, second] = [(); 2].map(|()| twin.writer(&Filter::all()).table());
+    twin.table.set_heartbeat(Some(Duration::from_secs(1))).unwrap();
+    twin.write_by(&first, &rows("a", [1]));
+    twin.write_by(&second, &rows("a", [2]));
+    // From here on the store could withhold what either has written, and show this head to the others.
+    let written = Timestamp::now();
+    std::thread::sleep(Duration::from_millis(1100));
+    let as_of = |twin: &mut Twin| twin.check(&totals()).read.as_of.unwrap();
+
+    twin.table.maintain_with(&MaintainOptions::new().compact_all()).unwrap();
+    let reader = twin.reader("v", "");
+    twin.table.revoke("v", &reader.key.into()).and_then(|_| twin.table.rekey()).unwrap();
+    assert!(as_of(&mut twin) < written);
+    first.maintain().unwrap();
+    assert!(as_of(&mut twin) < written);
+    second.maintain().unwrap();
+    assert!(as_of(&mut twin) > written);
 }

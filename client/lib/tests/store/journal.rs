@@ -1,6 +1,6 @@
 //! A position in a chain is sealed once, whatever happens to the journal and the store.
 
-use crate::forgery::message;
+use crate::rogue::framed;
 use crate::scene::{rows, spec};
 use crate::twin::Twin;
 use std::os::unix::fs::MetadataExt;
@@ -9,7 +9,7 @@ use timecrypt_testkit::variable;
 
 fn journal_files(twin: &Twin) -> [PathBuf; 2] {
     let home = twin.store.owner.home().canonicalize().unwrap();
-    let name = blake3::hash(&message("1 checksum", &[home.as_os_str().as_encoded_bytes()]));
+    let name = blake3::hash(&framed("1 checksum", &[home.as_os_str().as_encoded_bytes()]));
     let folder = format!("{}/timecrypt-{}", variable("XDG_RUNTIME_DIR"), home.metadata().unwrap().uid());
     ["", ".lock"].map(|ending| format!("{folder}/{}{ending}", &name.to_hex()[..24]).into())
 }

@@ -20,7 +20,14 @@ fn the_widest_table_works_and_a_wider_one_is_refused() {
     let fields = columns.iter().filter(|column| column.role == Role::Field);
     let answer =
         table.query(&fields.fold(Query::default(), |query, field| query.measure(&field.name, Statistic::Sum))).unwrap();
-    assert_eq!((&answer.rows[0].values, answer.read.rollups), (&vec![Value::Numeric("2".into()); limits::FIELDS], 1));
+    assert_eq!(answer.rows[0].values, vec![Value::Numeric("2".into()); limits::FIELDS]);
+    assert_eq!(
+        timecrypt_testkit::text(
+            &mut store.owner.sql(),
+            &format!("SELECT count(*) FROM tc_{}.rollup_1", "n".repeat(40))
+        ),
+        "1"
+    );
 
     assert_eq!(kind(table.add_columns(&[Column::field("one more", Kind::Text)])), LIMIT);
     assert_eq!(kind(table.add_columns(&[Column::tag("one more", Kind::Text)])), LIMIT);

@@ -1,19 +1,22 @@
 //! What a store can do to the items of a reply.
 
+use crate::forger::{Depth, Forger};
 use rand::prelude::*;
 use timecrypt_core::codec::{Format, Reader};
 use timecrypt_core::digest::{self, Wrap};
 use timecrypt_core::field::Element;
+use timecrypt_core::ids::ChainId;
 use timecrypt_core::link::{Link, Node, Run};
 use timecrypt_core::record::Cells;
-use timecrypt_core::reply::Item;
+use timecrypt_core::reply::{Item, Shown};
 use timecrypt_core::sum::Sum;
+use timecrypt_core::tree::{Branch, Proof};
 
 /// Each is encoded, and starts with its kind.
 pub type Items = Vec<Vec<u8>>;
 
-pub const KINDS: [&str; 10] =
-    ["entry", "directory", "head", "successor", "sums", "extremes", "chunks", "over budget", "end", "summary"];
+pub const KINDS: [&str; 8] =
+    ["entry", "directory", "head", "children or chunks", "digests", "extremes", "over budget", "end"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mutation {
@@ -28,7 +31,7 @@ pub enum Mutation {
     SwapCells,
     /// Exchanges two cells of one item, or empties one.
     SwapColumns,
-    /// Moves a link or an end of a run to another window or position.
+    /// Moves an item, a child, a link or an end of a run to another window or position.
     Shift,
     /// Adds one sum to another.
     Add,
@@ -44,11 +47,15 @@ pub enum Mutation {
     GiveUp,
     /// Changes a byte of PostgreSQL's protocol or cuts the reply short, and hangs up.
     Garble,
+    /// Seals another value in place of a cell, under the right keys.
+    Forge(Depth),
+    /// Has a reader or a revoked writer sign a head that lacks spans.
+    Omit,
 }
 
 use Mutation::*;
 
-pub const MUTATIONS: [Mutation; 16] = [
+pub const MUTATIONS: [Mutation; 22] = [
     Drop,
     Repeat,
     Reorder,
@@ -65,6 +72,12 @@ pub const MUTATIONS: [Mutation; 16] = [
     GoBack,
     GiveUp,
     Garble,
+    Forge(Depth::Cell),
+    Forge(Depth::Proof),
+    Forge(Depth::Tree),
+    Forge(Depth::Head),
+    Forge(Depth::Signed),
+    Omit,
 ];
 
 pub fn items(frames: &[Vec<Vec<u8>>]) -> Items {
@@ -83,21 +96,24 @@ pub fn frames(items: &Items, items_in_each: usize) -> Vec<Vec<Vec<u8>>> {
     items.chunks(items_in_each).map(|items| vec![[Format::FRAME.begin(), items.concat()].concat()]).collect()
 }
 
-fn encode(item: &Item) -> Vec<u8> {
+pub fn encode(item: &Item) -> Vec<u8> {
     let mut out = Vec::new();
     item.write(&mut out);
     out
 }
 
 /// `None` if an earlier mutation has spoilt it.
-fn decode(item: &[u8]) -> Option<Item<'_>> {
+pub fn decode(item: &[u8]) -> Option<Item<'_>> {
     Item::read(&mut Reader::new(item)).ok()
 }
 
 fn cells<'a, 'b>(item: &'b mut Item<'a>) -> Option<&'b mut Cells<'a>> {
-    match item {
-        Item::Sums { cells, .. } | Item::Extremes { cells, .. } | Item::Chunks { cells, .. } => Some(cells),
-        Item::Summary { summary, .. } => Some(&mut summary.cells),
+    if let Item::Part(shown) = item { Some(&mut shown.cells) } else { None }
+}
+
+fn stream_of(item: &[u8]) -> Option<usize> {
+    match decode(item)? {
+        Item::Head { stream, .. } | Item::Part(Shown { stream, .. }) => Some(stream),
         _ => None,
     }
 }
@@ -178,13 +194,35 @@ fn change_digest(item: &[u8], column: usize, change: impl FnOnce(&mut Parts)) ->
     parts.put_in(&mut cells[column]).and_then(|()| with_cells(item, &cells))
 }
 
+/// A list of children or a proof, with one child or its link shifted.
+fn shifted_within(bytes: &[u8], rng: &mut StdRng) -> Option<Vec<u8>> {
+    if let Ok(mut reader) = Format::CHILDREN.reader(bytes) {
+        let mut children: Vec<_> = std::iter::from_fn(|| Branch::read(&mut reader, ChainId(0)).ok()).collect();
+        let child = children.choose_mut(rng)?;
+        shift_node(&mut child.last, rng);
+        (child.first_seq, child.first_window) =
+            (child.first_seq.min(child.last.seq), child.first_window.min(child.last.window));
+        return Some(Branch::encode_children(&children));
+    }
+    let mut link = Link::read(&mut Reader::new(Proof::decode(bytes).ok()?.context)).ok()?;
+    let (old, mut out) = (link.encode(), bytes.to_vec());
+    shift_link(&mut link, rng);
+    let new = Some(link.encode()).filter(|new| new.len() == old.len())?;
+    out.get_mut(2..new.len() + 1)?.copy_from_slice(&new[1..]);
+    Some(out)
+}
+
 fn shifted(bytes: &[u8], column: usize, rng: &mut StdRng) -> Option<Vec<u8>> {
     let mut item = decode(bytes)?;
-    match &mut item {
-        Item::Directory(length) => *length = length.saturating_add_signed(rng.random_range(-3..=1)),
-        Item::Successor { link, .. } | Item::Extremes { link, .. } | Item::Chunks { link, .. } => shift_link(link, rng),
-        Item::Summary { summary, .. } if rng.random() => summary.width = *[2, 12, 48, 768].choose(rng).unwrap(),
-        Item::Summary { summary, .. } => shift_run(&mut summary.run, rng),
+    match (&mut item, rng.random_range(0..5)) {
+        (Item::Directory(length), _) => *length = length.saturating_add_signed(rng.random_range(-3..=1)),
+        (Item::Part(shown), 0) => shown.address.0 ^= 1,
+        (Item::Part(shown), 1) => shown.address.1 ^= rng.random_range(1..8),
+        (Item::Part(shown), 2) => shown.address.2 = shown.address.2.saturating_add_signed(*[-1, 1].choose(rng)?),
+        (Item::Part(shown), 3) => {
+            let (bytes, cells) = (&shifted_within(shown.bytes, rng)?, shown.cells.to_vec().into());
+            return Some(encode(&Item::Part(Shown { bytes, cells, ..*shown })));
+        }
         _ => return change_digest(bytes, column, |parts| shift_run(&mut parts.runs[0].0, rng)),
     }
     Some(encode(&item))
@@ -197,7 +235,12 @@ fn add(a: &[u8], b: &[u8]) -> Option<Vec<u8>> {
 
 /// Changes `items`, with `other` as the reply to borrow from, and gives the kind of item that it
 /// chose. `None` if the mutation does not apply to that.
-pub fn mutate(mutation: Mutation, items: &mut Items, other: &Items, rng: &mut StdRng) -> Option<&'static str> {
+pub fn mutate(
+    mutation: Mutation,
+    items: &mut Items,
+    (other, forger): (&Items, &Forger),
+    rng: &mut StdRng,
+) -> Option<&'static str> {
     // The kind first, so that rare kinds are hit as often as common ones. The end is only advice.
     let has = |kind: &u8| KINDS[usize::from(*kind)] != "end" && items.iter().any(|item| item[0] == *kind);
     let kind = (0..KINDS.len() as u8).filter(has).choose(rng)?;
@@ -215,7 +258,7 @@ pub fn mutate(mutation: Mutation, items: &mut Items, other: &Items, rng: &mut St
         Flip | Garble => flip(&mut items[a], rng),
         Truncate => items.truncate(a),
         Reassign => {
-            decode(&items[a])?.stream()?;
+            stream_of(&items[a])?;
             items[a][1] ^= 1;
         }
         SwapCells => {
@@ -245,8 +288,8 @@ pub fn mutate(mutation: Mutation, items: &mut Items, other: &Items, rng: &mut St
         Replay if rng.random() => items[a] = borrowed?.clone(),
         Replay => items.insert(a, borrowed?.clone()),
         Graft => {
-            let stream = Some(decode(&items[a])?.stream()?);
-            let is_its = |item: &&Vec<u8>| decode(item).is_some_and(|item| item.stream() == stream);
+            let stream = Some(stream_of(&items[a])?);
+            let is_its = |item: &&Vec<u8>| stream_of(item) == stream;
             let is_head = |item: &&Vec<u8>| KINDS.get(usize::from(item[0])) == Some(&"head");
             if KINDS[usize::from(kind)] == "head" {
                 items[a] = other.iter().filter(is_its).find(is_head)?.clone();
@@ -255,6 +298,8 @@ pub fn mutate(mutation: Mutation, items: &mut Items, other: &Items, rng: &mut St
             let end = items.len().saturating_sub(1);
             items.splice(end..end, other.iter().filter(|item| is_its(item) && !is_head(item)).cloned());
         }
+        Forge(depth) => forger.forge(items, a, depth, rng)?,
+        Omit => forger.omit(items, a, rng)?,
         GoBack => *items = other.clone(),
         GiveUp => drop(items.splice(a.., [encode(&Item::OverBudget)])),
     }

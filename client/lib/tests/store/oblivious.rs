@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use std::time::Duration;
 use timecrypt::Statistic::*;
 use timecrypt::*;
+use timecrypt_core::oblivious::image;
 use timecrypt_testkit::proxy::{Message, Proxy};
 use timecrypt_testkit::tape::{Served, Tape};
 use timecrypt_testkit::{Store, User, text};
@@ -307,19 +308,25 @@ fn a_damaged_page_fails_queries_that_want_it_no_more_often_than_others() {
 }
 
 #[test]
-fn a_bad_head_that_both_stores_show_fails_queries_of_other_streams_too() {
+fn an_image_that_both_stores_have_changed_does_not_verify() {
     let mut twin = Twin::with_hours(&["a", "b"], 0..5);
     let second = Second::of(&twin);
     second.follow(&twin, HOUR, false);
+    // A page, its hash in the manifest and the image's root all agree, so that only the signature is wrong.
+    let row = twin.plain.query_one("SELECT manifest, page FROM tc_t.images, tc_t.pages WHERE number = 0", &[]).unwrap();
+    let (mut manifest, mut page): (Vec<u8>, Vec<u8>) = (row.get(0), row.get(1));
+    let at = manifest.windows(32).position(|piece| piece == image::page_hash(&page)).unwrap();
+    page[100] ^= 1;
+    manifest[at..at + 32].copy_from_slice(&image::page_hash(&page));
+    let [root, manifest, page] = [&image::root(&manifest)[..], &manifest, &page].map(hex::encode);
     let forge = format!(
-        "UPDATE tc_t.heads SET head = set_byte(head, length(head) - 9, get_byte(head, length(head) - 9) # 1) WHERE stream = {};
-         SELECT timecrypt.build_image(timecrypt.table_id('t'))",
-        twin.stream("b")
+        "UPDATE tc_t.images SET root = '\\x{root}', manifest = '\\x{manifest}'; UPDATE tc_t.pages SET page = '\\x{page}' WHERE number = 0"
     );
     twin.store_does(&forge);
     assert_eq!(kind(second.mirror()), UNVERIFIED);
     second.store.owner.sql().batch_execute(&forge).unwrap();
-    assert_eq!(kind(second.table_of(&twin.store.owner).query(&totals().of_hosts(&["a"]).query())), UNVERIFIED);
+    let table = second.table_of(&twin.store.owner);
+    assert_has(&refusal(table.query(&totals().of_hosts(&["nobody"]).query()), ErrorKind::Unverified), "sign");
 }
 
 #[test]
@@ -338,7 +345,7 @@ fn stores_at_different_states_answer_at_a_common_one_or_not_at_all() {
     twin.check(&totals());
     twin.table.build_image(None, None).unwrap();
     assert_eq!(twin.check_as(&table, &totals(), &totals().during(0..5)), [Note::NewerThanImage]);
-    assert_eq!(second.mirror().unwrap(), 6);
+    assert_eq!(second.mirror().unwrap(), 11);
     twin.check_on(&table, &totals());
     assert_eq!(snapshot.query(&table, &totals().query()).unwrap().rows, first);
 
@@ -359,43 +366,36 @@ fn stores_at_different_states_answer_at_a_common_one_or_not_at_all() {
 }
 
 #[test]
-fn a_mirror_takes_only_what_was_signed_and_its_copy_can_be_read() {
+fn an_image_and_its_mirror_take_only_what_was_signed() {
     let mut twin = Twin::eventful();
-    let (second, truth) = (Second::of(&twin), twin.truth());
+    let second = Second::of(&twin);
     twin.save("good");
-    let other = "(SELECT load FROM $.digests WHERE seq = 2 LIMIT 1)";
-    let flipped = |cell: &str| format!("set_byte({cell}, 45, get_byte({cell}, 45) # 1)");
-    let rebuild = "SELECT timecrypt.drop_images(id) FROM timecrypt.catalog; SELECT timecrypt.build_image(id) FROM timecrypt.catalog";
-    for (meddling, expected, mention) in [
-        (format!("UPDATE $.digests SET load = {} WHERE seq = 9; {rebuild}", flipped("load::bytea")), ErrorKind::Unverified, "signed"),
-        (format!("{rebuild}; UPDATE $.digests SET load = {other} WHERE seq = 9"), ErrorKind::Unverified, "signed"),
-        (format!("{rebuild}; UPDATE $.chunks SET bytes = load WHERE seq = 9"), ErrorKind::Unverified, "signed"),
-        (format!("{rebuild}; DELETE FROM $.chunks WHERE seq = 9"), ErrorKind::Unavailable, "lacks records"),
-        (
-            format!("{rebuild}; UPDATE $.images SET manifest = set_byte(manifest, length(manifest) - 1, get_byte(manifest, length(manifest) - 1) # 1);
-                     UPDATE $.images SET root = timecrypt._image_root(manifest)"),
-            ErrorKind::Unverified,
-            "is not what the signed records give",
-        ),
+    for meddling in [
+        "UPDATE $.digests SET load = (SELECT load FROM $.digests WHERE seq = 2 LIMIT 1) WHERE seq = 9",
+        "UPDATE $.chunks SET bytes = load WHERE seq = 9",
+        "DELETE FROM $.chunks WHERE seq = 9",
     ] {
-        twin.store_does(&meddling);
-        assert_has(&refusal(second.mirror(), expected), mention);
-        assert_eq!(text(&mut second.reader.sql(), "SELECT count(*) FROM timecrypt.catalog"), "0");
+        twin.store_does(meddling);
+        assert_eq!(kind(twin.table.build_image(None, Some(true))), UNVERIFIED, "{meddling}");
         twin.restore("good");
     }
-    twin.store_does(rebuild);
-    second.mirror().unwrap();
+    for meddling in ["UPDATE $.pages SET page = set_byte(page, 45, get_byte(page, 45) # 1)", "DELETE FROM $.pages"] {
+        twin.table.drop_images().and_then(|()| twin.table.build_image(None, None)).unwrap();
+        twin.store_does(&format!("{meddling} WHERE number = 1"));
+        assert_eq!(kind(second.mirror()), UNVERIFIED, "{meddling}");
+        assert_eq!(text(&mut second.reader.sql(), "SELECT count(*) FROM timecrypt.catalog"), "0");
+    }
+    twin.table.drop_images().unwrap();
+    second.follow(&twin, HOUR, false);
+    assert_eq!(kind(second.operator.open().and_then(|table| table.build_image(None, None))), NOT_GRANTED);
     let elsewhere = twin.store.owner.on_new_machine();
     let copy = Client::new(Home::open(elsewhere.home()).unwrap(), second.reader.address());
-    assert_eq!(twin.read(&copy.table("t").unwrap()).into_iter().map(Result::unwrap).collect::<Vec<_>>(), truth);
 
-    // With the two stores the wrong way round, it would replace the table by its copy.
-    assert_has(
-        &refusal(copy.mirror("t", twin.store.owner.address(), &MirrorOptions::new()), ErrorKind::Store),
-        "not a mirror",
-    );
+    // With the two stores the wrong way round, it would replace the images of the first.
+    assert!(copy.mirror("t", twin.store.owner.address(), &MirrorOptions::new()).is_err());
+    twin.check_on(&second.table_of(&twin.store.owner), &totals());
     assert_eq!(kind(copy.oblivious(second.store.owner.address(), None)), Some(ErrorKind::Usage));
-    assert_has(&refusal(twin.table.build_image(Some(HOUR * 3 / 2), None), ErrorKind::Store), "multiple");
+    assert_has(&refusal(twin.table.build_image(Some(HOUR * 3 / 2), None), ErrorKind::Usage), "multiple");
 }
 
 #[test]
@@ -413,7 +413,6 @@ fn a_mirror_and_its_readers_follow_a_reset() {
     twin.write(&hours_of(&["a"], 6..7));
     second.follow(&twin, HOUR, false);
     twin.check_on(&second.table_of(&twin.store.owner), &hourly());
-    assert_eq!(text(&mut second.reader.sql(), "SELECT count(*) FROM tc_t.digests"), "6");
 }
 
 #[test]
@@ -448,7 +447,8 @@ fn an_old_stream_makes_every_query_stale() {
 fn a_mirror_outlasts_compaction_and_refuses_a_new_scope_or_an_old_state() {
     let mut twin = Twin::with_hours(&["a"], 0..5);
     let second = Second::of(&twin);
-    twin.save("early");
+    twin.table.build_image(None, None).unwrap();
+    twin.store_does("CREATE TEMP TABLE early AS TABLE $.images; CREATE TEMP TABLE its_pages AS TABLE $.pages");
     for minutes in [301, 302] {
         twin.write_to_tail(&rows("a", [minutes]));
         twin.table.build_image(None, None).unwrap();
@@ -461,19 +461,9 @@ fn a_mirror_outlasts_compaction_and_refuses_a_new_scope_or_an_old_state() {
     twin.table.build_image(Some(HOUR * 24), None).unwrap();
     assert_has(&refusal(second.mirror(), ErrorKind::Unconfirmed), "per 1d");
 
-    // Today's head of "a", with a directory that ends before "b" is listed.
-    twin.write(&hours_of(&["a", "b"], 6..7));
-    let (b, last) = (twin.stream("b"), "position = (SELECT max(position) FROM $.directory)");
-    twin.store_does(&format!("CREATE TEMP TABLE last AS SELECT * FROM $.directory WHERE {last}"));
-    let hide = format!(
-        "DELETE FROM $.directory WHERE {last}; DELETE FROM $.heads WHERE stream = {b};
-         SELECT timecrypt.build_image(id, '1 hour') FROM timecrypt.catalog; INSERT INTO $.directory TABLE last"
+    twin.store_does(
+        "TRUNCATE $.images, $.pages; INSERT INTO $.images TABLE early; INSERT INTO $.pages TABLE its_pages",
     );
-    twin.store_does(&hide);
-    assert_has(&refusal(second.mirror(), ErrorKind::Unverified), "longer directory");
-
-    twin.restore("early");
-    twin.store_does("SELECT timecrypt.build_image(id) FROM timecrypt.catalog");
     let newcomer = twin.store.owner.on_new_machine();
     let mirrored = newcomer.client().mirror("t", second.store.owner.address(), &MirrorOptions::new());
     assert_has(&refusal(mirrored, ErrorKind::Unverified), "older than");

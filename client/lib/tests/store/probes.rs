@@ -2,7 +2,7 @@
 //! served from a recording.
 
 use crate::scene::{minute, row, rows, spec, totals};
-use crate::sharing::{daily, during, hour, hourly};
+use crate::sharing::{daily, during, hosts, hour, hourly};
 use crate::twin::{Question, Twin};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
@@ -33,6 +33,12 @@ impl Seat {
         let client = Client::interruptible(Home::open(user.home()).unwrap(), tape.address(), is_late);
         client.home().trust(owner).unwrap();
         Rc::new(Self { table: client.table("t").unwrap(), tape, deadline, client, _user: user })
+    }
+
+    /// Drops the heads that it remembers.
+    pub fn forget(&self) {
+        self.tape.play(|_| None);
+        self.client.forget_table("t").and_then(|_| self.client.table("t")).unwrap();
     }
 }
 
@@ -136,10 +142,11 @@ impl Probe {
 }
 
 /// With seats of their own, which have seen nothing yet.
-fn probes(twin: &Twin, [points, windows, envelopes]: &[Arc<User>; 3]) -> Vec<Probe> {
+fn probes(twin: &Twin, [points, windows, envelopes, pooled]: &[Arc<User>; 4]) -> Vec<Probe> {
     let seat = |user: &User| Seat::new(user, twin.table.owner());
     let [owner, blank_owner] = [(); 2].map(|()| seat(&twin.store.owner));
-    let [points, windows, blank_envelopes, envelopes] = [points, windows, envelopes, envelopes].map(|user| seat(user));
+    let [points, windows, blank_envelopes, envelopes, pooled] =
+        [points, windows, envelopes, envelopes, pooled].map(|user| seat(user));
     let by_host = |field, statistics| Question { by: vec!["host"], ..Question::of(field, statistics) };
     let (moments, extremes) = (by_host("load", &[Count, Avg, Variance]), by_host("bytes", &[Min, Max, Sum]));
     let ragged = Question { from: Some(minute(46 * 60 + 30)), to: Some(minute(52 * 60 + 10)), ..moments.clone() };
@@ -164,6 +171,7 @@ fn probes(twin: &Twin, [points, windows, envelopes]: &[Arc<User>; 3]) -> Vec<Pro
         ("windows: extremes", &windows, Start::Open, query(extremes.during(47..73))),
         ("envelopes: buckets", &envelopes, Start::Open, query(six_hourly.during(18..42))),
         ("envelopes: days", &envelopes, Start::Open, query(daily().during(0..72))),
+        ("pooled: days", &pooled, Start::Open, query(Question { by: Vec::new(), ..daily().during(0..72) })),
         ("envelopes: blank", &blank_envelopes, Start::Blank, query(daily().during(24..48))),
     ];
     let probe = |(name, seat, start, ask): (&str, &Rc<Seat>, Start, Ask)| {
@@ -175,18 +183,22 @@ fn probes(twin: &Twin, [points, windows, envelopes]: &[Arc<User>; 3]) -> Vec<Pro
     all.map(probe).into()
 }
 
-/// The probes, whose past has an old state, records that have died since, and an aborted batch.
+/// The probes, whose past has revoked writers, an old state, records that have died since, and an aborted batch.
 pub fn eventful() -> (Twin, Vec<Probe>) {
     let declarations = "histogram(bytes, edges 300 700); filter(bytes > 500); trend(bytes)";
     let mut twin =
         Twin::new(Declaration::parse_list(declarations).unwrap().into_iter().fold(spec(), TableSpec::statistic));
     let both = |minutes: &[i64]| [rows("a", minutes.to_vec()), rows("b", minutes.to_vec())].concat();
     twin.write(&both(&(0..96 * 60).step_by(45).collect::<Vec<_>>()));
-    twin.write(&both(&[1501, 1502, 2900]));
+    let writers = [Filter::all(), hosts(&["a"])].map(|filter| twin.writer(&filter));
+    twin.write_by(&writers[0].table(), &both(&[1501, 1502, 2900]));
+    twin.write_by(&writers[1].table(), &rows("a", [2901, 4700]));
+    writers.iter().for_each(|writer| twin.table.revoke_writer(writer.key).unwrap());
     let views = [
         ("points", format!(r#""where": {{"host": "a"}}, {}"#, during(30..90))),
         ("windows", r#""stats": ["count", "sum", "min", "max"]"#.into()),
         ("envelopes", r#""stats": ["count", "sum", "min", "max"], "resolution": "6h""#.into()),
+        ("pooled", r#""fields": ["bytes"], "stats": ["count", "sum"], "resolution": "12h""#.into()),
     ];
     let readers = views.map(|(name, members)| twin.reader(name, &members).user);
     twin.table.refresh_rollups().unwrap();

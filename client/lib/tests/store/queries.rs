@@ -64,7 +64,8 @@ fn a_query_is_one_statement_and_whole_days_come_from_rollups() {
         assert_eq!(proxy.statements() - before, 1, "{every:?}");
     }
     let read = twin.check_on(&table, &Question { every: Some(("1d", "1 day", "UTC")), ..totals() }).read;
-    assert!(read.rollups > 0 && (read.digests, read.chunks) == (0, 0), "{read:?}");
+    // A record that is alone in its day and chain stands for itself.
+    assert!(read.rollups > 0 && (read.digests, read.chunks) == (2, 0), "{read:?}");
 }
 
 #[test]

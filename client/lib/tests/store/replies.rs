@@ -1,21 +1,22 @@
 //! Real replies are changed on their way, so that nothing depends on the store's own checks.
 
+use crate::forger::{Depth, Forger};
 use crate::mutations::{self, Items, KINDS, MUTATIONS, Mutation, flip, frames, items};
 use crate::probes::{self, Probe, Start};
 use crate::scene::kind;
 use rand::prelude::*;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use timecrypt::{ErrorKind, Result};
 use timecrypt_testkit::tape::{Reply, Served};
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
-fn subject(reply: &Reply) -> &'static str {
+pub fn subject(reply: &Reply) -> &'static str {
     ["read_tokens", "catalog"].into_iter().find(|name| reply.sql.contains(name)).unwrap_or("read")
 }
 
@@ -48,10 +49,10 @@ impl Probe {
 }
 
 /// What to send for `reply`, and what in it was changed. `None` if nothing was.
-fn mutated(
+pub fn mutated(
     mutation: Mutation,
     reply: &Reply,
-    other: &Reply,
+    (other, forger): (&Reply, &Forger),
     more: usize,
     rng: &mut StdRng,
 ) -> Option<(Served, &'static str)> {
@@ -73,9 +74,9 @@ fn mutated(
     }
     let (genuine, other): (Items, Items) = (items(&reply.rows), items(&other.rows));
     let mut changed = genuine.clone();
-    let target = mutations::mutate(mutation, &mut changed, &other, rng)?;
+    let target = mutations::mutate(mutation, &mut changed, (&other, forger), rng)?;
     for _ in 0..more {
-        mutations::mutate(*MUTATIONS.choose(rng)?, &mut changed, &other, rng);
+        mutations::mutate(*MUTATIONS.choose(rng)?, &mut changed, (&other, forger), rng);
     }
     let rows = frames(&changed, *[3, usize::MAX].choose(rng)?);
     (changed != genuine).then(|| (Served::Bytes(reply.with_rows(&rows)), target))
@@ -85,7 +86,8 @@ fn mutated(
 #[test]
 fn mutated_replies_give_the_right_answer_or_none() {
     let (wanted, seed) = (setting("TIMECRYPT_MUTATIONS", 2000), setting("TIMECRYPT_SEED", 0));
-    let ((_twin, probes), mut rng) = (probes::eventful(), StdRng::seed_from_u64(seed));
+    let ((mut twin, probes), mut rng) = (probes::eventful(), StdRng::seed_from_u64(seed));
+    let forger = Forger::new(&mut twin);
     // How many were refused, and how many answered rightly.
     let (mut total, mut counts) = ([0; 2], BTreeMap::<String, [u64; 2]>::new());
     while total[0] + total[1] < wanted {
@@ -100,7 +102,7 @@ fn mutated_replies_give_the_right_answer_or_none() {
         // Several tries, or mutations that suit few items would be rare.
         let (mutation, (served, target)) = loop {
             let mutation = *MUTATIONS.choose(&mut rng).unwrap();
-            if let Some(changed) = (0..4).find_map(|_| mutated(mutation, reply, other, more, &mut rng)) {
+            if let Some(changed) = (0..4).find_map(|_| mutated(mutation, reply, (other, &forger), more, &mut rng)) {
                 break (mutation, changed);
             }
         };
@@ -132,8 +134,8 @@ fn mutated_replies_give_the_right_answer_or_none() {
     stalls_and_floods_are_errors(probes.iter().find(|probe| probe.start == Start::Closed).unwrap());
     probes.iter().for_each(|probe| probe.check_recovers("all"));
 
-    println!("{:26}{:>9}{:>9}", "", "refused", "right");
-    counts.iter().for_each(|(key, [refused, right])| println!("{key:26}{refused:9}{right:9}"));
+    println!("{:30}{:>9}{:>9}", "", "refused", "right");
+    counts.iter().for_each(|(key, [refused, right])| println!("{key:30}{refused:9}{right:9}"));
     println!("{wanted} mutated replies served: {} refused, {} answered rightly, none wrong", total[0], total[1]);
     if wanted >= 2000 {
         let targets = KINDS.iter().chain(&["read_tokens", "catalog", "protocol"]).map(|kind| format!("of {kind}"));
@@ -142,6 +144,29 @@ fn mutated_replies_give_the_right_answer_or_none() {
             assert!(is_refused || key == "of end" || key == "of over budget", "no mutation {key} was refused");
         }
     }
+}
+
+/// Only the signature stands between the forger and a wrong answer, so its forgeries are real ones.
+#[test]
+fn under_the_owners_signature_each_kind_of_forgery_changes_the_answer() {
+    let ((mut twin, probes), mut rng) = (probes::eventful(), StdRng::seed_from_u64(0));
+    let (forger, mut deceived) = (Forger::new(&mut twin).as_owner(&twin), BTreeSet::new());
+    for probe in probes.iter().filter(|probe| probe.start == Start::Open && probe.replies.len() == 1) {
+        for mutation in [Mutation::Forge(Depth::Signed), Mutation::Omit].repeat(6) {
+            let reply = &probe.replies[0];
+            let (served, target) = std::iter::repeat_with(|| mutated(mutation, reply, (reply, &forger), 0, &mut rng))
+                .flatten()
+                .next()
+                .unwrap();
+            let (mut served, mut lines) = (Some(served), Vec::new());
+            probe.seat.tape.play(move |_| served.take());
+            if probe.run(&mut lines).is_ok() && lines != probe.truth {
+                deceived.insert(target);
+            }
+            probe.seat.forget();
+        }
+    }
+    assert_eq!(Vec::from_iter(deceived), ["children or chunks", "digests", "extremes", "head"]);
 }
 
 fn stalls_and_floods_are_errors(probe: &Probe) {

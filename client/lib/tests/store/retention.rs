@@ -96,7 +96,7 @@ fn what_has_expired_is_deleted_with_its_envelopes() {
         assert_eq!(twin.check(&daily()).notes, []);
         twin.check_on(&doctor.table(), &daily().during(0..216));
     }
-    assert_eq!(twin.count("chunks") + twin.count("digests") + twin.count("summaries"), 0);
+    assert_eq!(twin.count("chunks") + twin.count("digests") + twin.count("nodes"), 0);
 }
 
 #[test]

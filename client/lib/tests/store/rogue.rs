@@ -1,24 +1,26 @@
-//! An owner who signs what the library never would. Keys and formats follow the documentation.
+//! Forgeries in the store's rows, and an owner who signs what the library never would.
 
+use crate::forger::Forger;
 use crate::twin::Twin;
 use openssl::pkey::{PKey, Private};
 use openssl::sign::Signer;
-use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
 use timecrypt::Timestamp;
-use timecrypt_core::codec::{Format, Writer};
+use timecrypt_core::codec::{Format, Reader, Writer};
 use timecrypt_core::fact::{Entry, Fact};
-use timecrypt_core::field::Element;
 use timecrypt_core::head::{Head, SignedHead};
-use timecrypt_core::ids::Hash;
+use timecrypt_core::ids::{ChainId, ColumnId, Hash, StreamId};
 use timecrypt_core::link::Link;
-use timecrypt_core::record::Summary;
+use timecrypt_core::tree::{Branch, Proof};
+use timecrypt_seal::crypto::prf::Label;
+use timecrypt_seal::directory::log::record_leaf;
+use timecrypt_seal::record::proof::{context_of, part_hashes, prove};
 
 /// The id of the column `bytes`.
-const BYTES: [u8; 2] = [3, 0];
+const BYTES: ColumnId = ColumnId(3);
 pub const COMPACTION: u8 = 1;
 pub const RETENTION: u8 = 2;
 
-fn framed(label: &str, inputs: &[&[u8]]) -> Vec<u8> {
+pub fn framed(label: &str, inputs: &[&[u8]]) -> Vec<u8> {
     let frame = |input: &&[u8]| match u8::try_from(input.len()) {
         Ok(length @ ..=0xfe) => [&[length], *input].concat(),
         _ => [&[0xff], &(input.len() as u64).to_le_bytes()[..], input].concat(),
@@ -30,15 +32,8 @@ fn hash(label: &str, inputs: &[&[u8]]) -> Hash {
     blake3::hash(&framed(label, inputs)).into()
 }
 
-fn prf(key: Hash, label: &str, inputs: &[&[u8]]) -> Hash {
-    blake3::keyed_hash(&key, &framed(label, inputs)).into()
-}
-
-/// The child on the side that the lowest bit of `side` names.
-pub fn child(node: Hash, side: i64) -> Hash {
-    let mut both = [[0; 32]; 2];
-    blake3::Hasher::new_keyed(&node).update(&framed("1 children", &[])).finalize_xof().fill(both.as_flattened_mut());
-    both[side as usize & 1]
+fn link_of(proof: &[u8]) -> Link {
+    Link::read(&mut Reader::new(Proof::decode(proof).unwrap().context)).unwrap()
 }
 
 /// Of one leaf or two.
@@ -70,76 +65,59 @@ impl Twin {
         Signer::new_without_digest(&self.secrets()[0]).unwrap().sign_oneshot_to_vec(&hash(label, &[message])).unwrap()
     }
 
-    /// Of the only stream.
-    fn stream_key(&self) -> Hash {
-        let secrets: Vec<_> = self.secrets().iter().map(|key| key.raw_private_key().unwrap()).collect();
-        let owner = hash("1 owner secret", &[&secrets[0], &secrets[1]]);
-        let root = prf(owner, "1 root", &[&self.table.id(), &[0; 4], &[0; 16]]);
-        prf(root, "1 stream key", &[&self.table.streams()[0].id().0])
-    }
-
-    /// Sets `bytes` to 7 in a record of one row. Every reader of its points has the key for that.
+    /// Adds 6 to the last value of `bytes` in a record. Every reader of its points has the key for that.
     pub fn forge_chunk(&mut self, place: &str) {
-        let link = self.bytes(&format!("SELECT link FROM $.chunks WHERE {place}"));
-        let (node, tree) = (Link::decode(&link).unwrap().node, prf(self.stream_key(), "1 tree", &[&BYTES, &[0]]));
-        let index = node.window.0 + (1 << 39);
-        let leaf = (0..40).rev().fold(tree, |key, bit| child(key, index >> bit));
-        let (key, mut tag) = (prf(leaf, "1 cell", &[&node.to_bytes(), &BYTES]), [0; 16]);
-        let plain = [1, 0, 0, 14, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        let forged = encrypt_aead(Cipher::aes_256_gcm(), &key, Some(&[0; 12]), &link, &plain, &mut tag).unwrap();
-        let forged = hex::encode([&[1], &forged[..], &tag].concat());
-        self.store_does(&format!("UPDATE $.chunks SET bytes = '\\x{forged}' WHERE {place}"));
+        let [proof, cell] =
+            ["link", "bytes"].map(|name| self.bytes(&format!("SELECT {name} FROM $.chunks WHERE {place}")));
+        let (forger, link) = (Forger::new(self), link_of(&proof));
+        let forged = Forger::chunk(&mut forger.cipher(self.only_stream(), 0), forger.attribute(BYTES), &link, &cell);
+        self.store_does(&format!("UPDATE $.chunks SET bytes = '\\x{}' WHERE {place}", hex::encode(forged.unwrap())));
     }
 
-    /// Changes the last value of `bytes` in a summary from 1 to 7, as every reader of extremes can.
-    pub fn forge_last(&mut self, place: &str) {
-        let stored = self.bytes(&format!("SELECT summary FROM $.summaries WHERE {place}"));
-        let (summary, mut run) = (Format::SUMMARY.whole(&stored, Summary::read).unwrap(), Vec::new());
-        summary.run.write(&mut run);
-        let tree = prf(self.stream_key(), "1 tree", &[&BYTES, &[1]]);
-        let [mut next, end] = [summary.bucket().start, summary.bucket().end].map(|window| window.0 + (1 << 39));
-        let mut key = [0; 32];
-        while next < end {
-            let height = next.trailing_zeros().min((end - next).ilog2());
-            let node = (height..40).rev().fold(tree, |key, bit| child(key, next >> bit));
-            (key, next) = (prf(node, "1 range", &[&key]), next + (1 << height));
-        }
-        let (key, cipher, nonce) = (prf(key, "1 summary", &[&summary.salt]), Cipher::aes_256_gcm(), Some(&[0; 12][..]));
-        let (sealed, &(mut tag)) = summary.cells[3][1..].split_last_chunk::<16>().unwrap();
-        let mut plain = decrypt_aead(cipher, &key, nonce, &run, sealed, &tag).unwrap();
-        *plain.iter_mut().rfind(|byte| **byte != 0).unwrap() *= 7;
-        let forged = hex::encode(encrypt_aead(cipher, &key, nonce, &run, &plain, &mut tag).unwrap());
-        // That cell is the last.
-        let (kept, tag) = (hex::encode(&stored[..stored.len() - plain.len() - 16]), hex::encode(tag));
-        self.store_does(&format!("UPDATE $.summaries SET summary = '\\x{kept}{forged}{tag}' WHERE {place}"));
+    /// Raises the maximum of `bytes` in a node's summary, as every reader of extremes can.
+    pub fn forge_summary(&mut self, place: &str) {
+        let of = |name| format!("SELECT {name} FROM $.nodes WHERE {place}");
+        let [proof, cell, children] = ["extremes_proof", "extremes[4]", "children"].map(|name| self.bytes(&of(name)));
+        let mut reader = Format::CHILDREN.reader(&children).unwrap();
+        let children: Vec<_> = std::iter::from_fn(|| Branch::read(&mut reader, ChainId(0)).ok()).collect();
+        let (node, forger) = (Branch { last: children.last().unwrap().last, ..children[0] }, Forger::new(self));
+        let (cipher, salt) = (&mut forger.cipher(self.only_stream(), 0), Proof::decode(&proof).unwrap().context);
+        let forged = hex::encode(Forger::extremes(cipher, forger.attribute(BYTES), (&node, salt), &cell).unwrap());
+        self.store_does(&format!("UPDATE $.nodes SET extremes[4] = '\\x{forged}' WHERE {place}"));
     }
 
-    /// Adds to the sum of `bytes` in one digest, and mends its tag. Every reader of sums has the key for that.
-    pub fn forge_sum(&mut self, relation: &str, place: &str, more: i128) {
-        let mut digest = self.bytes(&format!("SELECT bytes FROM {relation} WHERE {place}"));
-        let (integrity, mut weights) = (prf(self.stream_key(), "1 integrity key", &[&BYTES, &[2]]), [0; 32]);
-        blake3::Hasher::new_keyed(&integrity).update(&framed("1 weights", &[])).finalize_xof().fill(&mut weights);
-        let (more, weight) = (Element::from_signed(more), Element::from_bytes(*weights.last_chunk().unwrap()));
-        // After the group's key and shape come the counters, the sum and their tag.
-        for (element, change) in digest[40..].as_chunks_mut().0.iter_mut().zip([more, more * weight]) {
-            *element = (Element::from_bytes(*element) + change).to_bytes();
-        }
-        let digest = hex::encode(digest);
+    /// Adds a row of 600 to one digest of `bytes`, and mends its tag. Every reader of sums has the key for that.
+    pub fn forge_sum(&mut self, relation: &str, place: &str) {
+        let digest = self.bytes(&format!("SELECT bytes FROM {relation} WHERE {place}"));
+        let digest = hex::encode(Forger::new(self).digest(&digest).unwrap());
         self.store_does(&format!("UPDATE {relation} SET bytes = timecrypt.digest('\\x{digest}'::bytea) WHERE {place}"));
     }
 
-    /// The leaves of one record's chunks and digests, as they are stored now.
-    pub fn leaves(&mut self, place: &str) -> Vec<Hash> {
-        let (link, stream) = (self.bytes(&format!("SELECT link FROM $.chunks WHERE {place}")), self.table.streams());
-        let mut leaf = |relation: &str, columns: &[&str]| {
-            let cell = |column| self.bytes(&format!("SELECT {column} FROM $.{relation} WHERE {place}"));
-            let mut inputs: Vec<_> = columns.iter().map(cell).collect();
-            let ids = [0_u16, 2, 3].into_iter().cycle().take(columns.len()).flat_map(u16::to_le_bytes);
-            inputs.extend([link.iter().copied().chain(ids).collect(), stream[0].id().0.to_vec()]);
-            hash(&format!("1 {relation}"), &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>())
+    fn only_stream(&self) -> StreamId {
+        self.table.streams()[0].id()
+    }
+
+    /// Gives one record the proofs of its cells as they are stored now. Gives its leaves and its branch.
+    pub fn mend(&mut self, place: &str) -> (Vec<Hash>, Branch) {
+        let link = link_of(&self.bytes(&format!("SELECT link FROM $.chunks WHERE {place}")));
+        let plain = ["rows", "NULL", "load", "bytes"];
+        let extremes = ["extremes[1]", "NULL", "extremes[3]", "extremes[4]"];
+        let cells = [("chunks", plain), ("digests", plain), ("digests", extremes)].map(|(relation, names)| {
+            names.map(|name| self.bytes(&format!("SELECT {name} FROM $.{relation} WHERE {place}")))
+        });
+        let context = context_of(&link, None);
+        let proofs = [prove(&context, &cells[0]), prove(&[], &cells[1]), prove(&context, &cells[2])];
+        let [of_chunks, of_digests, of_extremes] = proofs.each_ref().map(hex::encode);
+        self.store_does(&format!(
+            "UPDATE $.chunks SET link = '\\x{of_chunks}' WHERE {place};
+             UPDATE $.digests SET digests_proof = '\\x{of_digests}', extremes_proof = '\\x{of_extremes}' WHERE {place}"
+        ));
+        let leaf = |label, lists: &[[Vec<u8>; 4]]| {
+            let numbered = lists.iter().flat_map(|cells| (0..).map(ColumnId).zip(cells.iter().map(Vec::as_slice)));
+            record_leaf(label, self.only_stream(), &link, numbered)
         };
-        let columns = ["rows", "load", "bytes", "extremes[1]", "extremes[3]", "extremes[4]"];
-        vec![leaf("chunks", &columns[..3]), leaf("digests", &columns)]
+        let leaves = vec![leaf(Label::CHUNKS, &cells[..1]), leaf(Label::DIGESTS, &cells[1..])];
+        (leaves, Branch::record(link.node, part_hashes(0, proofs.each_ref().map(Vec::as_slice))))
     }
 
     fn directory_hash(&mut self, entries: i64) -> Hash {
@@ -187,7 +165,8 @@ impl Twin {
     /// Appends the first definition again, with one name in place of another as long.
     pub fn owner_renames(&mut self, from: &str, to: &str) {
         let (first, entries) = (self.bytes("SELECT entry FROM $.directory WHERE position = 0"), self.entries());
-        let Some(Ok(Fact::Definition(mut bytes))) = Entry::decode(&first).unwrap().facts().next() else { panic!() };
+        let definition = |fact| if let Ok(Fact::Definition(bytes)) = fact { Some(bytes) } else { None };
+        let mut bytes = Entry::decode(&first).unwrap().facts().find_map(definition).unwrap();
         let at = bytes.windows(from.len()).position(|text| text == from.as_bytes()).unwrap();
         bytes[at..at + to.len()].copy_from_slice(to.as_bytes());
         let entry = Entry::unsigned(self.directory_hash(entries), 0, 0, &[Fact::Definition(bytes)]);
@@ -197,7 +176,7 @@ impl Twin {
 
     /// Runs `each` on each case, and puts every relation back as it was in between.
     pub fn for_each_undoing<T>(&mut self, cases: impl IntoIterator<Item = T>, mut each: impl FnMut(&mut Self, T)) {
-        let names = "directory tokens heads batches pieces queued history tree chunks digests summaries".split(' ');
+        let names = "directory tokens heads batches pieces queued history tree chunks digests nodes".split(' ');
         let relations: Vec<_> = names.map(|name| format!("$.{name}")).chain(self.rollup_tables()).collect();
         let for_all = |sql: &str| -> String {
             relations

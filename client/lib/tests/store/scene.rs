@@ -5,7 +5,7 @@ use timecrypt::Statistic::*;
 use timecrypt::*;
 use timecrypt_testkit::proxy::Proxy;
 
-const RELATIONS: [&str; 7] = ["directory", "tokens", "heads", "batches", "pieces", "chunks", "digests"];
+const RELATIONS: [&str; 8] = ["directory", "tokens", "heads", "batches", "pieces", "chunks", "digests", "nodes"];
 
 pub fn spec() -> TableSpec {
     let columns = [

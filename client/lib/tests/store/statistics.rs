@@ -156,7 +156,7 @@ fn a_derived_digest_that_is_missing_or_swapped_does_not_verify() {
         (&format!("load_histogram = {other}"), histogram()),
     ] {
         twin.store_does(&format!("UPDATE $.digests SET {change} WHERE time = '{}'", hour(2)));
-        assert_eq!(kind(twin.table.query(&question.query())), UNVERIFIED, "{change}");
+        assert_eq!(kind(twin.table.query(&question.during(1..3).query())), UNVERIFIED, "{change}");
         twin.check(&hourly());
         twin.restore("sound");
     }

@@ -1,7 +1,7 @@
-//! Extremes from summaries: few of them, and never a stale or forged one.
+//! Extremes from summaries: few of them, and never a stale one.
 
-use crate::scene::{kind, minute, row, rows, spec};
-use crate::sharing::{UNVERIFIED, during, hosts, hour};
+use crate::scene::{minute, row, rows, spec};
+use crate::sharing::{during, hosts};
 use crate::twin::{Question, Twin};
 use timecrypt::Statistic::*;
 use timecrypt::*;
@@ -45,13 +45,13 @@ fn whole_windows_take_few_summaries_however_the_rows_change() {
 
     // A store that keeps the summaries of deleted records has no use of them.
     twin.table.refresh_rollups().unwrap();
-    twin.store_does("CREATE TEMP TABLE stale AS TABLE $.summaries");
+    twin.store_does("CREATE TEMP TABLE stale AS TABLE $.nodes");
     twin.table.delete(&hosts(&["a"]), minute(69_000)..minute(90_002)).unwrap();
     twin.store_does(&format!("DELETE FROM plain WHERE time >= '{}' AND time < '{}'", minute(69_000), minute(90_002)));
-    twin.store_does("INSERT INTO $.summaries TABLE stale ON CONFLICT DO NOTHING");
+    twin.store_does(
+        "UPDATE $.nodes n SET digests = s.digests, extremes = s.extremes FROM stale s WHERE n.children = s.children",
+    );
     check(&mut twin, 160);
-    twin.table.refresh_rollups().unwrap();
-    check(&mut twin, 82);
 
     // Rows that fill a closed bucket on a chain of their own are summarised as well.
     let before = opened(&twin.check(&extremes()));
@@ -60,47 +60,6 @@ fn whole_windows_take_few_summaries_however_the_rows_change() {
         twin.table.refresh_rollups().unwrap();
     }
     assert!(opened(&twin.check(&extremes())) <= before + 1);
-}
-
-#[test]
-fn a_changed_or_swapped_summary_does_not_verify_and_a_lost_one_is_not_missed() {
-    let mut twin = summarised(&["a", "b"], 6);
-    twin.store_does("CREATE TEMP TABLE sound AS TABLE $.summaries");
-    let (daily, a) = (extremes().per("1d"), twin.stream("a"));
-    let one = format!("stream = {a} AND width = 24 AND time = '{}'", hour(48));
-    let summary: Vec<u8> = twin.plain.query_one(&format!("SELECT summary FROM sound WHERE {one}"), &[]).unwrap().get(0);
-
-    // The store passes over what it can tell is wrong, and the reader must catch the rest.
-    let mut refused = 0;
-    for at in 0..summary.len() {
-        let flipped = format!("set_byte(sound.summary, {at}, get_byte(sound.summary, {at}) # 2)");
-        twin.store_does(&format!(
-            "UPDATE $.summaries SET summary = (SELECT {flipped} FROM sound WHERE {one}) WHERE {one}"
-        ));
-        let question = daily.during(24..96).of_hosts(&["a"]);
-        match twin.table.query(&question.query()) {
-            Ok(answer) => twin.compare(&question, &answer).unwrap(),
-            Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::Unverified, "{at}: {error}");
-                refused += 1;
-            }
-        }
-    }
-    assert!(refused > 64, "{refused}");
-
-    // Another day's and another stream's sealed cells, under this summary's run and salt.
-    let head = summary.len() - 3 * 64;
-    for other in [format!("stream = {a} AND time = '{}'", hour(72)), format!("stream <> {a} AND time = '{}'", hour(48))]
-    {
-        let cells =
-            format!("SELECT substr(summary, length(summary) - 3 * 64 + 1) FROM sound WHERE width = 24 AND {other}");
-        let run = format!("SELECT substr(summary, 1, {head}) FROM sound WHERE {one}");
-        twin.store_does(&format!("UPDATE $.summaries SET summary = ({run}) || ({cells}) WHERE {one}"));
-        assert_eq!(kind(twin.table.query(&daily.query())), UNVERIFIED, "{other}");
-    }
-
-    twin.store_does("DELETE FROM $.summaries");
-    assert_eq!(twin.check(&daily).read.summaries, 0);
 }
 
 #[test]

@@ -97,8 +97,8 @@ fn changed_digests_and_extremes() {
         set(&format!("load = (SELECT timecrypt.sum(load) FROM $.digests, generate_series(1, 2) WHERE {here})")),
         set(&format!("load = (SELECT timecrypt.sum(load) FROM $.digests WHERE ({here}) OR ({later}))")),
         (swap("$.digests", "extremes", &here, &later), Fatal),
-        (swap("$.digests", "rows", &here, &later), Fatal),
-        // The successor of the range that ends at 13:00.
+        (swap("$.digests", "digests_proof", &here, &later), Fatal),
+        (swap("$.digests", "extremes_proof", &here, &later), Fatal),
         (format!("DELETE FROM $.digests WHERE {later}"), Fatal),
     ]);
     try_each(twin, changes);
@@ -127,10 +127,33 @@ fn changed_rollups() {
     let [daily, coarse] = twin.rollup_tables();
     let mut changes = row_changes(&twin, &daily, [0, 24], || Survivable);
     changes.extend(digest_changes(&daily, &place(&twin, "a", 0)));
-    changes.extend(digest_changes(&coarse, "true"));
+    changes.extend(digest_changes(&coarse, "true").into_iter().map(|(sql, _)| (sql, Survivable)));
     changes.push((format!("UPDATE {coarse} SET load = (SELECT timecrypt.sum(load) FROM {coarse})"), Survivable));
     changes.push((format!("UPDATE {daily} SET bytes = NULL"), Fatal));
     try_each(twin, changes);
+}
+
+#[test]
+fn changed_nodes() {
+    let twin = Twin::eventful();
+    let of_a =
+        |first: u32, last: u32| format!("stream = {} AND (first_seq, last_seq) = ({first}, {last})", twin.stream("a"));
+    let (root, day, next) = (of_a(1, 96), of_a(1, 24), of_a(25, 48));
+    let set = |change: String, place: &str| format!("UPDATE $.nodes SET {change} WHERE {place}");
+    let mut changes = vec![
+        format!("DELETE FROM $.nodes WHERE {root}"),
+        format!("DELETE FROM $.nodes WHERE {day}"),
+        set(format!("digests[3] = {}", flip("digests[3]", "40")), &root),
+        set(format!("extremes[3] = {}", flip("extremes[3]", "5")), &next),
+        set("extremes = NULL".into(), &next),
+        set("level = level + 1".into(), &day),
+    ];
+    for column in ["children", "digests_proof", "extremes_proof"] {
+        changes.push(swap("$.nodes", column, &day, &next));
+        let flipped = |share| format!("{column} = {}", flip(column, &format!("(length({column}) - 1) * {share} / 4")));
+        changes.extend((0..=4).map(|share| set(flipped(share), &next)));
+    }
+    try_each(twin, changes.into_iter().map(|sql| (sql, Fatal)).collect());
 }
 
 #[test]

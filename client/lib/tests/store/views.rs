@@ -120,9 +120,9 @@ fn several_views_of_one_reader_add_up_and_count_nothing_twice() {
 #[test]
 fn fields_of_two_views_are_read_together() {
     let mut twin = Twin::with_hours(&["a"], 0..12);
-    let reader = twin.reader("load", &format!(r#""fields": ["load"], {}"#, during(0..8)));
+    let reader = twin.reader("load", &format!(r#""fields": ["load"], "by": "host", {}"#, during(0..8)));
     assert_eq!(kind(twin.scan(&reader.table(), &Selection::all(), Order::Any)), NOT_GRANTED);
-    twin.view("bytes", &format!(r#""fields": ["bytes"], {}"#, during(4..12)));
+    twin.view("bytes", &format!(r#""fields": ["bytes"], "by": "host", {}"#, during(4..12)));
     twin.grant("bytes", &reader).unwrap();
     let scanned = twin.scan(&reader.table(), &Selection::all(), Order::Descending).unwrap();
     twin.compare_rows(&Question::default().during(4..8), Order::Descending, &scanned).unwrap();
@@ -172,7 +172,7 @@ fn a_view_takes_in_future_streams_and_fields() {
     let readers = [("points", "null"), ("hours", r#""1h""#)].map(|(name, resolution)| {
         twin.reader(name, &format!(r#""where": {{"host": ["a", "c"]}}, "resolution": {resolution}"#)).table()
     });
-    let named = twin.reader("named", r#""fields": ["bytes"]"#).table();
+    let named = twin.reader("named", r#""fields": ["bytes"], "by": "host""#).table();
     twin.write(&hours_of(&["a", "b"], 0..4));
     twin.add_column(&Column::field("errors", Kind::Integer));
     let mut wider = hours_of(&["a", "b", "c"], 4..9);
@@ -363,7 +363,7 @@ fn the_store_cannot_change_or_hide_a_token_a_grant_or_a_stream() {
 fn a_token_is_logarithmic_and_the_directory_is_read_once() {
     let mut twin = Twin::with_hours(&["a"], 0..2);
     let size = |twin: &mut Twin| twin.store_says("SELECT max(length(token)) FROM $.tokens").parse::<u64>().unwrap();
-    let members = |hours| format!(r#""fields": ["bytes"], "stats": ["avg"], {}"#, during(hours));
+    let members = |hours| format!(r#""fields": ["bytes"], "by": "host", "stats": ["avg"], {}"#, during(hours));
     let table = twin.reader("v", &members(1..50 * 8760)).table();
     // At most 2 · 19 nodes of 32 bytes, with their places.
     assert!((400..38 * 40 + 200).contains(&size(&mut twin)));

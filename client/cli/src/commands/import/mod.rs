@@ -47,12 +47,15 @@ pub struct Import {
     /// A new table's window, the unit of its keys and grants [default: to suit the rows]
     #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
     window: Option<Duration>,
-    /// A new table's epoch: grants on both sides of its borders do not open the sum between them
+    /// A new table's epoch: grants on both sides of its borders do not open the sum between them [default: about 32d]
     #[arg(long, value_name = "LENGTH", value_parser = timecrypt::parse_duration)]
     epoch: Option<Duration>,
-    /// A new table's fixed chunk size: chunks are padded to it, so that their size does not show activity
+    /// A new table's fixed chunk size: chunks are padded to it, so that their size does not show their number of points
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(16..=65536))]
     chunk_bytes: Option<u32>,
+    /// Do not pad a new table's chunks: they take less room, and their size shows how much their values vary
+    #[arg(long, conflicts_with = "chunk_bytes")]
+    compact_chunks: bool,
     /// Keep a statistic in digests: 'trend(bpm)', 'histogram(bpm, linear 40 200 16)' or 'filter(bpm > 160)'
     #[arg(long = "statistic", value_name = "STATISTIC")]
     statistics: Vec<String>,

@@ -70,6 +70,10 @@ impl<'a> Target<'a> {
                     .hint(format!("Leave out --{what}, or import into a new table.")));
             }
         }
+        if import.compact_chunks && table.as_ref().is_some_and(|table| !table.has_compact_chunks()) {
+            return Err(Error::failed("the table's chunks are padded, and that cannot change")
+                .hint("Leave out --compact-chunks, or import into a new table."));
+        }
         Ok(Self { import, context, client: Some(client), statistics, table })
     }
 
@@ -119,6 +123,7 @@ impl<'a> Target<'a> {
         let spec = TableSpec::new(&self.import.table, columns).window(window);
         let spec = self.import.epoch.into_iter().fold(spec, TableSpec::epoch);
         let spec = self.import.chunk_bytes.into_iter().fold(spec, TableSpec::chunk_bytes);
+        let spec = if self.import.compact_chunks { spec.compact_chunks() } else { spec };
         let spec = self.statistics.iter().cloned().fold(spec, TableSpec::statistic);
         let client = self.client.clone().map_or_else(|| self.context.client(), Ok)?;
         Ok(self.table.insert(client.create_table(&spec)?).clone())

@@ -59,9 +59,12 @@ pub enum View {
 
 const POLICY_HELP: &str = r#"All but "name" and "table" can be left out, which means everything, points included:
 
-  {"name": "doctor", "table": "heart", "where": {"patient": ["p1"]}, "fields": ["bpm"],
+  {"name": "doctor", "table": "heart", "where": {"patient": ["p1"]}, "fields": ["bpm"], "by": ["device"],
    "from": "2025-01-01", "to": "2025-03-01", "resolution": "1h", "stats": ["count", "avg"],
-   "timezone": "UTC", "grace": "5m"}"#;
+   "timezone": "UTC", "grace": "5m"}
+
+With "fields" or "by", the reader learns only the tags in "where" and "by". With a resolution as well,
+it gets the totals over all other tags."#;
 
 impl View {
     pub fn run(self, context: &Context) -> Result<()> {
@@ -105,7 +108,7 @@ fn views(tables: &[Table]) -> Result<Vec<timecrypt::View>> {
 }
 
 fn list(tables: &[Table], format: Format) -> Result<()> {
-    let names = ["name", "table", "where", "streams", "fields", "from", "to", "resolution", "stats", "readers"];
+    let names = ["name", "table", "where", "streams", "fields", "from", "to", "resolution", "stats", "readers", "tags"];
     let (mut printer, mut line) = (Printer::new(format, names.map(String::from).into(), false), Line::default());
     for view in views(tables)? {
         for cell in [&view.name, &view.table, &view.filter.to_string()] {
@@ -124,6 +127,10 @@ fn list(tables: &[Table], format: Format) -> Result<()> {
         let present = view.grants.iter().filter(|grant| !grant.is_revoked);
         let readers: std::collections::BTreeSet<_> = present.map(|grant| grant.reader).collect();
         line.push(Sort::Number, &readers.len().to_string());
+        match &view.tags {
+            Some(tags) => line.push_names(tags, format),
+            None => line.push(Sort::Null, ""),
+        }
         printer.row(&mut line)?;
     }
     printer.finish()

@@ -13,6 +13,7 @@ use timecrypt_core::fact::{Entry, Fact};
 use timecrypt_core::field::Element;
 use timecrypt_core::ids::{ChainId, Window};
 use timecrypt_core::link::{Link, Node};
+use timecrypt_core::tree::Proof;
 use timecrypt_seal::crypto::aead;
 use timecrypt_seal::crypto::homac::elements;
 use timecrypt_seal::crypto::identity::Identity;
@@ -64,6 +65,8 @@ pub struct Coalition {
     chains: BTreeMap<(Tree, ChainId), BTreeMap<u64, Lane>>,
     /// Every key, with the height of its node if a token gives one.
     pub keys: BTreeMap<[u8; 32], Option<u8>>,
+    /// The values of all tags in its tokens.
+    pub tags: BTreeSet<String>,
     /// The sums that [`Self::open`] has found, by their stream, column and first and last window.
     pub sums: BTreeMap<(String, &'static str, i64, i64), i128>,
 }
@@ -81,8 +84,8 @@ impl Coalition {
         self.tokens.extend(rows("SELECT token FROM tc_t.tokens").iter().map(|row| row.get(0)));
         for (column, name, _) in COLUMNS {
             for row in rows(&format!("SELECT uuid_send(stream), link, {name} FROM tc_t.chunks")) {
-                let (stream, link) =
-                    (StreamId(row.get::<_, &[u8]>(0).try_into().unwrap()), Link::decode(row.get(1)).unwrap());
+                let stream = StreamId(row.get::<_, &[u8]>(0).try_into().unwrap());
+                let link = Link::read(&mut Reader::new(Proof::decode(row.get(1)).unwrap().context)).unwrap();
                 self.cells.insert(((stream, column, Purpose::Chunks), link.node), (link, row.get(2)));
             }
             for row in rows(&format!("SELECT {name}::text, extremes[{}] FROM tc_t.digests", column + 1)) {
@@ -135,9 +138,11 @@ impl Coalition {
 
     /// By the documented format, and not by the library's own reading of it.
     fn read_token(&mut self, r: &mut Reader<'_>) -> codec::Result<()> {
-        while r.flag()? {
+        while let kind @ 1.. = r.byte()? {
             r.take(16)?;
-            r.list::<_, Vec<_>>(|r| r.unsigned().and_then(|_| r.text()))?;
+            if kind == 1 {
+                self.tags.extend(r.list::<_, Vec<_>>(|r| r.unsigned().and_then(|_| r.text()).map(String::from))?);
+            }
             for _ in 0..r.count()? {
                 r.unsigned().and_then(|_| r.flag())?;
                 self.keys.insert(r.array()?, None);
@@ -172,7 +177,14 @@ impl Coalition {
         let with_envelopes = streams.flat_map(|key| {
             resolution.map(|name| key.derive(Label::ENVELOPES, &[name.as_bytes()])).into_iter().chain([key])
         });
-        with_envelopes.map(|key| key.derive(Label::TREE, &[&column.to_le_bytes(), &[purpose as u8]])).collect()
+        let mut facts = self.entries.iter().flat_map(|entry| Entry::decode(entry).unwrap().facts()).flatten();
+        let salt = facts.find_map(|fact| match fact {
+            Fact::Column { id, salt, .. } => Some(salt).filter(|_| id.0 == column),
+            _ => None,
+        });
+        with_envelopes
+            .map(|key| key.derive(Label::TREE, &[&column.to_le_bytes(), &[purpose as u8], &salt.unwrap()]))
+            .collect()
     }
 
     /// All that it can open. The owner's directory serves only to name it.
@@ -185,7 +197,8 @@ impl Coalition {
         let resolution =
             |id: StreamId| ledger.derived.get(&id).map(|d| ledger.resolution(d.resolution).cut.name.as_str());
         let name = |(id, column, _): Tree| {
-            let host = directory.stream(ledger.source(id)).unwrap().tag("host").to_string();
+            let host = Some(directory.shown(id).unwrap().tag("host").clone()).filter(|host| !host.is_null());
+            let host = host.map_or("all".into(), |host| host.to_string());
             let stream = resolution(id).map_or(host.clone(), |every| format!("{host} per {every}"));
             (stream, COLUMNS.iter().find(|known| known.0 == column).unwrap().2)
         };
@@ -195,7 +208,10 @@ impl Coalition {
             assert!((0..16).contains(&window.0));
             let above = |top| (0..DEPTH - 4).fold(top, |key: Key, step| key.children()[usize::from(step == 0)].clone());
             let tops = tops.entry(tree).or_insert_with(|| {
-                self.tops(tree, ledger.source(tree.0), resolution(tree.0)).into_iter().map(above).collect::<Vec<_>>()
+                self.tops(tree, if ledger.is_pool(tree.0) { tree.0 } else { ledger.source(tree.0) }, resolution(tree.0))
+                    .into_iter()
+                    .map(above)
+                    .collect::<Vec<_>>()
             });
             let nodes = nodes.entry(window).or_insert_with(|| self.leaves(window, 0..5));
             tops.iter().map(|top| descend(top.clone(), 4, window)).chain(nodes.clone()).collect::<Vec<_>>()

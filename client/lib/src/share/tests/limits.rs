@@ -48,6 +48,25 @@ fn a_view_with_a_resolution_opens_nothing_finer_and_no_other_statistic() {
     let mut coalition = Coalition::of(&[&reader]);
     assert_eq!(coalition.open(&scene), each("a per 2h", &["x"], &[Totals], [2, 4, 6]));
     assert_eq!(coalition.sums[&("a per 2h".into(), "x", 4, 4)], (value("a", 4) + value("a", 5)).into());
+    assert_eq!(Vec::from_iter(coalition.tags), ["a"]);
+}
+
+#[test]
+fn a_view_of_a_pool_opens_its_totals_and_nothing_of_one_stream() {
+    let scene = Scene::new(&spec());
+    write(&scene.table, &["a", "b"], 0..5).unwrap();
+    let reader = scene.guest();
+    scene.view("v", 0, None, |policy| {
+        averages_of_x(policy);
+        (policy.resolution, policy.filter) = (Some("2h".into()), Filter::all());
+    });
+    scene.view("each", 0, None, |policy| (policy.resolution, policy.filter) = (Some("2h".into()), Filter::all()));
+    scene.grant("v", &reader).unwrap();
+
+    let mut coalition = Coalition::of(&[&reader]);
+    assert_eq!(coalition.open(&scene), each("all per 2h", &["x"], &[Totals], [0, 2]));
+    let sum: i64 = ["a", "b"].iter().map(|host| value(host, 2) + value(host, 3)).sum();
+    assert_eq!((coalition.sums[&("all per 2h".into(), "x", 2, 2)], coalition.tags.len()), (sum.into(), 0));
 }
 
 #[test]

@@ -3,12 +3,15 @@
 use super::coalition::{Coalition, Opened, each};
 use super::*;
 use crate::write::batch::Batch;
-use std::sync::Arc;
 use timecrypt_core::fact::{Entry, Fact, Grantee};
+use timecrypt_core::ids::Window;
 use timecrypt_seal::crypto::aead;
 use timecrypt_seal::crypto::keys::{Purpose, StreamKeys};
 use timecrypt_seal::crypto::prf::{Key, Label};
-use timecrypt_seal::directory::keyring::token_hash;
+use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::token::token_hash;
+use timecrypt_seal::schema::Attribute;
 
 fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
@@ -138,8 +141,8 @@ fn a_writer_cannot_put_a_stream_into_a_view_beyond_its_own_revocation() {
     // nor under its own.
     batch.amendment.add(listing(&directory, id, tags)).unwrap();
     let listed = batch.amendment.directory.clone();
-    let (token, streams) =
-        listed.make_token(listed.ledger.holder(1).unwrap(), &[Arc::clone(&listed.streams[0])]).unwrap();
+    let streams = vec![listed.streams[0].id];
+    let (token, _) = listed.make_token(listed.ledger.holder(1).unwrap(), &streams).unwrap();
     scene.put_token(&token);
     batch.amendment.add(Fact::Token { holder: 1, streams, hash: token_hash(&token) }).unwrap();
     batch.follow_amendment().and_then(|_| batch.commit()).unwrap();
@@ -218,4 +221,33 @@ fn a_revoked_writer_loses_a_matching_stream_whose_token_no_entry_names() {
 
     scene.table.revoke_writer(writer.home().public_key()).unwrap();
     assert_eq!(scene.table.state().directory.ledger.generation_of(id), 1);
+}
+
+#[test]
+fn the_token_for_a_column_that_failed_does_not_open_the_next() {
+    let scene = Scene::new(&spec());
+    write(&scene.table, &["a"], 0..1).unwrap();
+    scene.view("v", 0, None, |policy| policy.fields = Some(vec!["x".into()]));
+    let reader = scene.guest();
+    scene.grant("v", &reader).unwrap();
+    let [of_x, of_y] =
+        ["histogram(x, edges 1)", "histogram(y, edges 1)"].map(|text| Declaration::parse_list(text).unwrap());
+
+    // The store fails the entry, and passes it on with its token.
+    let (state, mut kept) = (scene.table.state(), (*reader.table("t").unwrap().state().directory).clone());
+    let mut failed = Amendment::new(state.directory, Timestamp::now()).unwrap();
+    failed.define(&state.definition.with_statistics(&of_x).unwrap()).unwrap();
+    failed.sign().unwrap().iter().for_each(|entry| kept.apply(entry).unwrap());
+    kept.open_tokens(|_, open| failed.tokens.iter().try_for_each(|token| open(token))).unwrap();
+    scene.table.add_statistics(&of_y).unwrap();
+
+    let real = scene.table.state().directory;
+    let [lost, next] = [&kept, &*real].map(|directory| directory.definition().unwrap().derived[0].clone());
+    let leaf = |directory: &Directory, column: &Attribute| {
+        let mut tree =
+            directory.stream_keys(real.streams[0].id, 0).unwrap().tree(column.salted(), Purpose::Totals).unwrap();
+        *tree.leaf(Window(0)).unwrap().expose()
+    };
+    assert_eq!((lost.id, leaf(&kept, &lost)), (next.id, leaf(&real, &lost)));
+    assert_ne!(leaf(&kept, &next), leaf(&real, &next));
 }
