@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The seeded tests at length, once for each edition: kills of real processes, and mutated replies.
+# The seeded tests at length, once for each edition: kills of real processes, and mutated and forged replies.
 # TIMECRYPT_KILLS and TIMECRYPT_MUTATIONS say how many. TIMECRYPT_SEED repeats a run.
 
 # shellcheck source=scripts/common.sh
@@ -7,7 +7,7 @@
 find_postgres
 cd "$ROOT"
 
-export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-200} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-100000}
+export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-200} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-1000000}
 export TIMECRYPT_SEED=${TIMECRYPT_SEED:-$RANDOM}
 mkdir -p "$TARGET"
 
@@ -23,5 +23,7 @@ soak() {
 
 say "Killing processes $TIMECRYPT_KILLS times, with TIMECRYPT_SEED=$TIMECRYPT_SEED"
 soak faults kills::
-say "Mutating $TIMECRYPT_MUTATIONS replies"
+soak upgrades migration::an_upgrade_that_is_killed
+say "Mutating $TIMECRYPT_MUTATIONS replies to readers, and a 50th as many to a writer"
 soak store replies::mutated
+soak store misled::

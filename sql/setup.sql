@@ -49,7 +49,7 @@ CREATE FUNCTION proof(context bytea) RETURNS bytea RETURN sized('\x02' || sized(
 CREATE FUNCTION head(s integer, version integer, first_seq bigint, last_seq bigint) RETURNS bytea
     RETURN '\x01' || sized('\x02' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
                            || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100'
-                           || '\x01' || branch(1, last_seq) || '\x0000') || '\x0000';
+                           || '\x01' || branch(1, last_seq) || '\x000000') || '\x0000';
 
 -- A table with hourly windows and the columns time, a tag, "value" and "note".
 CREATE FUNCTION create_table(name text) RETURNS name

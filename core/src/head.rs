@@ -110,6 +110,8 @@ pub struct Head {
     pub times: Vec<(u32, i64)>,
     /// The bits that a point of each column is padded to, where that is more than at first.
     pub widths: Vec<(ColumnId, u8)>,
+    /// Only for a pool: the sum of the versions of its streams' heads.
+    pub pooled_versions: u64,
     /// Only for a stream of envelopes, once a bucket has closed.
     pub sealed: Option<Sealed>,
 }
@@ -117,8 +119,8 @@ pub struct Head {
 impl Head {
     /// The state of a stream that nobody has written to.
     pub fn empty(stream: StreamId) -> Self {
-        let (previous, counters, spans, times, widths, sealed) = Default::default();
-        Self { stream, previous, counters, spans, times, widths, sealed }
+        let (previous, counters, spans, times, widths, pooled_versions, sealed) = Default::default();
+        Self { stream, previous, counters, spans, times, widths, pooled_versions, sealed }
     }
 
     /// The number of heads up to and including this one.
@@ -225,6 +227,7 @@ impl Head {
             out.put_signed(time);
         });
         put_widths(&mut out, &self.widths);
+        out.put_unsigned(self.pooled_versions);
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
             out.put_list(&sealed.incomplete, |out, times| {
@@ -268,6 +271,7 @@ impl Head {
             head.read_roots(reader)?;
             head.times = reader.list(|reader| Ok((reader.number()?, reader.signed()?)))?;
             head.widths = read_widths(reader)?;
+            head.pooled_versions = reader.unsigned()?;
         }
         if !reader.rest().is_empty() {
             let (until, incomplete) = (reader.signed()?, reader.list(|r| Ok(r.signed()?..r.signed()?))?);

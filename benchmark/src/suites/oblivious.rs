@@ -25,7 +25,7 @@ struct Mirrored {
     stores: [Store; 2],
     table: Table,
     plain: Plain,
-    /// The seconds that the first store took to pack its image.
+    /// The seconds that the owner took to pack its image.
     packing: f64,
     bytes: u64,
 }
@@ -62,17 +62,6 @@ impl Mirrored {
     fn mirror(&self) -> Result<f64> {
         let (client, second) = (self.stores[0].owner.client(), self.stores[1].owner.address());
         Ok(timed(|| Ok(client.mirror("heart", second, &MirrorOptions::new().new_scope())?))?.0)
-    }
-
-    /// Gives the second store the pages that a mirror would have it pack, in a tenth of the time.
-    fn copy_image(&self) -> Result {
-        let [mut first, mut second] = self.stores.each_ref().map(|store| store.owner.sql());
-        let create = "SELECT timecrypt.create_table($1, 'heart', '', '', 15, '{}', '{}')";
-        second.execute(create, &[&&self.table.id()[..]])?;
-        ["images", "pages"].into_iter().try_for_each(|relation| {
-            let rows = first.copy_out(&format!("COPY tc_heart.{relation} TO STDOUT (FORMAT binary)"))?;
-            copy(&mut second, &format!("COPY tc_heart.{relation} FROM STDIN (FORMAT binary)"), rows)
-        })
     }
 
     /// Times a query beside one store's reading every byte of the image: it compares each page with itself.
@@ -128,7 +117,7 @@ pub fn run(bench: &mut Bench) -> Result {
 
     let windows = bench.scaled(10_000);
     let mut ward = Mirrored::load(100, windows)?;
-    ward.copy_image()?;
+    ward.mirror()?;
     let (from, to) = (after(windows as i64 / 7 * WINDOW), after((windows - windows / 9) as i64 * WINDOW));
     let range = statistics(Selection::all().tag("patient", ["p42"]).from(from).to(to));
     let times = ward.race(

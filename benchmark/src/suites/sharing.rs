@@ -64,7 +64,7 @@ fn granting(bench: &mut Bench) -> Result {
         settle(&store.database)?;
 
         let terms =
-            r#""table": "cpu", "fields": ["usage"], "stats": ["avg"], "from": "2025-01-01", "to": "2026-01-01""#;
+            r#""table": "cpu", "fields": ["usage"], "by": "host", "stats": ["avg"], "from": "2025-01-01", "to": "2026-01-01""#;
         let (seconds, shared) = share(&table, &format!(r#"{{"name": "year", {terms}}}"#), &first)?;
         let bytes = store.owner.sql().query_one("SELECT sum(octet_length(token))::float8 FROM tc_cpu.tokens", &[])?;
         let daily = format!(r#"{{"name": "daily", "resolution": "1d", {terms}}}"#);

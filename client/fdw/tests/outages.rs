@@ -105,6 +105,7 @@ fn an_answer_that_does_not_verify_has_its_own_sqlstate() {
     for relation in ["chunks", "digests"] {
         store.batch_execute(&format!("DELETE FROM {schema}.{relation} WHERE time = '2025-01-01 02:00Z'")).unwrap();
     }
+    store.batch_execute(&format!("UPDATE {schema}.nodes SET digests = NULL")).unwrap();
     READS.iter().for_each(|sql| twin.refuses(sql, "TC001", "verif"));
     twin.refuses("SELECT * FROM t WHERE host = (SELECT max(host) FROM t)", "TC001", "verif");
     twin.refuses("EXPLAIN ANALYZE TABLE t", "TC001", "verif");

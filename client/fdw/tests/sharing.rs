@@ -95,8 +95,12 @@ fn a_reader_without_points_gets_the_declared_statistics_of_its_view() {
         "SELECT timecrypt.add_statistics('heart', 'trend(bpm); histogram(bpm, linear 60 70 5); filter(bpm > 68)')",
     );
     let (mut doctor, mut nurse) = (Guest::new(&mut twin), Guest::new(&mut twin));
-    doctor.is_granted(&mut twin, "doctor", r#""fields": ["bpm"], "to": "2025-03-04", "resolution": "1d""#);
-    nurse.is_granted(&mut twin, "nurse", r#""fields": ["bpm"], "resolution": "1d", "stats": ["avg"]"#);
+    doctor.is_granted(
+        &mut twin,
+        "doctor",
+        r#""fields": ["bpm"], "by": "patient", "to": "2025-03-04", "resolution": "1d""#,
+    );
+    nurse.is_granted(&mut twin, "nurse", r#""fields": ["bpm"], "by": "patient", "resolution": "1d", "stats": ["avg"]"#);
     [&mut doctor, &mut nurse].into_iter().for_each(Guest::import);
     for (aggregate, filter) in [
         ("round(1e9 * regr_slope(bpm, extract(epoch FROM time)))", ""),
@@ -105,7 +109,7 @@ fn a_reader_without_points_gets_the_declared_statistics_of_its_view() {
     ] {
         let sql = format!("SELECT patient, {aggregate} FROM heart {filter} GROUP BY 1 ORDER BY 1");
         doctor.agrees(&mut twin, "time < '2025-03-04Z'", &sql);
-        assert_fails(nurse.sql.batch_execute(&sql), "42501", "does not allow");
+        assert_fails(nurse.sql.batch_execute(&sql), "42501", "view \"nurse\"");
     }
     assert_fails(doctor.sql.batch_execute("SELECT count(*) FROM heart WHERE bpm > 67"), "42501", "needs its rows");
     assert_fails(
@@ -202,7 +206,7 @@ fn views_are_managed_in_sql_by_roles_that_may_use_the_server() {
     trainer.is_granted(
         &mut twin,
         "first",
-        r#""fields": ["steps"], "from": "2025-03-01T00:30:00Z", "to": "2025-03-02""#,
+        r#""fields": ["steps"], "by": "patient", "from": "2025-03-01T00:30:00Z", "to": "2025-03-02""#,
     );
     assert!(heard.lock().unwrap().contains("rounded inward"));
     trainer.import();
@@ -336,4 +340,59 @@ fn a_delete_leaves_no_envelope_of_its_rows() {
         let sql = "SELECT patient, count(bpm), max(bpm) FROM heart GROUP BY 1 ORDER BY 1";
         reader.agrees(&mut twin, "time < '2025-03-04Z'", sql);
     }
+}
+
+#[test]
+fn a_view_of_daily_averages_shows_one_number_a_day_and_no_note() {
+    let mut twin = Twin::empty();
+    twin.create("heart", "time timestamptz NOT NULL, patient text, note text, bpm int", "");
+    twin.on_both(
+        "INSERT INTO heart SELECT '2025-03-01Z'::timestamptz + n * interval '7 h', 'p' || n % 2, 'note ' || nullif(n % 5, 0), 60 + n * n % 113
+         FROM generate_series(0, 20) n",
+    );
+    let [mut doctor, mut nurse] = [(); 2].map(|()| Guest::new(&mut twin));
+    doctor.is_granted(
+        &mut twin,
+        "daily",
+        r#""where": {"patient": ["p1"]}, "fields": ["bpm"], "resolution": "1d", "stats": ["avg"]"#,
+    );
+    nurse.is_granted(&mut twin, "points", r#""fields": ["bpm"]"#);
+    assert_eq!(
+        text(&mut twin.sql, "SELECT string_agg(tags::text, ' ' ORDER BY name) FROM timecrypt.views"),
+        "{patient} {}"
+    );
+
+    // Through the owner's foreign table, a hidden tag is refused and does not pass for NULL.
+    let schema = text(&mut twin.sql, "SELECT relnamespace::regnamespace FROM pg_class WHERE oid = 'heart'::regclass");
+    let grant = format!("GRANT USAGE ON SCHEMA {schema} TO PUBLIC; GRANT SELECT ON {schema}.heart TO PUBLIC");
+    twin.gateway.database.admin().batch_execute(&grant).unwrap();
+    for sql in [
+        "SELECT note, avg(bpm) FROM @ GROUP BY 1",
+        "SELECT avg(bpm) FROM @ WHERE note IS NULL",
+        "SELECT avg(bpm) FROM @ WHERE length(note) > 1",
+        "SELECT DISTINCT note FROM @",
+        "SELECT * FROM @",
+        "SELECT DISTINCT ON (note) bpm FROM @ ORDER BY note, time DESC",
+    ] {
+        for reader in [&mut doctor, &mut nurse] {
+            let error = reader.sql.batch_execute(&sql.replace('@', &format!("{schema}.heart"))).expect_err(sql);
+            assert_eq!(error.code().unwrap().code(), "42501", "{sql}: {error:?}");
+        }
+    }
+
+    [&mut doctor, &mut nurse].into_iter().for_each(Guest::import);
+    let days = "SELECT time_bucket('1 day', time), patient, avg(bpm) FROM heart GROUP BY 1, 2 ORDER BY 1";
+    doctor.agrees(&mut twin, "patient = 'p1' AND time < '2025-03-06Z'", days);
+    nurse.agrees(&mut twin, "true", "SELECT time, bpm FROM heart ORDER BY time DESC LIMIT 3");
+    assert_eq!(text_rows(&mut nurse.sql, "TABLE heart")[0].len(), 2);
+}
+
+#[test]
+fn a_table_can_have_compact_chunks() {
+    let mut twin = Twin::empty();
+    twin.create("t", "time timestamptz, x float8", "WITH (timecrypt.compact_chunks = true)");
+    assert!(twin.gateway.store.owner.client().table("t").unwrap().has_compact_chunks());
+    let error =
+        twin.sql.batch_execute("CREATE TABLE u (time timestamptz) WITH (timecrypt.compact_chunks = 7)").unwrap_err();
+    assert_eq!(error.code().unwrap().code(), "22023");
 }

@@ -47,9 +47,9 @@ pub struct Derived {
     /// A pool has generations and writers of its own. Those writers are for all its streams, future ones included.
     pool: Option<Box<Listed>>,
     pub resolution: u32,
-    /// Where it began, or last gained a writer. It gets a new head there, so that a new sealer
+    /// Where it began, and where it gained a writer. It gets a new head there, so that a new sealer
     /// cannot be shown one from before its predecessor's last envelopes.
-    at: u64,
+    renewals: SmallVec<[u64; 1]>,
 }
 
 impl Derived {
@@ -235,7 +235,8 @@ impl Ledger {
     /// Each time it gets a new head. `None` if it is not listed by then.
     pub fn renewed_at(&self, stream: StreamId, length: u64) -> Option<u64> {
         let (_, at) = *self.keyed(stream)?.generations.iter().rfind(|(_, at)| *at < length)?;
-        Some(self.derived.get(&stream).map_or(at, |derived| derived.at.max(at))).filter(|&at| at < length)
+        let Some(derived) = self.derived.get(&stream) else { return Some(at) };
+        derived.renewals.iter().rfind(|at| **at < length).map(|&renewed| renewed.max(at))
     }
 
     /// Those who should have a holder's keys now.
@@ -335,7 +336,7 @@ impl Ledger {
                 };
                 verify(holder.view().is_none_or(is_sound), "A view has terms that no owner makes.")?;
                 if holder.is_table_wide() {
-                    self.derived.values_mut().for_each(|derived| derived.at = at);
+                    self.derived.values_mut().for_each(|derived| derived.renewals.push(at));
                 }
                 self.holders.push(Arc::new(holder));
             }
@@ -385,7 +386,7 @@ impl Ledger {
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
         let derived = self.derived.entry(pool).or_insert_with(|| {
             let pool = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };
-            Derived { members: SmallVec::new(), pool: Some(Box::new(pool)), resolution, at }
+            Derived { members: SmallVec::new(), pool: Some(Box::new(pool)), resolution, renewals: [at].into() }
         });
         let fits = is_pooled && is_free && derived.is_pool() && derived.resolution == resolution;
         verify(
@@ -404,7 +405,7 @@ impl Ledger {
             verify(signer == OWNER && !is_view, "A pool is given to one that cannot seal it.")?;
             if self.holder_mut(number)?.pools.insert(id, generation).is_none() {
                 self.derived.entry(id).and_modify(|derived| {
-                    derived.at = at;
+                    derived.renewals.push(at);
                     derived.pool.iter_mut().for_each(|pool| pool.writers.push(number));
                 });
             }
@@ -421,12 +422,13 @@ impl Ledger {
             listed.writers.push(number);
             for envelopes in &listed.envelopes {
                 let own = self.derived.get_mut(envelopes).filter(|derived| !derived.is_pool());
-                own.into_iter().for_each(|derived| derived.at = at);
+                own.into_iter().for_each(|derived| derived.renewals.push(at));
             }
         }
         if let Some((envelopes, resolution)) = envelopes.filter(|(id, _)| !self.derived.contains_key(id)) {
             listed.envelopes.push(envelopes);
-            self.derived.insert(envelopes, Derived { members: [id].into(), pool: None, resolution, at });
+            self.derived
+                .insert(envelopes, Derived { members: [id].into(), pool: None, resolution, renewals: [at].into() });
         }
         self.holder_mut(number)?.held.insert(id, Held { at: first.unwrap_or(at), generation, width });
         Ok(())

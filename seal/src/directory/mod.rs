@@ -169,10 +169,25 @@ impl Directory {
         let may_sign = entry.signer == OWNER || self.ledger.holder(entry.signer)?.is_table_wide();
         let is_signed = may_sign && signer.verifies(Label::ENTRY, entry.signed, entry.signature);
         verify(is_signed, "A directory entry has a wrong signature.")?;
+        let known = self.streams.len();
         for fact in entry.facts() {
             self.take(&fact.map_err(unknown)?, entry.signer)?;
         }
+        if entry.signer != OWNER {
+            self.streams[known..].iter().try_for_each(|stream| self.check_pools(stream))?;
+        }
         self.end_entry(entry.signed);
+        Ok(())
+    }
+
+    /// Or a writer could have a stream's later rows go to the totals of other tags, or to none.
+    fn check_pools(&self, stream: &Stream) -> Result<()> {
+        for (number, resolution) in (0..).zip(&self.ledger.resolutions) {
+            let Some(by) = &resolution.by else { continue };
+            let pool = self.keys.pool_id(resolution, &stream.encode_some_tags(self.definition()?, Some(by))?)?;
+            let expected = self.ledger.derived.contains_key(&pool).then_some(pool);
+            verify(self.ledger.pool_of(stream.id, number) == expected, "A stream is not in the pool of its tags.")?;
+        }
         Ok(())
     }
 

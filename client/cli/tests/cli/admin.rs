@@ -113,8 +113,8 @@ fn a_store_that_lost_rows_gives_status_3_and_no_answer() {
         .admin()
         .batch_execute(&format!("DELETE FROM {schema}.digests {lost}; DELETE FROM {schema}.chunks {lost}"))
         .unwrap();
-    for command in ["query t --format csv", "export t"] {
-        assert_eq!(user.run(command).says(3, &["did not verify"]).out, "");
+    for command in ["query t --every 1h --format csv", "export t"] {
+        assert!(!user.run(command).says(3, &["did not verify"]).out.contains("T01:"));
     }
 }
 

@@ -16,7 +16,7 @@ fn a_query_is_answered_by_two_stores_or_says_why_not() {
 
     user.run(&format!("{query} --oblivious")).says(2, &["--second-store"]);
     run("mirror t").says(1, &["timecrypt image"]);
-    run("image t --resolution 90m").says(1, &["multiple"]);
+    run("image t --resolution 90m").says(2, &["multiple"]);
     run("image t --resolution 2h").ok();
     run(&format!("{query} --oblivious")).says(1, &["timecrypt mirror"]);
     run("mirror t").says(0, &["copied 48 records"]);
@@ -27,7 +27,7 @@ fn a_query_is_answered_by_two_stores_or_says_why_not() {
     run(&format!("{ragged} --oblivious")).says(1, &["cannot be answered obliviously", "image with points"]);
     run("image t --points").ok();
     run("mirror t").says(1, &["all points", "--confirm"]);
-    run("mirror t --confirm").says(0, &["copied 0 records"]);
+    run("mirror t --confirm").says(0, &["copied 48 records"]);
     assert_eq!(run(&format!("{ragged} --oblivious --batch-pages 64")).ok(), run(&ragged).ok());
     run(&format!("{query} --oblivious --batch-pages 5")).says(2, &["16, 64"]);
     run("image t --drop").ok();

@@ -84,7 +84,8 @@ fn a_reader_gets_what_its_view_allows_by_default_and_no_more() {
     doctor.run("rekey heart").says(4, &[]);
     assert_eq!(doctor.run("maintain").says(0, &[]).err, "");
 
-    let listed = "doctor,heart,patient=p1,1,bpm,2025-03-01T06:00:00Z,2025-03-04T00:00:00Z,6h,\"count,sum,avg\",1";
+    let listed =
+        "doctor,heart,patient=p1,1,bpm,2025-03-01T06:00:00Z,2025-03-04T00:00:00Z,6h,\"count,sum,avg\",1,patient";
     for run in [owner.run("view list --format csv"), doctor.run("view list --format csv")] {
         assert_eq!(run.ok().lines().nth(1), Some(listed));
     }
@@ -105,8 +106,10 @@ fn a_reader_gets_what_its_view_allows_by_default_and_no_more() {
 fn points_extremes_and_digests_are_read_as_granted() {
     let owner = owner();
     let [trainer, coach, auditor] = [(); 3].map(|()| Guest::of(&owner));
-    trainer
-        .is_granted("workout", r#""fields": ["steps"], "from": "2025-03-02T10:00:00Z", "to": "2025-03-02T12:00:00Z""#);
+    trainer.is_granted(
+        "workout",
+        r#""fields": ["steps"], "by": "patient", "from": "2025-03-02T10:00:00Z", "to": "2025-03-02T12:00:00Z""#,
+    );
     let time = utc("time").replace("SS", "SS.US");
     let expected = owner.sql(&format!(
         "SELECT {time}, patient, steps FROM plain
@@ -284,6 +287,9 @@ fn fixed_chunks_hide_how_many_rows_a_window_has() {
     assert_eq!(owner.run("export fixed").ok(), owner.run("export loose").ok());
     owner.pipe(&rows, "import fixed - --chunk-bytes 512").says(1, &["is 1024, and cannot change"]);
     owner.pipe(&rows, "import other - --chunk-bytes 1").says(2, &[]);
+    owner.pipe(&rows, "import fixed - --compact-chunks").says(1, &["are padded, and that cannot change"]);
+    owner.pipe(&rows, "import compact - --compact-chunks").ok();
+    assert!(owner.store.owner.client().table("compact").unwrap().has_compact_chunks());
 }
 
 #[test]
@@ -296,4 +302,17 @@ fn a_damaged_table_does_not_keep_the_views_of_others_from_being_revoked() {
     assert!(owner.run("view list").says(3, &["broken"]).out.contains("doctor"));
     owner.run(&format!("view revoke doctor {}", doctor.key)).ok();
     doctor.run("query heart").says(4, &[]);
+}
+
+#[test]
+fn an_export_has_the_tags_that_its_view_shows() {
+    let owner = owner();
+    let reader = Guest::of(&owner);
+    reader.is_granted("steps", r#""fields": ["steps"]"#);
+    let expected = owner.sql(&format!("SELECT {} AS time, steps FROM plain", utc("time").replace("SS", "SS.US")));
+    let sorted = |csv: &str| csv.lines().map(String::from).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!(sorted(&reader.run("export heart").ok()), sorted(&expected));
+    for line in ["query heart --by patient", "export heart --where patient=p1"] {
+        reader.run(line).says(4, &["does not show heart.patient"]);
+    }
 }

@@ -15,7 +15,7 @@ use page::{Action, Page};
 const MOST_NOT_RUN: usize = 20;
 const MOST_WORDS: usize = 12_000;
 /// The pages of the reference that lie among the manual's.
-const REFERENCE_IN_DOCS: [&str; 2] = ["docs/errors.md", "docs/formats.md"];
+const REFERENCE_IN_DOCS: [&str; 3] = ["docs/errors.md", "docs/formats.md", "docs/security.md"];
 
 fn root() -> PathBuf {
     let package = std::env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());

@@ -1,7 +1,7 @@
 //! Writes the folder of this release: a small store with every stored format in it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use timecrypt_testkit::variable;
@@ -211,19 +211,26 @@ fn write_the_folder_of_this_release_needs_freezing() {
 }
 
 /// It stays in the build's folder for temporary files, for running the opener's tests by hand.
-fn check_with_opener(scene: &Scene, name: &str) {
+fn saved(scene: &Scene, name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let _ = fs::remove_dir_all(&folder);
     Release { version: CURRENT.into(), folder: folder.clone() }.save(scene);
+    folder
+}
+
+fn check_with_opener(folder: &Path) {
     let mut pytest = Command::new(variable("TIMECRYPT_TEST_PYTEST"));
-    pytest.arg("--quiet").env("OPENER_FOLDER", folder).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../opener"));
+    pytest
+        .arg("--quiet")
+        .env("OPENER_FOLDER", folder)
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../opener"));
     let output = pytest.output().unwrap();
-    assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stdout));
+    assert!(output.status.success(), "{folder:?}: {}", String::from_utf8_lossy(&output.stdout));
 }
 
 #[test]
 #[ignore = "only that edition's store can be saved"]
 fn the_opener_reads_what_this_build_writes_and_upgrades_needs_apache() {
-    check_with_opener(&written(), "written");
-    check_with_opener(&Release::all()[0].upgrade(), "upgraded");
+    let folders = [saved(&written(), "written"), saved(&Release::all()[0].upgrade(), "upgraded")];
+    folders.iter().for_each(|folder| check_with_opener(folder));
 }

@@ -190,6 +190,23 @@ impl Batch {
         Ok(new.len() as u64)
     }
 
+    /// Has each pool's head count the heads of its streams, so that its sealer cannot be shown an old one of those.
+    fn count_in_pools(&mut self) {
+        let (directory, stored) = (self.amendment.directory.clone(), self.state.directory.clone());
+        let mut counts = Vec::new();
+        for (id, chains) in &self.locked.streams {
+            for &pool in directory.envelopes_of(*id).iter().filter(|id| directory.ledger.is_pool(**id)) {
+                let uncounted = if stored.envelopes_of(*id).contains(&pool) { 0 } else { chains.head.version() };
+                counts.push((pool, uncounted + u64::from(chains.is_changed), chains.has_new_rows));
+            }
+        }
+        for (pool, count, has_new_rows) in counts.into_iter().filter(|(_, count, _)| *count > 0) {
+            let chains = self.chains(pool);
+            chains.head.pooled_versions = chains.head.pooled_versions.saturating_add(count);
+            (chains.is_changed, chains.has_new_rows) = (true, chains.has_new_rows || has_new_rows);
+        }
+    }
+
     pub fn is_changed(&self) -> bool {
         !self.amendment.is_empty() || self.locked.streams.values().any(|chains| chains.is_changed)
     }
@@ -202,6 +219,7 @@ impl Batch {
         self.finish_trees()?;
         self.pieces.finish(&mut *self.session.store)?;
         let new_streams = self.list_new_streams()?;
+        self.count_in_pools();
         self.table.queue_amendment(&mut self.amendment, &mut self.session)?;
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();

@@ -28,7 +28,7 @@ use timecrypt_seal::directory::leaks::Leaks;
 use timecrypt_seal::directory::ledger::Resolution;
 use timecrypt_seal::directory::log::Intent;
 use timecrypt_seal::directory::terms::Filter;
-use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::record::{cipher, lanes};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::sync::lock;
@@ -164,14 +164,17 @@ impl Batch {
             let erased = removals.iter().fold(everything, |all, (_, erased)| common(&all, erased));
             let changed =
                 union(removals.iter().filter(|_| !is_retention).flat_map(|(changed, _)| changed.iter().cloned()));
-            let (cut, chains) = (&directory.resolution_of(envelopes).1.cut, self.chains(envelopes));
+            let cut = &directory.resolution_of(envelopes).1.cut;
+            // There the totals of a pool's other streams could not be sealed again.
+            let lost = if is_of_all { Vec::new() } else { self.state.definition.lost(cut, Timestamp::now()) };
+            let chains = self.chains(envelopes);
             let (empty, until) = (union(erased.iter().map(|times| cut.within(times))), closed_until(&chains.head));
             let left = without(&marks(&chains.head), &empty);
             if left != marks(&chains.head) {
                 set_state(&mut chains.head, until, left);
                 chains.is_changed = true;
             }
-            let closed = common(&changed, &[Timestamp::STORABLE.start..until]);
+            let closed = common(&without(&changed, &lost), &[Timestamp::STORABLE.start..until]);
             let stale = union(closed.iter().map(|times| cut.around(times)).chain(empty));
             windows.extend(stale.iter().map(|times| (envelopes, cut.windows(times))));
         }
@@ -211,6 +214,9 @@ impl Batch {
         let others = if others.is_empty() { Vec::new() } else { self.session.heads(&self.table, others)?.heads };
         let heads =
             locked.iter().map(|id| &self.locked.streams[id].head).chain(others.iter().flatten().map(|of| &of.head));
+        let (versions, pool) = (heads.clone().map(Head::version).sum::<u64>(), &self.locked.streams[&envelopes]);
+        let is_in_step = !self.state.directory.ledger.is_pool(envelopes) || pool.head.pooled_versions == versions;
+        verify(is_in_step, "The head of a pool and those of its streams are not of one state.")?;
         let spans = heads.flat_map(|head| &head.spans);
         Ok((spans.clone().map(Span::windows).reduce(hull), spans.map(Span::records).sum()))
     }
@@ -315,7 +321,7 @@ impl Batch {
         let noted = lock(log).read()?.get(&envelopes.0[..]).cloned().unwrap_or_default();
         let read = |r: &mut Reader<'_>| Ok((Timestamp(r.signed()?)..Timestamp(r.signed()?), r.array()?));
         let mut promises: Vec<Promise> = Reader::new(&noted).list(read).unwrap_or_default();
-        let (mut reached, mut marks, mut count) = (closed_until(&head), marks(&head), 0);
+        let (mut reached, mut marks, mut count) = (closed_until(&head), marks(&self.chains(envelopes).head), 0);
         promises.retain(|(times, _)| times.end > reached);
         for (times, promised) in &promises {
             let totals = self.totals(envelopes, times.clone(), true)?;

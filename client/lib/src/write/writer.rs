@@ -150,7 +150,7 @@ pub(super) fn fill(
     let mut times = spool.readers(&columns[..1], Mark::END, |_| true)?;
     for ((stream, (own, _)), (_, mut reader)) in streams.iter().zip(spool.occupied()).zip(readers) {
         let (rows, is_rewritten) = (spool.rows_of(own), !spool.removals(stream).is_empty());
-        if is_rewritten && !batch.state.directory.envelopes_of(stream.id).is_empty() {
+        if is_rewritten && !batch.state.directory.ledger.resolutions.is_empty() {
             let mut given = spool.given(own, &columns[..1])?;
             while let Some(points) = given.next()? {
                 batch.note_change(stream.id, instants(&points));

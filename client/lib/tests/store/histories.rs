@@ -408,6 +408,12 @@ fn random_histories_agree_with_a_plaintext_table() {
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut history = History::new(seed);
+        // The audit at the end compares their envelopes with the rows.
+        for (name, by) in [("each", r#"["host"]"#), ("all", "[]")].into_iter().take(seed as usize % 3) {
+            let every = 4 * history.twin.table.window().as_secs();
+            let policy = format!(r#"{{"name": "{name}", "table": "history", "by": {by}, "resolution": "{every}s"}}"#);
+            history.twin.table.create_view(&policy.parse().unwrap()).unwrap();
+        }
         for step in 0..60 {
             history.step(step >= 25);
             let reader = history.writers.choose(&mut history.rng).unwrap().clone();

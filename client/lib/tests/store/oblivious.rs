@@ -424,6 +424,11 @@ fn what_is_newer_than_the_image_is_noted_and_a_revoked_writer_ends_it() {
     let answer = second.table_of(&reader.user).query(&daily().query()).unwrap();
     assert_eq!((answer.rows.len(), answer.notes), (0, vec![Note::NewerThanImage]));
 
+    // Another writer gives the envelopes new heads, and the image's stay good.
+    second.follow(&twin, HOUR, false);
+    twin.writer(&Filter::all());
+    twin.check_on(&second.table_of(&reader.user), &daily().during(0..48));
+
     twin.table.revoke_writer(writer.key).unwrap();
     let table = second.table_of(&twin.store.owner);
     assert_has(&refusal(table.query(&totals().query()), ErrorKind::Unavailable), "revocation of a writer");

@@ -148,3 +148,47 @@ fn granting_a_pool_and_a_part_of_it_says_what_is_left() {
     twin.view("plain", &format!(r#""where": {{"note": null}}, {DAILY}"#));
     assert_has(&refusal(twin.grant("plain", &reader), ErrorKind::Unconfirmed), "leaves out");
 }
+
+#[test]
+fn a_sealer_cannot_be_shown_one_stream_of_a_pool_without_its_latest_rows() {
+    let mut twin = pulse();
+    let reader = twin.reader("v", DAILY).table();
+    let watch = twin.writer(&hosts(&["p2"])).table();
+    twin.save("before");
+    twin.write_by(&watch, &[reading("p2", None, 95, 50)]);
+    twin.save("after");
+    // The pool's head is the newest, and all else is as it was before that write.
+    twin.restore("before");
+    twin.store_does(
+        "UPDATE $.heads h SET (version, head) = (a.version, a.head) FROM after_heads a
+         WHERE a.stream = h.stream AND h.stream NOT IN (SELECT stream FROM $.chunks)",
+    );
+    assert_has(&refusal(twin.table.seal_envelopes(&Filter::all(), Closing::Idle), ErrorKind::Unverified), "one state");
+    twin.restore("after");
+    twin.table.seal_envelopes(&Filter::all(), Closing::Idle).unwrap();
+    twin.check_on(&reader, &per_day(&[]));
+}
+
+#[test]
+fn a_new_stream_that_is_edited_before_its_first_commit_marks_its_pool() {
+    let twin = pulse();
+    let reader = twin.reader("v", DAILY).table();
+    let late = [9, 10].map(|hours| reading("p1", Some("new"), hours, 99));
+    let mut spool = twin.spool(&late);
+    twin.edit(&late[..1], &[], &mut spool).unwrap();
+    twin.table.write(&mut spool).unwrap();
+    let notes = reader.query(&per_day(&[]).during(0..48).query()).unwrap().notes;
+    assert_eq!(notes, [Note::Incomplete(vec![hour(0)..hour(24)])]);
+}
+
+#[test]
+fn deleting_one_stream_keeps_the_totals_of_a_pool_that_cannot_be_sealed_again() {
+    let mut twin = pulse();
+    let reader = twin.reader("v", r#""fields": ["bytes"], "resolution": "8h""#).table();
+    twin.table.roll_up(hour(0)..hour(48), Some(std::time::Duration::from_secs(86_400))).unwrap();
+    let question = Question { every: Some(("8h", "8 h", "UTC")), ..per_day(&[]).during(0..48) };
+    let before = twin.check_on(&reader, &question).rows;
+    twin.table.delete(&hosts(&["p2"]), hour(0)..hour(48)).unwrap();
+    let after = reader.query(&question.query()).unwrap();
+    assert_eq!((after.rows, after.notes), (before, vec![Note::Incomplete(vec![hour(0)..hour(48)])]));
+}

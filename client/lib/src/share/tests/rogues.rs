@@ -251,3 +251,26 @@ fn the_token_for_a_column_that_failed_does_not_open_the_next() {
     assert_eq!((lost.id, leaf(&kept, &lost)), (next.id, leaf(&real, &lost)));
     assert_ne!(leaf(&kept, &next), leaf(&real, &next));
 }
+
+#[test]
+fn a_writer_cannot_put_a_stream_into_another_pool_or_leave_it_out_of_its_own() {
+    let scene = Scene::new(&spec());
+    write(&scene.table, &["a"], 0..1).unwrap();
+    scene.view("v", 0, None, |policy| (policy.fields, policy.resolution) = (Some(vec!["x".into()]), Some("2h".into())));
+    scene.view("all", 0, None, |policy| {
+        (policy.filter, policy.fields, policy.resolution) = (Filter::all(), Some(vec!["x".into()]), Some("2h".into()));
+    });
+    let writer = scene.writer(&Filter::all());
+    let (directory, tags) = (writer.table("t").unwrap().state().directory, b"\x01\x01\x01b");
+    let id = directory.keys.stream_id(tags).unwrap();
+    let joins = |resolution: u32| {
+        let pool = directory.ledger.pool_of(directory.streams[0].id, resolution).unwrap();
+        Fact::Pooled { resolution, pool, streams: vec![id] }
+    };
+    for (pools, is_taken) in [(vec![joins(1)], true), (vec![], false), (vec![joins(0), joins(1)], false)] {
+        let facts = [vec![listing(&directory, id, tags)], pools].concat();
+        let mut entry = Entry::unsigned(directory.tip(), 3, Timestamp::now().0, &facts);
+        entry.extend(writer.home().identity().sign(Label::ENTRY, &entry).unwrap());
+        assert_eq!((*scene.table.state().directory).clone().apply(&entry).is_ok(), is_taken);
+    }
+}
