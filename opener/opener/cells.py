@@ -1,4 +1,4 @@
-"""The sealed cells of a record: chunks and extremes."""
+"""The sealed cells of records and nodes: chunks and extremes."""
 
 import struct
 from collections.abc import Sequence
@@ -11,12 +11,16 @@ from pcodec import standalone
 
 from .definition import FLOATS, TEXTS, Kind, Value
 from .keys import derive
-from .links import Node
+from .links import Name
 from .wire import Reader, Refused, little, require, utf8
 
 
-def cell_key(leaf: bytes, node: Node, column: int) -> bytes:
-    return derive(leaf, "cell", bytes(node), little(column, 2))
+def cell_key(leaf: bytes, name: Name, column: int) -> bytes:
+    return derive(leaf, "cell", bytes(name), little(column, 2))
+
+
+def summary_key(range_key: bytes, salt: bytes) -> bytes:
+    return derive(range_key, "summary", salt, version=2)
 
 
 def _double(r: Reader) -> float:

@@ -40,13 +40,14 @@ class Column:
         return self.has_digests and self.statistic in ("", "filter")
 
 
-def _derived(r: Reader, columns: list[Column]) -> Column:
-    text = r.text()
+def _derived(r: Reader, columns: list[Column], declarations: dict[int, str]) -> Column:
+    clear, number = r.text(), r.u()
+    text = clear or declarations.get(number, "")
     if match := re.fullmatch(r'(filter|histogram|trend)\((?:"((?:[^"]|"")+)"|([^,]+))(?:, (.*))?\)', text):
         bins = len((match[4] or "").split()) if match[1] == "histogram" else 0
         for field in columns:
             if field.name == (match[3] or match[2].replace('""', '"')):
-                return Column(text, field.kind, Role.FIELD, "", r.u(), r.u(), match[1], bins, tuple(r.ranges()))
+                return Column(text, field.kind, Role.FIELD, "", number, r.u(), match[1], bins, tuple(r.ranges()))
     raise Refused("a declaration names no field")
 
 
@@ -58,10 +59,11 @@ class Definition:
     downsampled: dict[range, int]
 
     @classmethod
-    def read(cls, r: Reader) -> "Definition":
+    def read(cls, r: Reader, declarations: dict[int, str]) -> "Definition":
+        """`declarations` are those that were sealed, by column id."""
         window_seconds, _epoch, chunk_bytes, _schema = r.u(), r.u(), r.u(), r.u()
         columns = r.each(lambda: Column(r.text(), Kind(r.byte(len(Kind))), Role(r.byte(3)), r.text(), r.u(), r.u()))
-        columns += r.each(lambda: _derived(r, columns))
+        columns += r.each(lambda: _derived(r, columns, declarations))
         ranges = r.ranges()
         require(all(ranges) and all(a.stop <= b.start for a, b in pairwise(ranges)), "ranges are out of order")
         downsampled = {times: r.u() for times in ranges}

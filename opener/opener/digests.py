@@ -1,15 +1,14 @@
-"""Digests: their layout, how they decrypt, and what their lanes mean."""
+"""Digests: their layout, how they add and decrypt, and what their lanes mean."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import pairwise
 
 from .definition import FLOATS, Column, Kind
 from .keys import FIRST_PART, StreamKey, derive
-from .links import Node, Run
-from .wire import Reader, ascending, require
+from .links import Name, Run
+from .wire import Reader, ascending, decode, leb128, little, require
 
 P = 2**127 - 1
 
@@ -38,29 +37,33 @@ class Group:
         require(all(max(part) < P for part in parts), "a lane is out of range")
         return cls(stream, column, generation, schema, parts, runs)
 
-    def decrypt(self, key: StreamKey, width: Callable[[Run], int]) -> list[list[int]]:
-        """Checks the links and the tags, and returns each part's lanes. `width` is that of a run's records."""
+    def __bytes__(self) -> bytes:
+        numbers = self.column, self.generation, self.schema, len(self.parts)
+        start = self.stream + b"".join(map(leb128, numbers)) + bytes(len(part) - 1 for part in self.parts)
+        lanes = b"".join(little(lane, 16) for part in self.parts for lane in part)
+        return start + lanes + leb128(len(self.runs)) + b"".join(bytes(run) + b"".join(w) for run, w in self.runs)
+
+    def decrypt(self, key: StreamKey, width: int = 1) -> list[list[int]]:
+        """Checks the tags, and returns each part's lanes. `width` is the number of windows in each record."""
         for (a, _), (b, _) in pairwise(self.runs):
-            require((a.last.chain, a.last.seq) < (b.last.chain, b.first.node.seq), "runs are out of order")
+            require((a.last.chain, a.last.seq) < (b.last.chain, b.first.name.seq), "runs are out of order")
         require(sum(run.last.seq - run.first.previous.seq for run, _ in self.runs) < 2**31, "too many records")
-        for run, _ in self.runs:
-            run.first.verify(key)
         return [self._decrypt_part(index, key, width) for index in range(len(self.parts))]
 
-    def _decrypt_part(self, index: int, key: StreamKey, width: Callable[[Run], int]) -> list[int]:
+    def _decrypt_part(self, index: int, key: StreamKey, width: int) -> list[int]:
         *lanes, tag = self.parts[index]
         integrity = key.integrity(self.column, FIRST_PART + index)
         tag -= sum(z * c for z, c in zip(_elements(integrity, "weights", count=len(lanes)), lanes, strict=True))
 
-        def secrets(node: Node, run: Run) -> bytes:
-            return derive(key.leaf(self.column, FIRST_PART + index, node.window, width(run)), "seed", bytes(node))
+        def secrets(name: Name) -> bytes:
+            return derive(key.leaf(self.column, FIRST_PART + index, name.window, width), "seed", bytes(name))
 
         for run, wraps in self.runs:
-            before = bytes(a ^ b for a, b in zip(wraps[index], secrets(run.first.node, run)[16:], strict=True))
-            for sign, node, seed in (-1, run.first.previous, before), (1, run.last, secrets(run.last, run)[:16]):
-                pads = _elements(seed + bytes(16), "pad", bytes(node), count=len(lanes))
+            before = bytes(a ^ b for a, b in zip(wraps[index], secrets(run.first.name)[16:], strict=True))
+            for sign, name, seed in (-1, run.first.previous, before), (1, run.last, secrets(run.last)[:16]):
+                pads = _elements(seed + bytes(16), "pad", bytes(name), count=len(lanes))
                 lanes = [lane + sign * pad for lane, pad in zip(lanes, pads, strict=True)]
-                tag += sign * _elements(integrity, "mask", bytes(node), seed, count=1)[0]
+                tag += sign * _elements(integrity, "mask", bytes(name), seed, count=1)[0]
         require(tag % P == 0, "a digest's tag is wrong")
         return [lane % P for lane in lanes]
 
@@ -69,6 +72,20 @@ def read_digest(r: Reader) -> list[Group]:
     groups = r.each(lambda: Group.read(r))
     require(groups and ascending((g.stream, g.column, g.generation, g.schema) for g in groups), "groups out of order")
     return groups
+
+
+def add(digests: list[bytes]) -> bytes:
+    """The sum of one column's digests of some records of a span, which are in order."""
+    groups = [group for digest in digests for group in decode(digest, read_digest, version=1)]
+    parts = zip(*(group.parts for group in groups), strict=True)
+    sums = [[sum(lane) % P for lane in zip(*part, strict=True)] for part in parts]
+    runs: list[tuple[Run, list[bytes]]] = []
+    for run, wraps in (run for group in groups for run in group.runs):
+        if runs and runs[-1][0].last == run.first.previous and not run.first.restarts:
+            runs[-1] = Run(runs[-1][0].first, run.last), runs[-1][1]
+        else:
+            runs.append((run, wraps))
+    return b"\1\1" + bytes(replace(groups[0], parts=sums, runs=runs))
 
 
 def from_text(text: str) -> bytes:

@@ -21,24 +21,34 @@ _FIRST_LINE = "timecrypt identity, format 1\n"
 _PEM = r"(-----BEGIN PRIVATE KEY-----\n[\w+/=\n]+-----END PRIVATE KEY-----\n)"
 
 
-def derive(key: bytes | None, label: str, *inputs: bytes, size: int = 32) -> bytes:
+def derive(key: bytes | None, label: str, *inputs: bytes, size: int = 32, version: int = 1) -> bytes:
     hasher = blake3() if key is None else blake3(key=key)
-    for item in (f"1 {label}".encode(), *inputs):
+    for item in (f"{version} {label}".encode(), *inputs):
         hasher.update(bytes([len(item)]) if len(item) < 255 else b"\xff" + little(len(item), 8))
         hasher.update(item)
     return hasher.digest(size)
 
 
-def unseal(key: bytes, sealed: bytes, associated: bytes, item: Callable[[Reader], T], step: int = 0) -> T:
-    """Opens a sealed item, and checks its padding. `step` is a fixed size that it is padded to a multiple of."""
+def rounded(length: int) -> int:
+    e = max(length, 2).bit_length() - 1
+    return length + -length % (1 << max(4, e - e.bit_length()))
+
+
+def unseal(
+    key: bytes,
+    sealed: bytes,
+    associated: bytes,
+    item: Callable[[Reader], T],
+    size: Callable[[int], int] | None = rounded,
+) -> T:
+    """Opens a sealed item, and checks its padding. `size` gives the padded length, and None allows any."""
     require(sealed[:1] == b"\1", "unknown version")
     try:
         r = Reader(AESGCM(key).decrypt(bytes(12), sealed[1:], associated))
     except InvalidTag as error:
         raise Refused("a sealed value does not open") from error
     value = item(r)
-    e = max(r.at, 2).bit_length() - 1
-    require(r.data[r.at :] == bytes(-r.at % (step or 2 ** max(4, e - e.bit_length()))), "the padding is wrong")
+    require(r.data[r.at :] == bytes(size(r.at) - r.at if size else r.left()), "the padding is wrong")
     return value
 
 
@@ -61,7 +71,7 @@ class Identity:
     def parse(cls, text: str, passphrase: bytes = b"") -> "Identity":
         if locked := re.fullmatch(_FIRST_LINE + r"scrypt 17 ((?:[0-9a-f]{2})+) ((?:[0-9a-f]{2})+)\n", text):
             key = Scrypt(bytes.fromhex(locked[1]), 32, n=2**17, r=8, p=1).derive(passphrase)
-            text = unseal(key, bytes.fromhex(locked[2]), b"", lambda r: utf8(r.take(r.left())), step=1)
+            text = unseal(key, bytes.fromhex(locked[2]), b"", lambda r: utf8(r.take(r.left())), size=None)
         plain = re.fullmatch(_FIRST_LINE + _PEM * 2, text)
         try:
             ed, x = (load_pem_private_key(pem.encode(), None) for pem in (plain.groups() if plain else ()))
@@ -78,12 +88,20 @@ class Identity:
     def stream_id(self, table: bytes, tags: bytes) -> bytes:
         return derive(derive(self.secret, "stream id key", table), "stream id", tags, size=16)
 
+    def pool_id(self, table: bytes, resolution: str, by: bytes, tags: bytes) -> bytes:
+        key = derive(self.secret, "stream id key", table)
+        return derive(key, "pool id", resolution.encode(), by, tags, size=16, version=2)
+
     def root(self, table: bytes, generation: int, salt: bytes) -> bytes:
         return derive(self.secret, "root", table, little(generation, 4), salt)
 
 
 def entry_key(root: bytes, salt: bytes) -> bytes:
     return derive(derive(root, "directory key"), "entry key", salt)
+
+
+def declaration_key(root: bytes, salt: bytes) -> bytes:
+    return derive(root, "statistic key", salt, version=2)
 
 
 def cover(windows: range) -> list[tuple[int, int]]:
@@ -107,22 +125,25 @@ def descend(tree: bytes, height: int, prefix: int) -> bytes:
 @dataclass(frozen=True)
 class StreamKey:
     key: bytes
+    salts: dict[int, bytes]
+    """By column id. The columns that format 1 made have none."""
 
     @classmethod
-    def of(cls, root: bytes, stream: bytes) -> "StreamKey":
-        return cls(derive(root, "stream key", stream))
+    def of(cls, root: bytes, stream: bytes, salts: dict[int, bytes]) -> "StreamKey":
+        return cls(derive(root, "stream key", stream), salts)
 
     def envelopes(self, resolution: str) -> "StreamKey":
-        return StreamKey(derive(self.key, "envelope key", resolution.encode()))
+        return StreamKey(derive(self.key, "envelope key", resolution.encode()), self.salts)
 
-    def link(self) -> bytes:
-        return derive(self.key, "link key")
+    def _of_column(self, label: str, column: int, purpose: int) -> bytes:
+        salt = [self.salts[column]] if column in self.salts else []
+        return derive(self.key, label, little(column, 2), bytes([purpose]), *salt)
 
     def integrity(self, column: int, purpose: int) -> bytes:
-        return derive(self.key, "integrity key", little(column, 2), bytes([purpose]))
+        return self._of_column("integrity key", column, purpose)
 
     def tree(self, column: int, purpose: int) -> bytes:
-        return derive(self.key, "tree", little(column, 2), bytes([purpose]))
+        return self._of_column("tree", column, purpose)
 
     def range(self, column: int, purpose: int, windows: range) -> bytes:
         result = bytes(32)

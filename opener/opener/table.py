@@ -5,19 +5,24 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-from .cells import Extremes, cell_key, read_chunk, read_extremes
-from .definition import Column, Value
-from .digests import P, Totals, read_digest, shape, totals
+from .cells import Extremes, cell_key, read_chunk, read_extremes, summary_key
+from .definition import Column, Kind, Value
+from .digests import Totals, add, read_digest, shape, totals
 from .directory import Directory
-from .heads import Span, verify_head
-from .keys import CHUNKS, EXTREMES, Identity, unseal
-from .links import Link, Run
-from .wire import Refused, decode, require
+from .heads import TAIL, Span, verify_head
+from .keys import CHUNKS, EXTREMES, Identity, rounded, unseal
+from .links import Link
+from .trees import NONE, Branch, Cells, Proof, hash_of, read_children
+from .wire import decode, require
 
-Place = tuple[bytes, int, int]
-"""The columns `stream`, `chain` and `seq`."""
-Cells = dict[int, bytes]
-"""By column id."""
+Place = tuple[bytes, int, int, int]
+"""The stream, the chain, the level, which is 0 for a record, and the last `seq`."""
+
+
+@dataclass
+class Part:
+    proof: bytes
+    cells: Cells
 
 
 @dataclass
@@ -28,20 +33,33 @@ class Stored:
     salt: bytes
     directory: list[bytes]
     heads: list[bytes]
-    chunks: dict[Place, tuple[bytes, Cells]]
-    """Each record's link and chunks."""
-    digests: dict[Place, tuple[Cells, Cells]]
-    """Each record's digests and extremes."""
+    children: dict[Place, bytes]
+    chunks: dict[Place, Part]
+    digests: dict[Place, Part]
+    extremes: dict[Place, Part]
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """One column of one record."""
+    """One column of one record or node."""
 
     column: Column
-    windows: range
+    span: Span
+    branch: Branch
+    digest: bytes
     totals: Totals
     extremes: Extremes | None
+
+
+def _place(stream: bytes, branch: Branch) -> Place:
+    return stream, branch.last.chain, branch.level, branch.last.seq
+
+
+def _proven(parts: dict[Place, Part], place: Place, genuine: bytes) -> tuple[Proof, Cells]:
+    """The proof that has this hash, and the cells that are stored with it, which are not checked yet."""
+    require(place in parts, "a proof is missing")
+    require(hash_of("proof", parts[place].proof) == genuine, "a proof is not genuine")
+    return decode(parts[place].proof, Proof.read, version=2), parts[place].cells
 
 
 class Table:
@@ -52,87 +70,107 @@ class Table:
         for entry in stored.directory:
             self.directory.append(entry)
         require(hasattr(self.directory, "definition"), "the table has no definition")
+        require(self.directory.format == 2, "the table is not of format 2")
         self.definition = self.directory.definition
         heads = [verify_head(signed, self.directory) for signed in stored.heads]
-        self.spans = {head.stream: head.spans for head in heads}
-        require(len(self.spans) == len(heads), "a stream has two heads")
-        require(self.spans.keys() >= self.directory.streams.keys(), "a stream has no head")
+        self.heads = {head.stream: head for head in heads}
+        require(len(self.heads) == len(heads), "a stream has two heads")
+        require(self.heads.keys() >= self.directory.streams.keys(), "a stream has no head")
 
     def rows(self, stream: bytes) -> Iterator[dict[str, Value]]:
         """The points that the stream has left, with its tags, by the names of the columns."""
         blank = {column.name: None for column in self.definition.columns if not column.statistic}
-        for span in self.spans[stream]:
-            if span.form > 1:
-                for link, _ in self._records(stream, span):
-                    excused = any(self._time(link.node.window) in times for times in self.definition.downsampled)
+        for span in self.heads[stream].spans:
+            if span.form > TAIL:
+                for record in self.records(stream, span):
+                    excused = any(self._time(record.first_window) in times for times in self.definition.downsampled)
                     require(excused, "points are missing outside the downsampled ranges")
                 continue
             key = self.directory.stream_key(stream, span.generation)
-            for link, place in self._records(stream, span):
-                cells, columns = self.stored.chunks[place][1], {}
+            for link, proof, cells in self._chunks(stream, span):
+                columns = {}
                 for c in self.definition.columns:
                     if c.has_chunks and c.since <= span.schema:
-                        cell = cell_key(key.leaf(c.id, CHUNKS, link.node.window), link.node, c.id)
-                        read, step = partial(read_chunk, kind=c.kind), self.definition.chunk_bytes
-                        columns[c.name] = unseal(cell, cells.get(c.id, b""), link.stored, read, step)
+                        cell = cell_key(key.leaf(c.id, CHUNKS, link.name.window), link.name, c.id)
+                        read = partial(read_chunk, kind=c.kind)
+                        columns[c.name] = unseal(cell, proof.cell(cells, c.id), link.stored, read, size=None)
                 require(len({len(values) for values in columns.values()}) == 1, "chunks differ in their rows")
                 for values in zip(*columns.values(), strict=True):
                     yield blank | self.directory.streams[stream] | dict(zip(columns, values, strict=True))
 
     def statistics(self, stream: bytes) -> Iterator[Statistics]:
-        """The digests and extremes of each record of a stream, or of a stream of envelopes. The tail has none."""
-        for span in (span for span in self.spans[stream] if span.form != 1):
-            key = self.directory.stream_key(stream, span.generation)
-            for link, place in self._records(stream, span):
-                require(place in self.stored.digests, "a record's digests are missing")
-                (digests, sealed), node = self.stored.digests[place], link.node
+        """The digests and extremes of each record and node of a stream, of its envelopes or of a pool."""
+        for span in self.heads[stream].spans:
+            for branch in self.branches(stream, span):
+                if not span.holds(branch) or (branch.level and branch.digests == NONE):
+                    continue
+                proof, _ = _proven(self.stored.digests, _place(stream, branch), branch.digests)
                 for c in self.definition.columns:
-                    if not c.has_digests or c.since > span.schema or any(self._time(node.window) in t for t in c.lacks):
-                        continue
-                    sums, runs = self.open_sum(stream, c, digests.get(c.id, b""))
-                    require(runs == [Run(link, node)], "a digest is of other records")
-                    extremes = None
-                    if c.has_extremes:
-                        cell = cell_key(key.leaf(c.id, EXTREMES, node.window, span.width), node, c.id)
-                        extremes = unseal(cell, sealed.get(c.id, b""), link.stored, partial(read_extremes, kind=c.kind))
-                    yield Statistics(c, range(node.window, node.window + span.width), sums, extremes)
+                    if c.has_digests and c.since <= span.schema and c.id in proof.hashes:
+                        digest = self._digest(stream, span, branch, c)
+                        sums = self._totals(stream, span, branch, c, digest)
+                        extremes = self._extremes(stream, span, branch, c) if c.has_extremes else None
+                        yield Statistics(c, span, branch, digest, sums, extremes)
 
-    def open_sum(self, stream: bytes, column: Column, digest: bytes) -> tuple[Totals, list[Run]]:
-        """Opens one digest, or a sum of any number. The runs say which live records it is the sum of."""
-        lanes, runs = [0] * sum(shape(column)), []
-        for group in decode(digest, read_digest, versioned=True):
-            require((group.stream, group.column) == (stream, column.id), "a digest is of another stream or column")
-            require([len(part) - 1 for part in group.parts] == shape(column), "a digest has another shape")
-            for run, _ in group.runs:
-                span = self._span(stream, run)
-                require((span.generation, span.schema) == (group.generation, group.schema), "a run is in another group")
-                runs.append(run)
-            key = self.directory.stream_key(stream, group.generation)
-            parts = group.decrypt(key, lambda run: self._span(stream, run).width)
-            lanes = [(a + b) % P for a, b in zip(lanes, chain(*parts), strict=True)]
-        return totals(column, lanes), runs
+    def branches(self, stream: bytes, span: Span, top: Branch | None = None) -> Iterator[Branch]:
+        """The genuine branches that have a record of the span, from its root or `top` down. The tail has none."""
+        branch = top or span.root
+        if not isinstance(branch, Branch) or not span.meets(branch):
+            return
+        yield branch
+        if branch.level:
+            require(_place(stream, branch) in self.stored.children, "a node is missing")
+            children = self.stored.children[_place(stream, branch)]
+            require(hash_of("children", children) == branch.below, "children are not genuine")
+            for child in decode(children, partial(read_children, node=branch), version=1):
+                yield from self.branches(stream, span, child)
+
+    def records(self, stream: bytes, span: Span, top: Branch | None = None) -> list[Branch]:
+        return [branch for branch in self.branches(stream, span, top) if not branch.level]
 
     def _time(self, window: int) -> int:
         return window * self.definition.window_seconds * 10**6
 
-    def _span(self, stream: bytes, run: Run) -> Span:
-        for span in self.spans[stream]:
-            if span.holds(run):
-                return span
-        raise Refused("a run is not live")
+    def _chunks(self, stream: bytes, span: Span) -> Iterator[tuple[Link, Proof, Cells]]:
+        """Each record's link and proof, which are genuine, and its chunks."""
+        for record in self.records(stream, span):
+            proof, cells = _proven(self.stored.chunks, _place(stream, record), record.below)
+            yield proof.link(record.last), proof, cells
+        if isinstance(genuine := span.root, bytes):
+            name, tail = span.last, []
+            while name.seq >= span.first_seq:
+                proof, cells = _proven(self.stored.chunks, (stream, name.chain, 0, name.seq), genuine)
+                link = proof.link(name, then=32)
+                tail.append((link, proof, cells))
+                name, genuine = link.previous, proof.context[-32:]
+            yield from reversed(tail)
 
-    def _records(self, stream: bytes, span: Span) -> list[tuple[Link, Place]]:
-        """The links of a span, verified. A record without chunks has its link in the digest of its time."""
-        records = []
-        has_chunks = span.form <= 1 and stream in self.directory.streams
-        for seq in range(span.first_seq, span.last.seq + 1):
-            place = stream, span.last.chain, seq
-            require(place in (self.stored.chunks if has_chunks else self.stored.digests), "a record is missing")
-            if has_chunks:
-                link = decode(self.stored.chunks[place][0], Link.read, versioned=True)
-            else:
-                link = decode(self.stored.digests[place][0].get(0, b""), read_digest, True)[0].runs[0][0].first
-            link.verify(self.directory.stream_key(stream, span.generation))
-            records.append((link, place))
-        span.check_tiled_by([link for link, _ in records])
-        return records
+    def _digest(self, stream: bytes, span: Span, branch: Branch, column: Column) -> bytes:
+        proof, cells = _proven(self.stored.digests, _place(stream, branch), branch.digests)
+        if branch.level and not cells:  # The store leaves out what a rollup has.
+            cells = {
+                column.id: add([self._digest(stream, span, r, column) for r in self.records(stream, span, branch)])
+            }
+        return proof.cell(cells, column.id)
+
+    def _totals(self, stream: bytes, span: Span, branch: Branch, column: Column, digest: bytes) -> Totals:
+        group, *others = decode(digest, read_digest, version=1)
+        require((group.stream, group.column) == (stream, column.id), "a digest is of another stream or column")
+        require(not others and (group.generation, group.schema) == (span.generation, span.schema), "another group")
+        require([len(part) - 1 for part in group.parts] == shape(column), "a digest has another shape")
+        ends = group.runs[0][0].first.name.seq, group.runs[-1][0].last
+        require(ends == (branch.first_seq, branch.last), "a digest is of other records")
+        parts = group.decrypt(self.directory.stream_key(stream, span.generation), span.width)
+        return totals(column, list(chain(*parts)))
+
+    def _extremes(self, stream: bytes, span: Span, branch: Branch, column: Column) -> Extremes | None:
+        proof, cells = _proven(self.stored.extremes, _place(stream, branch), branch.extremes)
+        key, name = self.directory.stream_key(stream, span.generation), branch.last
+        if branch.level:
+            windows = range(branch.first_window, name.window + span.width)
+            cell, associated = summary_key(key.range(column.id, EXTREMES, windows), proof.context), b""
+        else:
+            cell = cell_key(key.leaf(column.id, EXTREMES, name.window, span.width), name, column.id)
+            associated = proof.link(name).stored
+        read, size = partial(read_extremes, kind=column.kind), None if column.kind == Kind.NUMERIC else rounded
+        return unseal(cell, proof.cell(cells, column.id), associated, read, size)

@@ -24,6 +24,10 @@ def little(number: int, size: int) -> bytes:
     return number.to_bytes(size, "little", signed=number < 0)
 
 
+def leb128(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + leb128(number >> 7)
+
+
 def utf8(data: bytes) -> str:
     try:
         return data.decode()
@@ -51,8 +55,8 @@ class Reader:
         require(value < below, "a byte is out of range")
         return value
 
-    def version(self) -> None:
-        require(self.byte() == 1, "unknown version")
+    def version(self, known: int = 1) -> None:
+        require(self.byte() == known, "unknown version")
 
     def flag(self) -> bool:
         return self.byte(below=2) == 1
@@ -81,6 +85,12 @@ class Reader:
     def each(self, item: Callable[[], T]) -> list[T]:
         return [item() for _ in range(self.u())]
 
+    def rest(self, item: Callable[[], T]) -> list[T]:
+        items = []
+        while self.left():
+            items.append(item())
+        return items
+
     def option(self, item: Callable[[], T]) -> T | None:
         return item() if self.flag() else None
 
@@ -88,11 +98,11 @@ class Reader:
         return self.each(lambda: range(self.s(), self.s()))
 
 
-def decode(data: bytes, item: Callable[[Reader], T], versioned: bool = False) -> T:
-    """Reads one item that fills `data`, but for a version before it."""
+def decode(data: bytes, item: Callable[[Reader], T], version: int = 0) -> T:
+    """Reads one item that fills `data`, but for the version before it, if it has one."""
     r = Reader(data)
-    if versioned:
-        r.version()
+    if version:
+        r.version(version)
     value = item(r)
     require(not r.left(), "trailing bytes")
     return value

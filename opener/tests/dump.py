@@ -1,4 +1,4 @@
-"""Reads the dumps of a frozen release, which have one row of an INSERT on each line."""
+"""Reads the dumps of a store and of its plaintext, which have one row of an INSERT on each line."""
 
 import gzip
 import re

@@ -1,6 +1,7 @@
 """Each vector is derived again, decoded to what its line says, refused, or of a format that is named as left out."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,17 +13,18 @@ from log import merkle_root, piece_leaf, row_leaf
 from opener.cells import Extremes, cell_key, read_chunk, read_extremes
 from opener.definition import Definition, Kind
 from opener.digests import Totals, from_text, read_digest, totals
+from opener.directory import Pool, Resolution
 from opener.heads import Head, Span, verify_head
-from opener.keys import CHUNKS, Identity, derive, entry_key, unseal
-from opener.links import Link, Node
+from opener.keys import CHUNKS, Identity, declaration_key, derive, entry_key, unseal
+from opener.links import Link, Name
+from opener.trees import Branch, Proof, hash_of, read_children
 from opener.wire import Reader, Refused, decode
 from vectors import ALL, KEY, OWNER, ROOT, STREAM, TABLE, WINDOW, directory, good
 
 LEFT_OUT = {
-    "caches": {"summary"},
     "messages": {"piece", "reply", "request"},
     "sharing": {"keys", "group", "public-key"},
-    "the log and the history": {"leaves", "checkpoint"},
+    "the log and the history": {"leaves", "checkpoint", "head-1"},
     "images": {"manifest", "page", "batch"},
     "public-key columns": {
         "share-token",
@@ -40,8 +42,8 @@ SUMMED = [column for column in directory().definition.columns if column.has_dige
 RANGE = range(WINDOW - 1, WINDOW + 7)
 
 
-def node(seq: int) -> Node:
-    return Node(5, seq, WINDOW - 2 + seq, b"\6" * 12)
+def record(seq: int) -> Name:
+    return Name(5, seq, WINDOW - 2 + seq, b"\6" * 12)
 
 
 def pair_key() -> bytes:
@@ -84,6 +86,10 @@ DERIVED = {
     "leaf": lambda: [KEY.leaf(2, 2, WINDOW)],
     "leaf before 1970": lambda: [KEY.leaf(2, 2, -1)],
     "key of a range": lambda: [KEY.range(2, 2, RANGE)],
+    "key of a declaration": lambda: [declaration_key(ROOT, b"\4" * 16)],
+    "hash of a cell": lambda: [hash_of("cell", good("sealed-chunk")[0])],
+    "hash of a proof": lambda: [hash_of("proof", good("proof")[0])],
+    "hash of children": lambda: [hash_of("children", good("children")[0])],
     "pair key": lambda: [pair_key()],
     "hash of an entry": lambda: [directory().hashes[1]],
     "leaf of a row": lambda: [row_leaf("chunks", STREAM, good("link")[0], {2: b"\x08" * 300})],
@@ -96,14 +102,15 @@ DERIVED = {
 
 
 def link(data: bytes):
-    found = decode(data, Link.read, versioned=True)
-    found.verify(KEY)
-    return found.previous, found.node
+    found = decode(data, Link.read, version=1)
+    inputs = bytes(found.name), bytes(found.previous), bytes([found.restarts])
+    assert found.mac == derive(derive(KEY.key, "link key"), "link", *inputs, size=16)
+    return found.previous, found.name
 
 
 def digest(data: bytes):
-    (group,) = decode(data, read_digest, versioned=True)
-    return group.stream, group.column, [(run.first.node, run.last) for run, _ in group.runs]
+    (group,) = decode(data, read_digest, version=1)
+    return group.stream, group.column, [(run.first.name, run.last) for run, _ in group.runs]
 
 
 def digest_text(data: bytes):
@@ -111,8 +118,8 @@ def digest_text(data: bytes):
 
 
 def sealed_digest(data: bytes):
-    (group,) = decode(data, read_digest, versioned=True)
-    first, second = group.decrypt(KEY, lambda run: 1)
+    (group,) = decode(data, read_digest, version=1)
+    first, second = group.decrypt(KEY)
     return totals(SUMMED[1], first + second)
 
 
@@ -123,8 +130,8 @@ def lanes(data: bytes):
 
 
 def sealed_chunk(data: bytes):
-    key = cell_key(KEY.leaf(2, CHUNKS, WINDOW), node(2), 2)
-    return unseal(key, data, good("link")[0], partial(read_chunk, kind=Kind.BIGINT))
+    key = cell_key(KEY.leaf(2, CHUNKS, WINDOW), record(2), 2)
+    return unseal(key, data, good("link")[0], partial(read_chunk, kind=Kind.BIGINT), size=None)
 
 
 def entry(data: bytes):
@@ -135,16 +142,22 @@ def entry(data: bytes):
 def facts(data: bytes):
     found = directory()
     found.apply(Reader(data), writer=0)
-    return found.resolutions, len(found.roots), [(h.key, h.table_wide, h.until, h.streams) for h in found.holders]
+    holders = [(h.key, h.table_wide, h.until, h.streams) for h in found.holders]
+    return found.resolutions, len(found.roots), holders, found.pools, found.widths
 
 
 def definition(data: bytes):
-    found = decode(data, Definition.read)
+    found = decode(data, partial(Definition.read, declarations={}))
     return found.window_seconds, found.downsampled
 
 
-ONE = STREAM, 2, [(node(2), node(2))]
-HEAD = Head(STREAM, [Span(2, WINDOW, node(3), 0, 1, 0)])
+ONE = STREAM, 2, [(record(2), record(2))]
+HASHES = b"\1" * 32, b"\2" * 32, b"\3" * 32
+NODE = Branch(5, 2, WINDOW, record(3), *HASHES)
+TAIL = Span(2, WINDOW, replace(record(3), chain=6), 0, 1, 1, b"\4" * 32)
+HEAD = Head(STREAM, 1, [Span(2, WINDOW, record(3), 0, 1, 0, NODE), TAIL], {2: 24}, 0)
+POOLS = Resolution("1d", by=[1])
+HOLDERS = [(b"", False, math.inf, {STREAM}), (b"\x09" * 64, True, 2, set()), (b"", False, math.inf, set())]
 COLUMNS = [
     ("time", Kind.TIME, 0),
     ("host", Kind.TEXT, 1),
@@ -158,8 +171,8 @@ COLUMNS = [
 
 # Each format's decoder, and what its valid vectors hold, in their order.
 COVERED = {
-    "link": (link, [(node(1), node(2))]),
-    "digest": (digest, [ONE, (STREAM, 2, [(node(2), node(3)), (node(6), node(6))])]),
+    "link": (link, [(record(1), record(2))]),
+    "digest": (digest, [ONE, (STREAM, 2, [(record(2), record(3)), (record(6), record(6))])]),
     "digest-text": (digest_text, [ONE]),
     "sealed-digest": (sealed_digest, [Totals(3, 0, 0, 11, 49)]),
     "lanes": (
@@ -197,10 +210,18 @@ COVERED = {
         ],
     ),
     "sealed-chunk": (sealed_chunk, [[7, 9, 11]]),
-    "head": (lambda data: decode(data, Head.read, versioned=True), [HEAD, HEAD]),
+    "proof": (
+        lambda data: decode(data, Proof.read, version=2),
+        [Proof(good("link")[0][1:], {2: good("hash of a cell")[0]})],
+    ),
+    "children": (
+        lambda data: decode(data, partial(read_children, node=NODE), version=1),
+        [[Branch(0, seq, record(seq).window, record(seq), *HASHES) for seq in (2, 3)]],
+    ),
+    "head": (lambda data: decode(data, Head.read, version=2), [HEAD, HEAD]),
     "signed-head": (lambda data: verify_head(data, directory()), [HEAD]),
     "entry": (entry, [({STREAM: {"host": "a"}}, COLUMNS)]),
-    "facts": (facts, [(["1d"], 2, [(b"", False, math.inf, {STREAM}), (b"\x09" * 64, True, 2, set())])]),
+    "facts": (facts, [([Resolution("1d", None), POOLS], 2, HOLDERS, {b"\x08" * 16: Pool(POOLS, {STREAM})}, {2: 24})]),
     "definition": (definition, [(3600, {range(-62135596800000000, 1697328000000000): 24})]),
     "tags": (lambda data: decode(data, directory().definition.read_tags), [{"host": "a"}]),
     "identity": (lambda data: Identity.parse(data.decode()).public, good("public keys")),

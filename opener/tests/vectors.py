@@ -36,7 +36,7 @@ OWNER = Identity.parse(good("identity")[0].decode())
 TABLE = OWNER.table_id("t", b"\3" * 32)
 STREAM = OWNER.stream_id(TABLE, bytes.fromhex("01010161"))
 ROOT = OWNER.root(TABLE, 0, bytes(16))
-KEY = StreamKey.of(ROOT, STREAM)
+KEY = StreamKey.of(ROOT, STREAM, {2: b"\x0a" * 16})
 WINDOW = 472222
 
 
