@@ -40,16 +40,20 @@ CREATE FUNCTION children(a bigint, b bigint) RETURNS TABLE (a bigint, b bigint) 
     SELECT greatest($1, n * width + 1), least($2, (n + 1) * width)
     FROM (SELECT ('{1,24,768}'::bigint[])[fixture.level($1, $2) - 4]) AS of(width), generate_series(($1 - 1) / width, ($2 - 1) / width) n
 $$;
-CREATE FUNCTION branch(a bigint, b bigint) RETURNS bytea
+CREATE FUNCTION hash_of_sums(s integer, a bigint, b bigint) RETURNS bytea
+    RETURN (SELECT sha256('\x030200' || '\x00'::bytea || sha256('\x02' || timecrypt.sum(digest(s, seq, 1, 0))::bytea)
+                                     || '\x02' || sha256('\x02' || timecrypt.sum(digest(s, seq, seq, 2))::bytea))
+            FROM generate_series(a, b) seq);
+CREATE FUNCTION branch(s integer, a bigint, b bigint) RETURNS bytea
     RETURN byte(level(a, b)) || unsigned(a) || signed(a - 1) || CASE WHEN a < b THEN unsigned(b - a) || unsigned(b - a) ELSE '' END
-           || zeros(12) || id('below') || CASE level(a, b) WHEN 7 THEN zeros(64) ELSE id('digests') || id('extremes') END;
+           || zeros(12) || id('below') || CASE level(a, b) WHEN 7 THEN zeros(64) ELSE hash_of_sums(s, a, b) || id('extremes') END;
 CREATE FUNCTION proof(context bytea) RETURNS bytea RETURN sized('\x02' || sized(context) || '\x02' || id('value'));
 
 -- A head with one span.
 CREATE FUNCTION head(s integer, version integer, first_seq bigint, last_seq bigint) RETURNS bytea
     RETURN '\x01' || sized('\x02' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
                            || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100'
-                           || '\x01' || branch(1, last_seq) || '\x000000') || '\x0000';
+                           || '\x01' || branch(s, 1, last_seq) || '\x000000') || '\x0000';
 
 -- A table with hourly windows and the columns time, a tag, "value" and "note".
 CREATE FUNCTION create_table(name text) RETURNS name
@@ -67,7 +71,7 @@ BEGIN
     EXECUTE format('DELETE FROM tc_%s.nodes WHERE stream = $1', name) USING stream(s);
     WITH RECURSIVE tree(a, b) AS (SELECT 1::bigint, last_seq UNION ALL SELECT c.* FROM tree, children(a, b) c WHERE tree.a < tree.b)
     SELECT string_agg(uuid_send(stream(s)) || byte(level(a, b)) || unsigned(a) || node(b)
-                      || sized('\x01' || (SELECT string_agg(branch(c.a, c.b), '') FROM children(tree.a, tree.b) c))
+                      || sized('\x01' || (SELECT string_agg(branch(s, c.a, c.b), '') FROM children(tree.a, tree.b) c))
                       || proof('') || proof('salt') || '\x00' || extremes, '')
     INTO nodes FROM tree WHERE a < b;
     PERFORM timecrypt.put_piece(id(name), nonce, 0, '\x0100',

@@ -8,6 +8,7 @@ use crate::codec::{Format, Reader, Result, Writer, require};
 use crate::ids::{ChainId, ColumnId, Hash, Nonce, Window};
 use crate::ladder::ladder;
 use crate::link::{Node, checked_seq, read_seq};
+use sha2::{Digest, Sha256};
 use std::ops::Range;
 
 /// What one of a branch's hashes is of.
@@ -24,6 +25,27 @@ pub enum Part {
 impl Part {
     /// In the order of a branch's hashes.
     pub const ALL: [Self; 3] = [Self::Below, Self::Digests, Self::Extremes];
+}
+
+#[inline]
+fn hash(kind: u8, bytes: &[u8]) -> Hash {
+    Sha256::new().chain_update([kind]).chain_update(bytes).finalize().into()
+}
+
+/// What a proof says of a chunk, a digest or extremes.
+#[inline]
+pub fn cell_hash(cell: &[u8]) -> Hash {
+    hash(2, cell)
+}
+
+/// What a branch of this level says of a part with these bytes. No bytes means no such part.
+#[inline]
+pub fn part_hash(level: u8, part: Part, bytes: &[u8]) -> Hash {
+    match part {
+        _ if bytes.is_empty() => Hash::default(),
+        Part::Below if level > 0 => hash(4, bytes),
+        _ => hash(3, bytes),
+    }
 }
 
 /// Consecutive records of a chain, with the hashes that fix all their ciphertext.

@@ -1,9 +1,9 @@
 """Branches and proofs: the hashes that bind each cell to a head."""
 
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import pairwise
 
-from .keys import derive
 from .links import Link, Name
 from .wire import Reader, ascending, decode, require
 
@@ -13,8 +13,8 @@ Cells = dict[int, bytes]
 """By column id."""
 
 
-def hash_of(label: str, data: bytes) -> bytes:
-    return derive(None, label, data, version=2)
+def hash_of(what: str, data: bytes) -> bytes:
+    return sha256({"cell": b"\2", "proof": b"\3", "children": b"\4"}[what] + data).digest()
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,9 @@ BEGIN
                 CREATE MATERIALIZED VIEW %s WITH (timescaledb.continuous, timescaledb.materialized_only,
                                                   timescaledb.create_group_indexes = false) AS
                 SELECT %s.time_bucket(%L::interval, time, origin => '1970-01-01 00:00Z'::timestamptz) AS time,
-                       stream, chain, %s
+                       stream, chain, %s AS digests_proof, %s
                 FROM %s GROUP BY 1, 2, 3 WITH NO DATA$sql$,
-                l.relation, timecrypt._timescaledb(), l.width,
+                l.relation, timecrypt._timescaledb(), l.width, timecrypt._proof_of_sums(t, 'timecrypt.sum(%I)'),
                 timecrypt._columns(t, true, 'timecrypt.sum(%1$I) AS %1$I'), l.source);
             -- A policy runs as the owner, so an owner that cannot log in refreshes by hand.
             IF (SELECT rolcanlogin FROM pg_roles WHERE rolname = current_user) THEN
@@ -94,7 +94,7 @@ BEGIN
             END IF;
         ELSE
             EXECUTE format('CREATE TABLE %s (time timestamptz NOT NULL, stream uuid NOT NULL,
-                                chain bigint NOT NULL, %s) WITH (toast_tuple_target = 8160)',
+                                chain bigint NOT NULL, digests_proof bytea, %s) WITH (toast_tuple_target = 8160)',
                            l.relation, timecrypt._columns(t, true, '%I timecrypt.digest'));
         END IF;
         EXECUTE format('CREATE INDEX ON %s (stream, time)', l.relation);
@@ -729,7 +729,6 @@ BEGIN
     UPDATE timecrypt.catalog SET columns[subscript] = 'field_' || subscript - 1 WHERE id = t.id;
     IF t.summed[subscript] THEN
         EXECUTE format('ALTER TABLE %I.digests %s', t.schema_name, renaming);
-        PERFORM timecrypt.rebuild_rollups(t.id);
     END IF;
 END
 $$;
@@ -752,6 +751,7 @@ BEGIN
         EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
     END LOOP;
     EXECUTE format('DROP TABLE %I.summaries', t.schema_name);
+    PERFORM timecrypt.rebuild_rollups(table_id);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.upgrade_table IS 'gives a table of format 1 the relations of format 2';
@@ -766,6 +766,60 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION timecrypt.clear_streams IS 'deletes the records of streams, for a batch that stores them again with their proofs';
+
+CREATE FUNCTION timecrypt._proof_of_sums(t timecrypt.catalog, sum text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT $sql$decode('0200', 'hex')$sql$ || string_agg(
+               format($sql$ || coalesce(decode(%L, 'hex') || sha256(decode('02', 'hex') || %s::bytea), '')$sql$,
+                      CASE WHEN id < 128 THEN '' ELSE to_hex(id % 128 + 128) END
+                          || lpad(to_hex(CASE WHEN id < 128 THEN id ELSE id / 128 END), 2, '0'),
+                      format(sum, c.name)), '' ORDER BY id)
+    FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n), LATERAL (SELECT n - 1) AS number(id) WHERE c.summed
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._refresh_some(t timecrypt.catalog) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    at_once constant integer := 20000;
+    streams uuid[];
+    buckets timestamptz[];
+    taken integer;
+    l record;
+BEGIN
+    -- This keeps add_columns out, and then looks for what it has added: a rollup row that lacked a
+    -- column of its records would never verify.
+    EXECUTE format('LOCK TABLE %1$I.heads IN ACCESS SHARE MODE; LOCK TABLE %1$I.refreshed IN EXCLUSIVE MODE',
+                   t.schema_name);
+    t := timecrypt._table(t.id);
+    EXECUTE format('WITH taken AS (
+                        DELETE FROM %1$I.dirty WHERE ctid = ANY (ARRAY(SELECT ctid FROM %1$I.dirty LIMIT $1))
+                        RETURNING *)
+                    SELECT array_agg(stream), array_agg(time), count(*) FROM taken', t.schema_name)
+    INTO streams, buckets, taken USING at_once;
+
+    FOR l IN SELECT * FROM timecrypt._levels(t) WHERE taken > 0 ORDER BY level LOOP
+        SELECT array_agg(stream ORDER BY stream, bucket), array_agg(bucket ORDER BY stream, bucket)
+        INTO streams, buckets
+        FROM (SELECT DISTINCT stream, date_bin(l.width, bucket, 'epoch') AS bucket
+              FROM unnest(streams, buckets) AS queued(stream, bucket)) AS wider;
+
+        EXECUTE format('DELETE FROM %s AS old USING unnest($1, $2) AS d(stream, time)
+                        WHERE old.stream = d.stream AND old.time = d.time', l.relation)
+        USING streams, buckets;
+        EXECUTE format('INSERT INTO %s (time, stream, chain, digests_proof, %s)
+                        SELECT d.time, d.stream, sums.* FROM unnest($1, $2) AS d(stream, time), LATERAL (
+                            SELECT chain, %s, %s FROM %s AS s
+                            WHERE s.stream = d.stream AND s.time >= d.time AND s.time < d.time + $3
+                              AND s.time >= $4 AND s.time < $5
+                            GROUP BY chain) AS sums',
+                       l.relation, timecrypt._columns(t, true, '%I'), timecrypt._proof_of_sums(t, 'timecrypt.sum(s.%I)'),
+                       timecrypt._columns(t, true, 'timecrypt.sum(s.%I)'), l.source)
+        USING streams, buckets, l.width,
+              (SELECT min(b) FROM unnest(buckets) b), (SELECT max(b) FROM unnest(buckets) b) + l.width;
+    END LOOP;
+    RETURN taken = at_once;
+END
+$$;
 
 DROP FUNCTION timecrypt.put_summaries, timecrypt.read_log, timecrypt._pack_image, timecrypt._image_root,
     timecrypt.build_image, timecrypt._read_records, timecrypt.read_records, timecrypt.begin_mirror,

@@ -6,7 +6,7 @@ use crate::spi::{Plan, Row};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use timecrypt_core::codec::Reader;
-use timecrypt_core::ids::{ChainId, StreamId};
+use timecrypt_core::ids::{ChainId, Hash, StreamId};
 use timecrypt_core::link::Link;
 use timecrypt_core::record::Cells;
 use timecrypt_core::tree::{Branch, Part, Proof};
@@ -41,11 +41,21 @@ impl<'t> Unfound<'t> {
     }
 
     #[inline]
-    pub fn take(&mut self, key: (StreamId, ChainId, u64), fits: impl FnOnce(&Branch) -> bool) -> Option<&'t Task> {
+    fn take(&mut self, key: (StreamId, ChainId, u64)) -> Option<&'t Task> {
         let is_next = self.tasks.get(self.next).is_some_and(|(next, _)| *next == key);
         let at = if is_next { self.next } else { self.tasks.binary_search_by_key(&key, |(key, _)| *key).ok()? };
         self.next = at + 1;
-        self.tasks[at].1.take_if(|task| fits(&task.branch))
+        self.tasks[at].1.take()
+    }
+
+    /// The task whose digests have this hash. It is for a few tasks only.
+    #[inline]
+    pub fn take_summed(&mut self, hash: &Hash) -> Option<&'t Task> {
+        let is_it =
+            |&at: &usize| self.tasks[at].1.is_some_and(|task| task.branch.hashes[Part::Digests as usize] == *hash);
+        let at = (self.next..self.tasks.len()).chain(0..self.next).find(is_it)?;
+        self.next = at + 1;
+        self.tasks[at].1.take()
     }
 
     pub fn left(&self) -> impl Iterator<Item = &'t Task> {
@@ -78,7 +88,7 @@ impl Group<'_> {
         let (mut unfound, select) = (Unfound::new(self, tasks), &format!(", chain, seq{select}"));
         PLANS.into_iter().try_for_each(|plan| {
             self.layout.fetch(Fetch { relation, select, plan, is_backward: false }, unfound.wanted(1), |row| {
-                let task = key(row).and_then(|key| unfound.take(key, |_| true));
+                let task = key(row).and_then(|key| unfound.take(key));
                 task.map_or(ControlFlow::Continue(()), |task| visit(task, row))
             })
         })

@@ -1,6 +1,6 @@
 //! Finds the digests of closed nodes: in the rollups, or else by adding up what is below them.
 //!
-//! A rollup row's runs say which records it holds, and it counts only if those are its node's. Any
+//! A rollup's row counts only if its proof has the hash that its node's branch gives. Any
 //! sum of the same records has the same bytes, so the answer does not depend on how fresh a rollup is.
 
 use super::layout::{Fetch, Layout};
@@ -10,25 +10,9 @@ use crate::error::OrRaise;
 use crate::spi::Plan;
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use timecrypt_core::digest;
-use timecrypt_core::link::Positions;
 use timecrypt_core::record::Cells;
 use timecrypt_core::sum::Sum;
-use timecrypt_core::tree::Part;
-
-/// The records of a digest, if it has consecutive ones of one chain and no others.
-#[inline]
-fn positions(digest: &[u8]) -> Option<Positions> {
-    let (mut all, mut is_whole) = (None::<Positions>, true);
-    let read = digest::for_each_group(digest, |group| {
-        for (chain, first, last) in group.runs().map(|(run, _)| run.positions()) {
-            is_whole &= all.is_none_or(|(of, _, end)| (of, end + 1) == (chain, first));
-            all = Some((chain, all.map_or(first, |(_, start, _)| start), last));
-        }
-        Ok(())
-    });
-    all.filter(|_| is_whole && read.is_ok())
-}
+use timecrypt_core::tree::{Part, part_hash};
 
 fn add(sums: &mut [Sum], cells: &Cells<'_>) {
     let present = sums.iter_mut().zip(cells).filter(|(_, cell)| !cell.is_empty());
@@ -36,22 +20,18 @@ fn add(sums: &mut [Sum], cells: &Cells<'_>) {
 }
 
 impl Group<'_> {
-    /// Visits the rollup row of each node that has a fresh one, and gives the others.
-    fn for_each_rollup(&self, tasks: &[Task], mut visit: impl FnMut(&Task, Cells<'_>)) -> Vec<Task> {
-        let (select, mut left) = (&self.layout.select(&self.request.digests), Vec::new());
+    /// Visits the proof and the digests of each node that has a fresh row in a rollup, and gives the others.
+    fn for_each_rollup(&self, tasks: &[Task], mut visit: impl FnMut(&Task, (&[u8], Cells<'_>))) -> Vec<Task> {
+        let (select, mut left) = (&format!(", digests_proof{}", self.layout.select(&self.request.digests)), Vec::new());
         for level in tasks.iter().map(|task| task.branch.level).collect::<BTreeSet<_>>() {
             let mut unfound = Unfound::new(self, tasks.iter().filter(|task| task.branch.level == level));
             if let Some((number, width)) = self.levels.rollup(level) {
                 let fetch =
                     Fetch { relation: &format!("rollup_{number}"), select, plan: Plan::Kept, is_backward: false };
                 let _ = self.layout.fetch(fetch, unfound.wanted(width), |row| {
-                    let cells = row.cells(1, self.request.digests.len());
-                    if let Some((chain, first, last)) =
-                        cells.iter().find(|cell| !cell.is_empty()).and_then(|cell| positions(cell))
-                        && let Some(stream) = row.stream(0)
-                        && let Some(task) = unfound.take((stream, chain, last), |branch| branch.first_seq == first)
-                    {
-                        visit(task, cells);
+                    let proven = records::proven(row, 1, self.request.digests.len());
+                    if let Some(task) = unfound.take_summed(&part_hash(level, Part::Digests, proven.0)) {
+                        visit(task, proven);
                     }
                     ControlFlow::Continue(())
                 });
@@ -59,6 +39,14 @@ impl Group<'_> {
             left.extend(unfound.left());
         }
         left
+    }
+
+    /// Sends the digests that the rollups have for these nodes, and gives the other nodes.
+    pub(super) fn send_rollups(&self, tasks: &[Task], out: &mut Output) -> Vec<Task> {
+        self.for_each_rollup(tasks, |task, (proof, cells)| {
+            out.rollups += 1;
+            let _ = self.send(task, Part::Digests, (proof, Cells::from_slice(&cells)), out);
+        })
     }
 
     /// Adds to its sum the digests of each node, which no rollup has.
@@ -83,7 +71,7 @@ impl Group<'_> {
             ControlFlow::Continue(())
         });
         for nodes in below.chunks(NODES_AT_ONCE) {
-            let left = self.for_each_rollup(nodes, |task, cells| {
+            let left = self.for_each_rollup(nodes, |task, (_, cells)| {
                 out.rollups += 1;
                 add(&mut sums[task.sum], &cells);
             });
@@ -91,16 +79,12 @@ impl Group<'_> {
         }
     }
 
-    /// Sends the digests of nodes that have left them out. `proofs` are by each task's sum.
-    pub(super) fn send_sums(&self, tasks: &[Task], proofs: &[Vec<u8>], out: &mut Output) {
-        let left = self.for_each_rollup(tasks, |task, cells| {
-            out.rollups += 1;
-            let _ = self.send(task, Part::Digests, (&proofs[task.sum], Cells::from_slice(&cells)), out);
-        });
+    /// Sends the digests of nodes that have left them out, and that no rollup has. `proofs` are by each task's sum.
+    pub(super) fn send_sums(&self, left: &[Task], proofs: &[Vec<u8>], out: &mut Output) {
         let mut sums = vec![Vec::new(); proofs.len()];
         left.iter().for_each(|task| sums[task.sum].resize(self.request.digests.len(), Sum::default()));
-        self.add_up(&left, &mut sums, out);
-        for task in &left {
+        self.add_up(left, &mut sums, out);
+        for task in left {
             let cells: Vec<_> = sums[task.sum].iter_mut().map(|sum| sum.encode().unwrap_or_default()).collect();
             let _ = self.send(task, Part::Digests, (&proofs[task.sum], cells.iter().map(Vec::as_slice).collect()), out);
         }

@@ -20,6 +20,18 @@ BEGIN
 END
 $$;
 
+-- An expression for the proof of a rollup's row, where `sum` is the pattern of a column's sum. With it, a read
+-- takes a closed node's digests from the rollup alone.
+CREATE FUNCTION timecrypt._proof_of_sums(t timecrypt.catalog, sum text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT $sql$decode('0200', 'hex')$sql$ || string_agg(
+               format($sql$ || coalesce(decode(%L, 'hex') || sha256(decode('02', 'hex') || %s::bytea), '')$sql$,
+                      CASE WHEN id < 128 THEN '' ELSE to_hex(id % 128 + 128) END
+                          || lpad(to_hex(CASE WHEN id < 128 THEN id ELSE id / 128 END), 2, '0'),
+                      format(sum, c.name)), '' ORDER BY id)
+    FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n), LATERAL (SELECT n - 1) AS number(id) WHERE c.summed
+$$;
+
 -- Queues every bucket that has digests.
 CREATE FUNCTION timecrypt._mark_all_dirty(t timecrypt.catalog) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -58,9 +70,9 @@ BEGIN
                 CREATE MATERIALIZED VIEW %s WITH (timescaledb.continuous, timescaledb.materialized_only,
                                                   timescaledb.create_group_indexes = false) AS
                 SELECT %s.time_bucket(%L::interval, time, origin => '1970-01-01 00:00Z'::timestamptz) AS time,
-                       stream, chain, %s
+                       stream, chain, %s AS digests_proof, %s
                 FROM %s GROUP BY 1, 2, 3 WITH NO DATA$sql$,
-                l.relation, timecrypt._timescaledb(), l.width,
+                l.relation, timecrypt._timescaledb(), l.width, timecrypt._proof_of_sums(t, 'timecrypt.sum(%I)'),
                 timecrypt._columns(t, true, 'timecrypt.sum(%1$I) AS %1$I'), l.source);
             -- A policy runs as the owner, so an owner that cannot log in refreshes by hand.
             IF (SELECT rolcanlogin FROM pg_roles WHERE rolname = current_user) THEN
@@ -70,7 +82,7 @@ BEGIN
             END IF;
         ELSE
             EXECUTE format('CREATE TABLE %s (time timestamptz NOT NULL, stream uuid NOT NULL,
-                                chain bigint NOT NULL, %s) WITH (toast_tuple_target = 8160)',
+                                chain bigint NOT NULL, digests_proof bytea, %s) WITH (toast_tuple_target = 8160)',
                            l.relation, timecrypt._columns(t, true, '%I timecrypt.digest'));
         END IF;
         EXECUTE format('CREATE INDEX ON %s (stream, time)', l.relation);
@@ -150,13 +162,13 @@ BEGIN
         EXECUTE format('DELETE FROM %s AS old USING unnest($1, $2) AS d(stream, time)
                         WHERE old.stream = d.stream AND old.time = d.time', l.relation)
         USING streams, buckets;
-        EXECUTE format('INSERT INTO %s (time, stream, chain, %s)
+        EXECUTE format('INSERT INTO %s (time, stream, chain, digests_proof, %s)
                         SELECT d.time, d.stream, sums.* FROM unnest($1, $2) AS d(stream, time), LATERAL (
-                            SELECT chain, %s FROM %s AS s
+                            SELECT chain, %s, %s FROM %s AS s
                             WHERE s.stream = d.stream AND s.time >= d.time AND s.time < d.time + $3
                               AND s.time >= $4 AND s.time < $5
                             GROUP BY chain) AS sums',
-                       l.relation, timecrypt._columns(t, true, '%I'),
+                       l.relation, timecrypt._columns(t, true, '%I'), timecrypt._proof_of_sums(t, 'timecrypt.sum(s.%I)'),
                        timecrypt._columns(t, true, 'timecrypt.sum(s.%I)'), l.source)
         USING streams, buckets, l.width,
               (SELECT min(b) FROM unnest(buckets) b), (SELECT max(b) FROM unnest(buckets) b) + l.width;

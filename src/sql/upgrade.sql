@@ -11,7 +11,6 @@ BEGIN
     UPDATE timecrypt.catalog SET columns[subscript] = 'field_' || subscript - 1 WHERE id = t.id;
     IF t.summed[subscript] THEN
         EXECUTE format('ALTER TABLE %I.digests %s', t.schema_name, renaming);
-        PERFORM timecrypt.rebuild_rollups(t.id);
     END IF;
 END
 $$;
@@ -34,6 +33,7 @@ BEGIN
         EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
     END LOOP;
     EXECUTE format('DROP TABLE %I.summaries', t.schema_name);
+    PERFORM timecrypt.rebuild_rollups(table_id);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.upgrade_table IS 'gives a table of format 1 the relations of format 2';

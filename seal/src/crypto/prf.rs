@@ -72,9 +72,6 @@ impl Label {
     pub const SIGNED_HEAD: Self = Self("1 signed head");
     pub const CHUNKS: Self = Self("1 chunks");
     pub const DIGESTS: Self = Self("1 digests");
-    pub const SEALED_CELL: Self = Self("2 cell");
-    pub const PROOF: Self = Self("2 proof");
-    pub const BRANCHES: Self = Self("2 children");
     pub const IMAGE: Self = Self("2 image");
     pub const MERKLE_NODE: Self = Self("1 merkle node");
 }

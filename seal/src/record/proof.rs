@@ -1,26 +1,10 @@
-//! The hashes that bind cells to a proof, and a proof or a list of children to its branch.
+//! Makes and checks the proofs that bind cells to a branch.
 
-use crate::crypto::prf::{Label, hash};
 use crate::error::{Result, verify};
 use timecrypt_core::codec::Reader;
 use timecrypt_core::ids::{ColumnId, Hash};
 use timecrypt_core::link::Link;
-use timecrypt_core::tree::{Branch, Part, Proof};
-
-#[inline]
-pub fn cell_hash(cell: &[u8]) -> Hash {
-    hash(Label::SEALED_CELL, &[cell])
-}
-
-/// What a branch of this level says of a part with these bytes. No bytes means no such part.
-#[inline]
-pub fn part_hash(level: u8, part: Part, bytes: &[u8]) -> Hash {
-    match part {
-        _ if bytes.is_empty() => Hash::default(),
-        Part::Below if level > 0 => hash(Label::BRANCHES, &[bytes]),
-        _ => hash(Label::PROOF, &[bytes]),
-    }
-}
+use timecrypt_core::tree::{Branch, Part, Proof, cell_hash, part_hash};
 
 pub fn part_hashes(level: u8, parts: [&[u8]; 3]) -> [Hash; 3] {
     Part::ALL.map(|part| part_hash(level, part, parts[part as usize]))

@@ -5,8 +5,9 @@
 
 use crate::directory::log::VerifiedHead;
 use crate::error::{Error, Result, verify};
-use crate::record::proof::{check_cells, link_in, part_hash};
-use std::collections::HashMap;
+use crate::record::proof::{check_cells, link_in};
+use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::head::Span;
@@ -14,7 +15,7 @@ use timecrypt_core::ids::Window;
 use timecrypt_core::link::Positions;
 use timecrypt_core::reply::{Address, Shown};
 use timecrypt_core::request::{Parts, Request};
-use timecrypt_core::tree::{Branch, Part, Proof};
+use timecrypt_core::tree::{Branch, Part, Proof, part_hash};
 
 /// Where the records that a request is for lie in one span.
 #[derive(Clone)]
@@ -69,7 +70,8 @@ pub struct Genuine<'a> {
 pub struct Walk<'a> {
     request: &'a Request,
     verified: Arc<VerifiedHead>,
-    owed: HashMap<Address, (Branch, Parts)>,
+    /// Only signed branches go in, so the store cannot choose keys that collide.
+    owed: FxHashMap<Address, (Branch, Parts)>,
     /// For each span of the head.
     extents: Vec<Extent>,
 }
@@ -78,7 +80,7 @@ impl<'a> Walk<'a> {
     pub fn new(request: &'a Request, verified: Arc<VerifiedHead>) -> Self {
         let untouched = |span: &Span| Extent { span: *span, records: 0, ends: None, before: None, after: None };
         let extents = verified.head.spans.iter().map(untouched).collect();
-        let mut walk = Self { request, verified: verified.clone(), owed: HashMap::new(), extents };
+        let mut walk = Self { request, verified: verified.clone(), owed: FxHashMap::default(), extents };
         for (at, span) in verified.head.spans.iter().enumerate() {
             if request.reads(span) && span.overlaps(&request.plan.windows()) {
                 walk.visit(at, span.root);
@@ -117,13 +119,13 @@ impl<'a> Walk<'a> {
     #[inline]
     pub fn take<'s>(&'s mut self, shown: &'s Shown<'_>) -> Result<Option<Genuine<'s>>> {
         let (at, part) = (shown.address.0, shown.part);
-        let owed = self.owed.remove(&shown.address).filter(|(_, parts)| parts[part as usize]);
-        let (branch, mut parts) =
-            owed.ok_or_else(|| Error::unverified("A record was not asked for, or comes twice."))?;
-        parts[part as usize] = false;
-        if parts != [false; 3] {
-            self.owed.insert(shown.address, (branch, parts));
+        let unasked = || Error::unverified("A record was not asked for, or comes twice.");
+        let Entry::Occupied(mut owed) = self.owed.entry(shown.address) else { return Err(unasked()) };
+        let (branch, parts) = owed.get_mut();
+        if !std::mem::take(&mut parts[part as usize]) {
+            return Err(unasked());
         }
+        let branch = if *parts == [false; 3] { owed.remove().0 } else { *branch };
         let is_signed = branch.has(part) && part_hash(branch.level, part, shown.bytes) == branch.hashes[part as usize];
         verify(is_signed, "A value is not the one that its writer signed.")?;
 

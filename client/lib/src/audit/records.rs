@@ -15,7 +15,7 @@ use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ChainId, ColumnId, Hash, Window};
 use timecrypt_core::link::{Link, Positions, Run};
 use timecrypt_core::sum::Sum;
-use timecrypt_core::tree::{Branch, Part, Proof};
+use timecrypt_core::tree::{Branch, Part, Proof, cell_hash};
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::{Points, Series};
 use timecrypt_seal::data::tally::{Extremes, Tally};
@@ -23,7 +23,7 @@ use timecrypt_seal::data::time::{SECOND, Timestamp, hull, intersect};
 use timecrypt_seal::directory::Ciphers;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::record::cipher::{Scratch, StreamCipher};
-use timecrypt_seal::record::proof::{cell_hash, part_hashes, prove};
+use timecrypt_seal::record::proof::{part_hashes, prove};
 use timecrypt_seal::record::{chunk, lanes};
 use timecrypt_seal::schema::Attribute;
 

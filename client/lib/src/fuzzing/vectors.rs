@@ -10,10 +10,10 @@ use timecrypt_core::ids::{ColumnId, Scheme};
 use timecrypt_core::record::Cells;
 use timecrypt_core::reply::Shown;
 use timecrypt_core::request::{Plan, Source};
-use timecrypt_core::tree::Part;
+use timecrypt_core::tree::{Part, cell_hash, part_hash};
 use timecrypt_seal::data::points::Series;
 use timecrypt_seal::directory::log::{BatchTree, Intent, SignedBatch, record_leaf};
-use timecrypt_seal::record::proof::{cell_hash, context_of, part_hash, prove};
+use timecrypt_seal::record::proof::{context_of, prove};
 
 const VECTORS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/vectors.txt");
 /// Inputs that once broke a decoder, in the same form.

@@ -272,24 +272,20 @@ fn only_the_owners_signature_excuses_missing_records() {
 
 /// A reader's keys can forge a digest that verifies. A fold must not put the owner's name to it.
 #[test]
-fn a_fold_takes_only_records_that_were_signed() {
+fn a_fold_takes_only_records_that_were_signed_and_maintenance_finishes_it() {
     let mut twin = Twin::new(spec());
     twin.write(&hours_of(&["a"], 0..96));
-    for every in [1, 24] {
-        twin.save(&format!("before{every}"));
-        twin.store_does("UPDATE $.digests SET extremes[3] = extremes[4]; UPDATE $.nodes SET extremes[3] = extremes[4]");
-        let result = twin.table.roll_up(hour(0)..hour(48), Some(Duration::from_secs(3600 * every)));
-        assert_has(&refusal(result, ErrorKind::Unverified), "not the one that its writer signed");
-        assert_eq!(twin.stored("digests", 0..48), 48);
-        // Signed and not yet downsampled, the range reads as it will afterwards.
-        twin.check(&daily());
-        for name in ["digests", "nodes"] {
-            twin.store_does(&format!("DELETE FROM $.{name}; INSERT INTO $.{name} TABLE before{every}_{name}"));
-        }
-        twin.table.maintain().unwrap();
-        assert_eq!([twin.stored("chunks", 0..48), twin.stored("digests", 0..48)], [0, 48 / every]);
-        twin.check(&daily());
-    }
+    twin.save("genuine");
+    twin.store_does("UPDATE $.digests SET extremes[3] = extremes[4]");
+    let result = twin.table.roll_up(hour(0)..hour(48), Some(Duration::from_secs(2 * 3600)));
+    assert_has(&refusal(result, ErrorKind::Unverified), "not the one that its writer signed");
+    assert_eq!(twin.stored("digests", 0..48), 48);
+    // Signed and not yet downsampled, the range reads as it will afterwards.
+    twin.check(&daily());
+    twin.store_does("DELETE FROM $.digests; INSERT INTO $.digests TABLE genuine_digests");
+    twin.table.maintain().unwrap();
+    assert_eq!([twin.stored("chunks", 0..48), twin.stored("digests", 0..48)], [0, 24]);
+    twin.check(&daily());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use timecrypt_core::head::{Head, SignedHead, Span};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
 use timecrypt_core::reply::{Item, Shown};
-use timecrypt_core::tree::{Branch, Part, Proof};
+use timecrypt_core::tree::{Branch, Part, Proof, cell_hash, part_hash};
 use timecrypt_seal::crypto::identity::Identity;
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::{Points, Series};
@@ -20,7 +20,7 @@ use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::log::{BatchTree, Intent, SignedBatch, signed_batch_hash};
 use timecrypt_seal::record::chunk;
 use timecrypt_seal::record::cipher::{Scratch, StreamCipher};
-use timecrypt_seal::record::proof::{cell_hash, link_in, part_hash};
+use timecrypt_seal::record::proof::link_in;
 use timecrypt_seal::schema::Attribute;
 use timecrypt_testkit::User;
 

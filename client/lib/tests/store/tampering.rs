@@ -148,7 +148,9 @@ fn changed_nodes() {
         set("extremes = NULL".into(), &next),
         set("level = level + 1".into(), &day),
     ];
-    for column in ["children", "digests_proof", "extremes_proof"] {
+    // The rollups have the proof of a closed node's digests.
+    changes.push(set(format!("digests_proof = {}", flip("digests_proof", "9")), &root));
+    for column in ["children", "extremes_proof"] {
         changes.push(swap("$.nodes", column, &day, &next));
         let flipped = |share| format!("{column} = {}", flip(column, &format!("(length({column}) - 1) * {share} / 4")));
         changes.extend((0..=4).map(|share| set(flipped(share), &next)));
