@@ -17,8 +17,8 @@ for extension in . client/fdw; do
   check_sql "$CACHE/pgspot-$$.sql"
   rm "$CACHE/pgspot-$$.sql"
 done
-# PS002 is CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
-find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 "$script"; done
+# PS002 and PS015 are CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
+find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 --ignore PS015 "$script"; done
 (cd opener && "$PYTHON_TOOLS/bin/ruff" check --quiet && "$PYTHON_TOOLS/bin/ruff" format --check && "$PYTHON_TOOLS/bin/mypy" --strict)
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs

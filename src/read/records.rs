@@ -21,13 +21,16 @@ pub fn proven<'a>(row: &Row<'a>, at: usize, count: usize) -> (&'a [u8], Cells<'a
     (row.bytes(at), row.cells(at + 1, count))
 }
 
-fn key(row: &Row<'_>) -> Option<(StreamId, ChainId, u64)> {
+/// A record's stream, chain and position.
+type Key = (StreamId, ChainId, u64);
+
+fn key(row: &Row<'_>) -> Option<Key> {
     Some((row.stream(0)?, ChainId(row.get(1)?), row.get::<i64>(2)?.unsigned_abs()))
 }
 
 /// Finds tasks by the last record of their branch, each once.
 pub struct Unfound<'t> {
-    tasks: Vec<((StreamId, ChainId, u64), Option<&'t Task>)>,
+    tasks: Vec<(Key, Option<&'t Task>)>,
     /// Rows mostly come in order.
     next: usize,
 }
@@ -41,7 +44,7 @@ impl<'t> Unfound<'t> {
     }
 
     #[inline]
-    fn take(&mut self, key: (StreamId, ChainId, u64)) -> Option<&'t Task> {
+    fn take(&mut self, key: Key) -> Option<&'t Task> {
         let is_next = self.tasks.get(self.next).is_some_and(|(next, _)| *next == key);
         let at = if is_next { self.next } else { self.tasks.binary_search_by_key(&key, |(key, _)| *key).ok()? };
         self.next = at + 1;

@@ -15,11 +15,14 @@ use timecrypt_core::record::{Cells, Row};
 use timecrypt_core::sum::Sum;
 use timecrypt_core::tree::{Branch, Levels, Part};
 
-/// A record, or a node that is complete. Its totals are by the grower's attributes.
+/// Digests and extremes, by the grower's attributes.
+type Totals<Digest> = (Vec<Digest>, Vec<Option<Extremes>>);
+
+/// A record, or a node that is complete.
 pub struct Grown {
     pub branch: Branch,
     /// `None` for a node that has none.
-    pub totals: Option<(Vec<Vec<u8>>, Vec<Option<Extremes>>)>,
+    pub totals: Option<Totals<Vec<u8>>>,
 }
 
 /// What a verified read has given of one branch above a chain's last record.
@@ -53,7 +56,7 @@ struct Open {
     level: u8,
     /// All but the last, which is still growing.
     children: Vec<Branch>,
-    totals: Option<(Vec<Sum>, Vec<Option<Extremes>>)>,
+    totals: Option<Totals<Sum>>,
     /// The node as the store has it.
     stored: Option<Branch>,
 }

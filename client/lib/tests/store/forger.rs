@@ -125,7 +125,7 @@ impl Forger {
     }
 
     /// As if the store had the owner's identity too, under which its forgeries do verify.
-    pub fn as_owner(mut self, twin: &Twin) -> Self {
+    pub fn with_owners_identity(mut self, twin: &Twin) -> Self {
         self.signers = vec![(identity_of(&twin.store.owner), 0, self.directories.len())];
         self
     }

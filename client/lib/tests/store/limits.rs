@@ -15,19 +15,16 @@ fn the_widest_table_works_and_a_wider_one_is_refused() {
     let table =
         store.owner.client().create_table(&TableSpec::new("n".repeat(limits::NAME_BYTES), &columns[..])).unwrap();
     let mut spool = table.spool().unwrap();
-    spool.push(minute(0), &vec![1.into(); limits::TAGS], &vec![2.into(); limits::FIELDS]).unwrap();
+    for at in [0, 60, 1440] {
+        spool.push(minute(at), &vec![1.into(); limits::TAGS], &vec![1.into(); limits::FIELDS]).unwrap();
+    }
     table.write(&mut spool).and_then(|_| table.refresh_rollups()).unwrap();
     let fields = columns.iter().filter(|column| column.role == Role::Field);
+    let first_day = Query::new(Selection::all().to(minute(1440)));
     let answer =
-        table.query(&fields.fold(Query::default(), |query, field| query.measure(&field.name, Statistic::Sum))).unwrap();
+        table.query(&fields.fold(first_day, |query, field| query.measure(&field.name, Statistic::Sum))).unwrap();
     assert_eq!(answer.rows[0].values, vec![Value::Numeric("2".into()); limits::FIELDS]);
-    assert_eq!(
-        timecrypt_testkit::text(
-            &mut store.owner.sql(),
-            &format!("SELECT count(*) FROM tc_{}.rollup_1", "n".repeat(40))
-        ),
-        "1"
-    );
+    assert_eq!((answer.read.rollups, answer.read.digests), (1, 0));
 
     assert_eq!(kind(table.add_columns(&[Column::field("one more", Kind::Text)])), LIMIT);
     assert_eq!(kind(table.add_columns(&[Column::tag("one more", Kind::Text)])), LIMIT);

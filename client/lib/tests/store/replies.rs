@@ -150,7 +150,7 @@ fn mutated_replies_give_the_right_answer_or_none() {
 #[test]
 fn under_the_owners_signature_each_kind_of_forgery_changes_the_answer() {
     let ((mut twin, probes), mut rng) = (probes::eventful(), StdRng::seed_from_u64(0));
-    let (forger, mut deceived) = (Forger::new(&mut twin).as_owner(&twin), BTreeSet::new());
+    let (forger, mut deceived) = (Forger::new(&mut twin).with_owners_identity(&twin), BTreeSet::new());
     for probe in probes.iter().filter(|probe| probe.start == Start::Open && probe.replies.len() == 1) {
         for mutation in [Mutation::Forge(Depth::Signed), Mutation::Omit].repeat(6) {
             let reply = &probe.replies[0];
