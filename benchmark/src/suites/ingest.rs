@@ -45,6 +45,11 @@ pub fn run(bench: &mut Bench) -> Result {
 
     let bytes = [stored_bytes(&store, TABLE)?, plain.bytes()?].map(|bytes| bytes / points.len() as f64);
     bench.report(Row::smaller("Size: a point, against plaintext rows", bytes, None));
+    let mut spec = health::spec().compact_chunks();
+    spec.name = "compact".into();
+    health::write(&client.create_table(&spec)?, &points)?;
+    let compact = stored_bytes(&store, &spec.name)? / points.len() as f64;
+    bench.report(Row::alone("Size: that point with compact chunks", Samples::one(Unit::Bytes, compact)));
     let backend: i32 = sql.query_one("SELECT pg_backend_pid()", &[])?.try_get(0)?;
     let peak = peak_bytes(backend.try_into()?).ok_or("/proc does not show the gateway's memory")?;
     bench.report(Row::alone("Memory: the gateway's backend in that COPY", Samples::one(Unit::Bytes, peak)));

@@ -88,12 +88,14 @@ fn declared_edges(relation: pg_sys::Oid, field: &str, known: &mut Vec<(pg_sys::O
         return edges.clone();
     }
     let opened = pg::open(relation);
-    let edges = current(&opened).table.bins(field).map(|bins| bins.edges().to_vec());
-    let edges = edges.unwrap_or_else(|| {
-        report(b"42704", format!("no histogram is declared for \"{field}\" of \"{}\"", opened.name()))
-            .hint("Declare one with timecrypt.add_statistics, or give the edges.")
-            .raise()
-    });
+    let edges = match current(&opened).table.declared_bins(field) {
+        Err(error) if error.kind() == timecrypt::ErrorKind::NotFound => {
+            report(b"42704", format!("no histogram is declared for \"{field}\" of \"{}\"", opened.name()))
+                .hint("Declare one with timecrypt.add_statistics, or give the edges.")
+                .raise()
+        }
+        bins => bins.or_raise().edges().to_vec(),
+    };
     known.push((relation, field.to_owned(), edges.clone()));
     edges
 }

@@ -109,7 +109,7 @@ fn a_reader_without_points_gets_the_declared_statistics_of_its_view() {
     ] {
         let sql = format!("SELECT patient, {aggregate} FROM heart {filter} GROUP BY 1 ORDER BY 1");
         doctor.agrees(&mut twin, "time < '2025-03-04Z'", &sql);
-        assert_fails(nurse.sql.batch_execute(&sql), "42501", "view \"nurse\"");
+        assert_fails(nurse.sql.batch_execute(&sql), "42501", "view");
     }
     assert_fails(doctor.sql.batch_execute("SELECT count(*) FROM heart WHERE bpm > 67"), "42501", "needs its rows");
     assert_fails(

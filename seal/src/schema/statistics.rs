@@ -12,7 +12,7 @@ use crate::data::points::{Points, Series};
 use crate::data::tally::{Extremes, Tally};
 use crate::data::time::{self, Ranges};
 use crate::data::value::Kind;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -234,6 +234,19 @@ impl Definition {
             }
         };
         self.derived.iter().flat_map(|attribute| &attribute.derivation).map(declare).collect()
+    }
+
+    /// Like [`Self::bins`], and says why there are none.
+    pub fn declared_bins(&self, field: &str) -> Result<Bins> {
+        self.bins(field).ok_or_else(|| {
+            if self.unopened.is_empty() {
+                let message = format!("no histogram is declared for {field:?}");
+                Error::new(ErrorKind::NotFound, message).with_hint("Declare one, or give its bins.")
+            } else {
+                let message = format!("no view of this identity opens a declared histogram of {field:?}");
+                Error::new(ErrorKind::NotGranted, message).with_hint("Ask the owner for a view with more.")
+            }
+        })
     }
 
     pub fn write_derived(&self, out: &mut Vec<u8>) {

@@ -143,7 +143,13 @@ impl Table {
         session.heads(self, Vec::new()).map(drop)
     }
 
-    /// Its declared statistics, as of the last exchange with the store.
+    /// Like [`Self::bins`], and says why there are none.
+    #[cfg(feature = "internals")]
+    pub fn declared_bins(&self, field: &str) -> Result<timecrypt_seal::schema::histogram::Bins> {
+        self.state().definition.declared_bins(field)
+    }
+
+    /// Its declared statistics that this identity may know of, as of the last exchange with the store.
     pub fn statistics(&self) -> Vec<Declaration> {
         self.state().definition.declarations()
     }

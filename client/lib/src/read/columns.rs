@@ -14,7 +14,7 @@ use timecrypt_seal::data::buckets::{Buckets, Cut};
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::tally::{Statistic, Tally};
 use timecrypt_seal::data::time::{Ranges, Timestamp};
-use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::error::{Error, Result};
 use timecrypt_seal::schema::statistics::Declaration;
 use timecrypt_seal::schema::{Attribute, Definition, Role};
 use timecrypt_seal::verify::ReadCounts;
@@ -63,12 +63,8 @@ impl Columns {
         let measured =
             query.measures.iter().map(|measure| measured(definition, measure)).collect::<Result<Vec<_>>>()?;
         let histogram = |(field, bins): &(String, Option<timecrypt_seal::schema::histogram::Bins>)| {
-            let bins = bins.clone().or_else(|| definition.bins(field));
-            let declaration = bins.map(|bins| Declaration::Histogram(field.clone(), bins));
-            definition.derive(&declaration.ok_or_else(|| {
-                Error::new(ErrorKind::NotFound, format!("no histogram is declared for {field:?}"))
-                    .with_hint("Declare one, or give its bins.")
-            })?)
+            let bins = bins.clone().map_or_else(|| definition.declared_bins(field), Ok)?;
+            definition.derive(&Declaration::Histogram(field.clone(), bins))
         };
         let counted = query.histograms.iter().map(histogram).collect::<Result<Vec<_>>>()?;
 
