@@ -43,9 +43,10 @@ install_tools() {
   if [ "${1:-}" = package ]; then
     command -v dpkg-shlibdeps >/dev/null || missing+=(dpkg-dev)
   fi
-  # Without it, the tests of clocks that jump are skipped.
+  # Without these, the tests of clocks that jump and of PKCS #11 tokens are skipped.
   if [ "${1:-}" = test ] && can_use_apt; then
     compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1' >/dev/null || missing+=(libfaketime)
+    [ -e /usr/lib/softhsm/libsofthsm2.so ] || missing+=(softhsm2)
   fi
   if [ "${1:-}" = test ]; then
     command -v strace >/dev/null || missing+=(strace)

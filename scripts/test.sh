@@ -42,6 +42,7 @@ has() {
     root) is_root ;;
     mounts) can_mount ;;
     faketime) [ -n "$(find /usr/lib* -maxdepth 3 -name libfaketimeMT.so.1)" ] ;;
+    softhsm) [ -e /usr/lib/softhsm/libsofthsm2.so ] ;;
     data) [ -n "${TIMECRYPT_REAL_DATA:-}" ] ;;
     freezing) false ;;
     *) die "a test needs \"$1\", which this script does not know" ;;

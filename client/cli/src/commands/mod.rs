@@ -31,6 +31,9 @@ pub enum Command {
     Keygen(identity::Keygen),
     /// Set, change or remove the passphrase of the identity
     Passphrase(identity::Passphrase),
+    /// Change how the identity is kept
+    #[command(subcommand)]
+    Identity(identity::Identity),
     /// Print this identity's public key
     Whoami,
     /// Accept tables that are owned by a public key
@@ -118,6 +121,7 @@ impl Command {
         match self {
             Self::Keygen(command) => command.run(),
             Self::Passphrase(command) => command.run(context),
+            Self::Identity(command) => command.run(context),
             Self::Whoami => identity::whoami(context),
             Self::Trust(command) => command.run(context),
             Self::Store(command) => command.run(context),

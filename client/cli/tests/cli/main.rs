@@ -10,6 +10,7 @@ mod gateway;
 mod help_files;
 mod import;
 mod layers;
+mod locks;
 mod oblivious;
 mod passphrase;
 mod public_key;

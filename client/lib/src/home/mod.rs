@@ -1,12 +1,16 @@
 //! The client's folder: one identity, and what it has pinned and seen.
 
 pub mod journal;
+mod key_command;
 pub mod keyed_log;
+pub mod locks;
 pub mod pins;
+mod pkcs11;
 pub mod seen;
 
 use journal::Journal;
 use keyed_log::KeyedLog;
+use locks::{Lock, read_passphrase};
 use std::fs::DirBuilder;
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -43,10 +47,10 @@ fn write_identity(folder: &Path, text: &[u8], replaces: bool) -> io::Result<()> 
     std::fs::File::open(folder)?.sync_all()
 }
 
-/// The first line of a file.
-pub fn read_passphrase(path: impl AsRef<Path>) -> Result<Zeroizing<String>> {
-    let text = std::fs::read_to_string(&path).map_err(|cause| Error::file(path.as_ref(), cause))?;
-    Ok(Zeroizing::new(Zeroizing::new(text).lines().next().unwrap_or_default().to_owned()))
+fn not_locked(folder: &Path, cause: Error) -> Error {
+    let error =
+        Error::new(cause.kind(), format!("cannot lock the identity in {}: {}", folder.display(), cause.message()));
+    cause.hint().into_iter().fold(error, Error::with_hint)
 }
 
 /// An identity with its memory: the owners that it trusts, the tables that it has pinned, the heads
@@ -83,8 +87,22 @@ impl Home {
 
     /// Like [`Self::create`], and seals the identity under a passphrase.
     pub fn create_with(folder: impl AsRef<Path>, passphrase: Option<&str>) -> Result<Self> {
-        let (folder, identity) = (folder.as_ref(), Identity::generate()?);
-        let (path, text) = (folder.join("identity"), identity.to_file(passphrase)?);
+        Self::create_as(folder.as_ref(), |identity| identity.to_file(passphrase))
+    }
+
+    /// Like [`Self::create`], and locks the identity. `ask` gives a token's PIN, unless its URI names a file.
+    pub fn create_locked(
+        folder: impl AsRef<Path>,
+        lock: &Lock,
+        mut ask: impl FnMut() -> Result<Zeroizing<String>>,
+    ) -> Result<Self> {
+        let folder = folder.as_ref();
+        Self::create_as(folder, |identity| lock.seal(identity, &mut ask).map_err(|cause| not_locked(folder, cause)))
+    }
+
+    fn create_as(folder: &Path, to_file: impl FnOnce(&Identity) -> Result<Zeroizing<Vec<u8>>>) -> Result<Self> {
+        let identity = Identity::generate()?;
+        let (path, text) = (folder.join("identity"), to_file(&identity)?);
         create_folder(folder)?;
         write_identity(folder, &text, false).map_err(|cause| match cause.kind() {
             io::ErrorKind::AlreadyExists => Error::new(
@@ -107,7 +125,7 @@ impl Home {
         Self::open_with(folder, || read_passphrase(std::env::var_os("TIMECRYPT_PASSPHRASE_FILE").ok_or_else(unset)?))
     }
 
-    /// Opens the identity in `folder`, and calls `ask` if it has a passphrase.
+    /// Opens the identity in `folder`, and calls `ask` if it has a passphrase, or a token that needs its PIN.
     pub fn open_with(folder: impl AsRef<Path>, mut ask: impl FnMut() -> Result<Zeroizing<String>>) -> Result<Self> {
         let folder = folder.as_ref();
         let path = folder.join("identity");
@@ -120,16 +138,23 @@ impl Home {
                 _ => Error::file(&path, cause),
             }
         })?);
-        if path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0) {
+        let metadata = path.metadata().map_err(|cause| Error::file(&path, cause))?;
+        if metadata.permissions().mode() & 0o077 != 0 {
             return Err(
                 Error::file(&path, "other users of this machine have access to it").with_hint("Run `chmod 600` on it.")
             );
         }
         let explain = |cause: Error| cause.hint().into_iter().fold(Error::file(&path, &cause), Error::with_hint);
-        Ok(Self::with_identity(folder, Arc::new(Identity::from_file(&text, &mut ask).map_err(explain)?)))
+        Ok(Self::with_identity(folder, Arc::new(locks::open(&text, metadata.uid(), &mut ask).map_err(explain)?)))
     }
 
-    /// Writes the identity anew with another passphrase, or with none.
+    /// Writes the identity anew under `lock`, in place of any other or of a passphrase.
+    pub fn set_lock(&self, lock: &Lock, mut ask: impl FnMut() -> Result<Zeroizing<String>>) -> Result<()> {
+        let file = lock.seal(&self.identity, &mut ask).map_err(|cause| not_locked(&self.folder, cause))?;
+        write_identity(&self.folder, &file, true).map_err(|cause| Error::file(&self.folder.join("identity"), cause))
+    }
+
+    /// Writes the identity anew with another passphrase, or with none. That takes any lock away.
     pub fn set_passphrase(&self, passphrase: Option<&str>) -> Result<()> {
         write_identity(&self.folder, &self.identity.to_file(passphrase)?, true)
             .map_err(|cause| Error::file(&self.folder.join("identity"), cause))
