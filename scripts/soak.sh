@@ -11,18 +11,19 @@ export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-200} TIMECRYPT_MUTATIONS=${TIMECRYPT_M
 export TIMECRYPT_SEED=${TIMECRYPT_SEED:-$RANDOM}
 mkdir -p "$TARGET"
 
-# Runs the one test whose name has $2, in the test program $1. Its whole output goes to a log.
+# Runs the tests whose names have $2, in the test program $1. Its whole output goes to a log.
 soak() {
   local log=$TARGET/soak-$1.log start=$SECONDS
   logged "$log" scripts/test.sh cargo test --release --quiet "${WORKSPACE[@]}" --test "$1" "$2" -- --nocapture
   # Cargo is content with a name that matches nothing.
-  grep -q '^test result: ok. 1 passed' "$log" || die "no test $2 ran; see $log"
+  grep -q '^test result: ok. [1-9]' "$log" || die "no test $2 ran; see $log"
   grep -v -e '^seed .*: killed' -e '^running' -e '^test result' -e '^\.*$' "$log"
   say "That took $((SECONDS - start)) s"
 }
 
 say "Killing processes $TIMECRYPT_KILLS times, with TIMECRYPT_SEED=$TIMECRYPT_SEED"
 soak faults kills::
+soak faults keys::
 soak upgrades migration::an_upgrade_that_is_killed
 say "Mutating $TIMECRYPT_MUTATIONS replies to readers, and a 50th as many to a writer"
 soak store replies::mutated

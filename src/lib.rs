@@ -35,6 +35,7 @@ extension_sql_file!("sql/public_key_types.sql", name = "public_key_types");
 extension_sql_file!("sql/public_key_tokens.sql", name = "public_key_tokens", requires = ["public_key_types"]);
 extension_sql_file!("sql/oblivious.sql", name = "oblivious", requires = ["batches"]);
 extension_sql_file!("sql/partitions.sql", name = "partitions", requires = ["tables"]);
+extension_sql_file!("sql/shrinking.sql", name = "shrinking", requires = ["tables"]);
 extension_sql_file!("sql/upgrade.sql", name = "upgrade", requires = ["tables"]);
 extension_sql_file!("sql/backup.sql", name = "backup", requires = ["tables"]);
 extension_sql_file!("sql/monitoring.sql", name = "monitoring", finalize);

@@ -18,6 +18,10 @@ impl Format {
     pub const PROOF: Self = Self(2);
 
     pub const ENTRY: Self = Self(1);
+    /// The first entry of a restatement. Stores and readers tell it from other entries by this byte.
+    pub const RESTATEMENT: Self = Self(2);
+    pub const LINEAGE: Self = Self(1);
+    pub const OWNERS: Self = Self(1);
     pub const TOKEN: Self = Self(1);
     pub const TOMBSTONE: Self = Self(1);
     pub const HEAD: Self = Self(2);
@@ -42,6 +46,7 @@ impl Format {
     pub const UPDATE_TOKEN: Self = Self(1);
     pub const COLUMN_KEY: Self = Self(1);
 
+    pub const ERASURE_KEY: Self = Self(1);
     pub const HOME_MAP: Self = Self(1);
     pub const HOME_STAMP: Self = Self(1);
 }

@@ -94,6 +94,28 @@ pub struct Sealed {
     pub incomplete: Vec<Range<i64>>,
 }
 
+/// Bounds the keys that open what was deleted from a stream, in the copies that a store may have kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Deleted {
+    /// The latest of their generations.
+    pub generation: u32,
+    /// Their windows are before this one.
+    pub before: Window,
+}
+
+impl Deleted {
+    /// The bounds of both together.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self { generation: self.generation.max(other.generation), before: self.before.max(other.before) }
+    }
+
+    /// Whether the records of `span` need some of those keys.
+    pub fn meets(self, span: &Span) -> bool {
+        span.scheme.generation <= self.generation && span.first_window < self.before
+    }
+}
+
 /// A stream's state.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Head {
@@ -112,6 +134,8 @@ pub struct Head {
     pub widths: Vec<(ColumnId, u8)>,
     /// Only for a pool: the sum of the versions of its streams' heads.
     pub pooled_versions: u64,
+    /// Set once records have been deleted, until the directory keeps their keys from new grants.
+    pub deleted: Option<Deleted>,
     /// Only for a stream of envelopes, once a bucket has closed.
     pub sealed: Option<Sealed>,
 }
@@ -119,8 +143,8 @@ pub struct Head {
 impl Head {
     /// The state of a stream that nobody has written to.
     pub fn empty(stream: StreamId) -> Self {
-        let (previous, counters, spans, times, widths, pooled_versions, sealed) = Default::default();
-        Self { stream, previous, counters, spans, times, widths, pooled_versions, sealed }
+        let (previous, counters, spans, times, widths, pooled_versions, deleted, sealed) = Default::default();
+        Self { stream, previous, counters, spans, times, widths, pooled_versions, deleted, sealed }
     }
 
     /// The number of heads up to and including this one.
@@ -228,6 +252,11 @@ impl Head {
         });
         put_widths(&mut out, &self.widths);
         out.put_unsigned(self.pooled_versions);
+        out.push(self.deleted.is_some().into());
+        if let Some(Deleted { generation, before }) = self.deleted {
+            out.put_unsigned(generation.into());
+            out.put_signed(before.0);
+        }
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
             out.put_list(&sealed.incomplete, |out, times| {
@@ -272,6 +301,9 @@ impl Head {
             head.times = reader.list(|reader| Ok((reader.number()?, reader.signed()?)))?;
             head.widths = read_widths(reader)?;
             head.pooled_versions = reader.unsigned()?;
+            if reader.flag()? {
+                head.deleted = Some(Deleted { generation: reader.number()?, before: Window(reader.signed()?) });
+            }
         }
         if !reader.rest().is_empty() {
             let (until, incomplete) = (reader.signed()?, reader.list(|r| Ok(r.signed()?..r.signed()?))?);

@@ -6,7 +6,7 @@ use std::ops::Range;
 /// A 256-bit hash.
 pub type Hash = [u8; 32];
 
-/// A keyed hash of a stream's tags. In SQL it is a `uuid`.
+/// A stream's random name. In SQL it is a `uuid`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub [u8; 16]);
 

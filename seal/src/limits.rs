@@ -16,6 +16,12 @@ pub const TAG_BYTES: usize = 16 << 10;
 pub const ROW_BYTES: usize = 16 << 20;
 /// Streams in a table.
 pub const STREAMS: usize = 1_000_000;
+/// Times that an identity can be rotated, and times that it can be recovered.
+pub const SUCCESSIONS: usize = 500;
+/// Owners that a table has had.
+pub const OWNERS: usize = 100;
+/// Erasures of a table.
+pub const ERASURES: u32 = 1_000_000;
 /// Rows of one stream with the same time, in one write.
 pub const EQUAL_TIMES: usize = 1_000_000;
 /// Bytes of points that a scan holds of one window, over all the streams that it merges.

@@ -17,6 +17,19 @@ CREATE POLICY anyone_reads ON timecrypt.tombstones FOR SELECT USING (true);
 CREATE POLICY own_rows ON timecrypt.tombstones USING (role = current_user);
 GRANT SELECT, INSERT, DELETE ON timecrypt.tombstones TO PUBLIC;
 
+CREATE TABLE timecrypt.lineages (
+    present bytea CHECK (octet_length(present) = 64),
+    role name DEFAULT current_user,
+    keys bytea[] NOT NULL CHECK (cardinality(keys) <= 1024),
+    lineage bytea NOT NULL CHECK (octet_length(lineage) <= 16777216),
+    PRIMARY KEY (present, role)
+);
+COMMENT ON TABLE timecrypt.lineages IS 'the signed steps from each key of an identity to the next';
+ALTER TABLE timecrypt.lineages ENABLE ROW LEVEL SECURITY;
+CREATE POLICY anyone_reads ON timecrypt.lineages FOR SELECT USING (true);
+CREATE POLICY own_rows ON timecrypt.lineages FOR INSERT WITH CHECK (role = current_user);
+GRANT SELECT, INSERT ON timecrypt.lineages TO PUBLIC;
+
 CREATE FUNCTION timecrypt._is_ready() RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -192,6 +205,7 @@ BEGIN
     EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
 
     PERFORM timecrypt._create_nodes(s);
+    PERFORM timecrypt._create_checkpoints(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
     RETURN s;
@@ -363,12 +377,12 @@ GRANT SELECT, INSERT ON timecrypt.restore TO PUBLIC;
 
 CREATE FUNCTION timecrypt._shared_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{catalog,tombstones,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
+    SELECT '{catalog,tombstones,lineages,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,images,pages}'::text[]
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,checkpoints,images,pages}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
@@ -408,7 +422,7 @@ BEGIN
                      GROUP BY a.grantee;
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
-            CONTINUE WHEN relation = 'nodes' AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
+            CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
             RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;
@@ -670,7 +684,7 @@ BEGIN
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -705,6 +719,9 @@ BEGIN
             EXECUTE format('GRANT SELECT ON %s TO %I', relation, grantee);
         END IF;
     END LOOP;
+    IF access <> 'none' THEN
+        EXECUTE format('GRANT INSERT ON %I.checkpoints TO %I', t.schema_name, grantee);
+    END IF;
     IF access = 'append' THEN
         -- A writer deletes when it compacts, and locks the directory's first row to add streams.
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
@@ -718,6 +735,134 @@ BEGIN
     END IF;
 END
 $$;
+
+CREATE FUNCTION timecrypt._restates(entry bytea) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN pg_catalog.substr(entry, 1, 1) OPERATOR(pg_catalog.=) pg_catalog.decode('02', 'hex');
+
+CREATE FUNCTION timecrypt._create_checkpoints(schema_name name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE TABLE %I.checkpoints (first bigint, last bigint PRIMARY KEY, until bigint NOT NULL)', schema_name);
+END
+$$;
+
+CREATE FUNCTION timecrypt.note_checkpoint(table_id bytea, events bigint, until bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    s name := (timecrypt._table(table_id)).schema_name;
+BEGIN
+    -- The upgrade of a table of format 1 notes all that it can have.
+    IF to_regclass(format('%I.checkpoints', s)) IS NOT NULL THEN
+        EXECUTE format('INSERT INTO %I.checkpoints VALUES ($1, $1, $2) ON CONFLICT DO NOTHING', s) USING events, until;
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.note_checkpoint IS 'keeps what an audit against a checkpoint of this size needs';
+
+CREATE FUNCTION timecrypt._has_image(table_id bytea) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    has_one boolean;
+BEGIN
+    EXECUTE format('SELECT EXISTS (SELECT FROM %I.images)', (timecrypt._table(table_id)).schema_name) INTO has_one;
+    RETURN has_one;
+END
+$$;
+
+CREATE FUNCTION timecrypt.begin_restating(table_id bytea, retired uuid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    occupied uuid[];
+BEGIN
+    EXECUTE format('DELETE FROM %1$I.tokens; DELETE FROM %1$I.pages; DELETE FROM %1$I.images', t.schema_name);
+    EXECUTE format('WITH gone AS (DELETE FROM %I.heads WHERE stream = ANY ($1) RETURNING stream, head)
+                    SELECT array_agg(stream) FROM gone WHERE EXISTS (SELECT FROM timecrypt.spans(head))', t.schema_name)
+    INTO occupied USING retired;
+    IF occupied IS NOT NULL THEN
+        EXECUTE format('DELETE FROM %1$I.chunks WHERE stream = ANY ($1); DELETE FROM %1$I.nodes WHERE stream = ANY ($1)',
+                       t.schema_name) USING occupied;
+        EXECUTE timecrypt._marking_dirty(t, format('DELETE FROM %I.digests WHERE stream = ANY ($1)', t.schema_name))
+        USING occupied;
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.begin_restating IS 'deletes all tokens and images, and all that is kept of some streams';
+
+CREATE FUNCTION timecrypt.prunable(table_id bytea, oldest_point bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    s name := (timecrypt._table(table_id)).schema_name;
+    events bigint;
+    bytes numeric;
+BEGIN
+    EXECUTE format('SELECT max(h.position) FROM %1$I.history AS h JOIN %1$I.directory AS d ON d.position = h.entry
+                    WHERE h.entry IS NOT NULL AND timecrypt._restates(d.entry)
+                      AND h.position < (SELECT coalesce(min(first), 2 ^ 62)::bigint FROM %1$I.checkpoints WHERE until > $1)', s)
+    INTO events USING oldest_point;
+    -- An event has some 500 bytes in indexes and in the tree.
+    EXECUTE format('SELECT sum(500 + coalesce(pg_column_size(d.entry), pg_column_size(b.heads)))
+                    FROM (SELECT * FROM %1$I.history WHERE position < $1 ORDER BY position LIMIT 1024) AS h
+                    LEFT JOIN %1$I.directory AS d ON d.position = h.entry LEFT JOIN %1$I.batches AS b USING (nonce)', s)
+    INTO bytes USING events;
+    RETURN CASE WHEN bytes >= 256 * 1024 THEN events END;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.prunable IS 'the place of the latest restatement that no checkpoint needs the history before';
+
+CREATE FUNCTION timecrypt.prune_history(table_id bytea, entries bigint, events bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    -- The first row of the directory stays as its lock. A node of the tree is needed while its parent reaches
+    -- beyond what is pruned, or has a checkpoint's end within it.
+    EXECUTE format($sql$
+        WITH gone AS (DELETE FROM %1$I.history WHERE position < $2 RETURNING nonce),
+        batches AS (DELETE FROM %1$I.batches WHERE nonce IN (SELECT nonce FROM gone)),
+        pieces AS (DELETE FROM %1$I.pieces WHERE nonce IN (SELECT nonce FROM gone)),
+        entries AS (DELETE FROM %1$I.directory WHERE position > 0 AND position < $1),
+        lock AS (UPDATE %1$I.directory SET entry = '' WHERE position = 0),
+        ends AS (SELECT coalesce(range_agg(int8range(first, last + 1)), '{}') AS sizes FROM %1$I.checkpoints)
+        DELETE FROM %1$I.tree USING ends WHERE (index / 2 + 1) << (level + 1) <= $2
+            AND NOT sizes && int8range(((index / 2) << (level + 1)) + 1, (index / 2 + 1) << (level + 1))$sql$,
+        (timecrypt._own_table(table_id)).schema_name)
+    USING entries, events;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.prune_history IS 'deletes the entries and events before a restatement';
+
+CREATE FUNCTION timecrypt.drop_empty_partitions(table_id bytea) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning SET lock_timeout = '1s' AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+    p record;
+    is_occupied boolean;
+    has_dropped boolean := false;
+BEGIN
+    FOR p IN SELECT format('%I.%I', t.schema_name, hypertable_name) AS hypertable, range_start, range_end,
+                    format('SELECT EXISTS (SELECT FROM %I.%I)', chunk_schema, chunk_name) AS test
+             FROM timescaledb_information.chunks
+             WHERE hypertable_schema = t.schema_name AND hypertable_name IN ('chunks', 'digests') AND range_end < now() LOOP
+        EXECUTE p.test INTO is_occupied;
+        CONTINUE WHEN is_occupied;
+        -- Readers and writers come to the heads first, so this waits for them without a deadlock.
+        EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
+        EXECUTE p.test INTO is_occupied;
+        CONTINUE WHEN is_occupied;
+        EXECUTE format('SELECT count(*) FROM %s.drop_chunks($1, older_than => $2, newer_than => $3)', timecrypt._timescaledb())
+        USING p.hypertable::regclass, p.range_end, p.range_start;
+        has_dropped := true;
+    END LOOP;
+    -- As after a move to the columnstore, this tells the reader of an older snapshot.
+    IF has_dropped THEN
+        EXECUTE format('TRUNCATE %1$I.placed; INSERT INTO %1$I.placed VALUES (now())', t.schema_name);
+    END IF;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.drop_empty_partitions IS 'drops the partitions of the past that have no rows, unless the table is busy';
 
 CREATE FUNCTION timecrypt._move_field_aside(t timecrypt.catalog, name text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -746,9 +891,17 @@ BEGIN
     PERFORM timecrypt._move_field_aside(t, name) FROM unnest(t.columns) AS name WHERE name IN ('digests_proof', 'extremes_proof');
     EXECUTE format('ALTER TABLE %I.digests ADD digests_proof bytea, ADD extremes_proof bytea', t.schema_name);
     PERFORM timecrypt._as_owner(t, 'timecrypt._create_nodes(t.schema_name)');
+    PERFORM timecrypt._as_owner(t, 'timecrypt._create_checkpoints(t.schema_name)');
+    -- Release 0.1.0 did not note its checkpoints, so any size can be that of one.
+    EXECUTE format('INSERT INTO %1$I.checkpoints
+                    SELECT 1, count(*), coalesce((SELECT extract(epoch FROM max(time)) + 1 FROM %1$I.chunks), 0) FROM %1$I.history
+                    HAVING count(*) > 0', t.schema_name);
     FOR granted IN SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
                    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = format('%I.summaries', t.schema_name)::regclass LOOP
         EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
+        IF granted.privilege_type = 'SELECT' THEN
+            EXECUTE format('GRANT SELECT, INSERT ON %I.checkpoints TO %s', t.schema_name, granted.name);
+        END IF;
     END LOOP;
     EXECUTE format('DROP TABLE %I.summaries', t.schema_name);
     PERFORM timecrypt.rebuild_rollups(table_id);

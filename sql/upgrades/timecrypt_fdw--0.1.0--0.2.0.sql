@@ -117,3 +117,8 @@ FROM timecrypt._servers() s,
      pg_catalog.jsonb_to_recordset(timecrypt._list_views(s.name))
          AS v(name text, table_name text, filter text, streams bigint, fields text[], from_time timestamptz,
               to_time timestamptz, resolution text, stats text[], groups text[], tags text[]);
+
+CREATE FUNCTION timecrypt.erase(table_name text, tags jsonb DEFAULT '{}', before timestamptz DEFAULT NULL,
+                                server text DEFAULT NULL) RETURNS text
+    AS 'MODULE_PATHNAME', 'erase_wrapper' LANGUAGE c;
+COMMENT ON FUNCTION timecrypt.erase IS 'deletes streams or their old rows and destroys their keys, at once; returns a signed receipt';

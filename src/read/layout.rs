@@ -57,12 +57,13 @@ impl Layout {
         })
     }
 
-    /// Fails if partitions have moved to the columnstore since the snapshot was taken. None can
+    /// Fails if partitions have gone or moved to the columnstore since the snapshot was taken. None can
     /// once the heads have been read.
     pub fn check_snapshot(&self) {
         let sql = format!("SELECT time FROM {}", self.relation("placed"));
         if Plan::Kept.for_each_row(&sql, &[], |_| ControlFlow::Break(())).is_continue() {
-            let message = "a partition has moved to the columnstore since the snapshot was taken".into();
+            let message =
+                "a partition has been dropped or has moved to the columnstore since the snapshot was taken".into();
             let detail = "The snapshot would miss its rows.".into();
             raise(PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE, message, detail, Some("Read again."));
         }

@@ -108,11 +108,13 @@ fn schedule(mut tasks: Vec<Task>, stack: &mut Vec<Vec<Task>>) {
     stack.extend((!records.is_empty()).then_some(records));
 }
 
+/// Nobody needs what comes before the latest restatement.
 fn send_directory(layout: &Layout, known: u64, frames: &mut Frames) {
     let table = layout.relation("directory");
     let sql = format!(
-        "SELECT position, entry FROM {table} WHERE position >= least($1, (SELECT max(position) FROM {table})) \
-         ORDER BY position"
+        "SELECT position, entry FROM {table} WHERE position >= coalesce(\
+         (SELECT max(position) FROM {table} WHERE position >= $1 AND timecrypt._restates(entry)), \
+         least($1, (SELECT max(position) FROM {table}))) ORDER BY position"
     );
     let known = i64::try_from(known).unwrap_or(i64::MAX);
     let mut length = 0;

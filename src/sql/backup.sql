@@ -11,13 +11,13 @@ GRANT SELECT, INSERT ON timecrypt.restore TO PUBLIC;
 -- The extension's tables in which each role has rows of its own.
 CREATE FUNCTION timecrypt._shared_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{catalog,tombstones,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
+    SELECT '{catalog,tombstones,lineages,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
 $$;
 
 -- The relations of an encrypted table that cannot be computed from the others.
 CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,images,pages}'::text[]
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,checkpoints,images,pages}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
@@ -58,7 +58,7 @@ BEGIN
                      GROUP BY a.grantee;
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
-            CONTINUE WHEN relation = 'nodes' AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
+            CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
             RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;

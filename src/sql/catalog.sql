@@ -41,6 +41,20 @@ CREATE POLICY anyone_reads ON timecrypt.tombstones FOR SELECT USING (true);
 CREATE POLICY own_rows ON timecrypt.tombstones USING (role = current_user);
 GRANT SELECT, INSERT, DELETE ON timecrypt.tombstones TO PUBLIC;
 
+-- How others learn that an identity has replaced its key. They verify each lineage.
+CREATE TABLE timecrypt.lineages (
+    present bytea CHECK (octet_length(present) = 64),
+    role name DEFAULT current_user,
+    keys bytea[] NOT NULL CHECK (cardinality(keys) <= 1024),
+    lineage bytea NOT NULL CHECK (octet_length(lineage) <= 16777216),
+    PRIMARY KEY (present, role)
+);
+COMMENT ON TABLE timecrypt.lineages IS 'the signed steps from each key of an identity to the next';
+ALTER TABLE timecrypt.lineages ENABLE ROW LEVEL SECURITY;
+CREATE POLICY anyone_reads ON timecrypt.lineages FOR SELECT USING (true);
+CREATE POLICY own_rows ON timecrypt.lineages FOR INSERT WITH CHECK (role = current_user);
+GRANT SELECT, INSERT ON timecrypt.lineages TO PUBLIC;
+
 -- True, or an error. A session that began during a restore takes hypertables for plain tables until
 -- it ends, so no other would find what it writes.
 CREATE FUNCTION timecrypt._is_ready() RETURNS boolean

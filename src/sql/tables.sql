@@ -87,6 +87,7 @@ BEGIN
     EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
 
     PERFORM timecrypt._create_nodes(s);
+    PERFORM timecrypt._create_checkpoints(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
     RETURN s;
@@ -158,7 +159,7 @@ BEGIN
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
     PERFORM timecrypt._drop_rollups(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
@@ -194,6 +195,9 @@ BEGIN
             EXECUTE format('GRANT SELECT ON %s TO %I', relation, grantee);
         END IF;
     END LOOP;
+    IF access <> 'none' THEN
+        EXECUTE format('GRANT INSERT ON %I.checkpoints TO %I', t.schema_name, grantee);
+    END IF;
     IF access = 'append' THEN
         -- A writer deletes when it compacts, and locks the directory's first row to add streams.
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;

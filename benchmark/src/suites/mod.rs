@@ -1,5 +1,6 @@
 //! A suite loads a workload beside its peer and reports rows. To add one, write a file and list it here.
 
+mod churn;
 mod devops;
 mod digests;
 mod disorder;
@@ -33,6 +34,7 @@ pub const ALL: &[Suite] = &[
     Suite { name: "mixed", run: mixed::run },
     Suite { name: "pgcrypto", run: pgcrypto::run },
     Suite { name: "growth", run: growth::run },
+    Suite { name: "churn", run: churn::run },
     Suite { name: "gateway", run: gateway::run },
     Suite { name: "ranges", run: ranges::run },
     Suite { name: "meters", run: meters::run },

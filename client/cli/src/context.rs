@@ -35,9 +35,13 @@ impl Context {
     }
 
     pub fn client(&self) -> Result<Client> {
+        self.client_of(self.home()?)
+    }
+
+    pub fn client_of(&self, home: Home) -> Result<Client> {
         let tell =
             |store: &str| note(format!("the store at {store} has not answered for 10 s; still waiting, Ctrl-C stops"));
-        Ok(Client::new(self.home()?, self.address()?).on_silence(tell))
+        Ok(Client::new(home, self.address()?).on_silence(tell))
     }
 }
 

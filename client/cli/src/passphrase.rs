@@ -44,6 +44,11 @@ pub fn present() -> Result<Zeroizing<String>> {
     file().map_or_else(|| ask("Passphrase", VARIABLE), read_passphrase)
 }
 
+/// Like [`present`], and asks at most once.
+pub fn once(mut known: Option<Zeroizing<String>>) -> impl FnMut() -> Result<Zeroizing<String>> {
+    move || known.clone().map_or_else(present, Ok).inspect(|passphrase| known = Some(passphrase.clone()))
+}
+
 /// A new one, from `file` or else typed twice. `instead` says how the user names a file.
 pub fn new(file: Option<&Path>, instead: &str) -> Result<Zeroizing<String>> {
     let passphrase = file.map_or_else(|| ask("New passphrase", instead), read_passphrase)?;

@@ -78,33 +78,37 @@ impl Streams {
 impl Times {
     pub fn bounds(&self) -> Result<(Option<Timestamp>, Option<Timestamp>)> {
         let now = Timestamp::now();
-        let bound = |flag: &str, text: &Option<String>| {
-            let hint = "Write it like 2025-01-31, 2025-01-31T08:00:00+01:00, now or now-6h.";
-            let usage = |error: Error| Error::usage(format!("{flag}: {}", error.message)).hint(hint);
-            text.as_deref().map(|text| self.time(text, now).map_err(usage)).transpose()
+        let read = |flag: &str, text: &Option<String>| {
+            text.as_deref().map(|text| bound(flag, text, &self.timezone, now)).transpose()
         };
-        let (from, to) = (bound("--from", &self.from)?, bound("--to", &self.to)?);
+        let (from, to) = (read("--from", &self.from)?, read("--to", &self.to)?);
         if from.zip(to).is_some_and(|(from, to)| from > to) {
             return Err(Error::usage("--from is after --to"));
         }
         Ok((from, to))
     }
+}
 
-    fn time(&self, text: &str, now: Timestamp) -> Result<Timestamp> {
-        if text == "now" {
-            return Ok(now);
-        }
-        if let Some(ago) = text.strip_prefix("now-") {
-            let ago = i64::try_from(timecrypt::parse_duration(ago)?.as_micros()).unwrap_or(i64::MAX);
-            return Ok(Timestamp::from_micros(now.micros().saturating_sub(ago)));
-        }
-        let unit = time::count(text).filter(|_| Stamp::parse(text).is_none()).and_then(Unit::plausible);
-        let notation = unit.map_or(Notation::Written, Notation::Count);
-        match (TimeReader { notation, order: None, zone: self.timezone.clone() }).read(text)?.0 {
-            Moment::At(time) => Ok(Timestamp::from_micros(time)),
-            Moment::Repeated { .. } => {
-                Err(Error::usage(format!("the clocks showed {} twice; add its offset", quoted(text))))
-            }
+/// The time that `flag` is given.
+pub fn bound(flag: &str, text: &str, zone: &Option<TimeZone>, now: Timestamp) -> Result<Timestamp> {
+    let hint = "Write it like 2025-01-31, 2025-01-31T08:00:00+01:00, now or now-6h.";
+    time(text, zone, now).map_err(|error| Error::usage(format!("{flag}: {}", error.message)).hint(hint))
+}
+
+fn time(text: &str, zone: &Option<TimeZone>, now: Timestamp) -> Result<Timestamp> {
+    if text == "now" {
+        return Ok(now);
+    }
+    if let Some(ago) = text.strip_prefix("now-") {
+        let ago = i64::try_from(timecrypt::parse_duration(ago)?.as_micros()).unwrap_or(i64::MAX);
+        return Ok(Timestamp::from_micros(now.micros().saturating_sub(ago)));
+    }
+    let unit = time::count(text).filter(|_| Stamp::parse(text).is_none()).and_then(Unit::plausible);
+    let notation = unit.map_or(Notation::Written, Notation::Count);
+    match (TimeReader { notation, order: None, zone: zone.clone() }).read(text)?.0 {
+        Moment::At(time) => Ok(Timestamp::from_micros(time)),
+        Moment::Repeated { .. } => {
+            Err(Error::usage(format!("the clocks showed {} twice; add its offset", quoted(text))))
         }
     }
 }

@@ -40,6 +40,7 @@ pub const TABLE: &[&str] = &[
     "epoch",
     "chunk_bytes",
     "compact_chunks",
+    "erasable",
     "tags",
     "time",
     "statistics",
@@ -100,7 +101,7 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
             "window" | "epoch" => drop(timecrypt::parse_duration(value).or_raise()),
             "statistics" => drop(timecrypt::Declaration::parse_list(value).or_raise()),
             "retention" => drop(value.parse::<timecrypt::Retention>().or_raise()),
-            "read_only" | "compact_chunks" if !matches!(value, "true" | "false") => {
+            "read_only" | "compact_chunks" | "erasable" if !matches!(value, "true" | "false") => {
                 report(error::INVALID_PARAMETER, format!("\"{name}\" must be true or false")).raise()
             }
             "chunk_bytes" => _ = chunk_bytes(value),

@@ -86,7 +86,9 @@ impl Remote {
     pub fn of(server: Oid, user: Oid) -> Rc<Self> {
         release_ended_snapshots();
         let settings = settings(server, user);
-        if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).cloned()) {
+        // A session follows a rotation of its identity, once no transaction has rows or a snapshot under the old one.
+        let is_current = |remote: &&Rc<Self>| Rc::strong_count(remote) > 1 || !remote.client.home().is_replaced();
+        if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).filter(is_current).cloned()) {
             return remote;
         }
         if !pg::is_utf8() {

@@ -113,6 +113,7 @@ impl Declared {
         (spec.window, spec.epoch) = (duration("window").unwrap_or(spec.window), duration("epoch"));
         spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(options::chunk_bytes);
         spec.compact_chunks = pg::option(&options, "compact_chunks") == Some("true");
+        spec.erasable = pg::option(&options, "erasable") == Some("true");
         spec.statistics = Declaration::parse_list(pg::option(&options, "statistics").unwrap_or_default()).or_raise();
         spec.retention = pg::option(&options, "retention").map(|policy| policy.parse().or_raise());
         Self { server, spec, attributes }

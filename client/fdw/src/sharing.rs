@@ -1,8 +1,8 @@
-//! The functions that create, grant, revoke and list views, as the identity of the caller's mapping.
+//! The functions that create, grant, revoke and list views, and that erase, as the identity of the caller's mapping.
 
 use crate::error::{self, OrRaise, SqlState, report, required};
 use crate::remote::Remote;
-use crate::{pg, transaction};
+use crate::{pg, transaction, types};
 use pgrx::JsonB;
 use pgrx::prelude::*;
 use serde_json::json;
@@ -102,6 +102,30 @@ fn drop_view(view: Option<&str>, server: Option<&str>) {
     let table = table_of(&remote, view);
     or_raise_of_view(table.drop_view(view));
     explain_revocation(&table);
+}
+
+#[pg_extern(sql = false)]
+fn erase(
+    table: Option<&str>,
+    tags: Option<JsonB>,
+    before: Option<pgrx::datum::TimestampWithTimeZone>,
+    server: Option<&str>,
+) -> String {
+    let (remote, table) = (remote_to_change("erase", server), required("table_name", table));
+    // A policy's `where` has the same form.
+    let policy = json!({"name": "erase", "table": table, "where": required("tags", tags).0});
+    let (policy, before): (Policy, _) =
+        (policy.to_string().parse().or_raise(), before.map(|time| types::library_time(time.into())));
+    if policy.filter.is_all() && before.is_none() {
+        report(error::INVALID_PARAMETER, "no rows are chosen").hint("Give tags, a time or both.").raise();
+    }
+    let table = remote.client.table(table).or_raise();
+    let erased = table.erase(&policy.filter, before).or_raise();
+    tell(erased.notes);
+    if let Some(file) = table.erasure_key_file() {
+        notice!("now replace every backup of {} by that file: older ones still have the keys", file.display());
+    }
+    erased.receipt.to_string()
 }
 
 /// The rows of `timecrypt.views`, each with its rows of `timecrypt.grants`.

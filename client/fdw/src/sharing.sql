@@ -45,6 +45,11 @@ CREATE FUNCTION timecrypt.drop_view(view_name text, server text DEFAULT NULL) RE
     AS 'MODULE_PATHNAME', 'drop_view_wrapper' LANGUAGE c;
 COMMENT ON FUNCTION timecrypt.drop_view IS 'revokes a view from all its readers and frees its name, at once';
 
+CREATE FUNCTION timecrypt.erase(table_name text, tags jsonb DEFAULT '{}', before timestamptz DEFAULT NULL,
+                                server text DEFAULT NULL) RETURNS text
+    AS 'MODULE_PATHNAME', 'erase_wrapper' LANGUAGE c;
+COMMENT ON FUNCTION timecrypt.erase IS 'deletes streams or their old rows and destroys their keys, at once; returns a signed receipt';
+
 CREATE FUNCTION timecrypt._list_views(server text) RETURNS jsonb
     AS 'MODULE_PATHNAME', 'views_wrapper' LANGUAGE c STRICT;
 

@@ -10,6 +10,7 @@ mod generated;
 mod grafana;
 mod hypertables;
 mod identities;
+mod keys;
 mod leaks;
 mod migration;
 mod oblivious;

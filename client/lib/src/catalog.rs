@@ -8,16 +8,21 @@ use crate::handle::Table;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
 use crate::store::{Access, TableRow};
+use std::collections::BTreeSet;
 use timecrypt_core::fact::Fact;
-use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::identity::{Identity, PublicKey};
+use timecrypt_seal::crypto::lineage::Lineage;
 use timecrypt_seal::crypto::prf::Label;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::amendment::Amendment;
 use timecrypt_seal::directory::listing::{Listing, table_id};
+use timecrypt_seal::directory::owners::Owners;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::schema::{Column, Definition, TableSpec, check_name};
 
 const MAX_LISTED: usize = 100_000;
+const MAX_SALT_BYTES: usize = 64;
+const MAX_LINEAGE_BYTES: usize = 64 << 20;
 
 pub(crate) fn vanished(name: &str) -> Error {
     Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
@@ -27,18 +32,72 @@ pub(crate) fn vanished(name: &str) -> Error {
 impl Client {
     /// A salt that only this identity can make, so that no other role of the store can take a name
     /// from it by listing a table under its key.
-    fn salt(&self, name: &str, random: &[u8; 16]) -> Result<Vec<u8>> {
-        let proof = self.home().identity().owner_secret()?.keyed_hash(Label::SALT, &[name.as_bytes(), random]);
+    fn salt(me: &Identity, name: &str, random: &[u8; 16]) -> Result<Vec<u8>> {
+        let proof = me.owner_secret()?.keyed_hash(Label::SALT, &[name.as_bytes(), random]);
         Ok([random, &proof[..16]].concat())
     }
 
-    fn is_own_salt(&self, name: &str, salt: &[u8]) -> Result<bool> {
-        salt.first_chunk().map_or(Ok(false), |random| Ok(self.salt(name, random)? == salt))
+    fn is_own_salt(&self, name: &str, salt: &[u8]) -> bool {
+        let is_of = |me: &Identity| {
+            salt.first_chunk().is_some_and(|random| Self::salt(me, name, random).is_ok_and(|own| own == salt))
+        };
+        self.home().identity().all().iter().any(is_of)
+    }
+
+    /// The genuine lineages in the store that have one of `keys`.
+    pub(crate) fn lineages(session: &mut Session, keys: &[PublicKey]) -> Result<Vec<Lineage>> {
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        if !keys.is_empty() {
+            session.store.lineages(keys, &mut |lineage| {
+                bytes += lineage.len().max(1024);
+                // Any role of the store can add some.
+                found
+                    .extend(Lineage::verified(lineage).ok().filter(|lineage| keys.iter().any(|key| lineage.has(*key))));
+                verify(bytes <= MAX_LINEAGE_BYTES, "The list of lineages does not end.")
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// Has the home trust the first key of an identity if it trusts a later one, which has signed its way there.
+    fn trust_predecessors(&self, lineages: &[Lineage]) -> Result<()> {
+        for lineage in lineages {
+            let is_trusted = |key: &PublicKey| self.home().trusts_creator(*key).unwrap_or(false);
+            if let Some(lineage) = lineage.keys().skip(1).filter(is_trusted).last().and_then(|key| lineage.up_to(key)) {
+                self.home().note_keys(&lineage)?;
+                self.home().seen.remember_lineage(&lineage)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A key that has been replaced can still have dropped a table before that, but not one that is there, or
+    /// that has been seen under a later key.
+    fn is_ended(
+        &self,
+        (listing, tombstone): &(Listing, Vec<u8>),
+        lineages: &[Lineage],
+        live: &[Listing],
+    ) -> Result<bool> {
+        let (memory, own) = (self.home().seen.recall()?, self.home().identity().lineage());
+        let known = memory.lineage(listing.owner).map(Lineage::verified).transpose()?;
+        let known =
+            if listing.owner == own.origin() { own.clone() } else { known.unwrap_or(Lineage::of(listing.owner)) };
+        let is_live = live.iter().any(|other| other.id == listing.id);
+        let mut later =
+            lineages.iter().filter(|lineage| lineage.follows(&known)).chain([&known]).flat_map(Lineage::keys);
+        let is_replaced = |key: PublicKey| key != known.present() && known.has(key);
+        let deeds =
+            memory.owners(&listing.id).map(|known| Owners::first(listing.id, listing.owner).read(known)).transpose()?;
+        let is_outlived = |key: PublicKey| {
+            deeds.as_ref().is_some_and(|deeds| deeds.creator().has(key) && !deeds.keys().contains(&key))
+        };
+        Ok(later.any(|key| !(is_live && is_replaced(key)) && !is_outlived(key) && listing.is_ended_by(key, tombstone)))
     }
 
     /// What the store lists, dropped or not. The home notes the tombstones of owners that it trusts.
     fn list(&self, session: &mut Session, name: Option<&str>) -> Result<Vec<Listing>> {
-        let (home, mut listings, mut dropped, mut rows) = (self.home(), Vec::new(), Vec::new(), 0);
+        let (home, mut listings, mut ended, mut rows) = (self.home(), Vec::new(), Vec::new(), 0);
         session.store.tables(name, &mut |TableRow { id, name: listed, owner, salt, tombstone }| {
             rows += 1;
             verify(rows <= MAX_LISTED, "The list of tables does not end.")?;
@@ -47,16 +106,28 @@ impl Client {
                 && listing.id == id
                 && check_name("table", listed).is_ok()
                 && name.is_none_or(|name| name == listed)
-                && (listing.owner != home.public_key() || self.is_own_salt(listed, salt)?)
+                && salt.len() <= MAX_SALT_BYTES
+                && (listing.owner != home.first_key() || self.is_own_salt(listed, salt))
             {
                 match tombstone {
                     None => listings.push(listing),
-                    _ if home.dropped(&listing.id)?.is_some() || !home.trusts(listing.owner)? => {}
-                    Some(tombstone) => dropped.extend(listing.is_ended_by(tombstone).then_some(listing)),
+                    Some(tombstone) if tombstone.len() > MAX_SALT_BYTES * 4 || home.dropped(&listing.id)?.is_some() => {
+                    }
+                    Some(tombstone) => ended.push((listing, tombstone.to_vec())),
                 }
             }
             Ok(())
         })?;
+        let strangers = listings.iter().filter(|listing| !home.trusts_creator(listing.owner).unwrap_or(true));
+        let asked: BTreeSet<_> =
+            strangers.chain(ended.iter().map(|(listing, _)| listing)).map(|listing| listing.owner).collect();
+        let (lineages, mut dropped) = (Self::lineages(session, &Vec::from_iter(asked))?, Vec::new());
+        self.trust_predecessors(&lineages)?;
+        for ended in ended {
+            if home.trusts_creator(ended.0.owner)? && self.is_ended(&ended, &lineages, &listings)? {
+                dropped.push(ended.0);
+            }
+        }
         home.note_dropped(&dropped).map(|()| listings)
     }
 
@@ -64,7 +135,7 @@ impl Client {
     fn sort_out(&self, listings: Vec<Listing>) -> Result<[Vec<Listing>; 2]> {
         let mut sorted = [Vec::new(), Vec::new()];
         for listing in listings {
-            if self.home().trusts(listing.owner)? {
+            if self.home().trusts_creator(listing.owner)? {
                 sorted[usize::from(self.home().dropped(&listing.id)?.is_some())].push(listing);
             }
         }
@@ -79,7 +150,7 @@ impl Client {
     /// The table that `name` means, or else a dropped one that the store shows under it.
     fn resolve(&self, session: &mut Session, name: &str) -> Result<Option<Listing>> {
         check_name("table", name)?;
-        let (me, [mut live, mut dropped]) = (self.home().public_key(), self.sort_out(self.list(session, Some(name))?)?);
+        let (me, [mut live, mut dropped]) = (self.home().first_key(), self.sort_out(self.list(session, Some(name))?)?);
         if let Some(id) = self.home().pinned(&self.store_name(), name)? {
             let Some(predecessor) = self.home().dropped(&id)? else {
                 return live.into_iter().find(|listing| listing.id == id).map(Some).ok_or_else(|| vanished(name));
@@ -165,18 +236,35 @@ impl Client {
     }
 
     /// Likewise for its own tables.
-    pub(crate) fn own_tables(&self) -> Result<Vec<Result<Table>>> {
-        let mut own = self.tables()?;
-        own.retain(|listing| listing.owner == self.home().public_key());
-        self.open_each(&own)
+    pub fn own_tables(&self) -> Result<Vec<Result<Table>>> {
+        self.own_among(&self.tables()?)
+    }
+
+    pub(crate) fn own_among(&self, listings: &[Listing]) -> Result<Vec<Result<Table>>> {
+        let mut own = Vec::new();
+        for listing in listings {
+            // Another's table is this identity's too only if its directory says so.
+            let is_shared = || self.read_directory(&mut Session::new(self), listing).is_ok_and(|table| table.is_own());
+            if listing.owner == self.home().first_key() || is_shared() {
+                own.extend(self.open_each(std::slice::from_ref(listing))?);
+            }
+        }
+        own.retain(|table| table.as_ref().map_or(true, Table::is_own));
+        Ok(own)
+    }
+
+    /// The tables that this identity has made and that can be read, whether or not it still has keys.
+    pub(crate) fn open_own_directories(&self) -> Result<Vec<Table>> {
+        let own = self.tables()?.into_iter().filter(|listing| listing.owner == self.home().first_key());
+        Ok(own.filter_map(|listing| self.read_directory(&mut Session::new(self), &listing).ok()).collect())
     }
 
     fn open_each(&self, listings: &[Listing]) -> Result<Vec<Result<Table>>> {
         let mut opened = Vec::new();
         for listing in listings {
-            let is_own = listing.owner == self.home().public_key();
+            let is_own = listing.owner == self.home().first_key();
             match if is_own { self.table(&listing.name) } else { self.open(&mut Session::new(self), listing) } {
-                Err(error) if error.kind() == ErrorKind::NotGranted && !is_own => {}
+                Err(error) if error.kind() == ErrorKind::NotGranted && (!is_own || error.sqlstate().is_none()) => {}
                 Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Unavailable) => {
                     return Err(error);
                 }
@@ -192,11 +280,13 @@ impl Client {
         if self.find(&mut Session::new(self), &spec.name)?.is_some() {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("there is a table {:?} already", spec.name)));
         }
-        let (owner, salt) = (self.home().public_key(), self.salt(&spec.name, &timecrypt_seal::crypto::random()?)?);
+        let owner = self.home().first_key();
+        let salt = Self::salt(self.home().identity(), &spec.name, &timecrypt_seal::crypto::random()?)?;
         let table =
             Table::new(self.clone(), &spec.name, Some(table_id(owner, &spec.name, &salt)), owner, definition.clone())?;
         let mut amendment = Amendment::new(table.state().directory, Timestamp::now())?;
-        amendment.define(&definition)?;
+        let erasure = spec.erasable.then(|| self.home().create_erasure_key(&table.id())).transpose()?;
+        amendment.begin(&definition, erasure.as_ref())?;
         for predecessor in self.home().dropped_as(&spec.name)?.into_iter().filter(|listing| listing.owner == owner) {
             amendment.add(Fact::Succeeds { salt: predecessor.salt })?;
         }
@@ -211,15 +301,20 @@ impl Client {
     #[cfg(feature = "internals")]
     pub fn unstored_table(&self, spec: &TableSpec) -> Result<Table> {
         check_name("table", &spec.name)?;
-        Table::new(self.clone(), &spec.name, None, self.home().public_key(), Definition::new(spec)?)
+        Table::new(self.clone(), &spec.name, None, self.home().first_key(), Definition::new(spec)?)
     }
 
     /// Asks the store to drop a table of this identity, with all its data, and signs that it is gone.
     pub fn drop_table(&self, name: &str) -> Result<()> {
         self.check_may_change()?;
         let listing = self.resolve(&mut Session::new(self), name)?.ok_or_else(|| self.missing(name))?;
-        if listing.owner != self.home().public_key() {
-            return Err(Error::new(ErrorKind::NotGranted, format!("only its owner can drop the table {name:?}")));
+        // A table that cannot be read can still be dropped.
+        let is_out = self.read_directory(&mut Session::new(self), &listing).is_ok_and(|table| !table.is_own());
+        if listing.owner != self.home().first_key() || is_out {
+            return Err(Error::new(
+                ErrorKind::NotGranted,
+                format!("only the owner that made it can drop the table {name:?}"),
+            ));
         }
         let mut session = Session::writing(self);
         session.store.drop_table(listing.id)?;

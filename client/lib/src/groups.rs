@@ -59,12 +59,36 @@ pub(crate) fn went_back(name: &str) -> Error {
 }
 
 impl Client {
+    /// What the home remembers the last key under that it has brought this store up to.
+    pub(crate) fn succession_id(&self) -> Hash {
+        hash(Label::LINEAGE, &[self.store_name().as_bytes(), &[]])
+    }
+
+    /// The keys whose signatures on groups and column keys count as this identity's, the present one first.
+    pub(crate) fn own_signers(&self) -> Result<Vec<PublicKey>> {
+        let lineage = self.home().identity().lineage();
+        let last =
+            self.home().seen.recall()?.get(&self.succession_id(), None).map_or(0, |seen| seen.version() as usize);
+        let count = if self.home().is_succeeding { (lineage.rotations() as usize).saturating_sub(last) } else { 0 };
+        Ok(lineage.keys().rev().take(count + 1).collect())
+    }
+
+    /// Signs a list, and stores it in the name of the role that has the group's last.
+    pub(crate) fn store_group(&self, group: &Group) -> Result<()> {
+        let mut signed = group.encode();
+        signed.extend(self.home().identity().sign(Label::GROUP, &signed)?);
+        // In the name of a member of the group's role, the others would go on seeing the list before.
+        let role = self.groups_with_roles()?.remove(&group.name).map(|(_, role)| role);
+        Session::new(self).store.put_group(self.home().first_key(), (&group.name, group.version), signed, role)?;
+        self.remember(group)
+    }
+
     /// Stands for a group where the home remembers what it has seen.
     fn group_id(&self, name: &str) -> Hash {
         hash(Label::GROUP, &[self.store_name().as_bytes(), name.as_bytes()])
     }
 
-    pub(crate) fn remember(&self, group: &Group) -> Result<()> {
+    fn remember(&self, group: &Group) -> Result<()> {
         let seen_state = SeenState::of_directory(group.version, hash(Label::GROUP, &[&group.encode()]));
         self.home().seen.remember(&self.group_id(&group.name), vec![(None, seen_state)])
     }
@@ -78,8 +102,8 @@ impl Client {
     pub(crate) fn groups_with_roles(&self) -> Result<BTreeMap<String, (Group, String)>> {
         let (me, memory, mut groups) =
             (self.home().public_key(), self.home().seen.recall()?, BTreeMap::<String, (Group, String)>::new());
-        let mut rows = 0;
-        Session::new(self).store.groups(me, &mut |row| {
+        let (signers, mut rows) = (self.own_signers()?, 0);
+        Session::new(self).store.groups(self.home().first_key(), &mut |row| {
             rows += 1;
             // To pass over the owner's list in a newer format would bring back the one before.
             if let Some((signed, signature)) = row.signed.split_last_chunk::<SIGNATURE_BYTES>()
@@ -89,7 +113,7 @@ impl Client {
                 Format::GROUP.reader(signed)?;
             }
             // A superuser sees the rows of every role, so what is not signed is passed over.
-            if let Some(group) = Group::verified(row.signed, me)
+            if let Some(group) = signers.iter().find_map(|&signer| Group::verified(row.signed, signer))
                 && groups.get(&group.name).is_none_or(|(known, _)| known.version < group.version)
             {
                 groups.insert(group.name.clone(), (group, row.role.to_owned()));

@@ -23,10 +23,12 @@
 //! | To | Use |
 //! |---|---|
 //! | make or open an identity | [`Home`] |
+//! | replace or restore one | [`Client::rotate_identity`], [`Client::recover_identity`] |
 //! | find, create and drop tables | [`Client`] |
 //! | write many rows at once | [`Spool`], [`Table::write`] |
 //! | write rows as they come | [`Table::live_writer`] |
 //! | delete or change rows | [`Table::delete`], [`Edit`], [`Snapshot::deletion`] |
+//! | destroy the keys of some rows | [`TableSpec::erasable`], [`Table::erase`] |
 //! | compute statistics | [`Query`], [`Table::query`] |
 //! | read points | [`Table::scan`] |
 //! | keep histograms, trends and filters in digests | [`Declaration`], [`Table::add_statistics`] |
@@ -80,15 +82,23 @@ mod groups;
 #[cfg(feature = "public-key")]
 pub mod public_key;
 
+mod amend;
+
+mod restate;
+
 mod share;
 
 mod cohort;
+
+mod erase;
 
 mod retention;
 
 pub mod audit;
 
 mod upgrade;
+
+mod succession;
 
 #[cfg(feature = "oblivious")]
 mod oblivious;
@@ -109,6 +119,7 @@ pub use timecrypt_seal::limits;
 pub use cohort::Cohort;
 pub use cohort::analyst::CohortQuery;
 pub use cohort::member::Membership;
+pub use erase::{Erased, Receipt};
 pub use groups::{Grantee, Group};
 pub use handle::Table;
 pub use handle::client::Client;
@@ -131,6 +142,7 @@ pub use share::writers::Writer;
 pub use spool::{Mark, Spool, SpoolStream, Written};
 pub use store::Access;
 pub use store::conninfo::StoreAddress;
+pub use succession::{RecoverOptions, Succeeded};
 pub use timecrypt_core::ids::StreamId;
 pub use timecrypt_seal::crypto::identity::PublicKey;
 pub use timecrypt_seal::data::buckets::{Buckets, parse_duration};

@@ -52,7 +52,7 @@ pub struct Published {
 impl Table {
     /// Compacts what is ripe, seals the envelopes that are due and signs idle streams. For the owner,
     /// it also upgrades the table, renews certificates, brings groups and tokens up to date, finishes adding statistics,
-    /// applies the retention policy, refreshes the rollups and publishes to the cohorts that the table
+    /// applies the retention policy, shrinks the directory and the log, refreshes the rollups and publishes to the cohorts that the table
     /// was put into from this home. Run it every few minutes.
     ///
     /// In a home that was copied or restored, a cohort fails until [`Client::publish`](crate::handle::client::Client::publish)
@@ -101,8 +101,23 @@ impl Table {
             self.decay(self.agreed_time()?)?;
         }
         self.heartbeat().map_or(Ok(()), |every| self.beat(every))?;
+        if self.is_own() { self.shrink() } else { self.extend_history().and_then(|()| self.refresh_rollups()) }
+            .map(|()| compacted)
+    }
+
+    /// Has the directory, the log and the partitions follow what is live, and refreshes the rollups.
+    fn shrink(&self) -> Result<()> {
+        let (oldest_point, store) = (self.restate_if_due(false)?, &mut Session::new(self.client()).store);
         self.extend_history()?;
-        self.refresh_rollups().map(|()| compacted)
+        self.refresh_rollups()?;
+        let ledger = &self.state().directory.ledger;
+        if ledger.base() > ledger.pruned.map_or(0, |pruned| pruned.entries)
+            && self.append_only().is_none()
+            && let Some(events) = store.prunable(self.id(), oldest_point)?
+        {
+            self.prune(events)?;
+        }
+        store.drop_empty_partitions(self.id())
     }
 
     /// One cohort's failure does not keep the others from their turn.

@@ -14,7 +14,7 @@ use crate::write::upkeep::STREAMS_AT_ONCE;
 use std::collections::{BTreeMap, BTreeSet};
 use timecrypt_core::digest;
 use timecrypt_core::fact::Fact;
-use timecrypt_core::head::{Head, Span};
+use timecrypt_core::head::{Deleted, Head, Span};
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::link::Link;
 use timecrypt_core::record::Cells;
@@ -185,6 +185,7 @@ impl Table {
         session.heads(self, Vec::new())?;
         let mut amendment = Amendment::new(self.state().directory, Timestamp::now())?;
         if !amendment.directory.is_upgraded() {
+            crate::amend::follow_own_lineage(&mut amendment)?;
             amendment.add(Fact::Format(FORMAT))?;
         }
         self.commit_definition(session, amendment).map(|()| true)
@@ -239,6 +240,9 @@ impl Table {
             let (mut counts, mut is_whole) = ([0_u64; 2], true);
             for base in old.collect::<Vec<_>>() {
                 let [had, kept] = batch.rebuild(base.head.stream, signed.leading_to(&base))?;
+                let generation = directory.ledger.generation_of(base.head.stream);
+                let deleted = signed.deleted_before(base.head.stream).map(|before| Deleted { generation, before });
+                batch.chains(base.head.stream).head.deleted = deleted;
                 counts = [counts[0] + kept, counts[1].saturating_add(had - kept)];
                 if had > kept && !drops_damaged {
                     is_whole = false;

@@ -1,6 +1,5 @@
 //! An identity: an Ed25519 key that signs and an X25519 key that others seal to.
 
-use super::aead;
 use super::prf::{Key, Label, hash};
 use crate::error::{Error, ErrorKind, Result};
 use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
@@ -10,28 +9,13 @@ use std::fmt;
 use std::str::FromStr;
 use zeroize::Zeroizing;
 
-const FILE_HEADER: &str = "timecrypt identity, format ";
-const PEM_BEGIN: &str = "-----BEGIN";
 const TEXT_PREFIX: &str = "timecrypt1";
-/// Starts the second line of a file with a passphrase.
-const LOCKED: &str = "scrypt ";
-/// scrypt's cost: 128 MiB.
-const LOG_COST: u32 = 17;
 
 type Kem = hpke::kem::X25519HkdfSha256;
 
 type Kdf = hpke::kdf::HkdfSha256;
 
 type Cipher = hpke::aead::ChaCha20Poly1305;
-
-/// Asks for the passphrase of an identity that has one.
-pub type Ask<'a> = &'a mut dyn FnMut() -> Result<Zeroizing<String>>;
-
-fn stretch(passphrase: &str, salt: &[u8]) -> Result<Key> {
-    let mut key = [0; 32];
-    openssl::pkcs5::scrypt(passphrase.as_bytes(), salt, 1 << LOG_COST, 8, 1, 2048 << LOG_COST, &mut key)?;
-    Ok(Key::new(key))
-}
 
 /// The public half of an identity. Exchange it out of band: never take one from the store.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,7 +69,8 @@ impl FromStr for PublicKey {
     }
 }
 
-/// The secret keys of one person or device. An owner's table keys all derive from them.
+/// A pair of secret keys.
+#[derive(Clone)]
 pub struct Identity {
     signing: PKey<Private>,
     exchange: PKey<Private>,
@@ -111,44 +96,23 @@ impl Identity {
         self.public
     }
 
-    /// A version line, then both keys as PKCS #8 in PEM, which `openssl pkey` reads too. With a
-    /// passphrase, that whole file is sealed and follows another version line.
-    #[doc(hidden)]
-    pub fn to_file(&self, passphrase: Option<&str>) -> Result<Zeroizing<Vec<u8>>> {
-        let mut file = Zeroizing::new(Vec::with_capacity(1024));
-        file.extend(format!("{FILE_HEADER}1\n").bytes());
-        for key in [&self.signing, &self.exchange] {
-            file.extend(Zeroizing::new(key.private_key_to_pem_pkcs8()?).iter());
-        }
-        let Some(passphrase) = passphrase else { return Ok(file) };
-        let salt: [u8; 16] = crate::crypto::random()?;
-        let sealed = hex::encode(aead::seal(&stretch(passphrase, &salt)?, &[], &file)?);
-        Ok(Zeroizing::new(format!("{FILE_HEADER}1\n{LOCKED}{LOG_COST} {} {sealed}\n", hex::encode(salt)).into_bytes()))
+    /// The two secrets, Ed25519 first.
+    pub fn secrets(&self) -> Result<Zeroizing<Vec<u8>>> {
+        let [signing, exchange] = [&self.signing, &self.exchange].map(|key| key.raw_private_key().map(Zeroizing::new));
+        Ok(Zeroizing::new([&signing?[..], &exchange?[..]].concat()))
     }
 
-    #[doc(hidden)]
-    pub fn from_file(text: &str, ask: Ask<'_>) -> Result<Self> {
-        let damaged = |why: &str| Error::new(ErrorKind::Local, why);
-        match text.lines().next().and_then(|line| line.strip_prefix(FILE_HEADER)) {
-            Some("1") => {}
-            Some(_) => return Err(damaged("it has a newer format; upgrade timecrypt")),
-            None => return Err(damaged("it is not an identity file")),
+    pub fn from_secrets(secrets: &[u8; 64]) -> Result<Self> {
+        let key = |at: usize, id| PKey::private_key_from_raw_bytes(&secrets[at..at + 32], id);
+        Self::from_keys(key(0, Id::ED25519)?, key(32, Id::X25519)?)
+    }
+
+    /// Appends both keys as PKCS #8 in PEM, which `openssl pkey` reads too.
+    pub fn write_pem(&self, out: &mut Vec<u8>) -> Result<()> {
+        for key in [&self.signing, &self.exchange] {
+            out.extend(Zeroizing::new(key.private_key_to_pem_pkcs8()?).iter());
         }
-        if let Some(locked) = text.lines().nth(1).and_then(|line| line.strip_prefix(LOCKED)) {
-            let parts = locked.strip_prefix(&format!("{LOG_COST} ")).and_then(|rest| rest.split_once(' '));
-            let parts = parts.and_then(|(salt, sealed)| hex::decode(salt).ok().zip(hex::decode(sealed).ok()));
-            let (salt, sealed) = parts.ok_or_else(|| damaged("its keys are damaged"))?;
-            let plain = aead::open(&stretch(&ask()?, &salt)?, &[], &sealed);
-            let plain = Zeroizing::new(plain.map_err(|_| damaged("the passphrase is wrong"))?);
-            return Self::from_file(std::str::from_utf8(&plain).unwrap_or_default(), ask);
-        }
-        let mut keys = text
-            .match_indices(PEM_BEGIN)
-            .map(|(at, _)| PKey::private_key_from_pem_passphrase(&text.as_bytes()[at..], b""));
-        match (keys.next(), keys.next()) {
-            (Some(Ok(signing)), Some(Ok(exchange))) => Self::from_keys(signing, exchange),
-            _ => Err(damaged("its keys are damaged")),
-        }
+        Ok(())
     }
 
     #[doc(hidden)]
@@ -182,12 +146,11 @@ impl Identity {
         Ok(Key::new(hash(Label::PAIR, &[&shared, &self.public.min(other).0, &self.public.max(other).0, context])))
     }
 
-    /// The secret behind the keys of every table that this identity owns.
+    /// The secret behind its column keys, the salts of its tables, and the generations of format 1.
     #[doc(hidden)]
     pub fn owner_secret(&self) -> Result<Key> {
-        let signing = Zeroizing::new(self.signing.raw_private_key()?);
-        let exchange = Zeroizing::new(self.exchange.raw_private_key()?);
-        Ok(Key::new(hash(Label::OWNER, &[&signing, &exchange])))
+        let secrets = self.secrets()?;
+        Ok(Key::new(hash(Label::OWNER, &[&secrets[..32], &secrets[32..]])))
     }
 }
 
@@ -209,27 +172,6 @@ pub fn parse_key(prefix: &str, text: &str) -> Option<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn open(text: &str, passphrase: &str) -> Result<Identity> {
-        Identity::from_file(text, &mut || Ok(passphrase.to_owned().into()))
-    }
-
-    #[test]
-    fn a_file_gives_the_same_identity() {
-        let identity = Identity::generate().unwrap();
-        for passphrase in [None, Some("correct horse")] {
-            let text = String::from_utf8(identity.to_file(passphrase).unwrap().to_vec()).unwrap();
-            let again = open(&text, "correct horse").unwrap();
-            assert_eq!(again.public_key(), identity.public_key());
-            assert_eq!(again.owner_secret().unwrap().expose(), identity.owner_secret().unwrap().expose());
-            assert_eq!(
-                (open(&text, "wrong").is_ok(), text.contains(PEM_BEGIN)),
-                (passphrase.is_none(), passphrase.is_none())
-            );
-            assert!(open(&text[..text.len() - 60], "correct horse").is_err());
-            assert!(open(&text.replace("format 1", "format 2"), "").err().unwrap().message().contains("upgrade"));
-        }
-    }
 
     #[test]
     fn what_is_sealed_opens_for_one_identity_and_context() {

@@ -6,6 +6,9 @@
 //!             ├─ an integrity key for each column and part
 //!             └─ the stream key of its envelopes, for each resolution
 //! ```
+//!
+//! In an erasable table, each leaf of those trees is mixed with the same leaf of the trees of its
+//! [peppers](super::erasure).
 
 use super::prf::{Key, Label};
 use crate::error::{Error, ErrorKind, Result};
@@ -71,6 +74,7 @@ pub struct StreamKeys {
     whole: Option<Key>,
     shares: BTreeMap<(ColumnId, Purpose), Share>,
     derived: Arc<Derived>,
+    peppers: Vec<Arc<Branches>>,
 }
 
 impl StreamKeys {
@@ -80,14 +84,31 @@ impl StreamKeys {
     }
 
     fn partial(link: Key, shares: BTreeMap<(ColumnId, Purpose), Share>) -> Self {
-        Self { link, whole: None, shares, derived: Arc::default() }
+        Self { link, whole: None, shares, derived: Arc::default(), peppers: Vec::new() }
+    }
+
+    #[must_use]
+    pub fn peppered(self, peppers: Vec<Arc<Branches>>) -> Self {
+        Self { peppers, ..self }
+    }
+
+    /// A key that is destroyed with those of `window`. It is zeros if they cannot be.
+    pub fn erased_with(&self, window: Window) -> Result<Key> {
+        let mix = |key: Key, pepper: &Arc<Branches>| Ok(mixed(&key, KeyTree::new(pepper.clone()).leaf(window)?));
+        self.peppers.iter().try_fold(Key::default(), mix)
+    }
+
+    fn walker(&self, branches: Arc<Branches>) -> KeyTree {
+        let mut tree = KeyTree::new(branches);
+        tree.peppers = self.peppers.iter().cloned().map(KeyTree::new).collect();
+        tree
     }
 
     /// The keys of the stream's envelopes. They are bound to the resolution's name, not to its
     /// number, which another resolution takes if the store fails the entry that defines it.
     pub fn envelopes(&self, resolution: &str) -> Option<Self> {
         let key = self.whole.as_ref()?.keyed_hash(Label::ENVELOPES, &[resolution.as_bytes()]);
-        Some(Self::whole(Key::new(key)))
+        Some(Self::whole(Key::new(key)).peppered(self.peppers.clone()))
     }
 
     fn share(&self, column: Salted, purpose: Purpose) -> Result<Share> {
@@ -110,23 +131,23 @@ impl StreamKeys {
     }
 
     pub fn tree(&self, column: Salted, purpose: Purpose) -> Result<KeyTree> {
-        self.share(column, purpose).map(|share| KeyTree::new(share.branches))
+        self.share(column, purpose).map(|share| self.walker(share.branches))
     }
 
     /// The tree and the integrity key of a part of a digest.
     pub fn part(&self, column: Salted, part: Purpose) -> Result<(KeyTree, Key)> {
         let share = self.share(column, part)?;
-        Ok((KeyTree::new(share.branches), share.integrity.ok_or_else(no_key)?))
+        Ok((self.walker(share.branches), share.integrity.ok_or_else(no_key)?))
     }
 
     /// The keys for these trees in these windows, and no others.
     pub fn restricted(&self, trees: &[(Salted, Purpose)], windows: &Range<Window>) -> Result<Self> {
         let restrict = |&(column, purpose): &(Salted, Purpose)| {
-            let (share, mut branches) = (self.share(column, purpose)?, Vec::new());
-            share.branches.granted.iter().for_each(|branch| branch.clone().cover(windows, &mut branches));
-            Ok(((column.0, purpose), Share { branches: Branches::new(branches), ..share }))
+            let share = self.share(column, purpose)?;
+            Ok(((column.0, purpose), Share { branches: share.branches.within(windows), ..share }))
         };
-        Ok(Self::partial(self.link.clone(), trees.iter().map(restrict).collect::<Result<_>>()?))
+        let peppers = self.peppers.iter().map(|pepper| pepper.within(windows)).collect();
+        Ok(Self::partial(self.link.clone(), trees.iter().map(restrict).collect::<Result<_>>()?).peppered(peppers))
     }
 
     /// Adds what another token gives of the same stream and generation.
@@ -135,42 +156,36 @@ impl StreamKeys {
             (self.whole, self.derived) = (other.whole, other.derived);
         }
         for (tree, share) in other.shares {
-            let known = self.shares.get(&tree).map_or(&[][..], |known| &known.branches.granted);
-            let is_new = |new: &&Branch| !known.iter().any(|old| (old.height, old.prefix) == (new.height, new.prefix));
-            let all: Vec<_> = known.iter().chain(share.branches.granted.iter().filter(is_new)).cloned().collect();
-            self.shares.insert(tree, Share { branches: Branches::new(all), ..share });
+            let branches =
+                self.shares.get(&tree).map_or(share.branches.clone(), |known| known.branches.and(&share.branches));
+            self.shares.insert(tree, Share { branches, ..share });
         }
+        self.peppers.iter_mut().zip(&other.peppers).for_each(|(known, more)| *known = known.and(more));
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
-        out.push(self.whole.is_some().into());
+        out.push(u8::from(self.whole.is_some()) + 2 * self.peppers.len() as u8);
         out.extend(self.whole.as_ref().unwrap_or(&self.link).expose());
         out.put_list(&self.shares, |out, ((column, purpose), share)| {
             out.put_unsigned(column.0.into());
             out.push(*purpose as u8);
             out.extend(share.integrity.iter().flat_map(Key::expose));
-            out.put_list(&share.branches.granted, |out, branch| {
-                out.push(branch.height);
-                out.put_unsigned(branch.prefix);
-                out.extend(branch.key.expose());
-            });
+            share.branches.write(out);
         });
+        self.peppers.iter().for_each(|pepper| pepper.write(out));
     }
 
     pub fn read(reader: &mut Reader<'_>) -> codec::Result<Self> {
-        let (is_whole, key) = (reader.flag()?, Key::new(reader.array()?));
+        let (form, key) = (reader.byte()?, Key::new(reader.array()?));
+        require(matches!(form, 0 | 1 | 4 | 5), "form of keys")?;
         let shares = reader.list(|reader| {
             let column = ColumnId(reader.number()?);
             let purpose = *Purpose::ALL.get(usize::from(reader.byte()?)).ok_or(FormatError::Invalid("purpose"))?;
             let integrity = purpose.is_part().then(|| reader.array().map(Key::new)).transpose()?;
-            let branches: Vec<_> = reader.list(|r| {
-                let branch = Branch { height: r.byte()?, prefix: r.unsigned()?, key: Key::new(r.array()?) };
-                let depth = DEPTH.checked_sub(branch.height.into());
-                require(depth.is_some_and(|depth| branch.prefix >> depth == 0), "branch").map(|()| branch)
-            })?;
-            Ok(((column, purpose), Share { branches: Branches::new(branches), integrity }))
+            Ok(((column, purpose), Share { branches: Branches::read(reader)?, integrity }))
         })?;
-        Ok(if is_whole { Self::whole(key) } else { Self::partial(key, shares) })
+        let peppers = (0..form / 2).map(|_| Branches::read(reader)).collect::<codec::Result<_>>()?;
+        Ok(if form % 2 == 1 { Self::whole(key) } else { Self::partial(key, shares) }.peppered(peppers))
     }
 
     pub fn link(&self, previous: Node, node: Node, starts_run: bool) -> Link {
@@ -220,6 +235,10 @@ impl Branch {
     }
 }
 
+pub fn mixed(key: &Key, pepper: &Key) -> Key {
+    key.derive(Label::PEPPERED, &[pepper.expose()])
+}
+
 pub fn no_key() -> Error {
     Error::new(ErrorKind::NotGranted, "this identity has no key for some of the data")
 }
@@ -240,6 +259,42 @@ impl Branches {
         Arc::new(Self { granted: granted.into(), waypoints: Mutex::default() })
     }
 
+    /// The fewest nodes that open what it does of `windows`.
+    pub fn within(&self, windows: &Range<Window>) -> Arc<Self> {
+        let mut branches = Vec::new();
+        self.granted.iter().for_each(|branch| branch.clone().cover(windows, &mut branches));
+        Self::new(branches)
+    }
+
+    fn and(&self, other: &Self) -> Arc<Self> {
+        let is_new =
+            |new: &&Branch| !self.granted.iter().any(|old| (old.height, old.prefix) == (new.height, new.prefix));
+        Self::new(self.granted.iter().chain(other.granted.iter().filter(is_new)).cloned().collect::<Vec<_>>())
+    }
+
+    /// The first window that it opens.
+    pub fn start(&self) -> Window {
+        let starts = self.granted.iter().map(|branch| Window::ALL.start.plus((branch.prefix << branch.height) as i64));
+        starts.min().unwrap_or(Window::ALL.end)
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.put_list(&self.granted, |out, branch| {
+            out.push(branch.height);
+            out.put_unsigned(branch.prefix);
+            out.extend(branch.key.expose());
+        });
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> codec::Result<Arc<Self>> {
+        let branches: Vec<_> = reader.list(|r| {
+            let branch = Branch { height: r.byte()?, prefix: r.unsigned()?, key: Key::new(r.array()?) };
+            let depth = DEPTH.checked_sub(branch.height.into());
+            require(depth.is_some_and(|depth| branch.prefix >> depth == 0), "branch").map(|()| branch)
+        })?;
+        Ok(Self::new(branches))
+    }
+
     /// A node that is, or is above, the one at `height` on the way to a leaf.
     fn above(&self, index: u64, height: usize) -> Option<Branch> {
         let opens = |branch: &&Branch| branch.holds(index) && usize::from(branch.height) >= height;
@@ -257,9 +312,11 @@ pub struct KeyTree {
     siblings: [Key; 4],
     /// The last node's first leaf, and the heights between which the path leads to it.
     last: Option<(u64, usize, usize)>,
-    /// Windows in each record, and the key of the last such range.
+    /// Windows in each record.
     pub downsampled_width: u32,
-    downsampled: Key,
+    /// The last key that [`Self::leaf`] has given, unless that was a plain leaf.
+    combined: Key,
+    peppers: Vec<Self>,
 }
 
 fn index(window: Window) -> u64 {
@@ -286,7 +343,8 @@ impl KeyTree {
             siblings: Default::default(),
             last: None,
             downsampled_width: 0,
-            downsampled: Key::default(),
+            combined: Key::default(),
+            peppers: Vec::new(),
         }
     }
 
@@ -329,11 +387,18 @@ impl KeyTree {
     }
 
     pub fn leaf(&mut self, window: Window) -> Result<&Key> {
-        if self.downsampled_width <= 1 {
+        if self.downsampled_width > 1 {
+            self.combined = self.range(&(window..window.plus(self.downsampled_width.into())))?;
+        } else if self.peppers.is_empty() {
             return self.node(index(window), 0);
+        } else {
+            let leaf = self.node(index(window), 0)?.clone();
+            self.combined = self
+                .peppers
+                .iter_mut()
+                .try_fold(leaf, |key, pepper| pepper.leaf(window).map(|pepper| mixed(&key, pepper)))?;
         }
-        self.downsampled = self.range(&(window..window.plus(self.downsampled_width.into())))?;
-        Ok(&self.downsampled)
+        Ok(&self.combined)
     }
 
     /// A key that takes every node of the cover of `windows`, and so a grant of all of them.
@@ -346,7 +411,7 @@ impl KeyTree {
             key = self.node(next, height as usize)?.derive(Label::RANGE, &[key.expose()]);
             next += 1 << height;
         }
-        Ok(key)
+        self.peppers.iter_mut().try_fold(key, |key, pepper| Ok(mixed(&key, &pepper.range(windows)?)))
     }
 }
 

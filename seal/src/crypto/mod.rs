@@ -1,9 +1,12 @@
 //! Keys, and the constructions that use them.
 
 pub mod aead;
+pub mod erasure;
 pub mod homac;
 pub mod identity;
+pub mod keychain;
 pub mod keys;
+pub mod lineage;
 pub mod merkle;
 pub mod prf;
 

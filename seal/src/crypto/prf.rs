@@ -15,7 +15,6 @@ pub struct Label(&'static str);
 impl Label {
     // Keys
     pub const OWNER: Self = Self("1 owner secret");
-    pub const STREAM_IDS: Self = Self("1 stream id key");
     pub const DIRECTORY: Self = Self("1 directory key");
     pub const ENTRY_KEY: Self = Self("1 entry key");
     pub const ROOT: Self = Self("1 root");
@@ -34,6 +33,12 @@ impl Label {
     pub const COHORT_MASK: Self = Self("1 cohort mask");
     pub const CONTRIBUTION: Self = Self("1 contribution");
     pub const SPOOL: Self = Self("1 spool block");
+    // Erasure
+    pub const NEXT_ERA: Self = Self("2 next era");
+    pub const ERA_CHECK: Self = Self("2 era check");
+    pub const NAME_PEPPER: Self = Self("2 name pepper");
+    pub const TIME_PEPPER: Self = Self("2 time pepper");
+    pub const PEPPERED: Self = Self("2 peppered");
     // Public-key columns
     pub const COLUMN_SEED: Self = Self("1 column seed");
     pub const COLUMN_SCALAR: Self = Self("1 column scalar");
@@ -51,9 +56,11 @@ impl Label {
     pub const RANGE: Self = Self("1 range");
     pub const SUMMARY: Self = Self("2 summary");
     // Hashes and signatures
-    pub const STREAM_ID: Self = Self("1 stream id");
+    pub const TAGS: Self = Self("2 tags");
+    pub const LINEAGE: Self = Self("2 lineage");
+    pub const DEED: Self = Self("2 deed");
+    pub const RECEIPT: Self = Self("2 receipt");
     pub const ENVELOPE_ID: Self = Self("1 envelope id");
-    pub const POOL_ID: Self = Self("2 pool id");
     pub const TOKEN: Self = Self("1 token");
     pub const TOTALS: Self = Self("1 totals");
     pub const GROUP: Self = Self("1 group");

@@ -4,10 +4,12 @@
 //! ledger, in the same entry, so no state that the store can show is half way.
 
 use super::ledger::{Holder, OWNER};
+use super::owners::Owners;
 use super::terms::{Filter, trees};
 use super::token::token_hash;
 use super::{Directory, FORMAT};
-use crate::crypto::prf::Label;
+use crate::crypto::erasure::ErasureKey;
+use crate::crypto::prf::{Key, Label};
 use crate::crypto::{aead, random};
 use crate::data::time::Timestamp;
 use crate::error::{Error, Result};
@@ -16,11 +18,11 @@ use crate::schema::stream::Stream;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use timecrypt_core::codec::Writer;
-use timecrypt_core::fact::{Entry, Fact, Terms};
-use timecrypt_core::ids::{ColumnId, StreamId};
+use timecrypt_core::fact::{Entry, Erasable, Fact, Terms};
+use timecrypt_core::ids::{ColumnId, StreamId, Window};
 
 /// With the longest tags, this many streams take 16 MiB.
-const STREAMS_PER_ENTRY: usize = 1024;
+pub(super) const STREAMS_PER_ENTRY: usize = 1024;
 /// A declaration is padded to a multiple of this, so that its length does not show its constants.
 const DECLARATION_BYTES: usize = 256;
 /// Half of what a client takes in one message.
@@ -34,8 +36,8 @@ pub struct Amendment {
     pub time: Timestamp,
     /// The length of the directory in the store.
     pub base: u64,
-    facts: Vec<Fact>,
-    entries: Vec<Vec<u8>>,
+    pub(super) facts: Vec<Fact>,
+    pub(super) entries: Vec<Vec<u8>>,
     /// The entries name these, and they must reach the store with them.
     pub tokens: Vec<Vec<u8>>,
 }
@@ -56,6 +58,36 @@ impl Amendment {
         Ok(())
     }
 
+    /// The first entry of a new table.
+    pub fn begin(&mut self, definition: &Definition, erasure: Option<&ErasureKey>) -> Result<()> {
+        self.set_owners(self.directory.owners.following(&self.directory.keys.identity)?)?;
+        self.add(Fact::Format(FORMAT))?;
+        Arc::make_mut(&mut self.directory).keys.set_root(0, Key::new(random()?));
+        if let Some(check) = erasure.and_then(|key| key.check(0)) {
+            self.add(Fact::Erasable(Erasable {
+                since: 0,
+                era: 0,
+                check,
+                before: Window::ALL.start,
+                tokens: (StreamId(random()?), 0),
+            }))?;
+        }
+        self.define(definition)?;
+        self.send_keys()
+    }
+
+    /// Says who owns the table. It goes first in its entry, since it decides who may sign that.
+    pub fn set_owners(&mut self, owners: Owners) -> Result<()> {
+        if owners == *self.directory.owners {
+            return Ok(());
+        }
+        let fact = Fact::Owners(owners.as_bytes().to_vec());
+        Arc::make_mut(&mut self.directory).take(&fact, self.signer)?;
+        self.facts.retain(|fact| !matches!(fact, Fact::Owners(_)));
+        self.facts.insert(0, fact);
+        Ok(())
+    }
+
     fn holders(&self) -> Vec<u32> {
         self.directory.ledger.holders().filter(|holder| holder.is_live()).map(|holder| holder.number).collect()
     }
@@ -69,38 +101,49 @@ impl Amendment {
         let (known, mut definition) =
             (self.directory.definition().map_or(0, |known| known.width()), definition.clone());
         let declared = definition.derived.iter().map(|attribute| attribute.id).zip(definition.declarations());
-        let declared: BTreeMap<_, _> = declared.collect();
+        let declared: BTreeMap<_, _> = declared.map(|(id, declaration)| (id, declaration.to_string())).collect();
         let all = definition.attributes.iter_mut().chain(&mut definition.derived);
         for attribute in all.filter(|attribute| !attribute.is_draft() && attribute.id.0 >= known) {
-            let (salt, mut declaration) = (random()?, Vec::new());
-            if let Some(declared) = declared.get(&attribute.id) {
-                declaration.put_bytes(declared.to_string().as_bytes());
-                declaration.resize(declaration.len().next_multiple_of(DECLARATION_BYTES), 0);
-                let key = self.directory.keys.statistic_key(self.directory.ledger.generation(), &salt)?;
-                declaration = aead::seal_padded(&key, &[], &mut declaration)?;
-            }
-            attribute.salt = Some(salt);
-            self.add(Fact::Column { id: attribute.id, salt, declaration })?;
+            let salt = *attribute.salt.insert(random()?);
+            self.add_column(attribute.id, salt, declared.get(&attribute.id))?;
         }
         let mut bytes = Vec::new();
         definition.write(&mut bytes);
         self.add(Fact::Definition(bytes))?;
-        if known == 0 {
-            self.add(Fact::Format(FORMAT))?;
-        }
         self.renew_tokens()
+    }
+
+    pub(super) fn add_column(&mut self, id: ColumnId, salt: [u8; 16], declared: Option<&String>) -> Result<()> {
+        let mut declaration = Vec::new();
+        if let Some(declared) = declared {
+            declaration.put_bytes(declared.as_bytes());
+            declaration.resize(declaration.len().next_multiple_of(DECLARATION_BYTES), 0);
+            let key = self.directory.keys.statistic_key(self.directory.ledger.generation(), &salt)?;
+            declaration = aead::seal_padded(&key, &[], &mut declaration)?;
+        }
+        self.add(Fact::Column { id, salt, declaration })
+    }
+
+    pub(super) fn add_streams(&mut self, streams: &[Arc<Stream>]) -> Result<()> {
+        let (directory, salt, mut tags) = (&self.directory, random()?, Vec::new());
+        let (ledger, key) = (&directory.ledger, directory.keys.tags_key(directory.ledger.generation(), &salt)?);
+        for stream in streams {
+            let encoded = stream.encode_tags(directory.definition()?)?;
+            if ledger.erasable.is_some() {
+                let key = directory.keys.for_name(ledger, key.clone(), ledger.subject(stream.id))?;
+                tags.put_bytes(&aead::seal(&key, &[], &encoded)?);
+            } else {
+                tags.extend(encoded);
+            }
+        }
+        let tags = aead::seal_padded(&key, &directory.tip(), &mut tags)?;
+        self.add(Fact::Streams { ids: streams.iter().map(|stream| stream.id).collect(), salt, tags })
     }
 
     /// Lists new streams, and gives them to the views that they match.
     pub fn list(&mut self, streams: &[Arc<Stream>]) -> Result<()> {
         for streams in streams.chunks(STREAMS_PER_ENTRY) {
-            let (directory, salt, mut tags) = (&self.directory, random()?, Vec::new());
-            for stream in streams {
-                tags.extend(stream.encode_tags(directory.definition()?)?);
-            }
-            let key = directory.keys.tags_key(directory.ledger.generation(), &salt)?;
-            let tags = aead::seal_padded(&key, &directory.tip(), &mut tags)?;
-            self.add(Fact::Streams { ids: streams.iter().map(|stream| stream.id).collect(), salt, tags })?;
+            self.add_streams(streams)?;
             for resolution in 0..self.directory.ledger.resolutions.len() as u32 {
                 self.pool(resolution, streams, false)?;
             }
@@ -112,25 +155,35 @@ impl Amendment {
 
     /// Gives the new holder's number.
     pub fn add_holder(&mut self, terms: Terms, filter: &Filter) -> Result<u32> {
-        let (directory, salt) = (&self.directory, random()?);
-        let key = directory.keys.derive_holder_key(directory.ledger.generation(), &salt)?;
-        self.add(Fact::Holder { salt, terms, filter: filter.seal(directory.definition()?, &key)? })?;
-        Ok(self.directory.ledger.holders().count() as u32)
+        self.add_holder_as(random()?, terms, filter)
+    }
+
+    pub(super) fn add_holder_as(&mut self, salt: [u8; 16], terms: Terms, filter: &Filter) -> Result<u32> {
+        let Directory { ledger, keys, .. } = &*self.directory;
+        let first = keys.derive_holder_key(ledger, ledger.generation(), &salt)?;
+        let key = keys.filter_key_from(ledger, &first, ledger.subject(StreamId(salt)))?;
+        self.add(Fact::Holder { salt, terms, filter: filter.seal(self.directory.definition()?, &key)? })?;
+        Ok(self.directory.ledger.numbered)
     }
 
     /// Puts streams into the pools of a resolution that has such. A pool must have all streams with its
     /// tags, so one is made only where `streams` are all that a view matches and lacks.
     fn pool(&mut self, number: u32, streams: &[Arc<Stream>], makes_pools: bool) -> Result<()> {
-        let (Directory { ledger, keys, .. }, definition) = (&*self.directory, self.directory.definition()?);
-        let (resolution, mut pools) = (ledger.resolution(number), BTreeMap::<StreamId, Vec<StreamId>>::new());
+        let (ledger, definition) = (&self.directory.ledger, self.directory.definition()?);
+        let (resolution, mut pools) = (ledger.resolution(number), BTreeMap::<Vec<u8>, Vec<StreamId>>::new());
         let Some(by) = &resolution.by else { return Ok(()) };
         for stream in streams.iter().filter(|stream| ledger.pool_of(stream.id, number).is_none()) {
-            let pool = keys.pool_id(resolution, &stream.encode_some_tags(definition, Some(by))?)?;
-            if makes_pools || ledger.is_pool(pool) {
-                pools.entry(pool).or_default().push(stream.id);
-            }
+            pools.entry(stream.encode_some_tags(definition, Some(by))?).or_default().push(stream.id);
         }
-        pools.into_iter().try_for_each(|(pool, streams)| self.add(Fact::Pooled { resolution: number, pool, streams }))
+        let mut facts = BTreeMap::new();
+        for (tags, streams) in pools {
+            let new = || makes_pools.then(|| random().map(StreamId)).transpose();
+            facts.extend(
+                self.directory.find(Some(number), &tags).map_or_else(new, |pool| Ok(Some(pool)))?.zip(Some(streams)),
+            );
+        }
+        // In the order of their ids, which shows nothing of their tags.
+        facts.into_iter().try_for_each(|(pool, streams)| self.add(Fact::Pooled { resolution: number, pool, streams }))
     }
 
     fn issue(&mut self, number: u32, streams: &[Arc<Stream>]) -> Result<()> {
@@ -151,7 +204,7 @@ impl Amendment {
     }
 
     /// Gives each writer the present keys of the pools that can have no stream which is not its own.
-    fn share_pools(&mut self) -> Result<()> {
+    pub(super) fn share_pools(&mut self) -> Result<()> {
         for number in self.holders() {
             let (ledger, holder) = (&self.directory.ledger, self.holder(number)?);
             if holder.view().is_some() || holder.held.is_empty() {
@@ -173,7 +226,7 @@ impl Amendment {
 
     /// Gives each holder those of `streams` that it matches and lacks. Only the owner widens a
     /// writer's certificate.
-    fn share(&mut self, streams: &[Arc<Stream>]) -> Result<()> {
+    pub(super) fn share(&mut self, streams: &[Arc<Stream>]) -> Result<()> {
         for number in self.holders() {
             let holder = self.holder(number)?;
             if holder.view().is_some() || (self.signer == OWNER && !holder.is_table_wide()) {
@@ -214,6 +267,12 @@ impl Amendment {
             let recipients = ledger.recipients(holder);
             holder.delivered.iter().any(|(key, &sent)| sent >= holder.generation() && !recipients.contains(key))
         };
+        // In format 1 the creator derived its roots, and was sent none.
+        let generation = ledger.generation();
+        let first = Some((&self.directory.creator, &generation)).filter(|_| ledger.delivered.is_empty());
+        let is_out = |key: &_| self.directory.owners.recipients().all(|recipient| recipient != *key);
+        let has_lost_owner = ledger.delivered.iter().chain(first).any(|(key, sent)| *sent == generation && is_out(key));
+        let everything = everything || has_lost_owner;
         let mut exposed: Vec<_> = ledger.holders().filter(has_lost_someone).collect();
         if exposed.is_empty() && !everything {
             return Ok(());
@@ -231,20 +290,31 @@ impl Amendment {
             }
             Some(streams.into_iter().collect())
         };
-        self.add(Fact::Rotation {
-            salt: random()?,
-            holders: exposed.iter().map(|holder| holder.number).collect(),
-            streams,
-        })
+        self.begin_generation(exposed.iter().map(|holder| holder.number).collect(), streams)
     }
 
-    fn send_keys(&mut self) -> Result<()> {
+    /// For the keys of `holders`, and for `streams` or else all.
+    pub fn begin_generation(&mut self, holders: Vec<u32>, streams: Option<Vec<StreamId>>) -> Result<()> {
+        self.add(Fact::Rotation { salt: random()?, holders, streams })?;
+        let directory = Arc::make_mut(&mut self.directory);
+        directory.keys.set_root(directory.ledger.generation(), Key::new(random()?));
+        Ok(())
+    }
+
+    pub(super) fn send_keys(&mut self) -> Result<()> {
+        for key in self.directory.owners.clone().recipients() {
+            let Directory { ledger, keys, .. } = &*self.directory;
+            if ledger.delivered.get(&key) < Some(&ledger.generation()) {
+                self.add(Fact::Keys { holder: OWNER, sealed: keys.send(ledger, None, key)?, recipient: key.0 })?;
+            }
+        }
         for number in self.holders() {
             let (Directory { ledger, keys, .. }, holder) = (&*self.directory, self.holder(number)?);
             let needed = if holder.is_table_wide() { ledger.generation() } else { holder.generation() };
             let lacking = ledger.recipients(holder).into_iter().filter(|key| holder.delivered.get(key) < Some(&needed));
-            let send =
-                |key| Ok(Fact::Keys { holder: number, sealed: keys.send(ledger, holder, key)?, recipient: key.0 });
+            let send = |key| {
+                Ok(Fact::Keys { holder: number, sealed: keys.send(ledger, Some(holder), key)?, recipient: key.0 })
+            };
             lacking.map(send).collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|fact| self.add(fact))?;
         }
         Ok(())
@@ -261,7 +331,7 @@ impl Amendment {
         self.end_entry()
     }
 
-    fn end_entry(&mut self) -> Result<()> {
+    pub(super) fn end_entry(&mut self) -> Result<()> {
         if self.facts.is_empty() {
             return Ok(());
         }
@@ -271,7 +341,7 @@ impl Amendment {
             return Err(Error::limit("one change concerns more than 4,000,000 pairs of a view and a stream"));
         }
         Arc::make_mut(&mut self.directory).end_entry(&entry);
-        entry.extend(self.directory.keys.identity.sign(Label::ENTRY, &entry)?);
+        entry.extend(self.directory.sign(self.signer, Label::ENTRY, &entry)?);
         self.entries.push(entry);
         Ok(())
     }

@@ -1,24 +1,27 @@
 //! The keys that one identity has for one table.
 //!
 //! ```text
-//! owner's secret ─┬─ stream id key
-//!                 └─ root, for each generation ─┬─ directory key
-//!                                               ├─ a key for each holder, which opens its tokens
-//!                                               ├─ a key for each statistic's declaration
-//!                                               └─ a key for each stream and pool
+//! root, for each generation ─┬─ directory key
+//!                            ├─ a key for each holder, which opens its tokens
+//!                            ├─ a key for each statistic's declaration
+//!                            └─ a key for each stream and pool
 //! ```
 //!
-//! The owner derives everything. A table-wide writer is sent the id key and the roots. Anyone else
-//! is sent a holder's keys, and finds the rest in its tokens.
+//! Roots are random, and sent to the owners and to table-wide writers. Anyone else is sent a holder's
+//! keys, and finds the rest in its tokens. An erasable table mixes [peppers](crate::crypto::erasure)
+//! into them. Owners and writers do that themselves, so nothing that the store has for them is enough.
 
-use super::ledger::{Holder, Ledger, Resolution};
-use crate::crypto::identity::{Identity, PublicKey};
-use crate::crypto::keys::{StreamKeys, no_key};
+use super::ledger::{Holder, Ledger};
+use crate::crypto::erasure::{self, ErasureKey, Pepper, Subject};
+use crate::crypto::identity::PublicKey;
+use crate::crypto::keychain::Keychain;
+use crate::crypto::keys::{StreamKeys, mixed, no_key};
 use crate::crypto::prf::{Key, Label};
-use crate::error::{Result, verify};
+use crate::error::{Error, ErrorKind, Result, verify};
 use crate::sync::lock;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+use timecrypt_core::codec::Reader;
 use timecrypt_core::ids::{Hash, StreamId};
 use zeroize::Zeroizing;
 
@@ -31,75 +34,63 @@ struct Root {
     streams: Mutex<HashMap<StreamId, Arc<StreamKeys>>>,
 }
 
-impl Root {
-    fn new(key: Key) -> Arc<Self> {
-        Arc::new(Self { key, streams: Mutex::default() })
-    }
-
-    fn stream(&self, stream: StreamId) -> Arc<StreamKeys> {
-        let mut streams = lock(&self.streams);
-        if let Some(keys) = streams.get(&stream) {
-            return keys.clone();
-        }
-        let keys = Arc::new(StreamKeys::whole(self.key.derive(Label::STREAM, &[&stream.0])));
-        if streams.len() < REMEMBERED_STREAMS {
-            streams.insert(stream, keys.clone());
-        }
-        keys
-    }
-}
-
 #[derive(Clone)]
 pub struct Keyring {
     table: Hash,
-    pub identity: Arc<Identity>,
-    owner_secret: Option<Key>,
-    /// Whoever has this can test guesses of a stream's tags.
-    ids: Option<Key>,
-    roots: Vec<Arc<Root>>,
+    pub identity: Arc<Keychain>,
+    pub(super) is_owner: bool,
+    roots: BTreeMap<u32, Arc<Root>>,
     /// The holders whose keys this identity was sent. A table-wide writer's has none here.
     pub holders: BTreeMap<u32, Vec<Key>>,
     /// What tokens gave, by stream and generation.
     granted: HashMap<(StreamId, u32), Arc<StreamKeys>>,
+    pub erasure: Option<Arc<ErasureKey>>,
+}
+
+pub fn lacks_erasure_key(table: &Hash) -> Error {
+    Error::new(ErrorKind::Local, "this home lacks the table's erasure key").with_hint(format!(
+        "Copy the file erasure/{} into it, from a backup or from the home of an owner.",
+        hex::encode(table)
+    ))
 }
 
 impl Keyring {
-    pub fn new(table: Hash, owner: PublicKey, identity: Arc<Identity>) -> Result<Self> {
-        let owner_secret = (identity.public_key() == owner).then(|| identity.owner_secret()).transpose()?;
-        let ids = owner_secret.as_ref().map(|secret| secret.derive(Label::STREAM_IDS, &[&table]));
-        let (roots, holders, granted) = Default::default();
-        let mut keyring = Self { table, identity, owner_secret, ids, roots, holders, granted };
-        keyring.begin_generation(&[0; 16]);
-        Ok(keyring)
+    pub fn new(table: Hash, identity: Arc<Keychain>) -> Self {
+        let (is_owner, roots, holders, granted, erasure) = Default::default();
+        Self { table, identity, is_owner, roots, holders, granted, erasure }
     }
 
     pub fn is_owner(&self) -> bool {
-        self.owner_secret.is_some()
+        self.is_owner
     }
 
-    /// The salt matters: the store keeps the tokens of a rotation that it failed, and their holder
-    /// may be the one that the next attempt revokes.
-    pub fn begin_generation(&mut self, salt: &[u8; 16]) {
-        let generation = (self.roots.len() as u32).to_le_bytes();
-        let root = |secret: &Key| Root::new(secret.derive(Label::ROOT, &[&self.table, &generation, salt]));
-        self.roots.extend(self.owner_secret.iter().map(root));
+    pub fn has_roots(&self) -> bool {
+        !self.roots.is_empty()
     }
 
-    fn root(&self, generation: u32) -> Result<&Key> {
-        self.roots.get(generation as usize).map(|root| &root.key).ok_or_else(no_key)
+    pub fn set_root(&mut self, generation: u32, key: Key) {
+        self.roots.entry(generation).or_insert_with(|| Arc::new(Root { key, streams: Mutex::default() }));
     }
 
-    pub fn stream_id(&self, encoded_tags: &[u8]) -> Option<StreamId> {
-        let hash = self.ids.as_ref()?.keyed_hash(Label::STREAM_ID, &[encoded_tags]);
-        Some(StreamId(std::array::from_fn(|index| hash[index])))
+    /// In format 1, roots follow from the creator's secret and a salt.
+    pub(super) fn derive_root(&mut self, creator: PublicKey, generation: u32, salt: &[u8; 16]) -> Result<()> {
+        if let Some(secret) = self.identity.of(creator).map(|identity| identity.owner_secret()).transpose()? {
+            self.set_root(generation, secret.derive(Label::ROOT, &[&self.table, &generation.to_le_bytes(), salt]));
+        }
+        Ok(())
     }
 
-    /// `encoded_tags` are those of its streams that the resolution is by.
-    pub fn pool_id(&self, resolution: &Resolution, encoded_tags: &[u8]) -> Result<StreamId> {
-        let by: Vec<u8> = resolution.by.iter().flatten().flat_map(|tag| tag.0.to_le_bytes()).collect();
-        let inputs = [resolution.cut.name.as_bytes(), &by, encoded_tags];
-        let hash = self.ids.as_ref().ok_or_else(no_key)?.keyed_hash(Label::POOL_ID, &inputs);
-        Ok(StreamId(std::array::from_fn(|index| hash[index])))
+    pub fn root(&self, generation: u32) -> Result<&Key> {
+        self.roots.get(&generation).map(|root| &root.key).ok_or_else(no_key)
+    }
+
+    pub fn pepper(&self, subject: Subject) -> Result<Pepper> {
+        self.erasure.as_ref().and_then(|key| key.pepper(subject)).ok_or_else(|| lacks_erasure_key(&self.table))
+    }
+
+    /// `key` with the pepper of a stream's tags or a holder's filter, if the table has such.
+    pub fn for_name(&self, ledger: &Ledger, key: Key, subject: Subject) -> Result<Key> {
+        if ledger.erasable.is_some() { Ok(mixed(&key, &self.pepper(subject)?.name)) } else { Ok(key) }
     }
 
     /// The key of the declaration of a statistic that was added in `generation`.
@@ -112,15 +103,52 @@ impl Keyring {
         Ok(self.root(generation)?.derive(Label::DIRECTORY, &[]).derive(Label::ENTRY_KEY, &[salt]))
     }
 
-    /// The key that the holder with this salt gets in `generation`.
-    pub fn derive_holder_key(&self, generation: u32, salt: &[u8; 16]) -> Result<Key> {
-        Ok(self.root(generation)?.derive(Label::HOLDER, &[salt]))
+    /// The key that the holder with this salt gets in `generation`, without a pepper.
+    pub fn derive_holder_key(&self, ledger: &Ledger, generation: u32, salt: &[u8; 16]) -> Result<Key> {
+        let root = self.root(generation)?;
+        Ok(match &ledger.restated {
+            Some(restated) => root.derive(Label::HOLDER, &[salt, &restated.salt]),
+            None => root.derive(Label::HOLDER, &[salt]),
+        })
     }
 
-    /// A holder's key, by its index among those that the holder has had.
-    pub fn holder_key(&self, holder: &Holder, index: usize) -> Result<Key> {
-        let sent = self.holders.get(&holder.number).and_then(|keys| keys.get(index));
-        sent.cloned().map_or_else(|| self.derive_holder_key(holder.keyed[index], &holder.salt), Ok)
+    /// What a view was sent, if that has its peppers in it.
+    fn peppered(&self, ledger: &Ledger, holder: &Holder) -> Option<&[Key]> {
+        self.holders
+            .get(&holder.number)
+            .filter(|_| ledger.erasable.is_some() && holder.view().is_some())
+            .map(|keys| &keys[..])
+    }
+
+    fn plain_key(&self, ledger: &Ledger, holder: &Holder, index: usize) -> Result<Key> {
+        let sent = self.holders.get(&holder.number).filter(|_| self.peppered(ledger, holder).is_none());
+        let sent = sent.and_then(|keys| keys.get(index)).cloned();
+        sent.map_or_else(|| self.derive_holder_key(ledger, holder.keyed[index], &holder.salt), Ok)
+    }
+
+    /// The key of a holder's tokens, by its index among those that the holder has had.
+    pub fn holder_key(&self, ledger: &Ledger, holder: &Holder, index: usize) -> Result<Key> {
+        if let Some(key) = self.peppered(ledger, holder).and_then(|keys| keys.get(index + 1)) {
+            return Ok(key.clone());
+        }
+        let key = self.plain_key(ledger, holder, index)?;
+        let Some(erasable) = &ledger.erasable else { return Ok(key) };
+        self.for_name(ledger, key, erasable.tokens)
+    }
+
+    /// The key of a filter, from the first key of its holder.
+    pub fn filter_key_from(&self, ledger: &Ledger, first: &Key, holder: Subject) -> Result<Key> {
+        self.for_name(ledger, first.derive(Label::FILTER, &[]), holder)
+    }
+
+    pub fn filter_key(&self, ledger: &Ledger, holder: &Holder) -> Result<Key> {
+        let derive = || self.filter_key_from(ledger, &self.plain_key(ledger, holder, 0)?, holder.subject());
+        self.peppered(ledger, holder).and_then(<[Key]>::first).cloned().map_or_else(derive, Ok)
+    }
+
+    /// How many keys of tokens it was sent for a holder.
+    pub(super) fn token_keys(&self, ledger: &Ledger, holder: &Holder) -> usize {
+        self.holders.get(&holder.number).map_or(0, Vec::len) - usize::from(self.peppered(ledger, holder).is_some())
     }
 
     pub fn stream(&self, ledger: &Ledger, stream: StreamId, generation: u32) -> Result<Arc<StreamKeys>> {
@@ -130,10 +158,29 @@ impl Keyring {
         {
             return Ok(Arc::new(keys));
         }
-        match self.roots.get(generation as usize) {
-            Some(root) => Ok(root.stream(stream)),
-            None => self.granted.get(&(stream, generation)).cloned().ok_or_else(no_key),
+        let Some(root) = self.roots.get(&generation) else {
+            return self.granted.get(&(stream, generation)).cloned().ok_or_else(no_key);
+        };
+        let mut streams = lock(&root.streams);
+        if let Some(keys) = streams.get(&stream) {
+            return Ok(keys.clone());
         }
+        let mut keys = StreamKeys::whole(root.key.derive(Label::STREAM, &[&stream.0]));
+        if ledger.erasable.is_some_and(|erasable| erasable.since <= generation) {
+            keys =
+                keys.peppered(vec![self.pepper(erasure::TABLE)?.windows, self.pepper(ledger.subject(stream))?.windows]);
+        }
+        let keys = Arc::new(keys);
+        if streams.len() < REMEMBERED_STREAMS {
+            streams.insert(stream, keys.clone());
+        }
+        Ok(keys)
+    }
+
+    /// Forgets the stream keys that it has derived, which may have peppers that are now erased.
+    pub(super) fn forget_streams(&mut self) {
+        let fresh = |root: &Root| Arc::new(Root { key: root.key.clone(), streams: Mutex::default() });
+        self.roots.values_mut().for_each(|root| *root = fresh(root));
     }
 
     pub fn add(&mut self, stream: StreamId, generation: u32, keys: StreamKeys) {
@@ -144,32 +191,67 @@ impl Keyring {
     }
 
     /// What a sealed key is bound to: the table, the holder and the table's generation.
-    fn context(&self, holder: &Holder, ledger: &Ledger) -> Vec<u8> {
-        [&self.table[..], &holder.salt, &ledger.generation().to_le_bytes()].concat()
+    fn context(&self, holder: Option<&Holder>, ledger: &Ledger) -> Vec<u8> {
+        [&self.table[..], &holder.map_or([0; 16], |holder| holder.salt), &ledger.generation().to_le_bytes()].concat()
     }
 
-    /// All keys that `holder` has had, sealed to `recipient`.
-    pub fn send(&self, ledger: &Ledger, holder: &Holder, recipient: PublicKey) -> Result<Vec<u8>> {
-        let keys: Vec<Key> = if holder.is_table_wide() {
-            self.ids.iter().chain(self.roots.iter().map(|root| &root.key)).cloned().collect()
-        } else {
-            (0..holder.keyed.len()).map(|index| self.holder_key(holder, index)).collect::<Result<_>>()?
-        };
-        let mut plain = Zeroizing::new(Vec::with_capacity(32 * keys.len()));
-        plain.extend(keys.iter().flat_map(Key::expose));
+    /// All keys that `holder` has had, sealed to `recipient`. The owners, who are `None`, and a table-wide
+    /// writer get the roots after the generation that `recipient` has.
+    pub fn send(&self, ledger: &Ledger, holder: Option<&Holder>, recipient: PublicKey) -> Result<Vec<u8>> {
+        let mut plain =
+            Zeroizing::new(Vec::with_capacity(36 * (self.roots.len() + holder.map_or(0, |of| of.keyed.len() + 1))));
+        match holder.filter(|holder| !holder.is_table_wide()) {
+            None => {
+                let has = holder.map_or(&ledger.delivered, |holder| &holder.delivered).get(&recipient);
+                for (generation, root) in self.roots.iter().filter(|(generation, _)| Some(*generation) > has) {
+                    plain.extend(generation.to_le_bytes().iter().chain(root.key.expose()));
+                }
+            }
+            Some(view) if view.view().is_some() && ledger.erasable.is_some() => {
+                plain.extend(self.filter_key(ledger, view)?.expose());
+                for index in 0..view.keyed.len() {
+                    plain.extend(self.holder_key(ledger, view, index)?.expose());
+                }
+            }
+            Some(holder) => {
+                for index in 0..holder.keyed.len() {
+                    plain.extend(self.plain_key(ledger, holder, index)?.expose());
+                }
+            }
+        }
         recipient.seal(&self.context(holder, ledger), &plain)
     }
 
-    /// Takes in what [`Self::send`] gave.
-    pub fn receive(&mut self, ledger: &Ledger, holder: &Holder, sealed: &[u8]) -> Result<()> {
-        let plain = self.identity.open(&self.context(holder, ledger), sealed)?;
-        let count = if holder.is_table_wide() { ledger.generation() as usize + 2 } else { holder.keyed.len() };
-        verify(plain.len() == 32 * count, "A grant has the wrong number of keys.")?;
-        let mut keys = plain.as_chunks().0.iter().map(|key| Key::new(*key));
-        if holder.is_table_wide() {
-            (self.ids, self.roots) = (keys.next(), keys.by_ref().map(Root::new).collect());
+    /// Takes in what [`Self::send`] gave for one of this identity's keys.
+    pub fn receive(
+        &mut self,
+        ledger: &Ledger,
+        holder: Option<&Holder>,
+        (to, sealed): (PublicKey, &[u8]),
+    ) -> Result<()> {
+        let plain = self.identity.of(to).ok_or_else(no_key)?.open(&self.context(holder, ledger), sealed)?;
+        let mut keys = Vec::from_iter(plain.as_chunks().0.iter().map(|key| Key::new(*key)));
+        match holder.filter(|holder| !holder.is_table_wide()) {
+            Some(holder) => {
+                let count = holder.keyed.len() + usize::from(holder.view().is_some() && ledger.erasable.is_some());
+                verify(plain.len() == 32 * count, "A grant has the wrong number of keys.")?;
+            }
+            // There a key that is of no more use comes first.
+            None if ledger.format < 2 => (0..).zip(keys.drain(..).skip(1)).for_each(|(at, key)| self.set_root(at, key)),
+            None => {
+                let mut reader = Reader::new(&plain);
+                while !reader.rest().is_empty() {
+                    let generation = u32::from_le_bytes(reader.array()?);
+                    verify(
+                        generation <= ledger.generation(),
+                        "A grant has the root of a generation that has not begun.",
+                    )?;
+                    self.set_root(generation, Key::new(reader.array()?));
+                }
+                keys.clear();
+            }
         }
-        self.holders.insert(holder.number, keys.collect());
+        self.holders.extend(holder.map(|holder| (holder.number, keys)));
         Ok(())
     }
 }

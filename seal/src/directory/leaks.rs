@@ -67,13 +67,18 @@ fn remainder(directory: &Directory, pooled: &ViewTerms, other: (&ViewTerms, &Fil
 }
 
 /// What two views open together, and whether they do so whatever the rows.
-fn leak(directory: &Directory, new: &Holder, old: &Holder, now: Timestamp) -> Result<Option<(String, bool)>> {
-    let (Some(a), Some(b)) = (new.view(), old.view()) else { return Ok(None) };
+fn leak(
+    directory: &Directory,
+    new: &Holder,
+    (old, filter_b): (Option<&ViewTerms>, Filter),
+    now: Timestamp,
+) -> Result<Option<(String, bool)>> {
+    let (Some(a), Some(b)) = (new.view(), old) else { return Ok(None) };
     let share_fields = a.fields.as_ref().zip(b.fields.as_ref()).is_none_or(|(a, b)| a.iter().any(|id| b.contains(id)));
     let share = |opens: Opens| a.opens.has(opens) && b.opens.has(opens);
     let share_sums = share(Opens::ROWS) || (share_fields && (share(Opens::TOTALS) || share(Opens::HISTOGRAMS)));
     let share_anything = share_sums || (share_fields && share(Opens::EXTREMES));
-    let (filter_a, filter_b) = (directory.filter(new)?, directory.filter(old)?);
+    let filter_a = directory.filter(new)?;
     if !share_anything || !filter_a.meets(&filter_b) {
         return Ok(None);
     }
@@ -105,7 +110,10 @@ pub fn check(amendment: &Amendment, leaks: Leaks) -> Result<Vec<String>> {
                     || (old.number < new.number && ledger.recipients(old).contains(&reader))
             };
             for old in ledger.holders().filter(|old| has(old)) {
-                found.extend(leak(directory, new, old, amendment.time)?);
+                found.extend(leak(directory, new, (old.view(), directory.filter(old)?), amendment.time)?);
+            }
+            for old in ledger.former.iter().filter(|former| former.keys.contains(&reader.0)) {
+                found.extend(leak(directory, new, (old.view.as_ref(), directory.filter_of(old)?), amendment.time)?);
             }
         }
     }

@@ -4,6 +4,7 @@
 //! Times here are positions in the directory. Something holds "as of" a length if its position is
 //! below that.
 
+use crate::crypto::erasure::{self, Subject};
 use crate::crypto::identity::PublicKey;
 use crate::crypto::prf::{Label, hash};
 use crate::data::buckets::Cut;
@@ -13,10 +14,10 @@ use crate::schema::stream::Stream;
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use timecrypt_core::fact::{Fact, Grantee, Terms, ViewTerms, WriterTerms};
-use timecrypt_core::ids::{ColumnId, Hash, StreamId};
+use timecrypt_core::fact::{Erasable, Fact, Former, Grantee, Past, Pruned, Terms, ViewTerms, WriterTerms};
+use timecrypt_core::ids::{ColumnId, Hash, StreamId, Window};
 
-/// The owner's number among a table's writers.
+/// The owners' number among a table's writers.
 pub const OWNER: u32 = 0;
 
 pub struct Resolution {
@@ -37,6 +38,31 @@ pub struct Listed {
     pub envelopes: Vec<StreamId>,
     /// The writers that were authorised for it in particular.
     writers: Vec<u32>,
+    /// What its peppers go by, and the window before which it is erased.
+    pub subject: Subject,
+    pub before: Window,
+    /// For some generations, the first window whose keys a view is given. Those before open deleted rows.
+    floors: Vec<(u32, Window)>,
+}
+
+/// The latest restatement.
+#[derive(Clone, Copy)]
+pub struct Restated {
+    pub position: u64,
+    /// The length of the directory with its last entry.
+    pub end: u64,
+    /// The number of events of the history before it.
+    pub events: u64,
+    pub salt: [u8; 16],
+}
+
+/// A group, as far as the keys follow it.
+#[derive(Clone)]
+pub struct Members {
+    pub version: u64,
+    pub keys: Vec<PublicKey>,
+    /// The first key of the owner whose group it is, unless that is the creator.
+    pub keeper: Option<PublicKey>,
 }
 
 /// A stream of envelopes.
@@ -84,6 +110,8 @@ pub struct Issued {
 pub struct Holder {
     pub number: u32,
     pub salt: [u8; 16],
+    /// The era in which its filter got its pepper.
+    pub era: u32,
     pub terms: Terms,
     /// Sealed under its first key.
     pub filter: Vec<u8>,
@@ -102,6 +130,10 @@ pub struct Holder {
 }
 
 impl Holder {
+    pub fn subject(&self) -> Subject {
+        (StreamId(self.salt), self.era)
+    }
+
     pub fn is_live(&self) -> bool {
         self.ended.is_none()
     }
@@ -131,22 +163,39 @@ impl Holder {
 
 #[derive(Clone, Default)]
 pub struct Ledger {
-    /// The salt of each generation after the first.
+    generation: u32,
+    /// The salts of the latest generations, as far as they began with a rotation.
     pub salts: Vec<[u8; 16]>,
     /// The table's format; 0 for the first, which had no such fact.
     pub format: u32,
     /// The least widths of the chunks of a new stream.
     pub widths: Vec<(ColumnId, u8)>,
     /// The serial of the latest reset.
-    pub reset: u32,
+    pub reset: u64,
     /// The salts of the owner's dropped tables of the same name.
     pub predecessors: Vec<Vec<u8>>,
     pub listed: HashMap<StreamId, Listed>,
     pub derived: HashMap<StreamId, Derived>,
     pub resolutions: Vec<Arc<Resolution>>,
-    holders: Vec<Arc<Holder>>,
-    /// Each group's version and members.
-    pub groups: BTreeMap<String, (u64, Vec<PublicKey>)>,
+    /// The facts that those came from.
+    pub stated_resolutions: Vec<Fact>,
+    holders: BTreeMap<u32, Arc<Holder>>,
+    /// How many holders there have been.
+    pub numbered: u32,
+    pub groups: BTreeMap<String, Members>,
+    /// Everyone who was given the roots as an owner, and the table's generation when that last happened.
+    pub delivered: BTreeMap<PublicKey, u32>,
+    /// How often the creator has replaced its key.
+    pub rotations: u32,
+    /// For everyone who was given keys, what that number was at first.
+    pub admitted: BTreeMap<PublicKey, u32>,
+    /// Who had keys before the latest restatement, and has no more.
+    pub former: Vec<Arc<Former>>,
+    pub erasable: Option<Erasable>,
+    pub restated: Option<Restated>,
+    /// What a restatement has said of things that it has yet to list.
+    pasts: HashMap<StreamId, Past>,
+    pub pruned: Option<Pruned>,
 }
 
 fn unknown() -> Error {
@@ -156,19 +205,67 @@ fn unknown() -> Error {
 impl Ledger {
     /// The table's latest generation.
     pub fn generation(&self) -> u32 {
-        self.salts.len() as u32
+        self.generation
+    }
+
+    /// The salt that began a generation, unless a restatement has left it behind.
+    pub fn salt_of(&self, generation: u32) -> Option<[u8; 16]> {
+        self.salts.iter().rev().nth(self.generation.checked_sub(generation)? as usize).copied()
+    }
+
+    /// The position of the first entry that still counts.
+    pub fn base(&self) -> u64 {
+        self.restated.map_or(0, |restated| restated.position)
+    }
+
+    /// Whether a restatement has begun and not ended. Such a state answers nothing.
+    pub fn is_restating(&self) -> bool {
+        self.restated.is_some_and(|restated| restated.end == u64::MAX)
+    }
+
+    /// The number of erasures.
+    pub fn era(&self) -> u32 {
+        self.erasable.map_or(0, |erasable| erasable.era)
+    }
+
+    /// What the pepper of a stream or a pool goes by, also if that is about to be listed.
+    pub fn subject(&self, id: StreamId) -> Subject {
+        let restated = || self.pasts.get(&id).map(|past| (past.alias.unwrap_or(id), past.era));
+        self.keyed(id).map(|listed| listed.subject).or_else(restated).unwrap_or((id, self.era()))
+    }
+
+    /// All that has peppers, with the window from which it needs them.
+    pub fn subjects(&self) -> impl Iterator<Item = (Subject, Window)> {
+        let pools = self.derived.values().filter_map(|derived| derived.pool.as_deref());
+        let streams = self.listed.values().chain(pools).map(|listed| (listed.subject, listed.before));
+        let names = self.holders().filter(|holder| holder.is_live()).map(|holder| holder.subject());
+        let names =
+            names.chain(self.erasable.map(|erasable| erasable.tokens)).map(|subject| (subject, Window::ALL.end));
+        names.chain(streams).chain(self.erasable.map(|erasable| (erasure::TABLE, erasable.before)))
+    }
+
+    /// The first window of a stream that is not erased.
+    pub fn erased_before(&self, stream: StreamId) -> Window {
+        let of_table = self.erasable.map_or(Window::ALL.start, |erasable| erasable.before);
+        self.keyed(stream).map_or(of_table, |listed| listed.before.max(of_table))
+    }
+
+    /// The first window of a generation whose keys a view is given.
+    pub fn floor(&self, stream: StreamId, generation: u32) -> Window {
+        let floor = self.keyed(stream).and_then(|listed| listed.floors.iter().find(|(of, _)| *of == generation));
+        floor.map_or(Window::ALL.start, |&(_, floor)| floor)
     }
 
     pub fn holders(&self) -> impl DoubleEndedIterator<Item = &Arc<Holder>> {
-        self.holders.iter()
+        self.holders.values()
     }
 
     pub fn holder(&self, number: u32) -> Result<&Arc<Holder>> {
-        self.holders.get((number as usize).wrapping_sub(1)).ok_or_else(unknown)
+        self.holders.get(&number).ok_or_else(unknown)
     }
 
     fn holder_mut(&mut self, number: u32) -> Result<&mut Holder> {
-        self.holders.get_mut((number as usize).wrapping_sub(1)).map(Arc::make_mut).ok_or_else(unknown)
+        self.holders.get_mut(&number).map(Arc::make_mut).ok_or_else(unknown)
     }
 
     pub fn resolution(&self, number: u32) -> &Arc<Resolution> {
@@ -214,11 +311,16 @@ impl Ledger {
     }
 
     /// What has a stream's generations and writers: itself, or the stream whose envelopes it holds.
-    fn keyed(&self, stream: StreamId) -> Option<&Listed> {
+    pub fn keyed(&self, stream: StreamId) -> Option<&Listed> {
         self.derived
             .get(&stream)
             .and_then(|derived| derived.pool.as_deref())
             .or_else(|| self.listed.get(&self.source(stream)))
+    }
+
+    /// The id of that.
+    pub fn keyed_id(&self, stream: StreamId) -> StreamId {
+        if self.is_pool(stream) { stream } else { self.source(stream) }
     }
 
     /// A stream's generations, oldest first.
@@ -243,14 +345,14 @@ impl Ledger {
     pub fn recipients(&self, holder: &Holder) -> BTreeSet<PublicKey> {
         let readers = holder.grantees.iter().flat_map(|grantee| match grantee {
             Grantee::Key(key) => vec![PublicKey(*key)],
-            Grantee::Group(name) => self.groups.get(name).map(|(_, members)| members.clone()).unwrap_or_default(),
+            Grantee::Group(name) => self.groups.get(name).map(|members| members.keys.clone()).unwrap_or_default(),
         });
         readers.chain(holder.writer().map(|writer| PublicKey(writer.key))).filter(|_| holder.is_live()).collect()
     }
 
     /// The key of a writer, if its certificate holds at `time` as of `length`.
     pub fn valid_certificate(&self, writer: u32, length: u64, time: Timestamp) -> Option<PublicKey> {
-        let holder = self.holders.get((writer as usize).wrapping_sub(1)).filter(|holder| {
+        let holder = self.holders.get(&writer).filter(|holder| {
             holder.since < length && holder.ended.is_none_or(|ended| ended >= length) && time <= holder.expiry(length)
         });
         Some(PublicKey(holder?.writer()?.key))
@@ -286,14 +388,104 @@ impl Ledger {
         named.find(is_live).or_else(table_wide).unwrap_or(OWNER)
     }
 
-    /// Takes in a fact of the entry at position `at`. `width` is the number of column ids.
-    pub fn apply(&mut self, fact: &Fact, signer: u32, at: u64, window: WindowLength, width: u16) -> Result<()> {
-        let generation = self.generation();
+    /// A stream or a pool that `signer` lists at position `at`, with the resolutions of its own envelopes.
+    fn begin(&mut self, id: StreamId, signer: u32, at: u64) -> Result<(Listed, Vec<u32>)> {
+        let new = || Past {
+            era: self.era(),
+            alias: None,
+            before: Window::ALL.start,
+            creator: signer,
+            generations: vec![(self.generation, Window::ALL.start)],
+            resolutions: Vec::new(),
+        };
+        let Past { era, alias, before, creator, generations, resolutions } =
+            self.pasts.get(&id).cloned().unwrap_or_else(new);
+        let is_own = |number: &u32| self.resolutions.get(*number as usize).is_some_and(|of| of.by.is_none());
+        let is_sound = generations.last().is_some_and(|(last, _)| *last <= self.generation)
+            && era <= self.era()
+            && resolutions.iter().all(is_own)
+            && ![[0; 15], [0xff; 15]].iter().any(|reserved| id.0.starts_with(reserved));
+        verify(is_sound, "A stream has a past that no owner gives.")?;
+        let floors = generations.iter().copied().filter(|(_, floor)| *floor > Window::ALL.start).collect();
+        let generations = generations.iter().map(|&(generation, _)| (generation, at)).collect();
+        Ok((
+            Listed {
+                creator,
+                generations,
+                envelopes: Vec::new(),
+                writers: Vec::new(),
+                subject: (alias.unwrap_or(id), era),
+                before,
+                floors,
+            },
+            resolutions,
+        ))
+    }
+
+    fn check_view(&self, view: Option<&ViewTerms>) -> Result<()> {
+        let is_sound = |view: &ViewTerms| {
+            view.resolution.is_none_or(|n| self.resolutions.get(n as usize).is_some_and(|of| of.by == view.tags))
+                && Timestamp::STORABLE.start.0 <= view.times.start
+                && view.times.end <= Timestamp::STORABLE.end.0
+        };
+        verify(view.is_none_or(is_sound), "A view has terms that no owner makes.")
+    }
+
+    /// Gives a listed stream envelopes of its own, unless it has such or is in a pool.
+    fn derive(&mut self, id: StreamId, resolution: u32, at: u64) {
+        let envelopes = self.envelope_id(id, resolution);
+        if let Some(listed) = self.listed.get_mut(&id).filter(|_| !self.derived.contains_key(&envelopes)) {
+            listed.envelopes.push(envelopes);
+            self.derived
+                .insert(envelopes, Derived { members: [id].into(), pool: None, resolution, renewals: [at].into() });
+        }
+    }
+
+    /// Takes in a fact of the entry at position `at`. `shape` has the table's window and the number of
+    /// its column ids, once it has a definition.
+    pub fn apply(&mut self, fact: &Fact, signer: u32, at: u64, shape: Option<(WindowLength, u16)>) -> Result<()> {
+        let (generation, shape) =
+            (self.generation(), || shape.ok_or_else(|| Error::unverified("The table has no definition.")));
+        let is_restated = matches!(
+            fact,
+            Fact::Restated | Fact::Kept(_) | Fact::Numbered(_) | Fact::Former(_) | Fact::Admitted { .. }
+        ) || (matches!(fact, Fact::Erasable(_)) && at > 0);
+        let is_in_place = if self.is_restating() { signer == OWNER } else { !is_restated };
+        verify(is_in_place, "A fact is not in the restatement that it belongs to.")?;
         let is_for_writers =
             matches!(fact, Fact::Streams { .. } | Fact::Token { .. } | Fact::Pooled { .. } | Fact::Widths(_));
         verify(signer == OWNER || is_for_writers, "A writer has signed what only the owner may.")?;
         match fact {
-            Fact::Definition(_) | Fact::Column { .. } => {}
+            Fact::Definition(_) | Fact::Column { .. } | Fact::Owners(_) => {}
+            Fact::Restate(restate) => {
+                let restated =
+                    Some(Restated { position: at, end: u64::MAX, events: restate.events, salt: restate.salt });
+                *self = Self {
+                    generation: restate.generation,
+                    salts: restate.rotations.clone(),
+                    restated,
+                    ..Self::default()
+                };
+            }
+            Fact::Restated => {
+                self.restated.iter_mut().for_each(|restated| restated.end = at + 1);
+                self.pasts = HashMap::new();
+            }
+            Fact::Erasable(erasable) => {
+                let is_first = self.listed.is_empty() && self.holders.is_empty() && self.erasable.is_none();
+                verify(is_first && erasable.era <= crate::limits::ERASURES, "An erasure is out of place.")?;
+                self.erasable = Some(*erasable);
+            }
+            Fact::Kept(pasts) => self.pasts.extend(pasts.iter().cloned()),
+            Fact::Numbered(count) => self.numbered = self.numbered.max(*count),
+            Fact::Former(former) => {
+                self.check_view(former.view.as_ref())?;
+                self.former.push(Arc::new(former.clone()));
+            }
+            Fact::Admitted { rotations, keys } => {
+                self.admitted.extend(keys.iter().map(|key| (PublicKey(*key), *rotations)))
+            }
+            Fact::Pruned(pruned) => self.pruned = Some(*pruned),
             Fact::Format(format) => self.format = self.format.max(*format),
             Fact::Widths(widths) => self.widths.clone_from(widths),
             Fact::Pooled { resolution, pool, streams } => {
@@ -302,20 +494,24 @@ impl Ledger {
             Fact::Reset { serial } => self.reset = self.reset.max(*serial),
             Fact::Succeeds { salt } => self.predecessors.push(salt.clone()),
             Fact::Streams { ids, .. } => {
-                let generations = SmallVec::from([(generation, at)]);
-                let listed = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };
-                let mut is_new =
-                    |id| !self.derived.contains_key(id) && self.listed.insert(*id, listed.clone()).is_none();
-                verify(ids.iter().all(&mut is_new), "The directory lists a stream twice.")?;
+                for &id in ids {
+                    let (listed, resolutions) = self.begin(id, signer, at)?;
+                    let is_new = !self.derived.contains_key(&id) && self.listed.insert(id, listed).is_none();
+                    verify(is_new, "The directory lists a stream twice.")?;
+                    resolutions.into_iter().for_each(|resolution| self.derive(id, resolution, at));
+                }
             }
             Fact::Resolution { every, zone, grace, by } => {
-                let cut = Cut::new(every, zone, window)?;
+                let cut = Cut::new(every, zone, shape()?.0)?;
                 self.resolutions.push(Arc::new(Resolution { cut, grace: *grace, by: by.clone() }));
+                self.stated_resolutions.push(fact.clone());
             }
             Fact::Holder { salt, terms, filter } => {
+                self.numbered = self.numbered.checked_add(1).ok_or_else(unknown)?;
                 let holder = Holder {
-                    number: self.holders.len() as u32 + 1,
+                    number: self.numbered,
                     salt: *salt,
+                    era: self.subject(StreamId(*salt)).1,
                     terms: terms.clone(),
                     filter: filter.clone(),
                     since: at,
@@ -328,17 +524,11 @@ impl Ledger {
                     grantees: BTreeSet::new(),
                     delivered: BTreeMap::new(),
                 };
-                let is_sound = |view: &ViewTerms| {
-                    view.resolution
-                        .is_none_or(|n| self.resolutions.get(n as usize).is_some_and(|of| of.by == view.tags))
-                        && Timestamp::STORABLE.start.0 <= view.times.start
-                        && view.times.end <= Timestamp::STORABLE.end.0
-                };
-                verify(holder.view().is_none_or(is_sound), "A view has terms that no owner makes.")?;
+                self.check_view(holder.view())?;
                 if holder.is_table_wide() {
                     self.derived.values_mut().for_each(|derived| derived.renewals.push(at));
                 }
-                self.holders.push(Arc::new(holder));
+                self.holders.insert(holder.number, Arc::new(holder));
             }
             Fact::Grant { holder, grantee, is_granted: true } => {
                 self.holder_mut(*holder)?.grantees.insert(grantee.clone());
@@ -346,13 +536,15 @@ impl Ledger {
             Fact::Grant { holder, grantee, is_granted: false } => {
                 self.holder_mut(*holder)?.grantees.remove(grantee);
             }
-            Fact::Members { group, version, keys } => {
-                self.groups.insert(group.clone(), (*version, keys.iter().copied().map(PublicKey).collect()));
+            Fact::Members { group, version, keys, keeper } => {
+                let (keys, keeper) = (keys.iter().copied().map(PublicKey).collect(), keeper.map(PublicKey));
+                self.groups.insert(group.clone(), Members { version: *version, keys, keeper });
             }
             Fact::Expiry { holder, time } => self.holder_mut(*holder)?.expiries.push((at, Timestamp(*time))),
             Fact::End { holder } => drop(self.holder_mut(*holder)?.ended.get_or_insert(at)),
             Fact::Rotation { salt, holders, streams } => {
                 self.salts.push(*salt);
+                self.generation = generation.checked_add(1).ok_or_else(unknown)?;
                 for &holder in holders {
                     self.holder_mut(holder)?.keyed.push(generation + 1);
                 }
@@ -368,12 +560,15 @@ impl Ledger {
             }
             Fact::Token { holder, streams, hash } => {
                 verify(!streams.is_empty(), "A token is for no stream.")?;
-                streams.iter().try_for_each(|&id| self.hold(*holder, id, signer, at, width))?;
+                streams.iter().try_for_each(|&id| self.hold(*holder, id, signer, at, shape()?.1))?;
                 let (holder, writers_entry) = (self.holder_mut(*holder)?, (signer != OWNER).then_some(at));
                 holder.tokens.push(Issued { hash: *hash, key: holder.keyed.len() - 1, generation, writers_entry });
             }
             Fact::Keys { holder, recipient, .. } => {
-                self.holder_mut(*holder)?.delivered.insert(PublicKey(*recipient), generation);
+                let delivered =
+                    if *holder == OWNER { &mut self.delivered } else { &mut self.holder_mut(*holder)?.delivered };
+                delivered.insert(PublicKey(*recipient), generation);
+                self.admitted.entry(PublicKey(*recipient)).or_insert(self.rotations);
             }
         }
         Ok(())
@@ -382,11 +577,13 @@ impl Ledger {
     fn join(&mut self, id: StreamId, (pool, resolution): (StreamId, u32), signer: u32, at: u64) -> Result<()> {
         let is_pooled = self.resolutions.get(resolution as usize).is_some_and(|of| of.by.is_some());
         let is_free = self.pool_of(id, resolution).is_none() && !self.listed.contains_key(&pool);
-        let generations = SmallVec::from([(self.generation(), at)]);
+        let (new, _) = self.begin(pool, signer, at)?;
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
-        let derived = self.derived.entry(pool).or_insert_with(|| {
-            let pool = Listed { creator: signer, generations, envelopes: Vec::new(), writers: Vec::new() };
-            Derived { members: SmallVec::new(), pool: Some(Box::new(pool)), resolution, renewals: [at].into() }
+        let derived = self.derived.entry(pool).or_insert_with(|| Derived {
+            members: SmallVec::new(),
+            pool: Some(Box::new(new)),
+            resolution,
+            renewals: [at].into(),
         });
         let fits = is_pooled && is_free && derived.is_pool() && derived.resolution == resolution;
         verify(
@@ -413,7 +610,6 @@ impl Ledger {
         }
         let lacks_pool = |&number: &u32| self.resolution(number).by.is_some() && self.pool_of(id, number).is_none();
         verify(resolution.filter(lacks_pool).is_none(), "A view of pools is given a stream that is in none.")?;
-        let envelopes = resolution.map(|resolution| (self.envelope_id(id, resolution), resolution));
         let first = holder.held.get(&id).map(|held| held.at);
         let listed = self.listed.get_mut(&id).ok_or_else(unknown)?;
         let is_own = is_view && listed.generations[0].1 == at;
@@ -425,11 +621,7 @@ impl Ledger {
                 own.into_iter().for_each(|derived| derived.renewals.push(at));
             }
         }
-        if let Some((envelopes, resolution)) = envelopes.filter(|(id, _)| !self.derived.contains_key(id)) {
-            listed.envelopes.push(envelopes);
-            self.derived
-                .insert(envelopes, Derived { members: [id].into(), pool: None, resolution, renewals: [at].into() });
-        }
+        resolution.into_iter().for_each(|resolution| self.derive(id, resolution, at));
         self.holder_mut(number)?.held.insert(id, Held { at: first.unwrap_or(at), generation, width });
         Ok(())
     }

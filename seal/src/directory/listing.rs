@@ -12,7 +12,7 @@ use timecrypt_core::ids::Hash;
 pub struct Listing {
     /// Its name.
     pub name: String,
-    /// Its owner.
+    /// The first key of the identity that made it. That may have been rotated since, and there may be more owners.
     pub owner: PublicKey,
     /// Its id.
     pub id: [u8; 32],
@@ -38,10 +38,10 @@ impl Listing {
     }
 
     #[doc(hidden)]
-    pub fn is_ended_by(&self, tombstone: &[u8]) -> bool {
+    pub fn is_ended_by(&self, signer: PublicKey, tombstone: &[u8]) -> bool {
         Format::TOMBSTONE
             .reader(tombstone)
-            .is_ok_and(|reader| self.owner.verifies(Label::TOMBSTONE, &self.epitaph(), reader.rest()))
+            .is_ok_and(|reader| signer.verifies(Label::TOMBSTONE, &self.epitaph(), reader.rest()))
     }
 }
 

@@ -6,11 +6,11 @@
 //! given a record other bytes.
 
 use super::Directory;
-use crate::crypto::identity::Identity;
+use crate::crypto::identity::PublicKey;
 use crate::crypto::merkle;
 use crate::crypto::prf::{Label, hash};
 use crate::data::time::Timestamp;
-use crate::error::{Result, verify};
+use crate::error::{Error, Result, verify};
 use smallvec::SmallVec;
 use std::collections::HashMap;
 use timecrypt_core::codec::{Format, FormatError, Reader, Writer};
@@ -29,6 +29,8 @@ pub enum Intent {
     Compaction = 1,
     /// Their rows are downsampled or have expired.
     Retention = 2,
+    /// Their keys are destroyed.
+    Erasure = 3,
 }
 
 /// What a batch's signature covers, besides the hash of its table's directory.
@@ -45,7 +47,7 @@ pub struct SignedBatch {
 }
 
 impl SignedBatch {
-    pub fn sign(&self, directory: &Directory, identity: &Identity) -> Result<Vec<u8>> {
+    pub fn unsigned(&self, directory: &Directory) -> Vec<u8> {
         let mut out = Format::BATCH.begin();
         // The directory's hash chain starts at the table's id.
         out.put_unsigned(self.entries);
@@ -55,17 +57,25 @@ impl SignedBatch {
         out.put_signed(self.time.0);
         out.extend(self.root);
         out.push(self.intent as u8);
-        out.extend(identity.sign(Label::BATCH, &out)?);
+        out
+    }
+
+    pub fn sign(&self, directory: &Directory) -> Result<Vec<u8>> {
+        let mut out = self.unsigned(directory);
+        out.extend(directory.sign(self.writer, Label::BATCH, &out)?);
         Ok(out)
     }
 
-    /// Reads a batch, and verifies it unless the caller has verified these bytes before.
-    fn read(bytes: &[u8], directory: &Directory, is_known: bool) -> Result<Self> {
+    /// Reads a batch, and verifies it unless the caller has verified these bytes before. Also gives its signer.
+    fn read(bytes: &[u8], directory: &Directory, is_known: bool) -> Result<(Self, PublicKey)> {
         let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_BYTES>().ok_or(FormatError::Truncated)?;
         let (tip, batch) = Format::BATCH.whole(signed, |r| {
             let (entries, tip, writer, nonce) = (r.unsigned()?, r.array()?, r.number()?, Nonce(r.array()?));
-            let (time, root, intents) =
-                (Timestamp(r.signed()?), r.array()?, [Intent::Write, Intent::Compaction, Intent::Retention]);
+            let (time, root, intents) = (
+                Timestamp(r.signed()?),
+                r.array()?,
+                [Intent::Write, Intent::Compaction, Intent::Retention, Intent::Erasure],
+            );
             let intent = *intents.get(usize::from(r.byte()?)).ok_or(FormatError::Invalid("intent"))?;
             Ok((tip, Self { entries, writer, nonce, time, root, intent }))
         })?;
@@ -73,12 +83,12 @@ impl SignedBatch {
             directory.hash_at(batch.entries) == Some(tip),
             "A batch was written under a later or another directory.",
         )?;
-        let signer = directory.writer(batch.writer, batch.entries, batch.time)?;
-        verify(is_known || signer.verifies(Label::BATCH, signed, signature), "A batch has a wrong signature.")?;
-        Ok(batch)
+        let mut signers = directory.writer(batch.writer, batch.entries, batch.time)?.into_iter();
+        let signer = signers.find(|key| is_known || key.verifies(Label::BATCH, signed, signature));
+        Ok((batch, signer.ok_or_else(|| Error::unverified("A batch has a wrong signature."))?))
     }
 
-    pub fn verify(bytes: &[u8], directory: &Directory) -> Result<Self> {
+    pub fn verify(bytes: &[u8], directory: &Directory) -> Result<(Self, PublicKey)> {
         Self::read(bytes, directory, false)
     }
 
@@ -191,7 +201,7 @@ impl HeadVerifier {
             Some(read) => *read,
             // The hash of a known head covers its batch.
             None => {
-                let read = (SignedBatch::read(signed.batch, directory, is_known)?, signed_batch_hash(signed.batch));
+                let read = (SignedBatch::read(signed.batch, directory, is_known)?.0, signed_batch_hash(signed.batch));
                 *self.0.entry(signed.batch.to_vec()).or_insert(read)
             }
         };

@@ -4,7 +4,7 @@ use super::Directory;
 use super::ledger::Holder;
 use crate::crypto::aead;
 use crate::crypto::keys::{Purpose, Salted};
-use crate::crypto::prf::{Key, Label};
+use crate::crypto::prf::Key;
 use crate::data::buckets::Cut;
 use crate::data::time::{Timestamp, describe_ranges};
 use crate::data::value::{Kind, Value};
@@ -141,6 +141,16 @@ impl Filter {
         self.tags().all(|(name, values)| values.contains(stream.tag(name)))
     }
 
+    /// This filter without the values that `gone` names; `None` if it could then match no stream.
+    #[doc(hidden)]
+    pub fn without(&self, gone: &Self) -> Option<Self> {
+        let left = |(name, values): (&String, &BTreeSet<Value<'static>>)| {
+            let left = gone.0.get(name).map_or_else(|| values.clone(), |gone| values - gone);
+            (!left.is_empty()).then(|| (name.clone(), left))
+        };
+        self.0.iter().map(left).collect::<Option<_>>().map(Self)
+    }
+
     /// Whether some stream could match both.
     #[doc(hidden)]
     pub fn meets(&self, other: &Self) -> bool {
@@ -161,7 +171,7 @@ impl Filter {
 
     /// Each value is written as the tags of a stream that has only this one.
     #[doc(hidden)]
-    pub fn seal(&self, definition: &Definition, holder_key: &Key) -> Result<Vec<u8>> {
+    pub fn seal(&self, definition: &Definition, key: &Key) -> Result<Vec<u8>> {
         let mut plain = Vec::new();
         plain.put_unsigned(self.0.len() as u64);
         for (name, values) in self.tags() {
@@ -172,13 +182,13 @@ impl Filter {
                 plain.extend(Stream { id: StreamId([0; 16]), tags, listed: 0 }.encode_tags(definition)?);
             }
         }
-        aead::seal_padded(&holder_key.derive(Label::FILTER, &[]), &[], &mut plain)
+        aead::seal_padded(key, &[], &mut plain)
     }
 }
 
 impl Directory {
     pub fn filter(&self, holder: &Holder) -> Result<Filter> {
-        let key = self.keys.holder_key(holder, 0)?.derive(Label::FILTER, &[]);
+        let key = self.keys.filter_key(&self.ledger, holder)?;
         let (plain, columns) = (aead::open(&key, &[], &holder.filter)?, TagColumns::of(self.definition()?));
         let value = |reader: &mut Reader<'_>| {
             Ok(Stream::read_tags(reader, &columns)?.pop().map_or(Value::Null, |(_, value)| value))

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, verify};
 use crate::schema::stream::{Stream, TagColumns};
 use std::collections::{HashMap, HashSet};
 use timecrypt_core::codec::{Format, FormatError, Reader, Writer};
-use timecrypt_core::ids::{ColumnId, Hash, StreamId};
+use timecrypt_core::ids::{ColumnId, Hash, StreamId, Window};
 use zeroize::Zeroizing;
 
 /// A token takes no more streams once it has this size.
@@ -75,12 +75,18 @@ impl Directory {
             for generation in generations {
                 plain.put_unsigned(generation.into());
                 let whole = self.stream_keys(keyed, generation)?;
+                let from =
+                    |windows: &std::ops::Range<Window>| windows.start.max(ledger.floor(keyed, generation))..windows.end;
                 match &limits {
                     None => whole.write(&mut plain),
                     Some((trees, windows, cut)) if resolution.is_some() && pool.is_none() => {
-                        whole.envelopes(&cut.name).ok_or_else(no_key)?.restricted(trees, windows)?.write(&mut plain);
+                        whole
+                            .envelopes(&cut.name)
+                            .ok_or_else(no_key)?
+                            .restricted(trees, &from(windows))?
+                            .write(&mut plain);
                     }
-                    Some((trees, windows, _)) => whole.restricted(trees, windows)?.write(&mut plain),
+                    Some((trees, windows, _)) => whole.restricted(trees, &from(windows))?.write(&mut plain),
                 }
             }
         }
@@ -88,7 +94,7 @@ impl Directory {
         plain.resize(length, END);
 
         let (mut token, salt) = (Format::TOKEN.begin(), crate::crypto::random()?);
-        let key = token_key(&self.keys.holder_key(holder, holder.keyed.len() - 1)?, &salt);
+        let key = token_key(&self.keys.holder_key(ledger, holder, holder.keyed.len() - 1)?, &salt);
         token.extend(salt);
         token.extend(aead::seal(&key, &self.table, &plain)?);
         Ok((token, taken))
@@ -96,12 +102,15 @@ impl Directory {
 
     /// The tokens that this identity has the key of and has not opened, with their holders, by hash.
     fn unopened_tokens(&self) -> HashMap<Hash, (u32, Issued)> {
-        let of_holder = |(&number, keys): (&u32, &Vec<Key>)| {
-            let (known, tokens) = (keys.len(), self.ledger.holder(number).map_or(&[][..], |holder| &holder.tokens));
+        let of_holder = |&number: &u32| {
+            let holder =
+                self.ledger.holder(number).ok().filter(|holder| holder.is_live() || self.ledger.erasable.is_none());
+            let known = holder.map_or(0, |holder| self.keys.token_keys(&self.ledger, holder));
+            let tokens = holder.map_or(&[][..], |holder| &holder.tokens);
             let tokens = tokens.iter().skip(self.opened.get(&number).copied().unwrap_or(0));
             tokens.take_while(move |token| token.key < known).map(move |token| (token.hash, (number, *token)))
         };
-        self.keys.holders.iter().flat_map(of_holder).collect()
+        self.keys.holders.keys().flat_map(of_holder).collect()
     }
 
     pub fn lacks_tokens(&self) -> bool {
@@ -126,7 +135,7 @@ impl Directory {
 
     fn open_token(&mut self, holder: &Holder, issued: Issued, token: &[u8]) -> Result<()> {
         let mut sealed = Format::TOKEN.reader(token)?;
-        let key = token_key(&self.keys.holder_key(holder, issued.key)?, &sealed.array()?);
+        let key = token_key(&self.keys.holder_key(&self.ledger, holder, issued.key)?, &sealed.array()?);
         let plain = Zeroizing::new(aead::open(&key, &self.table, sealed.rest())?);
         let (mut reader, columns) = (Reader::new(&plain), TagColumns::of(self.definition()?));
         loop {
@@ -146,7 +155,7 @@ impl Directory {
                     let is_given = holder.held.contains_key(&id)
                         && issued.writers_entry.is_none_or(|at| self.ledger.listed[&id].generations[0].1 == at);
                     verify(is_given, "A token has a stream that the directory does not give it.")?;
-                    self.name(id, Stream::read_tags(&mut reader, &columns)?);
+                    self.name(id, Stream::read_tags(&mut reader, &columns)?, holder.view().is_none())?;
                     let resolution = holder.view().and_then(|view| view.resolution);
                     resolution.map_or(id, |resolution| self.ledger.envelope_id(id, resolution))
                 }

@@ -131,6 +131,9 @@ pub struct TableSpec {
     pub statistics: Vec<Declaration>,
     /// What is kept of old data. Without a policy, all of it.
     pub retention: Option<Retention>,
+    /// Whether the keys of its streams and times can be destroyed. It then needs an erasure key in each home
+    /// that owns or writes it, and that must be backed up.
+    pub erasable: bool,
     drafts: bool,
 }
 
@@ -146,6 +149,7 @@ impl TableSpec {
             compact_chunks: false,
             statistics: Vec::new(),
             retention: None,
+            erasable: false,
             drafts: false,
         }
     }
@@ -173,6 +177,12 @@ impl TableSpec {
     #[must_use]
     pub fn epoch(self, epoch: Duration) -> Self {
         Self { epoch: Some(epoch), ..self }
+    }
+
+    /// Lets its keys be destroyed.
+    #[must_use]
+    pub fn erasable(self) -> Self {
+        Self { erasable: true, ..self }
     }
 
     /// Adds a statistic.

@@ -20,7 +20,7 @@ pub struct Stream {
     /// Those that are not NULL.
     #[doc(hidden)]
     pub tags: Tags,
-    /// The position of the directory entry that lists it.
+    /// The position of the directory entry that lists it, or the greatest number if none does yet.
     #[doc(hidden)]
     pub listed: u64,
 }
@@ -41,7 +41,7 @@ impl Stream {
         self.tags.iter().map(|(name, value)| (&**name, value))
     }
 
-    /// The bytes that the id is a hash of. NULLs are left out, so a new tag changes no id.
+    /// The bytes that tell it from the table's other streams. NULLs are left out, so a new tag changes none.
     #[doc(hidden)]
     pub fn encode_tags(&self, definition: &Definition) -> Result<Vec<u8>> {
         self.encode_some_tags(definition, None)

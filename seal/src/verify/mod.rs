@@ -222,15 +222,17 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
     fn end_directory(&mut self, length: u64) -> Result<()> {
         let directory = &self.directory;
         // A snapshot may be older than what this process has verified since it was taken.
-        let tip = directory.hash_at(length).filter(|_| length > 0);
+        let tip = directory.hash_at(length).filter(|_| length > 0 && !directory.ledger.is_restating());
         let hash = tip.ok_or_else(|| Error::unverified("The directory lacks entries."))?;
         self.prior.begin(directory)?;
         let seen = self.prior.last_seen(None);
-        if seen
-            .as_ref()
-            .is_some_and(|seen| seen.version() > length || directory.hash_at(seen.version()) != Some(seen.hash))
+        if seen.as_ref().is_some_and(|seen| seen.version() > length || !directory.continues(seen.version(), seen.hash))
         {
             return Err(went_back("a directory"));
+        }
+        if length < directory.restated_length() {
+            let error = Error::new(ErrorKind::Unavailable, "the snapshot is older than the table's directory");
+            return Err(error.with_detail("An owner has since retired streams, erased keys or shrunk the directory."));
         }
         if seen.is_none_or(|seen| seen.version() < length) {
             self.seen_states.push((None, SeenState::of_directory(length, hash)));

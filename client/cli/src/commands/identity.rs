@@ -1,14 +1,15 @@
 //! `timecrypt keygen`, `passphrase`, `identity`, `whoami` and `trust`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use timecrypt::{Home, Lock};
+use timecrypt::{Home, Lock, Zeroizing};
 
+use super::succession::{Recover, Rotate};
 use crate::context::Context;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::output::print;
 use crate::passphrase;
-use crate::terminal::note;
+use crate::terminal::{note, warn};
 
 #[derive(clap::Args)]
 #[group(id = "lock", multiple = false)]
@@ -27,8 +28,6 @@ impl Locking {
     }
 }
 
-const SAME_KEYS: &str = "the keys are the same, so earlier copies of the identity file still open as they did";
-
 #[derive(clap::Args)]
 pub struct Keygen {
     /// Seal the identity under a passphrase, from TIMECRYPT_PASSPHRASE_FILE or else the terminal
@@ -36,16 +35,55 @@ pub struct Keygen {
     passphrase: bool,
     #[command(flatten)]
     locking: Locking,
+    /// Write the recovery key there, in the clear [default: into the home, guarded like the identity]
+    #[arg(long, value_name = "FILE", conflicts_with = "no_recovery_key")]
+    recovery_file: Option<PathBuf>,
+    /// Make no recovery key
+    #[arg(long)]
+    no_recovery_key: bool,
+}
+
+fn add_recovery_key(
+    home: &Home,
+    file: Option<&Path>,
+    ask: impl FnMut() -> timecrypt::Result<Zeroizing<String>>,
+) -> Result<()> {
+    home.add_recovery_key(file, ask)?;
+    note(format!(
+        "move {} off this machine, to a safe or a USB stick: it restores a lost identity and overrules a thief, \
+         and whoever has it can do both",
+        file.unwrap_or(&home.recovery_file()).display()
+    ));
+    Ok(())
+}
+
+fn note_same_keys(home: &Home) {
+    note("the keys are the same, so earlier copies of the identity file still open as they did");
+    if home.recovery_file().exists() {
+        warn(format!(
+            "{} opens the identity too, and is guarded as before; move it off this machine",
+            home.recovery_file().display()
+        ));
+    }
 }
 
 impl Keygen {
     pub fn run(self) -> Result<()> {
         let (folder, passphrase) = (Home::default_folder()?, self.passphrase.then(passphrase::first).transpose()?);
+        if let Some(file) = self.recovery_file.as_ref().filter(|file| file.exists()) {
+            return Err(Error::failed(format!("{} is there already", file.display())));
+        }
+        let mut ask = passphrase::once(passphrase.clone());
         let home = match self.locking.lock() {
-            Some(lock) => Home::create_locked(&folder, &lock, passphrase::present)?,
+            Some(lock) => Home::create_locked(&folder, &lock, &mut ask)?,
             None => Home::create_with(&folder, passphrase.as_ref().map(|text| text.as_str()))?,
         };
         note(format!("back up {}: without it, nobody can read its tables", folder.join("identity").display()));
+        if !self.no_recovery_key {
+            add_recovery_key(&home, self.recovery_file.as_deref(), ask).map_err(|error| {
+                error.hint("The identity was made. `timecrypt identity recovery-key FILE` gives it its recovery key.")
+            })?;
+        }
         print(home.public_key())
     }
 }
@@ -65,7 +103,7 @@ impl Passphrase {
         let home = context.home()?;
         let new = (!self.remove).then(|| passphrase::new(self.new_file.as_deref(), "--new-file")).transpose()?;
         home.set_passphrase(new.as_ref().map(|text| text.as_str()))?;
-        note(SAME_KEYS);
+        note_same_keys(&home);
         Ok(())
     }
 }
@@ -77,14 +115,38 @@ pub enum Identity {
     /// `timecrypt passphrase` takes the lock away again.
     #[command(mut_group("lock", |group| group.required(true)))]
     Lock(Locking),
+    /// Replace the identity by a new one, and print its public key
+    ///
+    /// Tables keep their names, and readers, writers and gateways follow by themselves. The old file opens nothing that is
+    /// written afterwards.
+    Rotate(Rotate),
+    /// Restore a lost or stolen identity from its recovery key, and print its new public key
+    Recover(Recover),
+    /// Give an identity that has no recovery key one
+    RecoveryKey {
+        /// Where to write it
+        file: PathBuf,
+    },
 }
 
 impl Identity {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (Self::Lock(locking), home) = (self, context.home()?);
-        locking.lock().iter().try_for_each(|lock| home.set_lock(lock, passphrase::present))?;
-        note(SAME_KEYS);
-        Ok(())
+        match self {
+            Self::Lock(locking) => {
+                let home = context.home()?;
+                locking.lock().iter().try_for_each(|lock| home.set_lock(lock, passphrase::present))?;
+                note_same_keys(&home);
+                Ok(())
+            }
+            Self::Rotate(command) => command.run(context),
+            Self::Recover(command) => command.run(context),
+            Self::RecoveryKey { file } => {
+                let mut ask = passphrase::once(None);
+                add_recovery_key(&Home::open_with(Home::default_folder()?, &mut ask)?, Some(&file), ask)?;
+                note("back the identity up again, and run `timecrypt maintain`, so that its tables learn of that key");
+                Ok(())
+            }
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use timecrypt::{Client, ErrorKind, MaintainOptions};
+use timecrypt::{Client, ErrorKind, Listing, MaintainOptions};
 
 use super::share::cohort;
 use crate::context::Context;
@@ -29,8 +29,7 @@ impl Maintain {
         let mut tables = self.tables.clone();
         if tables.is_empty() {
             let listings = client.tables()?.into_iter();
-            let writable = listings
-                .filter(|listing| listing.owner == client.home().public_key() || may_be_writer(&client, &listing.name));
+            let writable = listings.filter(|listing| may_be_writer(&client, listing));
             tables = writable.map(|listing| listing.name).collect();
             tables.dedup();
         }
@@ -58,7 +57,8 @@ impl Maintain {
 }
 
 /// A table that fails for another reason than a lack of keys is taken on, so that this is reported.
-fn may_be_writer(client: &Client, name: &str) -> bool {
-    let certificates = client.table(name).and_then(|table| table.writers());
-    certificates.map_or_else(|error| error.kind() != ErrorKind::NotGranted, |certificates| !certificates.is_empty())
+fn may_be_writer(client: &Client, listing: &Listing) -> bool {
+    let is_writer = || client.table(&listing.name).and_then(|table| Ok(table.is_own() || !table.writers()?.is_empty()));
+    listing.owner == client.home().first_key()
+        || is_writer().unwrap_or_else(|error| error.kind() != ErrorKind::NotGranted)
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "public-key")]
 mod column;
 mod decrypt;
+mod erasure;
 mod export;
 mod gateway;
 mod help_files;
@@ -16,6 +17,7 @@ mod query;
 mod removal;
 mod share;
 mod store;
+mod succession;
 mod tables;
 mod upgrade;
 
@@ -31,7 +33,7 @@ pub enum Command {
     Keygen(identity::Keygen),
     /// Set, change or remove the passphrase of the identity
     Passphrase(identity::Passphrase),
-    /// Change how the identity is kept
+    /// Rotate, recover or lock the identity
     #[command(subcommand)]
     Identity(identity::Identity),
     /// Print this identity's public key
@@ -51,6 +53,12 @@ pub enum Command {
     Export(export::Export),
     /// Delete a range of time, some streams or all rows
     Delete(removal::Delete),
+    /// Delete streams or their old rows, destroy their keys, and print a signed receipt
+    Erase(erasure::Erase),
+    /// Let the keys of what is written to a table from now on be destroyed
+    Erasable(erasure::Erasable),
+    /// Check the signature of an erasure's receipt, and print who signed it
+    Receipt(erasure::CheckReceipt),
     /// Keep histograms, trends and filters in digests
     #[command(subcommand)]
     Statistics(tables::Statistics),
@@ -79,6 +87,9 @@ pub enum Command {
     /// Let devices write to a table without the owner's identity
     #[command(subcommand)]
     Writer(share::writer::Writer),
+    /// Give a table more owners, so that it does not depend on one person
+    #[command(subcommand)]
+    Owner(share::owner::Owner),
     /// Keep named lists of readers that views can be granted to
     #[command(subcommand)]
     Group(share::group::Group),
@@ -100,7 +111,7 @@ pub enum Command {
     /// Do the periodic work of an owner or a writer
     ///
     /// It upgrades tables, compacts small writes, seals the buckets that have closed, signs idle streams, renews certificates, applies
-    /// retention, refreshes rollups and publishes to cohorts. Run it every few minutes, unless a gateway does.
+    /// retention, shrinks the log, refreshes rollups and publishes to cohorts. Run it every few minutes, unless a gateway does.
     Maintain(maintain::Maintain),
     /// Bring tables that an earlier release wrote to the present format
     ///
@@ -130,6 +141,10 @@ impl Command {
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
             Self::Delete(command) => command.run(context),
+            Self::Erase(command) => command.run(context),
+            Self::Erasable(command) => command.run(context),
+            Self::Receipt(command) => command.run(),
+            Self::Owner(command) => command.run(context),
             Self::Statistics(command) => command.run(context),
             Self::Retention(command) => command.run(context),
             Self::RollUp(command) => command.run(context),

@@ -72,8 +72,10 @@ fn list(client: &Client, format: Format) -> Result<()> {
     let mut failure = None;
     for listing in client.tables()? {
         line.push(Sort::Text, &listing.name);
+        let (mut owner, mut is_own) = (listing.owner, listing.owner == client.home().first_key());
         match client.table(&listing.name) {
             Ok(table) if table.id() == listing.id => {
+                (owner, is_own) = (table.owner(), table.is_own());
                 line.push(Sort::Text, &text::length(table.window().as_secs()));
                 for count in [table.streams().len(), columns(&table, Role::Tag).len(), readable_fields(&table).len()] {
                     line.push(Sort::Number, &count.to_string());
@@ -86,8 +88,7 @@ fn list(client: &Client, format: Format) -> Result<()> {
                 }
             }
         }
-        let is_you = format == Format::Table && listing.owner == client.home().public_key();
-        line.push(Sort::Text, &if is_you { "you".into() } else { listing.owner.to_string() });
+        line.push(Sort::Text, &if format == Format::Table && is_own { "you".into() } else { owner.to_string() });
         printer.row(&mut line)?;
     }
     printer.finish()?;
@@ -111,6 +112,7 @@ fn show(table: &Table, format: Format) -> Result<()> {
         }
     }
     table.retention().iter().try_for_each(|policy| row([&time, "retention", &policy.to_string()]))?;
+    table.erasure_key_file().iter().try_for_each(|file| row([&time, "erasure key", &file.to_string_lossy()]))?;
     table.decayed().iter().try_for_each(|range| row([&time, "rolled up", &range.to_string()]))?;
     printer.finish()
 }

@@ -22,7 +22,7 @@ impl Upgrade {
         let client = context.client()?;
         let mut tables = self.tables.clone();
         if tables.is_empty() {
-            let own = client.tables()?.into_iter().filter(|listing| listing.owner == client.home().public_key());
+            let own = client.tables()?.into_iter().filter(|listing| listing.owner == client.home().first_key());
             tables = own.map(|listing| listing.name).collect();
         }
         if tables.is_empty() {

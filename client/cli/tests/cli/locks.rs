@@ -160,6 +160,7 @@ fn a_token_locks_an_identity_for_the_command_and_the_gateway_needs_softhsm() {
 
     machine.shell("echo 4321 > pin");
     machine.run(&["whoami"]).says(1, &["refuses the PIN"]);
+    machine.run(&["whoami"]).says(1, &["has refused the PIN", "not tried again"]);
     machine.shell(&format!("echo 1234 > pin; {new_token}"));
     machine.run(&["whoami"]).says(1, &["has no AES key"]);
     machine.shell("rm -r other");

@@ -9,6 +9,7 @@ mod follow;
 mod gateway;
 mod help_files;
 mod import;
+mod keys;
 mod layers;
 mod locks;
 mod oblivious;

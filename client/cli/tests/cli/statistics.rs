@@ -116,7 +116,8 @@ fn maintain_applies_a_policy_and_tables_show_lists_it() {
 
     let moved = user.run("maintain t --columnstore-after 30d");
     if user.store.is_community {
-        moved.says(0, &["moved 2 partitions"]);
+        // That of the chunks has been dropped, since it is empty.
+        moved.says(0, &["moved 1 partition "]);
     } else {
         moved.says(1, &["needs the Community edition"]);
     }

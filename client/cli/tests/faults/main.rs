@@ -4,6 +4,7 @@
 mod clocks;
 mod crowds;
 mod disks;
+mod keys;
 mod kills;
 mod outages;
 mod replicas;

@@ -101,7 +101,9 @@ fn files_and_keys() {
         assert!(fs::read(scene.path(file)).unwrap() == newer, "{file} was changed");
         scene.write(file, old);
     };
-    let heading = |bytes| String::from_utf8(bytes).unwrap().replace("format 1", "format 2").into_bytes();
+    let heading = |bytes| {
+        String::from_utf8(bytes).unwrap().replace("format 2", "format 3").replace("format 1", "format 3").into_bytes()
+    };
     refuses("owner/identity", &heading, "owner", "whoami", 1);
     refuses("gateway/identity", &heading, "gateway", "whoami", 1);
     refuses("checkpoint", &heading, "owner", "audit heart --checkpoint checkpoint", 2);

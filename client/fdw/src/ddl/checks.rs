@@ -12,7 +12,8 @@ use pgrx::spi::quote_identifier;
 use timecrypt::{Declaration, Retention, Role, Timestamp, parse_duration};
 
 /// The parameters that only the store's table can answer for.
-pub const STORE_PARAMETERS: [&str; 6] = ["window", "epoch", "chunk_bytes", "compact_chunks", "statistics", "retention"];
+pub const STORE_PARAMETERS: [&str; 7] =
+    ["window", "epoch", "chunk_bytes", "compact_chunks", "erasable", "statistics", "retention"];
 
 /// Fails if one of the foreign table's options that `is_given` differs from the table that it shows.
 pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
@@ -28,6 +29,7 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
             "epoch" => Some(parse_duration(&value).or_raise()) == table.epoch(),
             "chunk_bytes" => Some(options::chunk_bytes(&value)) == table.chunk_bytes(),
             "compact_chunks" => (value == "true") == table.has_compact_chunks(),
+            "erasable" => (value == "true") == table.erasure_key_file().is_some(),
             "statistics" => {
                 Declaration::parse_list(&value).or_raise().iter().all(|one| table.statistics().contains(one))
             }

@@ -115,7 +115,7 @@ fn table_options(statement: Ref<'_, CreateStmt>) -> pg::Options {
             continue;
         } else if !is_own || !options::TABLE.contains(&name.as_str()) || name == origin::OPTION {
             report(error::INVALID_PARAMETER, format!("unrecognized parameter \"{name}\" for an encrypted table"))
-                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.compact_chunks, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
+                .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.compact_chunks, timecrypt.erasable, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
                 .raise();
         }
         let value = option.value();
@@ -217,12 +217,18 @@ fn create_or_attach(relation: Oid, if_not_exists: bool) {
         table.is_own()
             && table.streams().is_empty()
             && layout(table) == layout(&wanted)
+            && table.erasure_key_file().is_some() == declared.spec.erasable
             && (table.statistics(), table.retention()) == (wanted.statistics(), wanted.retention())
     };
     match stored {
         None => {
             remote.client.check_may_create().or_raise();
             transaction::record(Change::Create(relation));
+            if declared.spec.erasable {
+                pgrx::notice!(
+                    "after the commit, back up the folder erasure of the identity's home: the table does not open without it"
+                );
+            }
         }
         Some(table) if if_not_exists || is_left_over(&table) => {
             pgrx::notice!("encrypted table \"{}\" is already in the store, attaching it", declared.spec.name);

@@ -18,6 +18,7 @@ use records::Records;
 use replay::Replay;
 pub use report::{Change, Decision, Fault, Reason, Report};
 use std::collections::HashSet;
+use timecrypt_core::fact::Fact;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_seal::data::time::Timestamp;
@@ -38,7 +39,29 @@ impl Client {
 impl Table {
     /// Has the store give new entries and batches their places in the history.
     pub(crate) fn extend_history(&self) -> Result<()> {
-        Session::new(self.client()).store.extend_history(self.id())
+        Session::new(self.client()).store.extend_history(self.id()).map(drop)
+    }
+
+    /// Checks the history, and then has the store delete what comes before the restatement at position `events`.
+    pub(crate) fn prune(&self, events: u64) -> Result<()> {
+        let auditor = Auditor(self.client().table_without_keys(self.name())?);
+        let (mut session, state) = auditor.begin()?;
+        let Replay { report, restatements, .. } = auditor.replay(&mut session, &state, None)?;
+        drop(session);
+        report.check_sound()?;
+        let Some(pruned) = restatements.into_iter().find(|restatement| restatement.events == events) else {
+            return Ok(());
+        };
+        self.change("prune its history", |batch| {
+            let ledger = &batch.state.directory.ledger;
+            let is_later =
+                ledger.pruned.is_none_or(|known| known.events < events) && ledger.reset == state.directory.ledger.reset;
+            if !is_later || batch.state.definition.append_only.is_some() {
+                return Ok(());
+            }
+            batch.amendment.add(Fact::Pruned(pruned))?;
+            batch.session.store.queue_pruning(self.id(), &pruned)
+        })
     }
 }
 
@@ -50,9 +73,7 @@ impl Auditor {
         state: &'a State,
         checkpoint: Option<&'a Checkpoint>,
     ) -> Result<Replay<'a>> {
-        let (table, mut replay) = (&self.0, Replay::new(&state.directory, checkpoint)?);
-        session.store.read_history(table.id(), None, &mut |row| replay.row(row.is_placed, row.kind, row.body))?;
-        replay.end_event();
+        let (table, mut replay) = (&self.0, Replay::of(&self.0, session, &state.directory, checkpoint)?);
         let is_whole = state.directory.hash_at(session.directory_length) == Some(replay.directory.tip());
         verify(is_whole, "The history does not lead to the directory that readers are shown.")?;
         let (events, mut stored) = (replay.report.events, Frontier::default());
@@ -170,11 +191,19 @@ impl Auditor {
 
     /// Checks the history, without the records, and signs it. Also gives the number of events that it
     /// leaves out: those that wait for a role that may append to give them their places.
+    ///
+    /// The store notes it, and maintenance keeps the history since then for as long as any of its points are there.
     pub fn checkpoint(&self) -> Result<(Checkpoint, u64)> {
         let (began, (mut session, state)) = (Timestamp::now(), self.begin()?);
-        let Replay { report, tree, waiting_since, .. } = self.replay(&mut session, &state, None)?;
-        if let Some(fault) = report.faults.first() {
-            return Err(Error::unverified(fault.to_string()).with_hint("`timecrypt audit` lists all faults."));
+        let Replay { report, tree, waiting_since, heads, .. } = self.replay(&mut session, &state, None)?;
+        drop(session);
+        report.check_sound()?;
+        let end = heads.values().filter_map(|latest| latest.head.windows()).map(|windows| windows.end).max();
+        let until = end.map_or(Timestamp::STORABLE.start, |end| state.definition.window.start(end));
+        match Session::new(self.0.client()).store.note_checkpoint(self.0.id(), report.events, until) {
+            // A replica cannot note it.
+            Err(error) if error.sqlstate() == Some("25006") => {}
+            noted => noted?,
         }
         // An audit takes every later batch to be no older than the checkpoint.
         let time = waiting_since.map_or(began, |since| since.clamp(Timestamp(0), began.max(Timestamp(0))));

@@ -117,7 +117,8 @@ impl<'a> Records<'a> {
             claims,
             ciphers: Ciphers::new(state.directory.clone(), head.stream),
             scratch,
-            rows_left: SPARE_ROWS.saturating_add(lineage.leaves.len() as u64 * 16),
+            rows_left: SPARE_ROWS
+                .saturating_add(lineage.vouched.saturating_add(lineage.leaves.len() as u64).saturating_mul(16)),
             unpaired,
             has_stray_nodes,
             late,

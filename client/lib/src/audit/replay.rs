@@ -7,16 +7,19 @@ use crate::handle::session::Session;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::fact::{Entry, Fact};
+use timecrypt_core::fact::{Entry, Fact, Pruned};
 use timecrypt_core::first_format;
 use timecrypt_core::head::{Dead, Head, Span};
 use timecrypt_core::ids::{ChainId, Hash, StreamId, Window};
 use timecrypt_core::link::Node;
 use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::prf::Label;
 use timecrypt_seal::data::time::{Timestamp, hull, intersect};
 use timecrypt_seal::directory::Directory;
+use timecrypt_seal::directory::ledger::OWNER;
 use timecrypt_seal::directory::log::{
-    BatchTree, SignedBatch, VerifiedHead, decode_leaves, piece_leaf, pieces_in, signed_batch_hash, signed_head_hash,
+    BatchTree, Intent, SignedBatch, VerifiedHead, decode_leaves, piece_leaf, pieces_in, signed_batch_hash,
+    signed_head_hash,
 };
 use timecrypt_seal::error::{Result, verify};
 use timecrypt_seal::schema::Definition;
@@ -30,6 +33,7 @@ const MAX_HEAD_BYTES: usize = 1 << 30;
 /// The batch whose parts are coming.
 struct Open {
     batch: SignedBatch,
+    signer: PublicKey,
     bytes: Vec<u8>,
     /// The leaves of its pieces, and those that no piece has claimed yet.
     pieces: Option<Vec<Hash>>,
@@ -52,6 +56,8 @@ pub struct Latest {
     entries: u64,
     /// Whether each head so far has followed the one before.
     is_unbroken: bool,
+    /// The window before which any of its heads has dropped rows for good.
+    pub deleted_before: Option<Window>,
 }
 
 /// The table as the checkpoint saw it.
@@ -73,21 +79,28 @@ pub struct Replay<'a> {
     /// Set once the checkpoint has been passed.
     covered: Option<Covered>,
     pub tree: Frontier,
-    /// The definition as of each entry.
-    definitions: Vec<Arc<Definition>>,
+    /// The definition by the length of the directory.
+    definitions: BTreeMap<u64, Arc<Definition>>,
+    /// Where the history could be pruned.
+    pub restatements: Vec<Pruned>,
+    /// Where it has been.
+    start: Option<Pruned>,
     open: Option<Open>,
     pub heads: HashMap<StreamId, Latest>,
     pub lineage: Lineage,
     pub tokens: Vec<Hash>,
     /// When the earliest batch without a place was signed.
     pub waiting_since: Option<Timestamp>,
+    /// The directory before the restatement that is under way.
+    before: Option<Directory>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(names: &'a Directory, checkpoint: Option<&'a Checkpoint>) -> Result<Self> {
-        let directory = Directory::new(names.table, names.owner, names.keys.identity.clone())?;
+    fn new(names: &'a Directory, checkpoint: Option<&'a Checkpoint>) -> Self {
+        let directory = Directory::new(names.table, names.creator, names.keys.identity.clone(), None);
         let (report, covered, tree, definitions, open, heads, lineage, tokens, waiting_since) = Default::default();
-        Ok(Self {
+        let (restatements, start) = (Vec::new(), names.ledger.pruned);
+        Self {
             report,
             directory,
             names,
@@ -95,12 +108,59 @@ impl<'a> Replay<'a> {
             covered,
             tree,
             definitions,
+            restatements,
+            start,
             open,
             heads,
             lineage,
             tokens,
             waiting_since,
-        })
+            before: None,
+        }
+    }
+
+    /// Goes through the history of `table`, whose verified directory is `names`.
+    pub fn of(
+        table: &Table,
+        session: &mut Session,
+        names: &'a Directory,
+        checkpoint: Option<&'a Checkpoint>,
+    ) -> Result<Self> {
+        let mut replay = Self::new(names, checkpoint);
+        if let Some(start) = replay.start {
+            replay.skip_pruned(table, session, start)?;
+        }
+        session.store.read_history(table.id(), None, &mut |row| replay.row(row.is_placed, row.kind, row.body))?;
+        replay.end_event();
+        Ok(replay)
+    }
+
+    /// Takes the tree of the pruned events from the store, by way of the checkpoint if that is among them.
+    fn skip_pruned(&mut self, table: &Table, session: &mut Session, start: Pruned) -> Result<()> {
+        let checkpoint = self.checkpoint.filter(|checkpoint| checkpoint.events <= start.events);
+        let middle = checkpoint.map_or(0, |checkpoint| checkpoint.events);
+        let hashes = &mut session.subtrees(table, [0..middle, middle..start.events])?.0.into_iter();
+        self.tree.extend(0..middle, hashes);
+        let is_covered = checkpoint.is_none_or(|checkpoint| self.tree.root() == checkpoint.root);
+        self.tree.extend(middle..start.events, hashes);
+        if !is_covered || self.tree.root() != start.root {
+            let what = [
+                "The store's tree of the pruned history is not the one that was signed.",
+                "The pruned history does not begin with the one that the checkpoint covers.",
+            ];
+            self.report.fault(None, None, what[usize::from(checkpoint.is_some())]);
+        }
+        if self.names.definition()?.append_only.is_some() && checkpoint.is_some() {
+            self.report.fault(
+                None,
+                None,
+                "The table is append-only, and its history since the checkpoint has been pruned.",
+            );
+        }
+        self.report.events = start.events;
+        let (entries, (windows, last)) = (start.entries + 1, Default::default());
+        self.covered = checkpoint.map(|checkpoint| Covered { time: checkpoint.time, entries, windows, last });
+        Ok(())
     }
 
     /// The number of the current event.
@@ -109,10 +169,13 @@ impl<'a> Replay<'a> {
     }
 
     /// Takes in a row of `read_history`. Only what makes the rest meaningless is an error.
-    pub fn row(&mut self, is_placed: bool, kind: i32, body: &[u8]) -> Result<()> {
+    fn row(&mut self, is_placed: bool, kind: i32, body: &[u8]) -> Result<()> {
         if matches!(kind, 0 | 1) {
             self.end_event();
             verify(!is_placed || self.report.queued == 0, "The history is out of order.")?;
+            if kind == 0 && is_placed && Entry::decode(body)?.restates {
+                self.restatements.push(Pruned { entries: 0, events: self.report.events, root: self.tree.root() });
+            }
             if is_placed {
                 self.tree
                     .push(0, if kind == 0 { Event::Entry(body.to_vec()) } else { Event::Batch(body.to_vec()) }.leaf());
@@ -121,10 +184,11 @@ impl<'a> Replay<'a> {
         }
         let checked = match kind {
             0 => return self.entry(body),
-            1 => SignedBatch::verify(body, &self.directory).map(|batch| {
+            1 => SignedBatch::verify(body, &self.directory).map(|(batch, signer)| {
                 self.waiting_since = self.waiting_since.into_iter().chain((!is_placed).then_some(batch.time)).min();
                 let (pieces, unclaimed, heads, head_bytes, rows) = Default::default();
-                self.open = Some(Open { batch, bytes: body.to_vec(), pieces, unclaimed, heads, head_bytes, rows });
+                self.open =
+                    Some(Open { batch, signer, bytes: body.to_vec(), pieces, unclaimed, heads, head_bytes, rows });
             }),
             _ => self.part(kind, body),
         };
@@ -141,8 +205,8 @@ impl<'a> Replay<'a> {
 
     /// Takes in the open batch's heads, if they are those that it signed.
     fn end_heads(&mut self) -> bool {
-        let Some(Open { batch, bytes, pieces: Some(pieces), heads, .. }) = &mut self.open else { return false };
-        let (batch, bytes, mut heads) = (*batch, bytes.clone(), std::mem::take(heads));
+        let Some(Open { batch, signer, bytes, pieces: Some(pieces), heads, .. }) = &mut self.open else { return false };
+        let (batch, signer, bytes, mut heads) = (*batch, *signer, bytes.clone(), std::mem::take(heads));
         heads.sort_unstable();
         let tree = BatchTree::new(pieces, &heads);
         if tree.root() != batch.root {
@@ -153,14 +217,14 @@ impl<'a> Replay<'a> {
             let hash = signed_head_hash(&tree.signed_head(index, head, &bytes));
             let checked = first_format::decode_any(head)
                 .map_err(Into::into)
-                .and_then(|head| self.head(head, [hash, batch_hash], &batch));
+                .and_then(|head| self.head(head, [hash, batch_hash], (&batch, signer)));
             self.note(checked);
         }
         true
     }
 
     /// Call after the last row too.
-    pub fn end_event(&mut self) {
+    fn end_event(&mut self) {
         let has_heads = self.end_heads();
         if let Some(Open { batch, unclaimed, rows: [signed, added], .. }) = self.open.take() {
             if !has_heads || !unclaimed.is_empty() {
@@ -182,20 +246,53 @@ impl<'a> Replay<'a> {
     }
 
     fn entry(&mut self, bytes: &[u8]) -> Result<()> {
+        let entry = Entry::decode(bytes)?;
+        if entry.restates {
+            self.tokens.clear();
+            self.before = self.before.take().or((self.directory.len() > 0).then(|| self.directory.clone()));
+        }
+        let (owners, length) = (self.directory.owners.clone(), self.directory.len());
         self.directory.apply(bytes)?;
-        let (entry, before) = (Entry::decode(bytes)?, self.definitions.last().cloned());
+        let ledger = &self.directory.ledger;
+        let is_in_place = match (self.start.filter(|_| length == 0), ledger.restated.filter(|_| entry.restates)) {
+            (Some(start), restated) => restated.is_some_and(|restated| restated.position == start.entries),
+            (None, restated) => restated.is_none_or(|restated| restated.position == length),
+        };
+        verify(is_in_place, "The history lacks entries that no owner has pruned.")?;
+        if let Some(last) = self.restatements.last_mut().filter(|last| entry.restates && last.entries == 0) {
+            last.entries = ledger.base();
+        }
+
         let (time, is_after_checkpoint) = (Timestamp(entry.time), self.covered.is_some());
+        let before = self.definitions.last_key_value().map(|(_, definition)| definition.clone());
+        let mut decisions = report::describe_owners(&owners, &self.directory.owners);
         for fact in entry.facts() {
             let fact = fact?;
             self.tokens.extend(if let Fact::Token { hash, .. } = fact { Some(hash) } else { None });
-            let what = report::describe(&fact, time, before.as_deref(), &self.directory);
-            self.report.decisions.extend(what.map(|what| Decision { time, what, is_after_checkpoint }));
+            if self.before.is_none() || matches!(fact, Fact::Definition(_)) {
+                decisions.extend(report::describe(&fact, time, before.as_deref(), &self.directory));
+            }
         }
-        let after = self.directory.definition()?;
-        if before.is_some_and(|before| !report::keeps_meaning(&before, after)) {
+        let after = self.directory.definition()?.clone();
+        let signer = || {
+            let mut signers = self.directory.owners.keys().into_iter();
+            signers
+                .find(|key| key.verifies(Label::ENTRY, entry.signed, entry.signature))
+                .unwrap_or(self.directory.creator)
+        };
+        if let Some(covered) = self.covered.as_ref().filter(|_| length == 0 && self.start.is_some()) {
+            let (stream, times) = ("any".into(), Timestamp::STORABLE.start..covered.time);
+            self.report.change(Change { time, signer: signer(), stream, times, records: 0, reason: Reason::Pruned });
+        }
+        if let Some(old) = self.before.take_if(|_| !self.directory.ledger.is_restating()) {
+            decisions.extend(report::describe_restatement(&old, &self.directory, time));
+            self.retire(self.directory.ledger.era() > old.ledger.era(), (time, signer()))?;
+        }
+        self.report.decisions.extend(decisions.into_iter().map(|what| Decision { time, what, is_after_checkpoint }));
+        if before.is_some_and(|before| !report::keeps_meaning(&before, &after)) {
             self.report.fault(None, None, format!("The definition of {time} changes what the stored records mean."));
         }
-        self.definitions.push(after.clone());
+        self.definitions.insert(self.directory.len(), after);
         Ok(())
     }
 
@@ -227,14 +324,36 @@ impl<'a> Replay<'a> {
         self.report.fault(Some(self.names.stream_name(stream)), times, what);
     }
 
-    fn head(&mut self, head: Head, [hash, batch_hash]: [Hash; 2], batch: &SignedBatch) -> Result<()> {
+    fn head(
+        &mut self,
+        head: Head,
+        [hash, batch_hash]: [Hash; 2],
+        (batch, signer): (&SignedBatch, PublicKey),
+    ) -> Result<()> {
         let (stream, time) = (head.stream, batch.time);
         batch.check_stream(stream, &self.directory)?;
         let is_listed = self.directory.ledger.renewed_at(stream, batch.entries).is_some();
         verify(is_listed, "A head is of a stream that is not listed.")?;
-        let signer = self.directory.writer(batch.writer, batch.entries, time)?;
         let zeros = Hash::default();
-        let empty = || Latest { head: Head::empty(stream), hash: zeros, batch: zeros, entries: 0, is_unbroken: true };
+        let empty = || Latest {
+            head: Head::empty(stream),
+            hash: zeros,
+            batch: zeros,
+            entries: 0,
+            is_unbroken: true,
+            deleted_before: None,
+        };
+        let is_first = self.start.is_some_and(|start| start.entries == self.directory.ledger.base())
+            && self
+                .directory
+                .ledger
+                .keyed(stream)
+                .is_some_and(|listed| listed.generations[0].1 < self.directory.restated_length());
+        if is_first && batch.writer == OWNER && head.version() > 1 && !self.heads.contains_key(&stream) {
+            self.take_as_restated(&head);
+            self.heads.insert(stream, Latest { head, hash, batch: batch_hash, entries: batch.entries, ..empty() });
+            return Ok(());
+        }
         let (old, faults) = (self.heads.remove(&stream).unwrap_or_else(empty), self.report.fault_count);
         if (head.previous, head.version()) != (old.batch, old.head.version() + 1) {
             self.fault(stream, None, format!("The head of {time} does not follow the one before."));
@@ -246,7 +365,7 @@ impl<'a> Replay<'a> {
 
         // A signer cannot evade a rule by naming a directory from before it.
         let entries = batch.entries.max(old.entries).max(self.covered.as_ref().map_or(0, |covered| covered.entries));
-        let definition = self.definitions[entries as usize - 1].clone();
+        let definition = self.definitions.get(&entries).unwrap_or(self.directory.definition()?).clone();
         for span in restated(&old.head, &head) {
             let what = format!("{signer} restated records in the head of {time}.");
             self.fault(stream, Some(definition.window.times(&span.windows())), what);
@@ -264,7 +383,49 @@ impl<'a> Replay<'a> {
         };
         self.dropped(&step, &dead, change);
         self.added(&step, &dead, signer, change);
-        self.heads.insert(stream, Latest { head, hash, batch: batch_hash, entries: batch.entries, is_unbroken });
+        let deleted = dead.iter().filter(|_| batch.intent != Intent::Compaction).map(|dead| dead.windows.end);
+        let deleted_before = deleted.max().max(old.deleted_before);
+        self.heads.insert(
+            stream,
+            Latest { head, hash, batch: batch_hash, entries: batch.entries, is_unbroken, deleted_before },
+        );
+        Ok(())
+    }
+
+    /// Takes the first head after the pruned history on its owner's word.
+    fn take_as_restated(&mut self, head: &Head) {
+        let (stream, event) = (head.stream, self.event());
+        for records in head.dead_in(&Head::empty(stream)) {
+            self.open.iter_mut().for_each(|open| open.rows[1] = open.rows[1].saturating_add(2 * count(&records)));
+            self.lineage.vouched = self.lineage.vouched.saturating_add(count(&records));
+            let birth = Birth { first_seq: *records.seqs.start(), event, unplaced: None, is_vouched: true };
+            self.lineage.births.insert((stream, records.chain, *records.seqs.end()), birth);
+        }
+        let (Some(covered), Some(windows)) = (&mut self.covered, head.windows()) else { return };
+        covered.last = covered.last.max(Some(windows.end.plus(-1)));
+        covered.windows.insert(stream, windows);
+    }
+
+    /// Lets go of the streams that a restatement has left out. Only an erasure may take rows that way.
+    fn retire(&mut self, is_erasure: bool, (time, signer): (Timestamp, PublicKey)) -> Result<()> {
+        let definition = self.directory.definition()?.clone();
+        let mut retired: Vec<_> = self.heads.extract_if(|id, _| self.directory.ledger.keyed(*id).is_none()).collect();
+        retired.sort_by_key(|(id, _)| *id);
+        for (id, Latest { head, .. }) in retired {
+            let Some(times) = head.windows().map(|windows| definition.window.times(&windows)) else { continue };
+            if !is_erasure || definition.append_only.is_some() {
+                self.fault(id, Some(times.clone()), format!("{signer} left it out of the directory at {time}."));
+            }
+            let records = head.spans.iter().map(Span::records).sum();
+            self.report.change(Change {
+                time,
+                signer,
+                stream: id.to_string(),
+                times,
+                records,
+                reason: Reason::Erasure,
+            });
+        }
         Ok(())
     }
 
@@ -276,7 +437,9 @@ impl<'a> Replay<'a> {
         let frozen = step.definition.frozen_before(step.batch.time.max(earliest.unwrap_or(step.batch.time)));
         for dead in dead {
             let reason = if is_derived { Reason::Envelopes } else { step.reason(dead) };
-            let change = change(dead, self.names.stream_name(stream), reason);
+            let name =
+                if step.batch.intent == Intent::Erasure { stream.to_string() } else { self.names.stream_name(stream) };
+            let change = change(dead, name, reason);
             if !is_derived && frozen.is_some_and(|frozen| dead.windows.start < frozen) {
                 let what =
                     format!("{} changed it at {}, although the table is append-only.", change.signer, change.time);
@@ -337,6 +500,8 @@ pub struct Birth {
     /// The batch's number among the events.
     pub event: u64,
     pub unplaced: Option<Box<Unplaced>>,
+    /// Set if they are older than the history that is left. Only their trees then say what they are.
+    is_vouched: bool,
 }
 
 #[derive(Default)]
@@ -345,6 +510,8 @@ pub struct Lineage {
     births: BTreeMap<(StreamId, ChainId, u64), Birth>,
     /// Each row's leaf, with the event that signed it.
     pub leaves: HashSet<(Hash, u64)>,
+    /// The number of records that have none.
+    pub vouched: u64,
 }
 
 impl Lineage {
@@ -354,7 +521,7 @@ impl Lineage {
         let (first_seq, at) = (*added.seqs.start(), |seq| (stream, added.chain, seq));
         let is_new = self.births.range(at(first_seq)..=at(u64::MAX)).next().is_none();
         if is_new {
-            self.births.insert(at(*added.seqs.end()), Birth { first_seq, event, unplaced });
+            self.births.insert(at(*added.seqs.end()), Birth { first_seq, event, unplaced, is_vouched: false });
         }
         is_new
     }
@@ -362,7 +529,8 @@ impl Lineage {
     /// Where `node` came from, if that batch signed `leaf`.
     pub fn birth(&self, stream: StreamId, node: &Node, leaf: Hash) -> Option<&Birth> {
         let (_, birth) = self.births.range((stream, node.chain, node.seq)..=(stream, node.chain, u64::MAX)).next()?;
-        (birth.first_seq <= node.seq && self.leaves.contains(&(leaf, birth.event))).then_some(birth)
+        (birth.first_seq <= node.seq && (birth.is_vouched || self.leaves.contains(&(leaf, birth.event))))
+            .then_some(birth)
     }
 }
 
@@ -386,11 +554,12 @@ pub struct SignedRecords {
 impl SignedRecords {
     pub fn read(table: &Table) -> Result<Self> {
         let directory = table.state().directory;
-        let mut replay = Replay::new(&directory, None)?;
-        let store = &mut Session::new(table.client()).store;
-        store.read_history(table.id(), None, &mut |row| replay.row(row.is_placed, row.kind, row.body))?;
-        replay.end_event();
+        let replay = Replay::of(table, &mut Session::new(table.client()), &directory, None)?;
         Ok(Self { heads: replay.heads, lineage: replay.lineage })
+    }
+
+    pub fn deleted_before(&self, stream: StreamId) -> Option<Window> {
+        self.heads.get(&stream)?.deleted_before
     }
 
     /// `None` unless each head of the stream names the one before, up to this one. Then no other batch,

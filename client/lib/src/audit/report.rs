@@ -9,6 +9,7 @@ use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::{Timestamp, describe_ranges, hull, intersect, without};
 use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::log::{Intent, SignedBatch};
+use timecrypt_seal::directory::owners::Owners;
 use timecrypt_seal::schema::{Attribute, Definition};
 
 /// A report lists this many faults, and as many changes. It counts all.
@@ -51,6 +52,10 @@ pub enum Reason {
     Compaction,
     /// Envelopes were sealed again or dropped.
     Envelopes,
+    /// Rows were deleted, and their keys destroyed.
+    Erasure,
+    /// A part of the history since the checkpoint has been pruned, so rows of any stream may have changed or gone unlisted.
+    Pruned,
 }
 
 impl std::fmt::Display for Reason {
@@ -62,6 +67,8 @@ impl std::fmt::Display for Reason {
             Self::ClaimedRetention => "claimed retention",
             Self::Compaction => "compaction",
             Self::Envelopes => "envelopes",
+            Self::Erasure => "erasure",
+            Self::Pruned => "pruned",
         })
     }
 }
@@ -139,6 +146,11 @@ impl Report {
         self.faults.extend((self.faults.len() < LISTED).then(|| Fault { stream, times, what: what.into() }));
     }
 
+    pub(super) fn check_sound(&self) -> timecrypt_seal::error::Result<()> {
+        let error = |fault: &Fault| timecrypt_seal::error::Error::unverified(fault.to_string());
+        self.faults.first().map_or(Ok(()), |fault| Err(error(fault).with_hint("`timecrypt audit` lists all faults.")))
+    }
+
     pub(super) fn change(&mut self, change: Change) {
         let change = Change { times: intersect(&change.times, &Timestamp::STORABLE), ..change };
         self.change_count += 1;
@@ -210,10 +222,74 @@ pub fn describe(fact: &Fact, time: Timestamp, before: Option<&Definition>, direc
             format!("let {} write until {}", holder(directory, *writer), Timestamp(*time))
         }
         Fact::End { holder: number } => format!("ended {}", holder(directory, *number)),
-        Fact::Format(format) if directory.len() > 1 => format!("upgraded the table to format {format}"),
-        Fact::Reset { .. } => "accepted a restored backup".into(),
+        Fact::Format(format) if before.is_some() => format!("upgraded the table to format {format}"),
+        Fact::Reset { .. } if before.is_some() => RESET.into(),
+        Fact::Erasable(erasable) => erasure(erasable.era),
+        Fact::Pruned(pruned) => format!("pruned the first {} events of the history", pruned.events),
         _ => return None,
     })
+}
+
+const RESET: &str = "accepted a restored backup";
+
+fn erasure(era: u32) -> String {
+    if era == 0 { "made the table erasable".into() } else { format!("destroyed keys, in erasure {era}") }
+}
+
+pub fn describe_owners(before: &Owners, after: &Owners) -> Vec<String> {
+    let mut decisions = Vec::new();
+    for lineage in after.lineages().filter(|lineage| !before.keys().contains(&lineage.present())) {
+        let (new, old) = (lineage.present(), before.lineages().find(|old| lineage.has(old.origin())));
+        decisions.push(match old {
+            Some(old) if old.recoveries() < lineage.recoveries() => {
+                format!("recovered owner {} as {new}", old.present())
+            }
+            Some(old) => format!("rotated owner {} to {new}", old.present()),
+            None => format!("added owner {new}"),
+        });
+    }
+    let removed = before.lineages().filter(|old| !after.has(old.origin()));
+    decisions.into_iter().chain(removed.map(|old| format!("removed owner {}", old.present()))).collect()
+}
+
+/// What a restatement says that was not so before, apart from the owners and the definition.
+pub fn describe_restatement(before: &Directory, after: &Directory, time: Timestamp) -> Vec<String> {
+    let (old, new) = (&before.ledger, &after.ledger);
+    let mut decisions = Vec::from_iter((new.reset > old.reset).then(|| RESET.to_owned()));
+    decisions.extend(
+        new.erasable.filter(|erasable| Some(erasable.era) != old.erasable.map(|of| of.era)).map(|of| erasure(of.era)),
+    );
+    let ended = old.holders().filter(|known| known.is_live() && new.holder(known.number).is_err());
+    decisions.extend(ended.map(|known| format!("ended {}", holder(before, known.number))));
+    for now in new.holders() {
+        let (known, holder) =
+            (old.holder(now.number).ok().filter(|known| known.is_live() && known.terms == now.terms), now.number);
+        let created =
+            known.is_none().then(|| Fact::Holder { salt: now.salt, terms: now.terms.clone(), filter: Vec::new() });
+        let (had, expiry) = (known.map(|known| known.grantees.clone()).unwrap_or_default(), now.expiry(u64::MAX));
+        let renewed = Some(Fact::Expiry { holder, time: expiry.0 })
+            .filter(|_| now.writer().is_some() && known.is_none_or(|known| known.expiry(u64::MAX) != expiry));
+        let grants = had.symmetric_difference(&now.grantees).map(|grantee| Fact::Grant {
+            holder,
+            grantee: grantee.clone(),
+            is_granted: !had.contains(grantee),
+        });
+        decisions.extend(
+            created.into_iter().chain(renewed).chain(grants).filter_map(|fact| describe(&fact, time, None, after)),
+        );
+    }
+    for (group, now) in
+        new.groups.iter().filter(|(name, now)| old.groups.get(*name).is_none_or(|known| known.keys != now.keys))
+    {
+        let members = Fact::Members {
+            group: group.clone(),
+            version: now.version,
+            keys: now.keys.iter().map(|key| key.0).collect(),
+            keeper: None,
+        };
+        decisions.extend(describe(&members, time, None, after));
+    }
+    decisions
 }
 
 // Says why a batch dropped records, as far as its heads bear out its signer's word.
@@ -290,6 +366,7 @@ impl Step<'_> {
         match self.batch.intent {
             Intent::Compaction if self.refilled(false).is_some_and(is_within) => Reason::Compaction,
             Intent::Retention => self.retention(dead),
+            Intent::Erasure => Reason::Erasure,
             _ => Reason::Correction,
         }
     }

@@ -60,8 +60,8 @@ fn missing(cohort: &Cohort, bucket: Timestamp, total: Option<&Total>) -> Error {
 
 impl Client {
     fn contributions(&self, cohort: &Cohort, range: &Range<Timestamp>) -> Result<(BTreeMap<Timestamp, Total>, Forged)> {
-        let pair =
-            |member: &timecrypt_seal::crypto::identity::PublicKey| self.home().identity().pair_key(*member, &cohort.id);
+        let me = self.home().identity().of(cohort.analyst).unwrap_or(self.home().identity());
+        let pair = |member: &timecrypt_seal::crypto::identity::PublicKey| me.pair_key(*member, &cohort.id);
         let pairs = cohort.members.iter().map(pair).collect::<Result<Vec<_>>>()?;
         let (mut totals, mut forged) = (BTreeMap::new(), Vec::new());
         Session::new(self).store.contributions(
@@ -98,7 +98,7 @@ impl Client {
     /// For the analyst: statistics of all members' rows together, by bucket.
     pub fn query_cohort(&self, cohort: &Cohort, query: &CohortQuery) -> Result<Answer> {
         let refuse = |what: String| Error::new(ErrorKind::NotGranted, format!("the cohort {:?} {what}", cohort.name));
-        if self.home().public_key() != cohort.analyst {
+        if self.home().identity().of(cohort.analyst).is_none() {
             return Err(refuse("has another analyst".into()));
         }
         let measure =

@@ -148,7 +148,9 @@ struct Masker {
 
 impl Masker {
     fn new(client: &Client, cohort: &Cohort) -> Result<Self> {
-        let identity = client.home().identity();
+        // A cohort's id has its members' keys, so they stay in it by the ones that they had.
+        let me = client.home().identity();
+        let identity = cohort.members.iter().find_map(|&member| me.of(member)).unwrap_or(me);
         let index = cohort.members.binary_search(&identity.public_key());
         Ok(Self {
             index: index

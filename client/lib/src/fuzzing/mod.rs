@@ -28,8 +28,11 @@ use timecrypt_core::reply::Item;
 use timecrypt_core::request::Request;
 use timecrypt_core::sum::Sum;
 use timecrypt_core::tree::{Branch, Proof};
+use timecrypt_seal::crypto::erasure::ErasureKey;
 use timecrypt_seal::crypto::identity::Identity;
+use timecrypt_seal::crypto::keychain::Keychain;
 use timecrypt_seal::crypto::keys::{Purpose, StreamKeys};
+use timecrypt_seal::crypto::lineage::Lineage;
 use timecrypt_seal::crypto::merkle;
 use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::data::moments::{Moments, Precision};
@@ -80,7 +83,11 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("column-key", public_key::record),
     ("encryption-key", printed::<crate::public_key::EncryptionKey>),
     ("home-log", home_log),
-    ("identity", |bytes| Identity::from_file(text(bytes)?, &mut || Err(Error::usage("no passphrase"))).ok().map(drop)),
+    ("identity", |bytes| Keychain::from_file(text(bytes)?, &mut || Err(Error::usage("no passphrase"))).ok().map(drop)),
+    ("lineage", |bytes| same(Lineage::verified(bytes).ok()?.as_bytes(), bytes)),
+    ("owners", |bytes| same(empty_directory().owners.read(bytes).ok()?.as_bytes(), bytes)),
+    ("erasure-key", |bytes| ErasureKey::decode(&with_checksum(bytes)).ok().map(drop)),
+    ("receipt", |bytes| text(bytes)?.parse::<crate::Receipt>().ok().map(drop)),
     ("public-key", printed::<PublicKey>),
     ("checkpoint", printed::<Checkpoint>),
     ("policy", |bytes| text(bytes)?.parse::<Policy>().ok().map(drop)),
@@ -116,10 +123,11 @@ static DEFINITION: LazyLock<Definition> = LazyLock::new(|| {
 /// That of the stream with the tag `host=a`, in a table with one entry.
 static DIRECTORY: LazyLock<(Directory, StreamId)> = LazyLock::new(|| {
     let mut directory = empty_directory();
-    let stream = directory.keys.stream_id(TAGS).unwrap();
     directory.apply(&first_entry()).unwrap();
-    (directory, stream)
+    (directory, STREAM)
 });
+
+const STREAM: StreamId = StreamId([0x51; 16]);
 
 const TAGS: &[u8] = b"\x01\x01\x01a";
 
@@ -127,9 +135,13 @@ fn empty_directory() -> Directory {
     Directory::new(
         timecrypt_seal::directory::listing::table_id(OWNER.public_key(), "t", &[3; 32]),
         OWNER.public_key(),
-        OWNER.clone(),
+        Arc::new(Identity::clone(&OWNER).into()),
+        None,
     )
-    .unwrap()
+}
+
+fn with_checksum(bytes: &[u8]) -> Vec<u8> {
+    [bytes, &timecrypt_seal::crypto::prf::hash(Label::CHECKSUM, &[bytes])[..8]].concat()
 }
 
 fn signed(label: Label, message: &[u8]) -> Vec<u8> {
@@ -142,13 +154,15 @@ fn written(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     out
 }
 
+/// Its root is derived, as in a table that was upgraded, since a sealed one would not be the same twice.
 fn first_entry() -> Vec<u8> {
-    let (directory, salt) = (empty_directory(), [4; 16]);
+    let (mut directory, salt) = (empty_directory(), [4; 16]);
+    let definition = Fact::Definition(written(|out| DEFINITION.write(out)));
+    directory.take(&definition, 0).unwrap();
     let key = directory.keys.tags_key(0, &salt).unwrap();
     let tags = timecrypt_seal::crypto::aead::seal_padded(&key, &directory.table, &mut TAGS.to_vec()).unwrap();
-    let ids = vec![directory.keys.stream_id(TAGS).unwrap()];
+    let ids = vec![STREAM];
     let column = Fact::Column { id: field().id, salt: [10; 16], declaration: Vec::new() };
-    let definition = Fact::Definition(written(|out| DEFINITION.write(out)));
     let facts = [column, definition, Fact::Format(FORMAT), Fact::Streams { ids, salt, tags }];
     signed(Label::ENTRY, &Entry::unsigned(directory.table, 0, NOW.0, &facts))
 }

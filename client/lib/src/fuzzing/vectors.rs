@@ -4,7 +4,7 @@ use super::*;
 use rand::prelude::*;
 use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::digest::GroupKey;
-use timecrypt_core::fact::{Grantee, Opens, Terms, ViewTerms, WriterTerms};
+use timecrypt_core::fact::{Grantee, Opens, Pruned, Terms, ViewTerms, WriterTerms};
 use timecrypt_core::head::{Sealed, Span};
 use timecrypt_core::ids::{ColumnId, Scheme};
 use timecrypt_core::record::Cells;
@@ -75,9 +75,13 @@ fn derivations(lines: &mut Lines) {
     lines.derived("public keys", "of the secrets 32 × 01 (Ed25519) and 32 × 40 (X25519)", &OWNER.public_key().0);
     lines.derived("owner's secret", "", OWNER.owner_secret().unwrap().expose());
     lines.derived("table id", "name t, salt 32 × 03", &directory.table);
-    lines.derived("stream id", "tags 01010161, which is host=a", &stream.0);
+    lines.derived("stream id", "the random id of the stream with the tags 01010161, which are host=a", &stream.0);
     lines.derived("key of new streams' tags", "salt 16 × 04", directory.keys.tags_key(0, &[4; 16]).unwrap().expose());
-    lines.derived("holder's key", "salt 16 × 04", directory.keys.derive_holder_key(0, &[4; 16]).unwrap().expose());
+    lines.derived(
+        "holder's key",
+        "salt 16 × 04",
+        directory.keys.derive_holder_key(&directory.ledger, 0, &[4; 16]).unwrap().expose(),
+    );
     lines.derived("stream key", "generation 0", &written(|out| keys.write(out))[1..33]);
     lines.derived("stream key of envelopes", "1d", &of_envelopes[1..33]);
     lines.derived(
@@ -102,6 +106,26 @@ fn derivations(lines: &mut Lines) {
     );
     let root = merkle::Tree::new(&[[1; 32], [2; 32], [3; 32]]).root();
     lines.derived("Merkle root", "of the leaves 32 × 01, 32 × 02 and 32 × 03", &root);
+}
+
+fn erasure(lines: &mut Lines) {
+    let (mut key, subject) = (ErasureKey::from_seed(timecrypt_seal::crypto::prf::Key::new([12; 32])), (STREAM, 0));
+    let pepper = key.pepper(subject).unwrap();
+    lines.derived("name pepper", "of that stream in era 0, whose seed is 32 × 0c", pepper.name.expose());
+    let table = timecrypt_seal::crypto::erasure::TABLE;
+    let keys = StreamKeys::clone(&cipher().keys).peppered(vec![key.pepper(table).unwrap().windows, pepper.windows]);
+    let mut tree = keys.tree(field().salted(), Purpose::Totals).unwrap();
+    lines.derived("peppered leaf", "the leaf above, in an erasable table", tree.leaf(node(2).window).unwrap().expose());
+    let range = tree.range(&(node(1).window..node(9).window)).unwrap();
+    lines.derived("peppered key of a range", "the range above, likewise", range.expose());
+    key.reach(1);
+    lines.derived("check of an era", "era 1", &key.check(1).unwrap());
+    let after = key.after(1, [(table, Window::ALL.start), (subject, Window(0))].into_iter()).unwrap().encode();
+    lines.versioned(
+        "erasure-key",
+        "era 1, with that stream from window 0, without its checksum",
+        &after[..after.len() - 8],
+    );
 }
 
 fn records(lines: &mut Lines) {
@@ -232,7 +256,7 @@ fn signed_values(lines: &mut Lines) {
     let (head, nonce) = (head.encode(), node(1).nonce);
     let tree = BatchTree::new(&[[1; 32]], &[vec![2], head.clone()]);
     let batch = SignedBatch { entries: 1, writer: 0, nonce, time: NOW, root: tree.root(), intent: Intent::Write };
-    let head = tree.signed_head(1, &head, &batch.sign(directory, &OWNER).unwrap());
+    let head = tree.signed_head(1, &head, &batch.sign(directory).unwrap());
     lines.versioned("signed-head", "under the entry below, after the piece 32 × 01 and the head 02", &head);
     lines.spoilt("signed-head", "another head", &head, 20, 1);
     lines.spoilt("signed-head", "another signature", &head, head.len() - 9, 1);
@@ -250,7 +274,7 @@ fn signed_values(lines: &mut Lines) {
         Fact::Holder { salt: [4; 16], terms: Terms::View(view), filter: vec![1] },
         Fact::Holder { salt: [5; 16], terms: writer, filter: vec![1] },
         Fact::Grant { holder: 1, grantee: Grantee::Group("g".into()), is_granted: true },
-        Fact::Members { group: "g".into(), version: 1, keys: vec![[9; 64]] },
+        Fact::Members { group: "g".into(), version: 1, keys: vec![[9; 64]], keeper: None },
         Fact::Expiry { holder: 2, time: NOW.0 },
         Fact::Token { holder: 1, streams: vec![*stream], hash: [7; 32] },
         Fact::Keys { holder: 1, recipient: [9; 64], sealed: vec![1] },
@@ -261,6 +285,8 @@ fn signed_values(lines: &mut Lines) {
         Fact::Holder { salt: [7; 16], terms: pooled, filter: vec![1] },
         Fact::Pooled { resolution: 1, pool: StreamId([8; 16]), streams: vec![*stream] },
         Fact::Widths(vec![(field().id, 24)]),
+        Fact::Members { group: "h".into(), version: 1, keys: vec![[9; 64]], keeper: Some([8; 64]) },
+        Fact::Pruned(Pruned { entries: 1, events: 2, root: [7; 32] }),
     ];
     let start = Entry::unsigned([0; 32], 0, 0, &[]).len();
     let encode = |facts: &[Fact]| Entry::unsigned([0; 32], 0, 0, facts)[start..].to_vec();
@@ -320,8 +346,20 @@ fn images(lines: &mut Lines) {
 }
 
 fn files_and_texts(lines: &mut Lines) {
-    let (key, file) = (OWNER.public_key(), String::from_utf8(OWNER.to_file(None).unwrap().to_vec()).unwrap());
-    lines.both("identity", ("the owner's", &file), ("format 2", file.replace("format 1", "format 2")));
+    let (key, owner) = (OWNER.public_key(), Keychain::from(Identity::clone(&OWNER)));
+    let file = String::from_utf8(owner.to_file(None).unwrap().to_vec()).unwrap();
+    lines.both("identity", ("the owner's", &file), ("format 3", file.replace("format 2", "format 3")));
+    let first = format!("timecrypt identity, format 1\n{}", file.splitn(3, '\n').last().unwrap());
+    lines.add("valid", "identity", "in format 1", first.as_bytes());
+    let next = Identity::from_secrets(&[2; 64]).unwrap();
+    let lineage = owner.lineage().with_step(&owner, &next, None, &[]).unwrap();
+    lines.versioned("lineage", "from the owner to the secrets 64 × 02", lineage.as_bytes());
+    let owners = empty_directory().owners.adding(&owner, next.public_key()).unwrap();
+    lines.versioned("owners", "the owner adds that identity", owners.as_bytes());
+    let statement = format!("timecrypt erasure receipt, format 1\nrows 2\nsigner {key}\n");
+    let receipt =
+        format!("{statement}signature {}\n", hex::encode(OWNER.sign(Label::RECEIPT, statement.as_bytes()).unwrap()));
+    lines.both("receipt", ("with one line", &receipt), ("another count", receipt.replace("rows 2", "rows 3")));
     lines.both("public-key", ("", key.to_string()), ("a typo", key.to_string().replacen("t1", "t10", 1)));
     let seen = [&[7; 32][..], &[1, 0, 1]].concat();
     let update =
@@ -392,7 +430,7 @@ fn committed() -> String {
 #[test]
 fn the_code_writes_and_reads_the_vectors() {
     let mut lines = Lines("# verdict|name|what|value. See docs/reference/testing.md.\n".into());
-    [derivations, records, signed_values, images, files_and_texts, public_key_columns]
+    [derivations, erasure, records, signed_values, images, files_and_texts, public_key_columns]
         .iter()
         .for_each(|add| add(&mut lines));
     if std::env::var_os("TIMECRYPT_WRITE_VECTORS").is_some() {

@@ -80,6 +80,10 @@ impl Client {
     #[must_use]
     #[cfg(feature = "internals")]
     pub fn with_home(&self, home: Home) -> Self {
+        self.for_home(home)
+    }
+
+    pub(crate) fn for_home(&self, home: Home) -> Self {
         Self(Arc::new(Inner { home: home.into(), ..Inner::clone(&self.0) }))
     }
 

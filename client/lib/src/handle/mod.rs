@@ -1,6 +1,7 @@
 //! An open table: its verified state, and the client and sessions through which it reaches the store.
 
 pub mod client;
+mod owners;
 pub mod session;
 
 use client::Client;
@@ -46,7 +47,8 @@ impl Table {
         owner: PublicKey,
         definition: Definition,
     ) -> Result<Self> {
-        let directory = Directory::new(id.unwrap_or_default(), owner, client.home().identity().clone())?;
+        let home = client.home();
+        let directory = Directory::new(id.unwrap_or_default(), owner, home.identity().clone(), Some(home.vault()));
         let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
         Ok(Self(Arc::new(Inner { client, name: name.to_owned(), is_stored: id.is_some(), state })))
     }
@@ -66,7 +68,12 @@ impl Table {
     /// Keeps `directory` unless a longer one is known.
     pub(crate) fn advance(&self, directory: &Arc<Directory>) -> Result<()> {
         let mut state = lock(&self.0.state);
-        if (directory.ledger.reset, directory.len()) > (state.directory.ledger.reset, state.directory.len()) {
+        let rank = |of: &Directory| (of.ledger.reset, of.len(), of.check_erasure_key().is_ok());
+        if rank(directory) > rank(&state.directory) {
+            if directory.ledger.base() != state.directory.ledger.base() || state.directory.check_erasure_key().is_err()
+            {
+                self.client().home().follow_restatement(directory)?;
+            }
             *state = State { definition: directory.definition()?.clone(), directory: directory.clone() };
         }
         Ok(())
@@ -77,19 +84,34 @@ impl Table {
         &self.0.name
     }
 
-    /// The hash of its owner's key, its name and a salt.
+    /// The hash of its creator's first key, its name and a salt.
     pub fn id(&self) -> [u8; 32] {
         lock(&self.0.state).directory.table
     }
 
-    /// Its owner.
+    /// The present key of its first owner, as of the last exchange with the store.
     pub fn owner(&self) -> PublicKey {
-        lock(&self.0.state).directory.owner
+        self.owners().first().copied().unwrap_or(self.creator())
     }
 
-    /// Whether this identity is its owner.
+    /// Those of all its owners.
+    pub fn owners(&self) -> Vec<PublicKey> {
+        self.state().directory.owners.keys()
+    }
+
+    /// The key that it is listed under.
+    pub(crate) fn creator(&self) -> PublicKey {
+        lock(&self.0.state).directory.creator
+    }
+
+    /// Whether this identity is one of its owners.
     pub fn is_own(&self) -> bool {
-        self.owner() == self.client().home().public_key()
+        lock(&self.0.state).directory.keys.is_owner()
+    }
+
+    /// The file of this home that has its erasure key, if it is erasable.
+    pub fn erasure_key_file(&self) -> Option<std::path::PathBuf> {
+        self.state().directory.ledger.erasable.map(|_| self.client().home().erasure_file(&self.id()))
     }
 
     pub(crate) fn check_own(&self, action: &str) -> Result<()> {
@@ -175,7 +197,7 @@ impl Table {
             self.client().clone(),
             self.name(),
             Some(known.table),
-            known.owner,
+            known.creator,
             Definition::clone(&self.state().definition),
         );
         let fresh = fresh.and_then(|fresh| fresh.refresh().map(|()| fresh.state().directory));

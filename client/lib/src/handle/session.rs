@@ -69,6 +69,10 @@ impl PriorStates for Recalled<'_> {
     fn begin(&mut self, directory: &Directory) -> Result<()> {
         let (table, reset) = (&directory.table, directory.ledger.reset);
         self.table.client().home().seen.check_reset(&self.memory, table, reset, &self.replica)?;
+        self.table.client().home().check_owners(&self.memory, directory).map_err(|error| match &self.replica[..] {
+            "" => error,
+            _ => Error::new(ErrorKind::Unavailable, "the replica has yet to follow a change of the table's owners"),
+        })?;
         self.scope =
             self.source.iter().fold(scope_of(table, reset, &self.replica), |scope, name| scope_within(scope, name));
         Ok(())
@@ -79,6 +83,7 @@ impl PriorStates for Recalled<'_> {
     }
 
     fn advance(&mut self, directory: &Arc<Directory>) -> Result<()> {
+        self.table.client().home().seen.check_rotation(&self.memory, &self.scope, &directory.ledger)?;
         self.table.advance(directory)
     }
 }
@@ -202,7 +207,11 @@ impl Session {
         wanted: &Wanted,
         sink: impl FnMut(usize, Event<'_>) -> Result<()>,
     ) -> Result<Option<Outcome>> {
-        let (memory, replica, directory) = (self.memory()?, self.replica(), table.state().directory);
+        let (memory, replica, mut directory) = (self.memory()?, self.replica(), table.state().directory);
+        // The key may have been put into the home since.
+        if self.source.is_none() && directory.check_erasure_key().is_err() {
+            directory = Arc::new(directory.emptied());
+        }
         let source = self.source.as_deref_mut().unwrap_or(&mut self.store);
         let (name, is_image) = (source.image_name().map(str::to_owned), source.image_name().is_some());
         let (mut prior, known) =
@@ -218,9 +227,22 @@ impl Session {
         })?;
         match reply.finish()? {
             Verdict::LacksTokens(mut directory) => {
-                Arc::make_mut(&mut directory)
-                    .open_tokens(|hashes, take| self.store.read_tokens(table.id(), hashes, take))?;
-                table.advance(&directory).map(|()| None)
+                match Arc::make_mut(&mut directory)
+                    .open_tokens(|hashes, take| self.store.read_tokens(table.id(), hashes, take))
+                {
+                    // A restatement may have replaced them since the reply. Within one state it cannot.
+                    Err(error) if error.kind() == ErrorKind::Unverified && !self.in_transaction() => {
+                        let mut session = Self::new(&self.client);
+                        session.isolate();
+                        session.heads(table, Vec::new())?;
+                        if table.state().directory.ledger.base() > directory.ledger.base() {
+                            Ok(None)
+                        } else {
+                            Err(error)
+                        }
+                    }
+                    opened => opened.and_then(|()| table.advance(&directory)).map(|()| None),
+                }
             }
             Verdict::Outdated => Err(Error::new(ErrorKind::Unavailable, "the table has just been downsampled")),
             Verdict::Verified { outcome, directory_length, newer } => {

@@ -29,13 +29,13 @@ pub struct Journal {
 }
 
 /// A folder on tmpfs that is this user's alone.
-fn volatile_folder() -> Option<PathBuf> {
+pub(super) fn volatile_folder() -> Option<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let mut bases = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).into_iter().chain(["/dev/shm".into()]);
     bases.find_map(|base| {
         rustix::fs::statfs(&base).ok().filter(|system| i128::from(system.f_type) == TMPFS_MAGIC)?;
         let folder = base.join(format!("timecrypt-{user}"));
-        crate::home::create_folder(&folder).ok()?;
+        super::files::create_folder(&folder).ok()?;
         let metadata = folder.symlink_metadata().ok()?;
         (metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0).then_some(folder)
     })

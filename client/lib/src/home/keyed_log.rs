@@ -139,7 +139,8 @@ impl KeyedLog {
         self.offset += bytes.len() as u64;
         changes.iter().for_each(|(key, value)| self.apply(key, value));
 
-        if self.changes > 8 * self.map.len() + 4096 {
+        let deletes_many = changes.iter().filter(|(_, value)| value.is_empty()).count() > 64 + self.map.len() / 16;
+        if self.changes > 8 * self.map.len() + 4096 || (deletes_many && self.trust == Trust::Durable) {
             let mut bytes = Format::HOME_MAP.begin();
             encode(self.map.iter().collect::<Vec<_>>().into_iter(), &mut bytes);
             let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
@@ -154,7 +155,7 @@ impl KeyedLog {
         if matches!(self.trust, Trust::Durable | Trust::Unique) {
             file.sync_data()?;
             if has_new_name {
-                crate::home::sync_parent(path)?;
+                super::files::sync_parent(path)?;
             }
         }
         Ok(file)

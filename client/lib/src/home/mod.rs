@@ -1,5 +1,7 @@
 //! The client's folder: one identity, and what it has pinned and seen.
 
+mod erasure;
+mod files;
 pub mod journal;
 mod key_command;
 pub mod keyed_log;
@@ -7,44 +9,26 @@ pub mod locks;
 pub mod pins;
 mod pkcs11;
 pub mod seen;
+pub mod succession;
 
+use files::{create_folder, lock_folder, write_secret};
 use journal::Journal;
 use keyed_log::KeyedLog;
-use locks::{Lock, read_passphrase};
-use std::fs::DirBuilder;
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use locks::{Guard, Lock, read_passphrase};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use timecrypt_core::ids::Hash;
 use timecrypt_seal::crypto::identity::{Identity, PublicKey};
+use timecrypt_seal::crypto::keychain::{Ask, Keychain};
+use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::sync::lock;
 use zeroize::Zeroizing;
 
-/// Makes the names in the folder that holds `path` outlast a crash.
-fn sync_parent(path: &Path) -> io::Result<()> {
-    std::fs::File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
-}
-
-fn create_folder(folder: &Path) -> Result<()> {
-    let new: Vec<_> = folder.ancestors().take_while(|path| !path.exists() && *path != Path::new("")).collect();
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    created.and_then(|()| new.into_iter().try_for_each(sync_parent)).map_err(|cause| Error::file(folder, cause))
-}
-
-/// Puts an identity's file in place, whole and readable by its owner alone.
-fn write_identity(folder: &Path, text: &[u8], replaces: bool) -> io::Result<()> {
-    let (mut file, path) = (tempfile::NamedTempFile::new_in(folder)?, folder.join("identity"));
-    file.write_all(text)?;
-    file.as_file().sync_all()?;
-    if replaces {
-        let old = path.metadata()?;
-        // Root may be using another user's home.
-        let _ = std::os::unix::fs::fchown(file.as_file(), Some(old.uid()), Some(old.gid()));
-        file.persist(path)?;
-    } else {
-        file.persist_noclobber(path)?;
-    }
-    std::fs::File::open(folder)?.sync_all()
+fn checksum(file: &[u8]) -> Hash {
+    hash(Label::CHECKSUM, &[file])
 }
 
 fn not_locked(folder: &Path, cause: Error) -> Error {
@@ -56,10 +40,14 @@ fn not_locked(folder: &Path, cause: Error) -> Error {
 /// An identity with its memory: the owners that it trusts, the tables that it has pinned, the heads
 /// that it has seen and the chains that it may extend.
 ///
-/// The file `identity` is all there is to back up. Many processes can use one home at once.
+/// The file `identity` and the folder `erasure` are all there is to back up. Many processes can use one home at once.
 pub struct Home {
     folder: PathBuf,
-    identity: Arc<Identity>,
+    identity: Arc<Keychain>,
+    /// Of the file that holds `identity`.
+    checksum: Arc<Mutex<Hash>>,
+    /// Set while it brings a store up to its present key, and so accepts what it signed with earlier ones.
+    pub(crate) is_succeeding: bool,
     pins: Mutex<KeyedLog>,
     pub(crate) seen: seen::Seen,
     pub(crate) journal: Journal,
@@ -87,7 +75,7 @@ impl Home {
 
     /// Like [`Self::create`], and seals the identity under a passphrase.
     pub fn create_with(folder: impl AsRef<Path>, passphrase: Option<&str>) -> Result<Self> {
-        Self::create_as(folder.as_ref(), |identity| identity.to_file(passphrase))
+        Self::create_as(folder.as_ref(), Identity::generate()?.into(), |identity| identity.to_file(passphrase))
     }
 
     /// Like [`Self::create`], and locks the identity. `ask` gives a token's PIN, unless its URI names a file.
@@ -97,14 +85,19 @@ impl Home {
         mut ask: impl FnMut() -> Result<Zeroizing<String>>,
     ) -> Result<Self> {
         let folder = folder.as_ref();
-        Self::create_as(folder, |identity| lock.seal(identity, &mut ask).map_err(|cause| not_locked(folder, cause)))
+        Self::create_as(folder, Identity::generate()?.into(), |identity| {
+            lock.seal(|secret| identity.to_file(secret), &mut ask).map_err(|cause| not_locked(folder, cause))
+        })
     }
 
-    fn create_as(folder: &Path, to_file: impl FnOnce(&Identity) -> Result<Zeroizing<Vec<u8>>>) -> Result<Self> {
-        let identity = Identity::generate()?;
+    fn create_as(
+        folder: &Path,
+        identity: Keychain,
+        to_file: impl FnOnce(&Keychain) -> Result<Zeroizing<Vec<u8>>>,
+    ) -> Result<Self> {
         let (path, text) = (folder.join("identity"), to_file(&identity)?);
         create_folder(folder)?;
-        write_identity(folder, &text, false).map_err(|cause| match cause.kind() {
+        write_secret(&path, &text, false).map_err(|cause| match cause.kind() {
             io::ErrorKind::AlreadyExists => Error::new(
                 ErrorKind::AlreadyExists,
                 format!("{} holds an identity already", folder.display()),
@@ -114,7 +107,7 @@ impl Home {
             ),
             _ => Error::file(&path, cause),
         })?;
-        Ok(Self::with_identity(folder, Arc::new(identity)))
+        Ok(Self::with_identity(folder, Arc::new(identity), checksum(&text)))
     }
 
     /// Opens the identity in `folder`. If it has a passphrase, `TIMECRYPT_PASSPHRASE_FILE` must name
@@ -145,23 +138,48 @@ impl Home {
             );
         }
         let explain = |cause: Error| cause.hint().into_iter().fold(Error::file(&path, &cause), Error::with_hint);
-        Ok(Self::with_identity(folder, Arc::new(locks::open(&text, metadata.uid(), &mut ask).map_err(explain)?)))
+        let identity = locks::open(&text, metadata.uid(), &mut ask, Keychain::from_file).map_err(explain)?;
+        Ok(Self::with_identity(folder, Arc::new(identity), checksum(text.as_bytes())))
+    }
+
+    /// The file `identity`, unless another process has replaced it. Writing over that could lose its new keys.
+    fn own_file(&self) -> Result<Zeroizing<String>> {
+        let path = self.folder.join("identity");
+        let text = Zeroizing::new(std::fs::read_to_string(&path).map_err(|cause| Error::file(&path, cause))?);
+        let is_same = checksum(text.as_bytes()) == *lock(&self.checksum);
+        is_same.then_some(text).ok_or_else(|| Error::file(&path, "it has changed since it was opened"))
+    }
+
+    fn replace_file(&self, file: &[u8]) -> Result<()> {
+        let (path, _alone) = (self.folder.join("identity"), lock_folder(&self.folder)?);
+        self.own_file()?;
+        write_secret(&path, file, true).map_err(|cause| Error::file(&path, cause))
+    }
+
+    /// How the file is guarded now.
+    fn guard(&self, ask: Ask<'_>) -> Result<Guard> {
+        Guard::of(&self.own_file()?, ask, Keychain::from_file)
+    }
+
+    fn set_file(&self, file: &[u8]) -> Result<()> {
+        self.replace_file(file).map(|()| *lock(&self.checksum) = checksum(file))
     }
 
     /// Writes the identity anew under `lock`, in place of any other or of a passphrase.
     pub fn set_lock(&self, lock: &Lock, mut ask: impl FnMut() -> Result<Zeroizing<String>>) -> Result<()> {
-        let file = lock.seal(&self.identity, &mut ask).map_err(|cause| not_locked(&self.folder, cause))?;
-        write_identity(&self.folder, &file, true).map_err(|cause| Error::file(&self.folder.join("identity"), cause))
+        let file = lock.seal(|secret| self.identity.to_file(secret), &mut ask);
+        self.set_file(&file.map_err(|cause| not_locked(&self.folder, cause))?)
     }
 
     /// Writes the identity anew with another passphrase, or with none. That takes any lock away.
     pub fn set_passphrase(&self, passphrase: Option<&str>) -> Result<()> {
-        write_identity(&self.folder, &self.identity.to_file(passphrase)?, true)
-            .map_err(|cause| Error::file(&self.folder.join("identity"), cause))
+        self.set_file(&self.identity.to_file(passphrase)?)
     }
 
-    fn with_identity(folder: &Path, identity: Arc<Identity>) -> Self {
+    fn with_identity(folder: &Path, identity: Arc<Keychain>, checksum: Hash) -> Self {
         Self {
+            checksum: Arc::new(Mutex::new(checksum)),
+            is_succeeding: false,
             pins: Mutex::new(KeyedLog::durable(folder.join("pins"))),
             seen: seen::Seen::new(KeyedLog::durable(folder.join("seen"))),
             journal: Journal::open(folder),
@@ -175,9 +193,18 @@ impl Home {
 
     /// This home as if it had seen no state of any table. It keeps what it sees to itself.
     pub(crate) fn without_memory(&self) -> Self {
+        Self { seen: seen::Seen::new(KeyedLog::stamped(None)), ..self.succeeding() }
+    }
+
+    pub(crate) fn succeeding(&self) -> Self {
+        Self { is_succeeding: true, ..self.again() }
+    }
+
+    /// Another handle on the same files.
+    pub(crate) fn again(&self) -> Self {
         Self {
-            seen: seen::Seen::new(KeyedLog::stamped(None)),
-            ..Self::with_identity(&self.folder, self.identity.clone())
+            checksum: self.checksum.clone(),
+            ..Self::with_identity(&self.folder, self.identity.clone(), Hash::default())
         }
     }
 
@@ -193,7 +220,12 @@ impl Home {
         self.identity.public_key()
     }
 
-    pub(crate) fn identity(&self) -> &Arc<Identity> {
+    /// The key that this identity had at first, and that the tables which it has made are listed under.
+    pub fn first_key(&self) -> PublicKey {
+        self.identity.lineage().origin()
+    }
+
+    pub(crate) fn identity(&self) -> &Arc<Keychain> {
         &self.identity
     }
 }

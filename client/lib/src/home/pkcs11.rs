@@ -8,12 +8,14 @@ use cryptoki::session::UserType;
 use percent_encoding::percent_decode_str;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use timecrypt_seal::crypto::identity::Ask;
+use timecrypt_seal::crypto::keychain::Ask;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::sync::lock;
 use zeroize::Zeroizing;
 
 const EXAMPLE: &str = "Write it like pkcs11:token=LABEL;object=KEY?module-path=/PATH/module.so&pin-source=/PATH/pin.";
+
+pub const WRONG_PIN: &str = "refuses the PIN";
 
 /// A key on a token, as RFC 7512 writes it.
 pub struct Uri {
@@ -55,7 +57,7 @@ impl Uri {
     ) -> Result<Zeroizing<String>> {
         let refusal = |why: String| Error::new(ErrorKind::Local, format!("the token {:?} {why}", self.token));
         let failed = |cause: TokenError| match cause {
-            TokenError::Pkcs11(RvError::PinIncorrect, _) => refusal("refuses the PIN".into()),
+            TokenError::Pkcs11(RvError::PinIncorrect, _) => refusal(WRONG_PIN.into()),
             TokenError::Pkcs11(code, function) => refusal(format!("gave {code:?} for {function:?}")),
             cause => refusal(format!("failed: {cause}")),
         };

@@ -156,12 +156,15 @@ impl Table {
     /// means the table's window and no points.
     pub fn build_image(&self, resolution: Option<Duration>, with_points: Option<bool>) -> Result<u64> {
         self.check_own("build an image of it")?;
+        // Maintenance leaves a table with an image as it is, since the image would not outlast a restatement.
+        let scope = Session::writing(self.client()).store.extension()?.begin_image(self.id(), false)?.scope;
+        self.restate_if_due(true)?;
         let width = resolution.map(|resolution| self.width_in_windows(resolution)).transpose()?;
         let (mut storing, mut snapshot) = (Session::writing(self.client()), Session::new(self.client()));
         let next = storing.store.extension()?.begin_image(self.id(), false)?;
         snapshot.isolate();
         let heads = self.signed_heads(&mut snapshot)?;
-        let ((last_width, had_points), definition) = (next.scope.unwrap_or((1, false)), self.state().definition);
+        let ((last_width, had_points), definition) = (scope.unwrap_or((1, false)), self.state().definition);
         let scope = Scope {
             width: width.unwrap_or(last_width.max(1)),
             origin: Window(ORIGIN / i64::from(definition.window.seconds())),

@@ -65,7 +65,7 @@ pub struct Mirrored {
 fn begin(table: &Table, [first, second]: [&mut Session; 2]) -> Result<NextImage> {
     if second.store.extension()?.read_salt(table.id()).map_err(of_second)?.is_none() {
         let salt = first.store.extension()?.read_salt(table.id())?.unwrap_or_default();
-        let listing = Listing::new(table.owner(), table.name(), &salt);
+        let listing = Listing::new(table.creator(), table.name(), &salt);
         verify(listing.id == table.id(), "The table's salt has changed.")?;
         second.store.queue_table(&listing, &table.state().definition).map_err(of_second)?;
     }

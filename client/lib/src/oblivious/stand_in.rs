@@ -41,7 +41,8 @@ impl Image {
             )));
         }
         let (bytes, signature) = signed.split_at(signed.len().saturating_sub(SIGNATURE_BYTES));
-        let is_signed = table.owner().verifies(Label::IMAGE, &[&table.id()[..], bytes].concat(), signature);
+        let message = [&table.id()[..], bytes].concat();
+        let is_signed = table.owners().iter().any(|owner| owner.verifies(Label::IMAGE, &message, signature));
         verify(is_signed, "An image is not signed by the table's owner.")?;
         let manifest = Manifest::decode(bytes)?;
         let (streams, hashes) = (manifest.state.streams()?, manifest.hashes());

@@ -89,21 +89,20 @@ impl Decryptor {
     }
 
     fn seed(&self, key: &Key) -> Result<Seed> {
-        let identity = self.client.home().identity();
-        let mut found = Some(Seed::derive(identity, key.scheme(), key.salt())?).filter(|own| own.key() == *key);
-        if found.is_none() && key.scheme() == Scheme::Shared {
-            let mut rows = 0;
-            Session::new(&self.client).store.extension()?.read_reader_keys(
-                identity.public_key(),
-                key.as_bytes(),
-                &mut |sealed| {
+        let identities = self.client.home().identity().all();
+        let own = |identity| Seed::derive(identity, key.scheme(), key.salt()).ok().filter(|own| own.key() == *key);
+        let (mut found, mut rows) = (identities.iter().find_map(own), 0);
+        for identity in identities.iter().filter(|_| key.scheme() == Scheme::Shared) {
+            if found.is_none() {
+                let session = &mut Session::new(&self.client);
+                session.store.extension()?.read_reader_keys(identity.public_key(), key.as_bytes(), &mut |sealed| {
                     rows += 1;
                     if found.is_none() {
                         found = Seed::open(identity, key, sealed);
                     }
                     verify(rows <= MAX_OFFERS, "The list of a reader's keys does not end.")
-                },
-            )?;
+                })?;
+            }
         }
         found.ok_or_else(|| {
             Error::new(ErrorKind::NotGranted, "the value is under a key that this identity does not have")

@@ -139,11 +139,11 @@ impl Client {
     /// The newest record of each of this identity's keys. The one called `expected` must be among them
     /// if it has been seen.
     pub(super) fn records(&self, expected: Option<&str>) -> Result<BTreeMap<String, Record>> {
-        let (me, memory) = (self.home().public_key(), self.home().seen.recall()?);
+        let (signers, memory) = (self.own_signers()?, self.home().seen.recall()?);
         let mut records = BTreeMap::new();
-        Session::new(self).store.extension()?.read_key_records(me, &mut |signed| {
+        Session::new(self).store.extension()?.read_key_records(self.home().first_key(), &mut |signed| {
             Format::COLUMN_KEY.reader(signed)?;
-            let record = Record::verified(signed, me);
+            let record = signers.iter().find_map(|&signer| Record::verified(signed, signer));
             let record = record.ok_or_else(|| Error::unverified("A column key's record is not the owner's."))?;
             let is_new = records.insert(record.name.clone(), record).is_none();
             verify(is_new && records.len() <= MAX_LISTED, "The list of column keys does not end.")

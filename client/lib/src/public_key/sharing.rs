@@ -70,6 +70,19 @@ impl Client {
         self.store_record(record, None)
     }
 
+    /// Moves each column key that an earlier key of this identity has signed to a new generation, and gives their names.
+    pub(crate) fn succeed_column_keys(&self) -> Result<Vec<String>> {
+        let (me, mut current) = (self.home().public_key(), std::collections::BTreeSet::new());
+        let mut records = self.records(None)?;
+        let mut rows = 0..records.len();
+        Session::new(self).store.extension()?.read_key_records(self.home().first_key(), &mut |signed| {
+            current.extend(Record::verified(signed, me).map(|record| record.name));
+            timecrypt_seal::error::verify(rows.next().is_some(), "The list of column keys does not end.")
+        })?;
+        records.retain(|name, _| !current.contains(name));
+        records.into_keys().map(|name| self.rotate_column_key(&name, &[]).map(|_| name)).collect()
+    }
+
     /// Replaces the tokens of a group whose members have changed.
     pub(crate) fn follow_with_column_keys(&self, group: &Group) -> Result<()> {
         let is_behind = |record: &Record| record.groups.get(&group.name).is_some_and(|&known| known != group.version);
@@ -100,7 +113,7 @@ impl Client {
         let (seed, mut signed) = (record.seed(owner)?, record.encode());
         signed.extend(owner.sign(Label::COLUMN_KEY, &signed)?);
 
-        let (mut session, key) = (Session::writing(self), (owner.public_key(), record.name.as_str()));
+        let (mut session, key) = (Session::writing(self), (self.home().first_key(), record.name.as_str()));
         let store = session.store.extension()?;
         store.queue_key_record(
             key,
@@ -171,15 +184,16 @@ impl Client {
             return Err(Error::usage(format!("the column key {key:?} has no such earlier generation"))
                 .with_detail(format!("Its newest is {generation}, and they count from 0.")));
         };
-        let (old, newest) = (Seed::derive(owner, record.scheme.raw(), record.salts[from])?, record.seed(owner)?);
-
-        let mut session = Session::writing(self);
+        let (newest, mut session, mut moved) = (record.seed(owner)?, Session::writing(self), 0);
         let store = session.store.extension()?;
         let column = store.begin_rekeying(of.schema, of.table, of.column)?;
-        let moved = match store.count_values(&column, old.key().as_bytes(), true)? {
-            0 => 0,
-            _ => store.rekey_values(&column, old.key().as_bytes(), old.update_token(&newest))?,
-        };
+        // That generation may be of an earlier key of this identity.
+        for identity in owner.all() {
+            let old = Seed::derive(identity, record.scheme.raw(), record.salts[from])?;
+            if moved == 0 && store.count_values(&column, old.key().as_bytes(), true)? > 0 {
+                moved = store.rekey_values(&column, old.key().as_bytes(), old.update_token(&newest))?;
+            }
+        }
         let others = store.count_values(&column, newest.key().as_bytes(), false)?;
         session.commit().map(|()| Rekeyed { from, moved, others })
     }

@@ -73,10 +73,12 @@ impl<'a> Reach<'a> {
     /// Fails if it has nothing at all.
     pub fn check(&self, table: &Table) -> Result<()> {
         if self.is_whole || !self.holders.is_empty() {
-            return Ok(());
+            return self.directory.check_erasure_key();
         }
-        let detail = if self.directory.keys.holders.is_empty() {
-            format!("Its owner is {}.", self.directory.owner)
+        let detail = if self.directory.owners.has(self.directory.keys.identity.public_key()) {
+            format!("This identity has been replaced by {}.", table.owner())
+        } else if self.directory.keys.holders.is_empty() {
+            format!("Its owner is {}.", table.owner())
         } else {
             "Its owner has revoked what it was given.".to_owned()
         };

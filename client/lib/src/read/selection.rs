@@ -164,7 +164,7 @@ impl<'a> Selection<'a> {
             if !self.drafts.is_empty() {
                 state.definition = Arc::new(known.with(self.drafts, true)?);
             }
-            let reset = state.directory.ledger.reset;
+            let (reset, base) = (state.directory.ledger.reset, state.directory.ledger.base());
             let is_superseded =
                 |now: &State| now.definition.downsampled != known.downsampled || now.directory.ledger.reset != reset;
             session.planned = Some(known.clone());
@@ -183,8 +183,8 @@ impl<'a> Selection<'a> {
                     let mut added = now.directory.streams.iter().skip(state.directory.streams.len());
                     let missed = added.any(|stream| stream.listed < session.directory_length && self.matches(stream));
                     let may_be_regranted = !table.is_own() && now.directory.len() > state.directory.len();
-                    if !missed && !may_be_regranted && now.definition == known {
-                        return Ok(result);
+                    if !missed && !may_be_regranted && now.definition == known && now.directory.ledger.base() == base {
+                        return now.directory.check_erasure_key().map(|()| result);
                     }
                 }
             }

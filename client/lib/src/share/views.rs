@@ -217,13 +217,16 @@ fn grants(directory: &Directory, holder: &Holder) -> Vec<Grant> {
         match grantee {
             fact::Grantee::Key(key) => grants.push(grant(PublicKey(*key), None, false)),
             fact::Grantee::Group(name) => {
-                let members = directory.ledger.groups.get(name).into_iter().flat_map(|(_, members)| members);
+                let members = directory.ledger.groups.get(name).into_iter().flat_map(|members| &members.keys);
                 grants.extend(members.map(|member| grant(*member, Some(name), false)));
             }
         }
     }
     let present = directory.ledger.recipients(holder);
-    grants.extend(holder.delivered.keys().filter(|key| !present.contains(key)).map(|key| grant(*key, None, true)));
+    let former = directory.ledger.former.iter().filter(|former| former.view.as_ref() == holder.view());
+    let earlier = former.flat_map(|former| former.keys.iter().copied().map(PublicKey));
+    let revoked: std::collections::BTreeSet<_> = holder.delivered.keys().copied().chain(earlier).collect();
+    grants.extend((&revoked - &present).into_iter().map(|key| grant(key, None, true)));
     grants
 }
 
@@ -301,22 +304,31 @@ impl Table {
 
     /// Gives a view's keys to a reader or a group. Gives what the owner should be told: all that the
     /// view opens, and any leak that was accepted.
+    ///
+    /// The keys do not open rows that were deleted before. For that, it may first write the rows beside those again.
     pub fn grant(&self, view: &str, grantee: &Grantee, leaks: Leaks) -> Result<Vec<String>> {
         self.check_own("grant its views")?;
-        let group = match grantee {
-            Grantee::Group(name) => Some(self.client().group(name)?),
-            Grantee::Key(key) if *key == self.owner() => return Err(Error::usage("that is the owner's own key")),
-            Grantee::Key(_) => None,
+        let (grantee, group) = match grantee {
+            Grantee::Group(name) => (grantee.clone(), Some(self.client().group(name)?)),
+            Grantee::Key(key) if self.state().directory.owners.has(*key) => {
+                return Err(Error::usage("that is the owner's own key"));
+            }
+            Grantee::Key(key) => (Grantee::Key(self.client().present_key(*key)?), None),
         };
+        let is_new = |holder: &Holder| {
+            holder.view().is_some_and(|terms| terms.name == view) && !holder.grantees.contains(&grantee.to_fact())
+        };
+        let buried = self.bury_deleted(is_new, leaks)?;
         self.amend("grant its views", |amendment| {
             let before = amendment.directory.clone();
             let (holder, terms) = before.view(view).ok_or_else(|| missing(view))?;
+            group.iter().try_for_each(|group| members::adopt(amendment, group))?;
             if !holder.grantees.contains(&grantee.to_fact()) {
                 amendment.add(Fact::Grant { holder: holder.number, grantee: grantee.to_fact(), is_granted: true })?;
             }
             group.iter().try_for_each(|group| members::follow(amendment, group))?;
             let opened = format!("view {view:?} opens {}", before.describe(terms)?);
-            Ok([opened].into_iter().chain(leaks::check(amendment, leaks)?).collect())
+            Ok([opened].into_iter().chain(leaks::check(amendment, leaks)?).chain(buried.clone()).collect())
         })
     }
 

@@ -3,7 +3,6 @@
 //! A store can hide a revocation from a writer, so certificates expire.
 
 use crate::handle::Table;
-use std::sync::Arc;
 use std::time::Duration;
 use timecrypt_core::fact::{Fact, Terms, WriterTerms};
 use timecrypt_core::ids::StreamId;
@@ -40,7 +39,7 @@ impl Writer {
     pub const LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 }
 
-fn certificates(directory: &Directory) -> impl Iterator<Item = (&Holder, &WriterTerms)> {
+pub(super) fn certificates(directory: &Directory) -> impl Iterator<Item = (&Holder, &WriterTerms)> {
     directory
         .ledger
         .holders()
@@ -60,7 +59,7 @@ pub fn renew(amendment: &mut Amendment, all: bool) -> Result<()> {
     Ok(())
 }
 
-/// A writer for some streams lacks the key of stream ids, so the owner lists those that `filter` names in full.
+/// A writer for some streams cannot create any, so the owner lists those that `filter` names in full.
 fn list_named_streams(amendment: &mut Amendment, filter: &Filter) -> Result<()> {
     let directory = amendment.directory.clone();
     let definition = directory.definition()?;
@@ -79,14 +78,7 @@ fn list_named_streams(amendment: &mut Amendment, filter: &Filter) -> Result<()> 
         });
     }
     let too_many = || Error::limit(format!("a writer can be given at most {MAX_NEW_STREAMS} streams by name"));
-    let stream = |tags: Tags| {
-        let stream = Stream { id: StreamId([0; 16]), tags, listed: 0 };
-        let id = directory
-            .keys
-            .stream_id(&stream.encode_tags(definition)?)
-            .ok_or_else(timecrypt_seal::crypto::keys::no_key)?;
-        Ok(Arc::new(Stream { id, ..stream }))
-    };
+    let stream = |tags: Tags| directory.identify(&Stream { id: StreamId([0; 16]), tags, listed: 0 }, definition);
     let mut new = filter
         .combinations(MAX_NEW_STREAMS)
         .ok_or_else(too_many)?
@@ -104,9 +96,10 @@ impl Table {
         self.check_own("add a writer")?;
         let lifetime = u32::try_from(lifetime.as_secs()).ok().filter(|&seconds| seconds > 0);
         let lifetime = lifetime.ok_or_else(|| Error::usage("a certificate must last from 1 second to 100 years"))?;
-        if key == self.owner() {
+        if self.state().directory.owners.has(key) {
             return Err(Error::usage("that is the owner's own key"));
         }
+        let key = self.client().present_key(key)?;
         // A writer cannot settle drafts.
         self.refresh()?;
         self.add_columns(&self.columns())?;
@@ -165,7 +158,10 @@ impl Table {
                 lifetime: Duration::from_secs(terms.lifetime.into()),
             })
         };
-        let me = self.client().home().public_key();
-        certificates(&directory).filter(|(_, terms)| self.is_own() || terms.key == me.0).map(describe).collect()
+        let me = self.client().home().identity();
+        certificates(&directory)
+            .filter(|(_, terms)| self.is_own() || me.of(PublicKey(terms.key)).is_some())
+            .map(describe)
+            .collect()
     }
 }

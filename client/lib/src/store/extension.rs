@@ -7,10 +7,12 @@ use super::{
 };
 use std::ops::Range;
 use std::time::Duration;
+use timecrypt_core::fact::Pruned;
 use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId};
 use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::identity::PublicKey;
-use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::crypto::lineage::Lineage;
+use timecrypt_seal::data::time::{SECOND, Timestamp};
 use timecrypt_seal::directory::listing::Listing;
 use timecrypt_seal::error::Result;
 use timecrypt_seal::schema::{Attribute, Definition, Role};
@@ -241,8 +243,46 @@ impl Store for Extension {
         self.0.execute(Statement::new("CALL timecrypt.refresh_rollups($1)").bytes(table))
     }
 
-    fn extend_history(&mut self, table: Hash) -> Result<()> {
-        self.0.execute(call(table, "extend_history($1)"))
+    fn extend_history(&mut self, table: Hash) -> Result<u64> {
+        self.0.one(call(table, "extend_history($1)"), |row| Ok(row.get::<i64>(0)?.unsigned_abs()))
+    }
+
+    fn note_checkpoint(&mut self, table: Hash, events: u64, until: Timestamp) -> Result<()> {
+        let note = call(table, "note_checkpoint($1, $2, $3)").bind(Type::INT8, events as i64);
+        self.0.execute(note.bind(Type::INT8, until.0.div_euclid(SECOND)))
+    }
+
+    fn has_image(&mut self, table: Hash) -> Result<bool> {
+        self.0.one(Statement::new("SELECT timecrypt._has_image($1)").bytes(table), |row| row.get(0))
+    }
+
+    fn queue_restating(&mut self, table: Hash, retired: &[StreamId]) -> Result<()> {
+        self.0.queue(bind_streams(call(table, "begin_restating($1, $2::uuid[])"), retired))
+    }
+
+    fn prunable(&mut self, table: Hash, oldest_point: Timestamp) -> Result<Option<u64>> {
+        let ask = call(table, "prunable($1, $2)").bind(Type::INT8, oldest_point.0.div_euclid(SECOND));
+        self.0.one(ask, |row| Ok(row.get::<Option<i64>>(0)?.map(i64::unsigned_abs)))
+    }
+
+    fn queue_pruning(&mut self, table: Hash, pruned: &Pruned) -> Result<()> {
+        let prune = call(table, "prune_history($1, $2, $3)").bind(Type::INT8, pruned.entries as i64);
+        self.0.queue(prune.bind(Type::INT8, pruned.events as i64))
+    }
+
+    fn drop_empty_partitions(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(call(table, "drop_empty_partitions($1)"))
+    }
+
+    fn lineages(&mut self, keys: &[PublicKey], visit: EachValue<'_>) -> Result<()> {
+        let read = Statement::new("SELECT lineage FROM timecrypt.lineages WHERE keys && $1");
+        self.0.values(read.byte_arrays(keys.iter().map(|key| key.0)), visit)
+    }
+
+    fn queue_lineage(&mut self, lineage: &Lineage) -> Result<()> {
+        let sql = "INSERT INTO timecrypt.lineages (present, keys, lineage) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+        let insert = Statement::new(sql).bytes(lineage.present().0).byte_arrays(lineage.keys().map(|key| key.0));
+        self.0.queue(insert.bytes(lineage.as_bytes()))
     }
 
     fn move_to_columnstore(&mut self, table: Hash, age: Duration) -> Result<bool> {

@@ -18,9 +18,11 @@ use extension::Extension;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+use timecrypt_core::fact::Pruned;
 use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId};
 use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::identity::PublicKey;
+use timecrypt_seal::crypto::lineage::Lineage;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::listing::Listing;
 use timecrypt_seal::error::Result;
@@ -194,10 +196,23 @@ pub trait Store: Send {
     fn queue_clearing(&mut self, table: Hash, streams: &[StreamId]) -> Result<()>;
 
     fn refresh_rollups(&mut self, table: Hash) -> Result<()>;
-    /// Gives new entries and batches their positions in the history.
-    fn extend_history(&mut self, table: Hash) -> Result<()>;
+    /// Gives new entries and batches their positions in the history, and gives its size.
+    fn extend_history(&mut self, table: Hash) -> Result<u64>;
+    /// Keeps what an audit against a checkpoint needs, whose rows end before `until`.
+    fn note_checkpoint(&mut self, table: Hash, events: u64, until: Timestamp) -> Result<()>;
+    fn has_image(&mut self, table: Hash) -> Result<bool>;
+    /// Deletes all tokens and images, and all that is kept of some streams.
+    fn queue_restating(&mut self, table: Hash, retired: &[StreamId]) -> Result<()>;
+    /// The position of a restatement before which the history is large, and is not needed for a checkpoint.
+    fn prunable(&mut self, table: Hash, oldest_point: Timestamp) -> Result<Option<u64>>;
+    fn queue_pruning(&mut self, table: Hash, pruned: &Pruned) -> Result<()>;
+    fn drop_empty_partitions(&mut self, table: Hash) -> Result<()>;
     /// Packs one partition that ended at least `age` ago, and says whether there was one.
     fn move_to_columnstore(&mut self, table: Hash, age: Duration) -> Result<bool>;
+
+    /// The lineages that are said to have one of these keys.
+    fn lineages(&mut self, keys: &[PublicKey], visit: EachValue<'_>) -> Result<()>;
+    fn queue_lineage(&mut self, lineage: &Lineage) -> Result<()>;
 
     fn groups(&mut self, owner: PublicKey, visit: &mut dyn FnMut(GroupRow<'_>) -> Result<()>) -> Result<()>;
     /// Stores a signed list in the name of `role`, or else of the client's own.

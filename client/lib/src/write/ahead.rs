@@ -23,6 +23,7 @@ impl Table {
             if !self.is_own() {
                 self.check_columns(&spool.used_columns(), false)?;
             }
+            self.check_not_erased(spool)?;
             if signer == timecrypt_seal::directory::ledger::OWNER
                 && ledger.listed.len() + spool.streams() <= limits::STREAMS
             {
@@ -35,7 +36,7 @@ impl Table {
 
     /// Has the store begin a batch, which is then given up.
     pub fn probe_write(&self) -> Result<()> {
-        Batch::begin_amending(self).map(drop)
+        Batch::begin_amending(Session::writing(self.client()), self).map(drop)
     }
 
     fn check_columns(&self, columns: &[Column], as_drafts: bool) -> Result<bool> {

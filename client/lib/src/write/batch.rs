@@ -38,6 +38,9 @@ pub fn not_authorised(stream: &Stream) -> Error {
         )
 }
 
+/// The message if another client has listed or retired a stream since it was named.
+pub const MISNAMED: &str = "the table's streams have just changed";
+
 /// Fails unless `signer` may write `streams`, and the table has room for the new ones.
 pub fn check_streams(ledger: &Ledger, signer: u32, streams: &[Arc<Stream>]) -> Result<()> {
     if let Some(stream) = streams.iter().find(|stream| !ledger.may_write(signer, stream.id, u64::MAX)) {
@@ -79,6 +82,8 @@ pub struct Signed {
     seen_states: Vec<(Option<StreamId>, SeenState)>,
     pub changes: Vec<Change>,
     pub new_streams: u64,
+    /// The home learns of those by reading them.
+    changes_owners: bool,
 }
 
 impl Batch {
@@ -96,6 +101,11 @@ impl Batch {
         locked.add(&mut session, &streams, &[])?;
         let mut batch = Self::new(session, table, locked)?;
         let directory = &batch.state.directory;
+        for stream in &streams {
+            if directory.is_misnamed(stream)? {
+                return Err(Error::new(ErrorKind::Unavailable, MISNAMED));
+            }
+        }
         batch.order = streams
             .iter()
             .flat_map(|stream| [&stream.id].into_iter().chain(directory.envelopes_of(stream.id)))
@@ -105,8 +115,7 @@ impl Batch {
     }
 
     /// Begins with the directory locked, and no stream.
-    pub fn begin_amending(table: &Table) -> Result<Self> {
-        let mut session = Session::writing(table.client());
+    pub fn begin_amending(mut session: Session, table: &Table) -> Result<Self> {
         session.store.queue_directory_lock(table.id())?;
         session.heads(table, Vec::new())?;
         Self::new(session, table, Locked::none(table))
@@ -116,6 +125,10 @@ impl Batch {
         let state = table.state();
         if !state.directory.is_upgraded() {
             return Err(needs_upgrade());
+        }
+        // A reset gives up what has been erased since the backup.
+        if !(table.client().home().is_succeeding && state.directory.lacks_erasure()) {
+            state.directory.check_erasure_key()?;
         }
         let amendment = Amendment::new(state.directory.clone(), Timestamp::now())?;
         table.check_accepted()?;
@@ -242,7 +255,7 @@ impl Batch {
         let tree = BatchTree::new(&self.pieces.logged, &heads);
         let batch =
             SignedBatch { entries: directory.len(), writer, nonce, time, root: tree.root(), intent: self.intent };
-        let batch = batch.sign(&directory, self.table.client().home().identity())?;
+        let batch = batch.sign(&directory)?;
         let batch_hash = log::signed_batch_hash(&batch);
 
         let mut seen_states = vec![(None, SeenState::of_directory(directory.len(), directory.tip()))];
@@ -261,6 +274,7 @@ impl Batch {
             seen_states.push((Some(stream), SeenState::of_head(head, hash, batch_hash)));
             signed_heads.push(signed);
         }
+        let changes_owners = directory.owners != self.state.directory.owners;
         let Self { locked, mut session, table, .. } = self;
         drop(locked);
         if !signed_heads.is_empty() {
@@ -268,7 +282,7 @@ impl Batch {
                 NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads, may_drop };
             session.store.queue_batch(table.id(), nonce, batch)?;
         }
-        Ok(Some(Signed { session, table, directory, seen_states, changes, new_streams }))
+        Ok(Some(Signed { session, table, directory, seen_states, changes, new_streams, changes_owners }))
     }
 
     /// Signs and commits. Only for a batch that can safely be made again after any failure.
@@ -289,6 +303,7 @@ impl Signed {
         let scope = scope_of(&self.directory.table, self.directory.ledger.reset, "");
         // A full disk must not make a committed batch look failed. The next read remembers it, or fails.
         let _ = client.home().seen.remember(&scope, self.seen_states);
-        self.table.advance(&self.directory)
+        self.table.advance(&self.directory)?;
+        if self.changes_owners { self.table.refresh() } else { Ok(()) }
     }
 }

@@ -1,7 +1,7 @@
 //! One stream within a batch: which chain each record goes on, and what its head will say.
 
 use std::sync::Arc;
-use timecrypt_core::head::{Head, Span};
+use timecrypt_core::head::{Deleted, Head, Span};
 use timecrypt_core::ids::{ChainId, ColumnId, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::{Link, Node};
 use timecrypt_core::tree::Branch;
@@ -108,7 +108,11 @@ impl Chains {
     }
 
     /// Drops the records of `extents`, which are of the locked head. Nothing must have been appended yet.
-    pub fn drop_extents(&mut self, extents: &[Extent]) {
+    /// `generation` is the stream's present one.
+    pub fn drop_extents(&mut self, extents: &[Extent], generation: u32) {
+        let deleted =
+            extents.iter().filter_map(Extent::windows).map(|windows| Deleted { generation, before: windows.end });
+        self.head.deleted = deleted.chain(self.head.deleted).reduce(Deleted::and);
         for (extent, (chain, first, last)) in extents.iter().filter_map(|extent| Some((extent, extent.positions()?))) {
             let cut = |span: Span| {
                 if span.last.chain != chain || span.last.seq < first || last < span.first_seq {

@@ -221,16 +221,22 @@ impl Batch {
         Ok((spans.clone().map(Span::windows).reduce(hull), spans.map(Span::records).sum()))
     }
 
+    /// The buckets that cannot be sealed from their rows: those are downsampled too far, or the bucket begins in erased time.
+    fn lost(&self, envelopes: StreamId) -> Ranges {
+        let (directory, definition) = (&self.amendment.directory, &self.state.definition);
+        let (cut, before) = (&directory.resolution_of(envelopes).1.cut, directory.ledger.erased_before(envelopes));
+        let erased =
+            (before > Window::ALL.start).then(|| Timestamp::STORABLE.start..cut.ceil(definition.window.start(before)));
+        union(definition.lost(cut, Timestamp::now()).into_iter().chain(erased))
+    }
+
     /// The totals in `times`, from what is kept of the streams' rows or else from the stored envelopes.
     fn totals(&mut self, envelopes: StreamId, times: Range<Timestamp>, of_rows: bool) -> Result<Totals> {
         let ((number, resolution), members) =
             (self.amendment.directory.resolution_of(envelopes), self.members(envelopes));
         let granularity =
             if of_rows { Granularity::Points } else { Granularity::Envelopes(number, resolution.cut.clone()) };
-        let (lost, mut totals) = (
-            if of_rows { self.state.definition.lost(&resolution.cut, Timestamp::now()) } else { Vec::new() },
-            Totals::new(),
-        );
+        let (lost, mut totals) = (if of_rows { self.lost(envelopes) } else { Vec::new() }, Totals::new());
         for times in without(&[intersect(&times, &Timestamp::STORABLE)], &lost) {
             let subread = Subread::new(&self.state.directory.ledger, &members, times, granularity.clone());
             totals.extend(self.session.totals(&self.table, &self.state, subread, &resolution.cut.buckets)?);
@@ -238,16 +244,21 @@ impl Batch {
         Ok(totals)
     }
 
-    fn append_totals(&mut self, envelopes: StreamId, totals: &Totals) -> Result<()> {
+    pub(crate) fn append_totals(&mut self, envelopes: StreamId, totals: &Totals) -> Result<()> {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         totals
             .iter()
             .try_for_each(|(start, tallies)| self.append_tallies(envelopes, resolution.cut.window(*start), 0, tallies))
     }
 
-    /// All that envelopes with these totals would show.
-    fn fingerprint(&self, totals: &Totals) -> Hash {
+    /// All that envelopes with these totals would show. It confirms a guess of them, until they are erased.
+    fn fingerprint(&self, envelopes: StreamId, totals: &Totals) -> Result<Hash> {
         let (attributes, mut bytes, mut plain) = (self.state.definition.summed(), Vec::new(), Vec::new());
+        let directory = &self.amendment.directory;
+        if let Some((start, _)) = totals.first().filter(|_| directory.ledger.erasable.is_some()) {
+            let keys = directory.stream_keys(envelopes, directory.ledger.generation_of(envelopes))?;
+            bytes.extend(keys.erased_with(directory.resolution_of(envelopes).1.cut.window(*start))?.expose());
+        }
         for (start, tallies) in totals {
             for (attribute, tally) in attributes.iter().zip(tallies).filter(|(_, tally)| tally.moments.count > 0) {
                 bytes.put_signed(start.0);
@@ -258,7 +269,7 @@ impl Batch {
                 bytes.put_bytes(&plain);
             }
         }
-        hash(Label::TOTALS, &[&bytes])
+        Ok(hash(Label::TOTALS, &[&bytes]))
     }
 
     /// Gives sealed `totals` the `unfilled` columns, and returns the buckets that are left without.
@@ -325,7 +336,7 @@ impl Batch {
         promises.retain(|(times, _)| times.end > reached);
         for (times, promised) in &promises {
             let totals = self.totals(envelopes, times.clone(), true)?;
-            if times.start == reached && self.fingerprint(&totals) == *promised {
+            if times.start == reached && self.fingerprint(envelopes, &totals)? == *promised {
                 self.append_totals(envelopes, &totals)?;
                 count += totals.len() as u64;
             } else {
@@ -336,7 +347,7 @@ impl Batch {
         let from = reached.max(closable.start);
         for times in slices(&resolution.cut, from..until.max(from), records) {
             let totals = self.totals(envelopes, times.clone(), true)?;
-            promises.push((reached..times.end, self.fingerprint(&totals)));
+            promises.push((reached..times.end, self.fingerprint(envelopes, &totals)?));
             let mut noted = Vec::new();
             noted.put_list(&promises, |out, (times, hash)| {
                 [times.start, times.end].iter().for_each(|time| out.put_signed(time.0));
@@ -346,12 +357,32 @@ impl Batch {
             self.append_totals(envelopes, &totals)?;
             (reached, count) = (times.end, count + totals.len() as u64);
         }
-        marks
-            .extend(common(&self.state.definition.lost(&resolution.cut, Timestamp::now()), &[closable.start..reached]));
+        marks.extend(common(&self.lost(envelopes), &[closable.start..reached]));
         let chains = self.chains(envelopes);
         set_state(&mut chains.head, reached, union(marks));
         chains.is_changed = true;
         Ok(count)
+    }
+
+    /// Marks the closed buckets that hold any of `times` as incomplete.
+    pub(crate) fn mark(&mut self, envelopes: StreamId, times: &[Range<Timestamp>]) {
+        let (cut, head) =
+            (self.state.directory.resolution_of(envelopes).1.cut.clone(), &mut self.chains(envelopes).head);
+        let closed = common(times, &[Timestamp::STORABLE.start..closed_until(head)]);
+        if !closed.is_empty() {
+            set_state(head, closed_until(head), union(closed.iter().map(|times| cut.around(times)).chain(marks(head))));
+        }
+    }
+
+    /// The stored envelopes in `times`.
+    pub(crate) fn sealed_totals(&mut self, envelopes: StreamId, times: &[Range<Timestamp>]) -> Result<Totals> {
+        let (cut, head) = (self.state.directory.resolution_of(envelopes).1.cut.clone(), &self.chains(envelopes).head);
+        let stored = Vec::from_iter(head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end)));
+        let (records, mut totals) = (head.spans.iter().map(Span::records).sum(), Totals::new());
+        for times in common(times, &stored).into_iter().flat_map(|times| slices(&cut, times, records)) {
+            totals.extend(self.totals(envelopes, times, false)?);
+        }
+        Ok(totals)
     }
 
     /// Moves a stream's envelopes to one new chain. With `reseal`, the incomplete ones get the
@@ -360,8 +391,7 @@ impl Batch {
         let (_, resolution) = self.amendment.directory.resolution_of(envelopes);
         let head = self.chains(envelopes).head.clone();
         let (cut, changed, mut incomplete) = (&resolution.cut, marks(&head), marks(&head));
-        let stale =
-            if reseal { without(&changed, &self.state.definition.lost(cut, Timestamp::now())) } else { Vec::new() };
+        let stale = if reseal { without(&changed, &self.lost(envelopes)) } else { Vec::new() };
         let stored = head.windows().map(|windows| cut.start(windows.start)..cut.start(windows.end));
         let Some(all) = stored.into_iter().chain(stale.clone()).reduce(hull) else { return Ok(()) };
         let records = head.spans.iter().map(Span::records).sum::<u64>() + self.rows_of(envelopes)?.1;

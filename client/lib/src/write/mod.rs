@@ -5,6 +5,7 @@ mod ahead;
 pub mod batch;
 pub mod chains;
 pub mod define;
+mod downsample;
 pub mod envelopes;
 pub mod existing;
 pub mod live;

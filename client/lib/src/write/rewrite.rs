@@ -41,11 +41,21 @@ pub fn count_and_find(
     table: &Table,
     session: &mut Session,
     wanted: Vec<(StreamId, Range<Window>)>,
+    visit: impl FnMut(StreamId, u64, &[Extent]),
+) -> Result<()> {
+    find(table, session, (wanted, true), visit)
+}
+
+/// Without `counts`, that takes no key.
+fn find(
+    table: &Table,
+    session: &mut Session,
+    (wanted, counts): (Vec<(StreamId, Range<Window>)>, bool),
     mut visit: impl FnMut(StreamId, u64, &[Extent]),
 ) -> Result<()> {
     let (State { definition, directory }, mut by_range) = (table.state(), BTreeMap::<_, BTreeSet<StreamId>>::new());
     for (stream, windows) in wanted {
-        let counts = !directory.ledger.derived.contains_key(&stream);
+        let counts = counts && !directory.ledger.derived.contains_key(&stream);
         by_range.entry((windows.start, windows.end, counts)).or_default().insert(stream);
     }
     for ((start, end, counts), streams) in by_range {
@@ -153,11 +163,12 @@ impl Batch {
         for (_, windows) in wanted.iter().filter(|(stream, _)| !directory.ledger.derived.contains_key(stream)) {
             definition.check_borders("the change", &definition.window.times(windows))?;
         }
-        let mut rows = 0;
-        count_and_find(&self.table, &mut self.session, wanted, |stream, count, extents| {
+        let (mut rows, counts) = (0, !directory.lacks_erasure());
+        find(&self.table, &mut self.session, (wanted, counts), |stream, count, extents| {
             rows += count;
             extents.iter().filter_map(Extent::positions).for_each(|positions| dropped(stream, positions));
-            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_extents(extents));
+            let generation = directory.ledger.generation_of(stream);
+            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_extents(extents, generation));
         })?;
         Ok(rows)
     }

@@ -1,6 +1,6 @@
 //! What a large or widely spread write does first, in short transactions of their own.
 
-use super::batch::Batch;
+use super::batch::{Batch, MISNAMED};
 use crate::handle::Table;
 use crate::handle::session::Session;
 use crate::spool::{Mark, Spool};
@@ -30,7 +30,10 @@ impl Table {
         if new.is_empty() {
             return Ok(0);
         }
-        let mut batch = Batch::begin(self, new.iter().cloned())?;
+        let mut batch = match Batch::begin(self, new.iter().cloned()) {
+            Err(error) if error.message() == MISNAMED => return self.list_ahead(spool, &self.name_streams(spool)?),
+            batch => batch?,
+        };
         batch.survey(spool)?;
         for stream in &new {
             let chains = batch.chains(stream.id);

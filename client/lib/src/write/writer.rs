@@ -1,15 +1,14 @@
 //! The bulk writer: all rows of a spool, as one batch.
 
-use super::batch::{Batch, not_authorised};
+use super::batch::{Batch, MISNAMED, not_authorised};
 use super::existing::{Comparison, Existing};
 use super::upkeep::Due;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
-use crate::handle::{State, Table};
+use crate::handle::{ATTEMPTS, State, Table};
 use crate::spool::in_doubt::{Attempt, SentBatches, in_doubt};
 use crate::spool::spill::SpoolReader;
 use crate::spool::{Mark, Spool, Written};
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_seal::data::points::Points;
@@ -74,7 +73,7 @@ impl Table {
 
     /// Fails unless the table is this identity's own, or one that it has agreed to write to.
     pub(super) fn check_accepted(&self) -> Result<()> {
-        if self.client().home().accepts_writing(self.owner(), self.name())? {
+        if self.client().home().accepts_writing(self.creator(), self.name())? {
             return Ok(());
         }
         let message =
@@ -99,21 +98,36 @@ impl Table {
         self.name_streams(spool).or_else(|_| self.refresh().and_then(|()| self.name_streams(spool)))
     }
 
+    /// Fails if `spool` has a row at a time whose keys are destroyed.
+    pub(super) fn check_not_erased(&self, spool: &Spool) -> Result<()> {
+        let State { directory, definition } = self.state();
+        if directory.ledger.era() == 0 {
+            return Ok(());
+        }
+        for (stream, reader) in spool.readers(&[definition.time()], Mark::END, |_| true)? {
+            let before = directory.ledger.erased_before(directory.identify(&stream, &definition)?.id);
+            let is_erased = |times: &Range<Timestamp>| definition.window.window(times.start) < before;
+            if is_erased(&reader.range()) && exact_range(reader)?.is_some_and(|times| is_erased(&times)) {
+                let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
+                let message =
+                    format!("the times{of} before {} are erased, and take no rows", definition.window.start(before));
+                return Err(Error::new(ErrorKind::BadValue, message).with_hint("Leave the earlier rows out."));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn name_streams(&self, spool: &Spool) -> Result<Vec<Arc<Stream>>> {
         self.name_some(spool.occupied().map(|(_, stream)| stream))
     }
 
     pub(super) fn name_some<'a>(&self, streams: impl Iterator<Item = &'a Arc<Stream>>) -> Result<Vec<Arc<Stream>>> {
         let State { directory, definition } = self.state();
-        // Without the key of stream ids, there are only those that tokens list.
-        let mut listed = HashMap::new();
-        for stream in if directory.keys.stream_id(&[]).is_none() { &directory.streams[..] } else { &[] } {
-            listed.insert(stream.encode_tags(&definition)?, stream.id);
-        }
         let named = |stream: &Arc<Stream>| {
-            let tags = stream.encode_tags(&definition)?;
-            let id = directory.keys.stream_id(&tags).or_else(|| listed.get(&tags).copied());
-            Ok(Arc::new(Stream { id: id.ok_or_else(|| not_authorised(stream))?, ..Stream::clone(stream) }))
+            let named = directory.identify(stream, &definition)?;
+            // Without roots, there are only the streams that tokens list.
+            let may_be_new = directory.keys.has_roots() || directory.keys.is_owner();
+            if may_be_new || directory.stream(named.id).is_some() { Ok(named) } else { Err(not_authorised(stream)) }
         };
         streams.map(named).collect()
     }
@@ -226,7 +240,20 @@ struct Locks {
 }
 
 impl Locks {
-    fn take(jobs: &[Job<'_>]) -> Result<Self> {
+    /// Each new attempt finds another of the streams listed or retired, so few are needed.
+    fn take(jobs: &mut [Job<'_>]) -> Result<Self> {
+        let mut attempts = jobs.iter().map(|job| job.streams.len()).sum::<usize>() + ATTEMPTS;
+        loop {
+            match Self::take_as_named(jobs) {
+                Err(error) if error.message() == MISNAMED && attempts > 0 => attempts -= 1,
+                taken => return taken,
+            }
+            jobs.iter_mut()
+                .try_for_each(|job| job.table.name_streams(job.spool).map(|streams| job.streams = streams))?;
+        }
+    }
+
+    fn take_as_named(jobs: &[Job<'_>]) -> Result<Self> {
         let mut locks = Self { batches: Vec::new(), session: Session::writing(jobs[0].table.client()) };
         for job in jobs {
             let mut batch = Batch::begin_in(locks.session.take(), job.table, job.streams.iter().cloned())?;
@@ -296,6 +323,7 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     // Whatever can refuse one table's rows comes before another's batch is signed.
     let (mut written, mut upkeep) = (Written::default(), Vec::new());
     locks.each(jobs, |job, batch| {
+        job.table.check_not_erased(job.spool)?;
         written.deleted += batch.apply_removals(job.spool, &job.streams)?;
         written += fill(batch, job.spool, &job.streams, options)?;
         upkeep.push((batch.closing_streams(), batch.crowded_streams()));

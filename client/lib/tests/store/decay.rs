@@ -234,10 +234,13 @@ fn envelopes_are_sealed_on_both_sides_of_a_range_that_is_too_coarse() {
 fn folded_records_are_rekeyed_with_the_rest() {
     let mut twin = Twin::aged();
     let (leaving, staying) = (twin.reader("leaving", ""), twin.reader("staying", ""));
+    // The first grant has moved them, away from the keys of their points.
+    let before = twin.generations("true");
+    assert_eq!(before, [0, 1]);
     twin.table.revoke("leaving", &leaving.key.into()).unwrap();
-    assert_eq!(twin.generations("true"), [0]);
+    assert_eq!(twin.generations("true"), before);
     twin.table.rekey().unwrap();
-    assert_eq!(twin.generations("true"), [1]);
+    assert_eq!(twin.generations("true"), [before.last().unwrap() + 1]);
     assert_eq!([twin.stored("digests", 0..48), twin.stored("digests", 48..96)], [4, 96]);
     twin.check_on(&staying.table(), &everything().per("1d"));
 }

@@ -11,7 +11,7 @@ use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
 use timecrypt_core::reply::{Item, Shown};
 use timecrypt_core::tree::{Branch, Part, Proof, cell_hash, part_hash};
-use timecrypt_seal::crypto::identity::Identity;
+use timecrypt_seal::crypto::keychain::Keychain;
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::{Points, Series};
 use timecrypt_seal::data::time::Timestamp;
@@ -38,7 +38,7 @@ pub enum Depth {
 }
 
 /// An identity, the number under which it signs, and the length of the directory that it names.
-pub type Signer = (Arc<Identity>, u32, usize);
+pub type Signer = (Arc<Keychain>, u32, usize);
 
 pub struct Forger {
     /// As of each length, from 1.
@@ -46,9 +46,9 @@ pub struct Forger {
     pub signers: Vec<Signer>,
 }
 
-fn identity_of(user: &User) -> Arc<Identity> {
+fn identity_of(user: &User) -> Arc<Keychain> {
     let file = std::fs::read_to_string(user.home().join("identity")).unwrap();
-    Arc::new(Identity::from_file(&file, &mut || unreachable!()).unwrap())
+    Arc::new(Keychain::from_file(&file, &mut || unreachable!()).unwrap())
 }
 
 fn greater(value: Value<'_>) -> Value<'static> {
@@ -101,8 +101,7 @@ fn replaced(bytes: &[u8], old: &Hash, new: &Hash) -> Option<Vec<u8>> {
 impl Forger {
     /// Its signers are all of the twin's guests that may not write now, in every guise.
     pub fn new(twin: &mut Twin) -> Self {
-        let mut directory =
-            Directory::new(twin.table.id(), twin.table.owner(), identity_of(&twin.store.owner)).unwrap();
+        let mut directory = Directory::new(twin.table.id(), twin.table.owner(), identity_of(&twin.store.owner), None);
         let mut directories = Vec::new();
         for row in twin.plain.query("SELECT entry FROM tc_t.directory ORDER BY position", &[]).unwrap() {
             directory.apply(row.get(0)).unwrap();
@@ -225,7 +224,9 @@ impl Forger {
             root: tree.root(),
             intent: Intent::Write,
         };
-        Some(tree.signed_head(0, &head, &batch.sign(&self.directories[length - 1], identity).ok()?))
+        let mut signed = batch.unsigned(&self.directories[length - 1]);
+        signed.extend(identity.sign(timecrypt_seal::crypto::prf::Label::BATCH, &signed).ok()?);
+        Some(tree.signed_head(0, &head, &signed))
     }
 
     /// Has a signer drop one span of the head at `place`, and leaves out that stream's records from there on.

@@ -123,7 +123,8 @@ fn a_pool_follows_new_streams_late_rows_deletions_and_revocations() {
     twin.write_by(&writer, &["p1", "p2", "p3"].map(|patient| reading(patient, Some("later"), 170, 62)));
     twin.table.rekey().unwrap();
     settle(&mut twin, 168);
-    assert_eq!(twin.generations("true"), [1]);
+    // One for the grant after a deletion, and one for the revocation.
+    assert_eq!(twin.generations("true"), [2]);
     twin.assert_sound(None);
 }
 

@@ -56,6 +56,9 @@ pub struct Import {
     /// Do not pad a new table's chunks: they take less room, and their size shows how much their values vary
     #[arg(long, conflicts_with = "chunk_bytes")]
     compact_chunks: bool,
+    /// Let `timecrypt erase` destroy a new table's keys. It then has an erasure key, which must be backed up
+    #[arg(long)]
+    erasable: bool,
     /// Keep a statistic in digests: 'trend(bpm)', 'histogram(bpm, linear 40 200 16)' or 'filter(bpm > 160)'
     #[arg(long = "statistic", value_name = "STATISTIC")]
     statistics: Vec<String>,

@@ -74,6 +74,11 @@ impl<'a> Target<'a> {
             return Err(Error::failed("the table's chunks are padded, and that cannot change")
                 .hint("Leave out --compact-chunks, or import into a new table."));
         }
+        if import.erasable && table.as_ref().is_some_and(|table| table.erasure_key_file().is_none()) {
+            return Err(
+                Error::failed("the table is not erasable").hint("`timecrypt erasable` changes that from now on.")
+            );
+        }
         Ok(Self { import, context, client: Some(client), statistics, table })
     }
 
@@ -124,8 +129,11 @@ impl<'a> Target<'a> {
         let spec = self.import.epoch.into_iter().fold(spec, TableSpec::epoch);
         let spec = self.import.chunk_bytes.into_iter().fold(spec, TableSpec::chunk_bytes);
         let spec = if self.import.compact_chunks { spec.compact_chunks() } else { spec };
+        let spec = if self.import.erasable { spec.erasable() } else { spec };
         let spec = self.statistics.iter().cloned().fold(spec, TableSpec::statistic);
         let client = self.client.clone().map_or_else(|| self.context.client(), Ok)?;
-        Ok(self.table.insert(client.create_table(&spec)?).clone())
+        let table = self.table.insert(client.create_table(&spec)?);
+        crate::commands::erasure::explain_key(table, "back up");
+        Ok(table.clone())
     }
 }

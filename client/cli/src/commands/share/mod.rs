@@ -2,6 +2,7 @@
 
 pub mod cohort;
 pub mod group;
+pub mod owner;
 pub mod rewrite;
 pub mod view;
 pub mod writer;

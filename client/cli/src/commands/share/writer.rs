@@ -73,6 +73,7 @@ impl Writer {
                         text::time(writer.expires.micros() / 1_000_000 * 1_000_000)
                     ));
                 }
+                crate::commands::erasure::explain_key(&table, "copy into the folder erasure of its home");
                 roles.apply(&table, Access::Append)
             }
             Self::Renew { table: name } => with_chosen(&client, name.as_deref(), |tables| {

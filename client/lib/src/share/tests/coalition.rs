@@ -16,7 +16,7 @@ use timecrypt_core::link::{Link, Node};
 use timecrypt_core::tree::Proof;
 use timecrypt_seal::crypto::aead;
 use timecrypt_seal::crypto::homac::elements;
-use timecrypt_seal::crypto::identity::Identity;
+use timecrypt_seal::crypto::keychain::Keychain;
 use timecrypt_seal::crypto::keys::{DEPTH, Purpose};
 use timecrypt_seal::crypto::prf::{Key, Label};
 
@@ -58,7 +58,7 @@ struct Lane {
 
 #[derive(Default)]
 pub struct Coalition {
-    identities: Vec<Arc<Identity>>,
+    identities: Vec<Arc<Keychain>>,
     pub entries: BTreeSet<Vec<u8>>,
     tokens: BTreeSet<Vec<u8>>,
     cells: BTreeMap<(Tree, Node), (Link, Vec<u8>)>,
@@ -122,6 +122,8 @@ impl Coalition {
             let Fact::Keys { sealed, .. } = fact else { continue };
             for plain in contexts.clone().filter_map(|context| identity.open(&context, sealed).ok()) {
                 sent.extend(plain.as_chunks().0.iter().copied().map(Key::new));
+                // Roots follow their generations.
+                sent.extend(plain.as_chunks::<36>().0.iter().map(|root| Key::new(root[4..].try_into().unwrap())));
             }
         }
         self.keys.extend(sent.iter().map(|key| (*key.expose(), None)));

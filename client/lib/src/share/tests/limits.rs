@@ -5,7 +5,6 @@ use super::coalition::{Coalition, Opened, each};
 use super::*;
 use std::time::Duration;
 use timecrypt_seal::crypto::keys::Purpose::{self, *};
-use timecrypt_seal::crypto::prf::{Key, Label};
 
 const EVERY_COLUMN: [&str; 3] = ["time", "x", "y"];
 
@@ -126,22 +125,15 @@ fn a_writer_opens_its_own_streams_until_it_is_revoked() {
 }
 
 #[test]
-fn only_a_table_wide_writer_can_test_a_guess_of_tags() {
+fn a_streams_id_says_nothing_of_its_tags() {
     let scene = Scene::new(&spec());
-    write(&scene.table, &["a", "b"], 0..1).unwrap();
-    let [reader, scoped, wide] = [(); 3].map(|()| scene.guest());
-    scene.view("v", 0, Some(1), |_| ());
-    scene.grant("v", &reader).unwrap();
-    for (writer, filter) in [(&scoped, Filter::all().tag("host", ["a"])), (&wide, Filter::all())] {
-        scene.table.add_writer(writer.home().public_key(), &filter, Writer::LIFETIME).unwrap();
-    }
-    let b = scene.table.streams().iter().find(|stream| *stream.tag("host") == "b".into()).unwrap().id();
-    let can_guess = |client: &Client| {
-        let mut coalition = Coalition::of(&[client]);
-        assert!(!coalition.open(&scene).is_empty());
-        coalition.keys.keys().any(|key| Key::new(*key).prf(Label::STREAM_ID, &[b"\x01\x01\x01b"]).starts_with(&b.0))
+    let id = || {
+        write(&scene.table, &["a"], 0..1).unwrap();
+        let id = scene.table.streams()[0].id();
+        scene.table.delete(&Filter::all(), Timestamp::STORABLE).unwrap();
+        scene.table.maintain().map(|_| id).unwrap()
     };
-    assert_eq!([&reader, &scoped, &wide].map(can_guess), [false, false, true]);
+    assert_ne!(id(), id());
 }
 
 #[test]

@@ -98,13 +98,13 @@ fn a_writer_cannot_choose_the_keys_of_a_later_generation() {
         let [reader, writer] = [scene.guest(), scene.writer(&Filter::all())];
         scene.grant("v", &reader).unwrap();
 
-        let mut batch = Batch::begin_amending(&writer.table("t").unwrap()).unwrap();
+        let mut batch = amending(&writer.table("t").unwrap());
         let (directory, tags) = (batch.state.directory.clone(), b"\x01\x01\x01a");
-        let id = directory.keys.stream_id(tags).unwrap();
+        let id = StreamId([7; 16]);
         let mut plain = [&[1][..], &id.0, tags, &[1, generation]].concat();
         StreamKeys::whole(Key::new([7; 32])).write(&mut plain);
         plain.push(0);
-        let key = directory.keys.holder_key(directory.ledger.holder(1).unwrap(), 0).unwrap();
+        let key = directory.keys.holder_key(&directory.ledger, directory.ledger.holder(1).unwrap(), 0).unwrap();
         let sealed = aead::seal(&key.derive(Label::TOKEN_KEY, &[&[0; 16]]), &directory.table, &plain);
         let token = [&[1][..], &[0; 16], &sealed.unwrap()].concat();
         scene.put_token(&token);
@@ -113,6 +113,10 @@ fn a_writer_cannot_choose_the_keys_of_a_later_generation() {
         batch.follow_amendment().and_then(|_| batch.commit()).unwrap();
         assert_eq!(kind(reader.table("t")), outcome);
     }
+}
+
+fn amending(table: &Table) -> Batch {
+    Batch::begin_amending(crate::handle::session::Session::writing(table.client()), table).unwrap()
 }
 
 /// Lists one stream.
@@ -127,13 +131,13 @@ fn a_writer_cannot_put_a_stream_into_a_view_beyond_its_own_revocation() {
     scene.view("v", 0, None, |policy| policy.stats = Some(vec!["sum".into()]));
     let [reader, writer] = [scene.guest(), scene.writer(&Filter::all())];
     scene.grant("v", &reader).unwrap();
-    let mut batch = Batch::begin_amending(&writer.table("t").unwrap()).unwrap();
+    let mut batch = amending(&writer.table("t").unwrap());
     let (directory, tags) = (batch.state.directory.clone(), b"\x01\x01\x01b");
-    let id = directory.keys.stream_id(tags).unwrap();
+    let id = StreamId([7; 16]);
 
-    // Neither under the tags of a stream that the view matches,
-    let mut entry =
-        Entry::unsigned(directory.tip(), 2, Timestamp::now().0, &[listing(&directory, id, b"\x01\x01\x01a")]);
+    // Neither under the tags of another stream, which the view matches,
+    let twice = [StreamId([6; 16]), id].map(|id| listing(&directory, id, b"\x01\x01\x01a"));
+    let mut entry = Entry::unsigned(directory.tip(), 2, Timestamp::now().0, &twice);
     entry.extend(writer.home().identity().sign(Label::ENTRY, &entry).unwrap());
     let error = (*scene.table.state().directory).clone().apply(&entry).unwrap_err();
     assert!(error.to_string().contains("tags of another"), "{error}");
@@ -213,9 +217,9 @@ fn a_revoked_writer_loses_a_matching_stream_whose_token_no_entry_names() {
     let writer = scene.writer(&Filter::all().tag("host", ["a"]));
 
     // The store fails the batch that has the token, and hands that to the writer all the same.
-    let mut batch = Batch::begin_amending(&scene.table).unwrap();
+    let mut batch = amending(&scene.table);
     let (directory, tags) = (batch.state.directory.clone(), b"\x01\x01\x01a");
-    let id = directory.keys.stream_id(tags).unwrap();
+    let id = StreamId([7; 16]);
     batch.amendment.add(listing(&directory, id, tags)).unwrap();
     batch.follow_amendment().and_then(|_| batch.commit()).unwrap();
 
@@ -262,7 +266,7 @@ fn a_writer_cannot_put_a_stream_into_another_pool_or_leave_it_out_of_its_own() {
     });
     let writer = scene.writer(&Filter::all());
     let (directory, tags) = (writer.table("t").unwrap().state().directory, b"\x01\x01\x01b");
-    let id = directory.keys.stream_id(tags).unwrap();
+    let id = StreamId([7; 16]);
     let joins = |resolution: u32| {
         let pool = directory.ledger.pool_of(directory.streams[0].id, resolution).unwrap();
         Fact::Pooled { resolution, pool, streams: vec![id] }

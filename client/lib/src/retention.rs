@@ -5,8 +5,6 @@
 //! bucket, in place of the old ones. Rollups are sums of digests and never the only copy of
 //! anything, so no refresh can lose history.
 
-pub mod downsample;
-
 use crate::handle::session::Session;
 use crate::handle::{State, Table};
 use crate::read::columns::slices;
@@ -64,6 +62,7 @@ impl Table {
     }
 
     /// Applies the retention policy as of `now`, and downsamples rows that came late for a range without points.
+    /// In an erasable table it erases the days that have expired.
     pub fn decay(&self, now: Timestamp) -> Result<()> {
         self.refresh()?;
         // First, so that nothing is downsampled only to be deleted.
@@ -76,6 +75,7 @@ impl Table {
                 batch.intent = Intent::Retention;
                 batch.delete_all(streams, &(Timestamp::STORABLE.start..expired)).map(drop)
             })?;
+            self.erase_expired(expired)?;
         }
         // Envelopes can get a new statistic only while the points are there.
         self.backfill()?;
