@@ -9,8 +9,8 @@ use crate::report::Row;
 use crate::samples::{Samples, Unit, timed};
 use crate::servers::settle;
 
-const NEW_STREAMS_A_DAY: usize = 1000;
-const LASTING_STREAMS: usize = 50;
+const NEW_STREAMS_A_DAY: usize = 200;
+const LASTING_STREAMS: usize = 10;
 const COMMITS_A_DAY: i64 = 24;
 const DAY: i64 = 86_400;
 const DAYS: [i64; 2] = [60, 365];

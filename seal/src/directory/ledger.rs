@@ -378,13 +378,18 @@ impl Ledger {
     /// directory alone, so a store that shows two writers different heads cannot have both seal a bucket.
     pub fn sealer(&self, stream: StreamId) -> u32 {
         let Some((keyed, listed)) = self.keyed(stream).zip(self.listed.get(&self.source(stream))) else { return OWNER };
+        // A restatement makes each sealer the creator. A later pool goes by its first stream.
+        let is_restated = self.restated.is_some_and(|restated| keyed.generations[0].1 < restated.end);
+        let listed = if is_restated { keyed } else { listed };
+        let creator = Some(listed.creator)
+            .filter(|&number| std::ptr::eq(listed, keyed) || self.holder(number).is_ok_and(|of| of.is_table_wide()));
         let is_live = |number: &u32| self.holder(*number).is_ok_and(|holder| holder.is_live());
         let table_wide = || {
             let first = self.holders().find(|holder| holder.is_live() && holder.is_table_wide())?;
             // An owner who makes a stream beside that writer is taken to feed it.
             (listed.creator != OWNER || listed.generations[0].1 < first.since).then_some(first.number)
         };
-        let mut named = keyed.writers.iter().copied().chain([listed.creator]).filter(|&number| number != OWNER);
+        let mut named = keyed.writers.iter().copied().chain(creator).filter(|&number| number != OWNER);
         named.find(is_live).or_else(table_wide).unwrap_or(OWNER)
     }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use timecrypt_testkit::cluster::run;
 use timecrypt_testkit::variable;
 
 use crate::release::{Release, dump_store};
@@ -19,9 +20,33 @@ fn identities(scene: &Scene) {
         scene.write(&format!("{who}.key"), scene.run(who, "keygen").ok());
         scene.run(who, &format!("trust {} --write heart --write kinds", scene.read("owner.key"))).ok();
     }
+}
+
+/// An erasable table whose owner rotates and is recovered, with each kind of deed and of erasure, and a pruned history.
+fn keys(scene: &Scene) {
+    let owner = |line: &str| scene.run("owner", line).ok();
+    scene.plain("CREATE TABLE clinic (time timestamptz, patient text, bpm float8, steps integer)");
+    let rows = ["p1", "p2", "p3"].map(|patient| heart(patient, 1, 4)).join(" UNION ALL ");
+    scene.add("owner", "clinic", &rows, "--tag patient --window 1h --type steps=integer --erasable");
+    for (name, terms) in [("each", r#""by": ["patient"]"#), ("together", r#""by": []"#)] {
+        let policy = format!(r#"{{"name": "{name}", "table": "clinic", "resolution": "1d", {terms}}}"#);
+        scene.pipe("owner", &policy, "view create -").ok();
+    }
+    owner(&format!("view grant each {} --role doctor", scene.read("doctor.key")));
+    owner("identity rotate --rekey");
+    for change in ["add", "remove"] {
+        owner(&format!("owner {change} clinic {}", scene.read("former.key")));
+    }
+    scene.write("receipt", owner("erase clinic --where patient=p3 --yes"));
+    owner("erase clinic --where patient=p2 --before 2025-03-02 --yes");
+    scene.plain("DELETE FROM clinic WHERE patient = 'p3' OR patient = 'p2' AND time < '2025-03-02Z'");
+    scene.write("owner.key", owner("identity recover owner/recovery-key"));
+    scene.add("owner", "clinic", &heart("p4", 3, 4), "");
+    owner("maintain clinic --compact-all");
+
     // The gateway has the owner's identity, under a passphrase.
     fs::create_dir(scene.path("gateway")).unwrap();
-    fs::copy(scene.path("owner/identity"), scene.path("gateway/identity")).unwrap();
+    run(Command::new("cp").args(["-a", "owner/identity", "owner/erasure", "gateway"]).current_dir(scene.folder.path()));
     scene.write("passphrase", "for tests only\n");
     scene.run("gateway", "passphrase --new-file passphrase").ok();
 }
@@ -192,7 +217,7 @@ fn gateway(scene: &Scene) {
 
 fn written() -> Scene {
     let scene = Scene::new(Server::new(), CURRENT);
-    for step in [identities, kinds, sharing, retention, ledger, cohort, public_keys, gateway] {
+    for step in [identities, keys, kinds, sharing, retention, ledger, cohort, public_keys, gateway] {
         step(&scene);
     }
     // So that each home has seen all that it can.

@@ -121,9 +121,23 @@ fn read_on_gateway(scene: &Scene) {
     assert_eq!(scene.gateway("SELECT * FROM leads ORDER BY 1").ok(), leads);
 }
 
+/// Release 0.1.0 could erase nothing.
+fn read_erasable(scene: &Scene) {
+    if !scene.path("receipt").exists() {
+        return;
+    }
+    assert_rows(scene, &scene.run("owner", "export clinic --exact").ok(), "clinic", "true");
+    let sql = format!(
+        "SELECT {DAY}, avg(bpm) FROM clinic WHERE patient = 'p1' AND time < '2025-03-04Z' GROUP BY 1 ORDER BY 1"
+    );
+    assert_query(scene, "doctor", "query clinic --field bpm --stat avg --every 1d --where patient=p1", &sql);
+    scene.run("owner", "receipt receipt").ok();
+    scene.run("owner", "audit clinic").ok();
+}
+
 /// Asks for everything, as everyone, and compares the answers with those of the plaintext tables.
 pub fn read(scene: &Scene) {
-    for step in [read_as_owner, read_as_others, read_public_key_columns, read_on_gateway] {
+    for step in [read_as_owner, read_as_others, read_public_key_columns, read_on_gateway, read_erasable] {
         step(scene);
     }
     for table in ["kinds", "aged", "ledger", "cardiogram"] {
@@ -179,6 +193,24 @@ fn what_each_release_wrote_is_read_and_appended_to() {
         append(&scene);
         read(&scene);
     }
+}
+
+#[test]
+fn the_owner_of_release_0_1_0_can_rotate_be_recovered_and_erase() {
+    let scene = Release::all()[0].upgrade();
+    for line in ["identity recovery-key safe", "maintain", "identity rotate --rekey"] {
+        scene.run("owner", line).ok();
+    }
+    std::fs::remove_dir_all(scene.path("owner")).unwrap();
+    scene.write("owner.key", scene.run("owner", "identity recover safe --keep-grants").ok());
+    std::fs::copy(scene.path("owner/identity"), scene.path("gateway/identity")).unwrap();
+    scene.hand_over();
+    scene.run("owner", "erasable kinds").ok();
+    scene.run("owner", "erase kinds --where site=Bern --yes").ok();
+    scene.plain("DELETE FROM kinds WHERE site = 'Bern'");
+    read_as_owner(&scene);
+    read_as_others(&scene);
+    scene.run("owner", "audit heart --checkpoint checkpoint").ok();
 }
 
 /// Each check is the first use of its home, so only that release's files can tell.

@@ -122,7 +122,7 @@ fn after_an_erasure_no_home_opens_anything_of_that_stream_and_the_others_answer_
     twin.check_all();
     twin.check_on(&open[0], &hourly());
     twin.check_on(&days.table(), &daily().during(0..96));
-    twin.check_on(&pooled.table(), &all_hosts_daily().during(72..96));
+    twin.check_on(&pooled.table(), &all_hosts_daily().during(72..120));
     twin.table.reseal_envelopes(&Filter::all(), Leaks::Accept).unwrap();
     twin.check_on(&pooled.table(), &all_hosts_daily().during(0..96));
     let report = twin.store.owner.client().auditor("t").unwrap().audit(Some(&checkpoint)).unwrap();
