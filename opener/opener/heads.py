@@ -63,6 +63,7 @@ class Head:
         for i, span in enumerate(spans):
             spans[i] = replace(span, root=_root(r, span, spans[i - 1] if i else None))
         times, widths, pooled = r.each(lambda: (r.u(), r.s())), read_widths(r), r.u()
+        _deleted = r.option(lambda: (r.u(), r.s()))
         require(ascending(writer for writer, _ in times), "times are out of order")
         if r.left():
             _closed = r.s(), r.ranges()
@@ -80,12 +81,12 @@ def verify_head(signed: bytes, directory: Directory) -> Head:
     body, path, batch = decode(signed, lambda r: (r.blob(), r.blob(), r.blob()), version=1)
     head = decode(body, Head.read, version=2)
     entries, directory_hash, writer, _nonce, _time, root, _intent, _signature = decode(
-        batch, lambda r: (r.u(), r.take(32), r.u(), r.take(12), r.s(), r.take(32), r.byte(3), r.take(64)), 1
+        batch, lambda r: (r.u(), r.take(32), r.u(), r.take(12), r.s(), r.take(32), r.byte(4), r.take(64)), 1
     )
-    require(directory.hashes[entries : entries + 1] == [directory_hash], "a head is of another directory")
+    require(directory.hashes.get(entries) == directory_hash, "a head is of another directory")
     source, _ = directory.envelopes.get(head.stream, (head.stream, ""))
     require(source in directory.streams or source in directory.pools, "a head is of no stream")
     require(directory.keyed[source] <= entries, "a head is older than its stream's keys")
-    verify(directory.signer(writer, entries, source), "batch", batch)
+    verify(directory.signers(writer, entries, source), "batch", batch)
     require(decode(path, lambda r: _batch_root(r, body)) == root, "a head is not in its batch")
     return head

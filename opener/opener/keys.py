@@ -1,24 +1,19 @@
-"""Identities, the keys that derive from them, and what those keys seal and sign."""
+"""Derivations, trees of keys, and what keys seal and sign."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
 
 from blake3 import blake3
 from cryptography.exceptions import InvalidSignature, InvalidTag
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from .wire import Reader, Refused, T, little, require, utf8
+from .wire import Reader, Refused, T, little, require
 
 CHUNKS, EXTREMES, FIRST_PART = range(3)
 HEIGHT = 40
-_FIRST_LINE = "timecrypt identity, format 1\n"
-_PEM = r"(-----BEGIN PRIVATE KEY-----\n[\w+/=\n]+-----END PRIVATE KEY-----\n)"
 
 
 def derive(key: bytes | None, label: str, *inputs: bytes, size: int = 32, version: int = 1) -> bytes:
@@ -52,48 +47,22 @@ def unseal(
     return value
 
 
-def verify(key: bytes, label: str, signed: bytes) -> bytes:
-    """Checks the signature that ends `signed`, and returns the hash that it signs."""
-    digest = derive(None, label, signed[:-64])
-    try:
-        Ed25519PublicKey.from_public_bytes(key[:32]).verify(signed[-64:], digest)
-    except InvalidSignature as error:
-        raise Refused(f"the signature of a {label} is wrong") from error
-    return digest
+def verify(keys: list[bytes], label: str, signed: bytes, version: int = 1) -> bytes:
+    """Checks that one of the keys made the signature that ends `signed`, and returns the hash that it signs."""
+    digest = derive(None, label, signed[:-64], version=version)
+    for key in keys:
+        with suppress(InvalidSignature):
+            Ed25519PublicKey.from_public_bytes(key[:32]).verify(signed[-64:], digest)
+            return digest
+    raise Refused(f"the signature of a {label} is wrong")
 
 
-@dataclass(frozen=True)
-class Identity:
-    public: bytes
-    secret: bytes
+def table_id(creator: bytes, name: str, salt: bytes) -> bytes:
+    return derive(None, "table id", creator, name.encode(), salt)
 
-    @classmethod
-    def parse(cls, text: str, passphrase: bytes = b"") -> "Identity":
-        if locked := re.fullmatch(_FIRST_LINE + r"scrypt 17 ((?:[0-9a-f]{2})+) ((?:[0-9a-f]{2})+)\n", text):
-            key = Scrypt(bytes.fromhex(locked[1]), 32, n=2**17, r=8, p=1).derive(passphrase)
-            text = unseal(key, bytes.fromhex(locked[2]), b"", lambda r: utf8(r.take(r.left())), size=None)
-        plain = re.fullmatch(_FIRST_LINE + _PEM * 2, text)
-        try:
-            ed, x = (load_pem_private_key(pem.encode(), None) for pem in (plain.groups() if plain else ()))
-        except ValueError as error:
-            raise Refused("not an identity") from error
-        if not (isinstance(ed, Ed25519PrivateKey) and isinstance(x, X25519PrivateKey)):
-            raise Refused("an identity has other kinds of key")
-        public = ed.public_key().public_bytes_raw() + x.public_key().public_bytes_raw()
-        return cls(public, derive(None, "owner secret", ed.private_bytes_raw(), x.private_bytes_raw()))
 
-    def table_id(self, name: str, salt: bytes) -> bytes:
-        return derive(None, "table id", self.public, name.encode(), salt)
-
-    def stream_id(self, table: bytes, tags: bytes) -> bytes:
-        return derive(derive(self.secret, "stream id key", table), "stream id", tags, size=16)
-
-    def pool_id(self, table: bytes, resolution: str, by: bytes, tags: bytes) -> bytes:
-        key = derive(self.secret, "stream id key", table)
-        return derive(key, "pool id", resolution.encode(), by, tags, size=16, version=2)
-
-    def root(self, table: bytes, generation: int, salt: bytes) -> bytes:
-        return derive(self.secret, "root", table, little(generation, 4), salt)
+def mix(key: bytes, pepper: bytes) -> bytes:
+    return derive(key, "peppered", pepper, version=2)
 
 
 def entry_key(root: bytes, salt: bytes) -> bytes:
@@ -115,11 +84,44 @@ def cover(windows: range) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=4096)
-def descend(tree: bytes, height: int, prefix: int) -> bytes:
-    if height == HEIGHT:
-        return tree
-    children = derive(descend(tree, height + 1, prefix >> 1), "children", size=64)
+def _descend(node: bytes, levels: int, prefix: int) -> bytes:
+    if not levels:
+        return node
+    children = derive(_descend(node, levels - 1, prefix >> 1), "children", size=64)
     return children[32:] if prefix & 1 else children[:32]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Keys or peppers of windows."""
+
+    nodes: dict[tuple[int, int], bytes]
+    """By height and prefix."""
+
+    @classmethod
+    def of(cls, root: bytes) -> "Tree":
+        return cls({(HEIGHT, 0): root})
+
+    @classmethod
+    def read(cls, r: Reader) -> "Tree":
+        nodes = dict(r.each(lambda: ((r.byte(below=HEIGHT + 1), r.u()), r.take(32))))
+        require(all(prefix >> HEIGHT - height == 0 for height, prefix in nodes), "a node is outside its tree")
+        return cls(nodes)
+
+    def leaf(self, window: int) -> bytes:
+        return self._node(0, window + 2 ** (HEIGHT - 1))
+
+    def range(self, windows: range) -> bytes:
+        result = bytes(32)
+        for node in cover(windows):
+            result = derive(self._node(*node), "range", result)
+        return result
+
+    def _node(self, height: int, prefix: int) -> bytes:
+        for (top, above), node in self.nodes.items():
+            if top >= height and prefix >> top - height == above:
+                return _descend(node, top - height, prefix)
+        raise Refused("the tree lacks that window")
 
 
 @dataclass(frozen=True)
@@ -127,13 +129,15 @@ class StreamKey:
     key: bytes
     salts: dict[int, bytes]
     """By column id. The columns that format 1 made have none."""
+    peppers: Sequence[Tree]
+    """None, or the table's and then the stream's."""
 
     @classmethod
-    def of(cls, root: bytes, stream: bytes, salts: dict[int, bytes]) -> "StreamKey":
-        return cls(derive(root, "stream key", stream), salts)
+    def of(cls, root: bytes, stream: bytes, salts: dict[int, bytes], peppers: Sequence[Tree] = ()) -> "StreamKey":
+        return cls(derive(root, "stream key", stream), salts, peppers)
 
     def envelopes(self, resolution: str) -> "StreamKey":
-        return StreamKey(derive(self.key, "envelope key", resolution.encode()), self.salts)
+        return replace(self, key=derive(self.key, "envelope key", resolution.encode()))
 
     def _of_column(self, label: str, column: int, purpose: int) -> bytes:
         salt = [self.salts[column]] if column in self.salts else []
@@ -142,16 +146,13 @@ class StreamKey:
     def integrity(self, column: int, purpose: int) -> bytes:
         return self._of_column("integrity key", column, purpose)
 
-    def tree(self, column: int, purpose: int) -> bytes:
-        return self._of_column("tree", column, purpose)
+    def _trees(self, column: int, purpose: int) -> list[Tree]:
+        return [Tree.of(self._of_column("tree", column, purpose)), *self.peppers]
 
     def range(self, column: int, purpose: int, windows: range) -> bytes:
-        result = bytes(32)
-        for node in cover(windows):
-            result = derive(descend(self.tree(column, purpose), *node), "range", result)
-        return result
+        return reduce(mix, (tree.range(windows) for tree in self._trees(column, purpose)))
 
     def leaf(self, column: int, purpose: int, window: int, width: int = 1) -> bytes:
         if width > 1:
             return self.range(column, purpose, range(window, window + width))
-        return descend(self.tree(column, purpose), 0, window + 2 ** (HEIGHT - 1))
+        return reduce(mix, (tree.leaf(window) for tree in self._trees(column, purpose)))

@@ -9,8 +9,11 @@ from .cells import Extremes, cell_key, read_chunk, read_extremes, summary_key
 from .definition import Column, Kind, Value
 from .digests import Totals, add, read_digest, shape, totals
 from .directory import Directory
+from .erasure import ErasureKey
 from .heads import TAIL, Span, verify_head
-from .keys import CHUNKS, EXTREMES, Identity, rounded, unseal
+from .identity import Identity
+from .keyring import Keyring, roots_of
+from .keys import CHUNKS, EXTREMES, rounded, table_id, unseal
 from .links import Link
 from .trees import NONE, Branch, Cells, Proof, hash_of, read_children
 from .wire import decode, require
@@ -30,8 +33,10 @@ class Stored:
     """What the store keeps of one table."""
 
     name: str
+    owner_key: bytes
     salt: bytes
     directory: list[bytes]
+    """By position. An entry that is gone is empty."""
     heads: list[bytes]
     children: dict[Place, bytes]
     chunks: dict[Place, Part]
@@ -65,17 +70,16 @@ def _proven(parts: dict[Place, Part], place: Place, genuine: bytes) -> tuple[Pro
 class Table:
     """Verifies the directory and the heads at once, and records as they are read. Raises `Refused` if they fail."""
 
-    def __init__(self, owner: Identity, stored: Stored) -> None:
-        self.stored, self.directory = stored, Directory(owner, owner.table_id(stored.name, stored.salt))
-        for entry in stored.directory:
-            self.directory.append(entry)
-        require(hasattr(self.directory, "definition"), "the table has no definition")
+    def __init__(self, owner: Identity, stored: Stored, erasure_key: ErasureKey | None = None) -> None:
+        table = table_id(stored.owner_key, stored.name, stored.salt)
+        self.stored, self.directory = stored, Directory.verify(stored.owner_key, table, stored.directory)
         require(self.directory.format == 2, "the table is not of format 2")
-        self.definition = self.directory.definition
+        self.keyring = Keyring(self.directory, roots_of(owner, self.directory), erasure_key)
+        self.definition, self.tags = self.keyring.definition, self.keyring.tags
         heads = [verify_head(signed, self.directory) for signed in stored.heads]
         self.heads = {head.stream: head for head in heads}
         require(len(self.heads) == len(heads), "a stream has two heads")
-        require(self.heads.keys() >= self.directory.streams.keys(), "a stream has no head")
+        require(self.heads.keys() >= self.directory.streams, "a stream has no head")
 
     def rows(self, stream: bytes) -> Iterator[dict[str, Value]]:
         """The points that the stream has left, with its tags, by the names of the columns."""
@@ -86,7 +90,7 @@ class Table:
                     excused = any(self._time(record.first_window) in times for times in self.definition.downsampled)
                     require(excused, "points are missing outside the downsampled ranges")
                 continue
-            key = self.directory.stream_key(stream, span.generation)
+            key = self.keyring.stream_key(stream, span.generation)
             for link, proof, cells in self._chunks(stream, span):
                 columns = {}
                 for c in self.definition.columns:
@@ -96,7 +100,7 @@ class Table:
                         columns[c.name] = unseal(cell, proof.cell(cells, c.id), link.stored, read, size=None)
                 require(len({len(values) for values in columns.values()}) == 1, "chunks differ in their rows")
                 for values in zip(*columns.values(), strict=True):
-                    yield blank | self.directory.streams[stream] | dict(zip(columns, values, strict=True))
+                    yield blank | self.tags[stream] | dict(zip(columns, values, strict=True))
 
     def statistics(self, stream: bytes) -> Iterator[Statistics]:
         """The digests and extremes of each record and node of a stream, of its envelopes or of a pool."""
@@ -160,12 +164,12 @@ class Table:
         require([len(part) - 1 for part in group.parts] == shape(column), "a digest has another shape")
         ends = group.runs[0][0].first.name.seq, group.runs[-1][0].last
         require(ends == (branch.first_seq, branch.last), "a digest is of other records")
-        parts = group.decrypt(self.directory.stream_key(stream, span.generation), span.width)
+        parts = group.decrypt(self.keyring.stream_key(stream, span.generation), span.width)
         return totals(column, list(chain(*parts)))
 
     def _extremes(self, stream: bytes, span: Span, branch: Branch, column: Column) -> Extremes | None:
         proof, cells = _proven(self.stored.extremes, _place(stream, branch), branch.extremes)
-        key, name = self.directory.stream_key(stream, span.generation), branch.last
+        key, name = self.keyring.stream_key(stream, span.generation), branch.last
         if branch.level:
             windows = range(branch.first_window, name.window + span.width)
             cell, associated = summary_key(key.range(column.id, EXTREMES, windows), proof.context), b""

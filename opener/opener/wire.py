@@ -58,6 +58,12 @@ class Reader:
     def version(self, known: int = 1) -> None:
         require(self.byte() == known, "unknown version")
 
+    def skip(self, byte: int) -> bool:
+        """Takes the next byte if it is this one."""
+        found = self.data.startswith(bytes([byte]), self.at)
+        self.at += found
+        return found
+
     def flag(self) -> bool:
         return self.byte(below=2) == 1
 

@@ -10,11 +10,12 @@ import pytest
 
 from dump import bytea, elements, relations
 from opener.definition import FLOATS, TEXTS, Column, Kind, Value
-from opener.keys import Identity
+from opener.erasure import ErasureKey
+from opener.identity import Identity
 from opener.table import Part, Stored, Table
 
 METERS = ["doctor", "former", "nurse"]
-TABLES = ["aged", "cardiogram", "heart", "kinds", "ledger", *METERS]
+TABLES = ["aged", "cardiogram", "clinic", "heart", "kinds", "ledger", *METERS]
 """The owner's tables by their names, and the tables `meter` by the homes of their owners."""
 
 
@@ -29,25 +30,40 @@ def dumped(file: str = "store") -> dict[str, list[dict]]:
     return relations(folder() / f"{file}.sql.gz")
 
 
+@cache
 def owner(name: str) -> Identity:
     return Identity.parse((folder() / "clients" / (name if name in METERS else "owner") / "identity").read_text())
 
 
+def upgraded() -> bool:
+    return (folder() / "clients/owner/identity").read_text().startswith("timecrypt identity, format 1")
+
+
+def written_only(what: str) -> None:
+    if upgraded():
+        pytest.skip(f"the upgraded store has no {what}")
+
+
 @cache
 def catalog(name: str) -> dict:
-    wanted = "meter" if name in METERS else name, owner(name).public
+    if name == "clinic":
+        written_only("table `clinic`")
+    wanted = "meter" if name in METERS else name, owner(name).lineage.keys[0]
     (row,) = (row for row in dumped()["catalog"] if (row["name"], bytea(row["owner_key"])) == wanted)
     return row
 
 
 def relation(name: str, which: str) -> list[dict]:
-    """The rows of one of a table's relations. Its schema is the one whose first entry follows its id."""
-    (schema,) = (
-        key.removesuffix(".directory")
-        for key, rows in dumped().items()
-        if key.endswith(".directory") and any(bytea(row["entry"])[1:33] == bytea(catalog(name)["id"]) for row in rows)
-    )
+    """The rows of one of a table's relations. The dump's catalog lacks the schema, which is named after the table."""
+    schema = "tc_" + catalog(name)["name"]
+    if f"{schema}_{bytea(catalog(name)['id'])[:6].hex()}.directory" in dumped():
+        schema += "_" + bytea(catalog(name)["id"])[:6].hex()
     return dumped().get(f"{schema}.{which}", [])
+
+
+def erasure_key(name: str) -> ErasureKey | None:
+    path = folder() / "clients/owner/erasure" / bytea(catalog(name)["id"]).hex()
+    return ErasureKey.parse(path.read_bytes()) if path.exists() else None
 
 
 def cells(name: str, row: dict) -> dict[int, bytes]:
@@ -64,10 +80,12 @@ def stored(name: str) -> Stored:
         return {column: bytea(cell) for column, cell in enumerate(elements(text)) if cell}
 
     records, nodes = relation(name, "digests"), relation(name, "nodes")
+    entries = {int(row["position"]): bytea(row["entry"]) for row in relation(name, "directory")}
     return Stored(
         catalog(name)["name"],
+        bytea(catalog(name)["owner_key"]),
         bytea(catalog(name)["salt"]),
-        [bytea(row["entry"]) for row in sorted(relation(name, "directory"), key=lambda row: int(row["position"]))],
+        [entries.get(position, b"") for position in range(max(entries) + 1)],
         [bytea(row["head"]) for row in relation(name, "heads")],
         {place(row): bytea(row["children"]) for row in nodes},
         {place(row): Part(bytea(row["link"]), cells(name, row)) for row in relation(name, "chunks")},
@@ -79,7 +97,7 @@ def stored(name: str) -> Stored:
 
 @cache
 def table(name: str) -> Table:
-    return Table(owner(name), stored(name))
+    return Table(owner(name), stored(name), erasure_key(name))
 
 
 def microseconds(text: str) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from opener.cells import cell_key, summary_key
@@ -15,8 +14,9 @@ from opener.links import Link
 from opener.table import Stored, Table
 from opener.trees import Proof, hash_of
 from opener.wire import Reader, Refused, decode
+from signing import SECOND, sign
 from store import owner, stored, table
-from vectors import STREAM, TABLE, directory, good
+from vectors import IDENTITY, OWNER, STREAM, TABLE, directory, good
 
 
 def open_all(name, kept):
@@ -105,7 +105,7 @@ def test_a_cell_that_is_forged_under_its_key(name, part, of_node):
     """The cell is that of the time, in the first record or the root. In `heart` it is in the tail."""
     kept, form = stored(name), 1 if name == "heart" else 0
     ((stream, span),) = ((head.stream, s) for head in table(name).heads.values() for s in head.spans if s.form == form)
-    key, level, seq = table(name).directory.stream_key(stream, span.generation), 0, span.first_seq
+    key, level, seq = table(name).keyring.stream_key(stream, span.generation), 0, span.first_seq
     if of_node:
         level, seq = span.root.level, span.last.seq
     target = getattr(kept, part)[stream, span.last.chain, level, seq]
@@ -145,29 +145,26 @@ def test_a_directory_and_heads_that_do_not_match(change, why):
 
 
 def test_another_identity():
-    with pytest.raises(Refused, match="does not follow"):
+    with pytest.raises(Refused, match="no root"):
         Table(owner("doctor"), stored("ledger"))
 
 
-OWNER_KEY, WRITER_KEY = (Ed25519PrivateKey.from_private_bytes(byte * 32) for byte in (b"\1", b"\2"))
+def test_another_creator_in_the_catalog():
+    with pytest.raises(Refused, match="does not follow"):
+        Table(owner("doctor"), replace(stored("ledger"), owner_key=owner("doctor").lineage.keys[0]))
+
+
 RESET, END, ROTATION = b"\x0b\1", b"\7\1", b"\x08" + bytes(16) + b"\0\0"
 POOLS = b"\x0d\0021d\0\0\0"
 VIEW = b"\3" + bytes(16) + b"\0" + b"\1v" + bytes(6)
 
 
 def certificate(table_wide):
-    return b"\3" + bytes(16) + b"\1" + WRITER_KEY.public_key().public_bytes_raw() + bytes([*[0] * 32, table_wide, 1, 0])
+    return b"\3" + bytes(16) + b"\1" + SECOND.public + bytes([table_wide, 1, 0])
 
 
 def token(holder):
     return bytes([9, holder, 1]) + STREAM + bytes(32)
-
-
-def sign(to, facts, writer=0):
-    body = b"\1" + to.hashes[-1] + bytes([writer, 0]) + facts
-    entry = body + (WRITER_KEY if writer else OWNER_KEY).sign(derive(None, "directory entry", body))
-    to.append(entry)
-    return entry
 
 
 @pytest.mark.parametrize(
@@ -176,9 +173,9 @@ def sign(to, facts, writer=0):
         ([VIEW], RESET, "no certificate"),
         ([certificate(True), END], RESET, "no certificate"),
         ([certificate(False)], RESET, "does not cover"),
-        ([certificate(True)], RESET, "only the owner may sign"),
-        ([certificate(True), VIEW], token(2), "only the owner may give"),
-        ([certificate(True), POOLS], b"\x10\0" + bytes(16) + b"\1" + STREAM, "only the owner may pool"),
+        ([certificate(True)], RESET, "only an owner may sign"),
+        ([certificate(True), VIEW], token(2), "only an owner may give"),
+        ([certificate(True), POOLS], b"\x10\0" + bytes(16) + b"\1" + STREAM, "only an owner may pool"),
     ],
 )
 def test_an_entry_that_its_writer_may_not_sign(owners, writers, why):
@@ -186,7 +183,7 @@ def test_an_entry_that_its_writer_may_not_sign(owners, writers, why):
     for facts in owners:
         sign(signed, facts)
     with pytest.raises(Refused, match=why):
-        sign(signed, writers, writer=1)
+        sign(signed, writers, SECOND, writer=1)
 
 
 def test_a_head_from_before_a_rotation():
@@ -199,13 +196,13 @@ def test_a_head_from_before_a_rotation():
 def test_a_table_of_another_format():
     signed = directory()
     later = sign(signed, b"\x0e\3")
-    kept = Stored("t", b"\3" * 32, [good("entry")[0], later], good("signed-head"), {}, {}, {}, {})
+    kept = Stored("t", OWNER.public, b"\3" * 32, [good("entry")[0], later], good("signed-head"), {}, {}, {}, {})
     with pytest.raises(Refused, match="not of format 2"):
-        Table(signed.owner, kept)
+        Table(IDENTITY, kept)
 
 
 def test_only_a_first_entry_succeeds_a_table():
-    succeeds, signed = b"\x0c\2ab", Directory(directory().owner, TABLE)
+    succeeds, signed = b"\x0c\2ab", Directory(OWNER.public, TABLE)
     sign(signed, succeeds)
     with pytest.raises(Refused, match="only the first entry"):
         sign(signed, succeeds)

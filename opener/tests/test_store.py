@@ -16,11 +16,12 @@ from log import merkle_root, piece_leaf, row_leaf
 from opener.cells import Extremes, cell_key, read_chunk
 from opener.definition import FLOATS, TEXTS, Kind, Role
 from opener.digests import Totals, add, read_digest
-from opener.keys import CHUNKS, Identity, derive, rounded, unseal
+from opener.identity import Identity
+from opener.keys import CHUNKS, derive, rounded, unseal
 from opener.links import Link
 from opener.trees import Proof, hash_of
-from opener.wire import Reader, Refused, decode, little
-from store import TABLES, catalog, cells, dumped, folder, owner, plaintext, relation, stored, table
+from opener.wire import Reader, Refused, decode
+from store import TABLES, catalog, cells, dumped, folder, owner, plaintext, relation, stored, table, upgraded
 
 every_table = pytest.mark.parametrize("name", TABLES)
 
@@ -31,7 +32,7 @@ def time_of(name, row):
 
 def rows_in(name, stream, windows):
     """The plaintext of a stream within some windows, in the order of time."""
-    tags, size = table(name).directory.streams[stream], table(name).definition.window_seconds * 10**6
+    tags, size = table(name).tags[stream], table(name).definition.window_seconds * 10**6
     rows = [row for row in plaintext(name) if time_of(name, row) // size in windows]
     names = [column.name for column in table(name).definition.columns if column.role == Role.TAG]
     return sorted((row for row in rows if all(row[n] == tags.get(n) for n in names)), key=partial(time_of, name))
@@ -87,13 +88,15 @@ def expected_extremes(column, found):
 
 
 def test_every_table_is_opened():
-    assert sorted(catalog(name)["id"] for name in TABLES) == sorted(row["id"] for row in dumped()["catalog"])
+    names = [name for name in TABLES if name != "clinic" or not upgraded()]
+    assert sorted(catalog(name)["id"] for name in names) == sorted(row["id"] for row in dumped()["catalog"])
 
 
 @every_table
 def test_salt_is_the_owners(name):
     salt, called = bytea(catalog(name)["salt"]), catalog(name)["name"].encode()
-    assert salt[16:] == derive(owner(name).secret, "table salt", called, salt[:16], size=16)
+    secrets = [pair.secret for pair in owner(name).pairs.values()]
+    assert salt[16:] in [derive(secret, "table salt", called, salt[:16], size=16) for secret in secrets]
 
 
 @every_table
@@ -108,17 +111,12 @@ def test_rows(name):
     assert comparable(opened) == comparable(expected)
 
 
-def upgraded(name):
-    """Only the columns of format 1 have no salt."""
-    return 0 not in table(name).directory.salts
-
-
 def rows_of(name, stream, record, span):
     """The plaintext of a record of a stream, of envelopes or of a pool."""
     directory, first = table(name).directory, record.first_window
     if stream in directory.streams:
         return rows_in(name, stream, range(first, first + span.width))
-    start = datetime.fromtimestamp(first * 3600, ZoneInfo("Europe/Berlin"))
+    start = datetime.fromtimestamp(first * 3600, ZoneInfo("UTC" if name == "clinic" else "Europe/Berlin"))
     windows = range(first, int((start + timedelta(days=1)).timestamp()) // 3600)
     sources = directory.pools[stream].streams if stream in directory.pools else [directory.envelopes[stream][0]]
     # The row without `bpm` came after its bucket had closed.
@@ -165,7 +163,7 @@ def test_a_nodes_digests_are_the_sums_of_its_records(name):
         assert proof.hashes[column] == hash_of("cell", total)
 
 
-@pytest.mark.parametrize("name", ["aged", "heart", "kinds", "ledger"])
+@pytest.mark.parametrize("name", ["aged", "clinic", "heart", "kinds", "ledger"])
 def test_sums_that_the_store_added(name):
     most = 0
     for row in relation(name, "rollup_1") + relation(name, "rollup_2"):
@@ -180,15 +178,14 @@ def test_sums_that_the_store_added(name):
 def test_envelopes():
     """Their totals are compared above. Format 1 gave a stream its own, and format 2 puts it in a pool."""
     opened, directory = table("heart"), table("heart").directory
-    (envelopes,) = opened.heads.keys() - directory.streams.keys()
+    (envelopes,) = opened.heads.keys() - directory.streams
     (resolution,) = directory.resolutions
     assert resolution.name == "1d in Europe/Berlin"
-    if upgraded("heart"):
-        assert directory.streams[directory.envelopes[envelopes][0]] == {"patient": "p1"}
+    if upgraded():
+        assert opened.tags[directory.envelopes[envelopes][0]] == {"patient": "p1"}
     else:
         (stream,) = directory.pools[envelopes].streams
-        assert (directory.streams[stream], resolution.by) == ({"patient": "p1"}, [1])
-        assert envelopes == owner("heart").pool_id(directory.table, resolution.name, little(1, 2), b"\1\1\2p1")
+        assert (opened.tags[stream], resolution.by) == ({"patient": "p1"}, [1])
         assert opened.heads[envelopes].pooled == opened.heads[stream].version
     starts = {each.branch.first_window * 3600 for each in opened.statistics(envelopes)}
     assert starts == {datetime.fromisoformat(f"2025-03-0{day}T00:00:00+01:00").timestamp() for day in (1, 2, 3)}
@@ -199,7 +196,7 @@ def padded(name, stream, column, rows, length):
     opened = table(name)
     if fixed := opened.definition.chunk_bytes:
         return rounded(length) if fixed == 1 else length + -length % fixed
-    if upgraded(name):
+    if upgraded():
         return rounded(length)
     least = {Kind.TIME: 0, Kind.BOOLEAN: 2}.get(column.kind, 16)
     width = max(least, opened.heads[stream].widths.get(column.id, 0), opened.directory.widths.get(column.id, 0))
@@ -220,7 +217,7 @@ def test_sizes_of_chunks(name):
         (span,) = (
             s for s in opened.heads[stream].spans if s.last.chain == chain_id and s.first_seq <= seq <= s.last.seq
         )
-        link, key = link_of(part), opened.directory.stream_key(stream, span.generation)
+        link, key = link_of(part), opened.keyring.stream_key(stream, span.generation)
         for number, sealed in part.cells.items():
             cell = cell_key(key.leaf(number, CHUNKS, link.name.window), link.name, number)
             r = Reader(unseal(cell, sealed, link.stored, lambda r: r.take(r.left()), size=None))
@@ -234,7 +231,7 @@ def hashes(row):
 
 
 @every_table
-def test_the_log_has_every_record(name):
+def test_the_log_has_every_record_of_its_batches(name):
     logged = set()
     for batch in relation(name, "batches"):
         *pieces, heads = hashes(batch)
@@ -243,11 +240,16 @@ def test_the_log_has_every_record(name):
         root = derive(None, "batch root", merkle_root(pieces) if pieces else bytes(32), heads)
         assert root == bytea(batch["batch"])[-97:-65]
         logged.update(*map(hashes, rows))
-    kept = stored(name)
-    leaves = {row_leaf("chunks", place[0], link_of(part).stored, part.cells) for place, part in kept.chunks.items()}
+    kept, nonces = stored(name), {bytea(batch["nonce"]) for batch in relation(name, "batches")}
+    records = [("chunks", place, part, [part.cells]) for place, part in kept.chunks.items()]
     for place, part in kept.extremes.items():
         if place not in kept.children:
-            leaves.add(row_leaf("digests", place[0], link_of(part).stored, kept.digests[place].cells, part.cells))
+            records.append(("digests", place, part, [kept.digests[place].cells, part.cells]))
+    leaves = {
+        row_leaf(label, place[0], link_of(part).stored, *lists)
+        for label, place, part, lists in records
+        if kept.directory[0] or link_of(part).name.nonce in nonces  # Batches are pruned along with entries.
+    }
     assert leaves
     assert leaves <= logged
 

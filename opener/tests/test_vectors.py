@@ -14,16 +14,21 @@ from opener.cells import Extremes, cell_key, read_chunk, read_extremes
 from opener.definition import Definition, Kind
 from opener.digests import Totals, from_text, read_digest, totals
 from opener.directory import Pool, Resolution
+from opener.erasure import THE_TABLE, ErasureKey, Subject
 from opener.heads import Head, Span, verify_head
-from opener.keys import CHUNKS, Identity, declaration_key, derive, entry_key, unseal
+from opener.identity import Identity
+from opener.keys import CHUNKS, declaration_key, derive, entry_key, unseal
 from opener.links import Link, Name
+from opener.owners import Lineage, Owners
 from opener.trees import Branch, Proof, hash_of, read_children
 from opener.wire import Reader, Refused, decode
-from vectors import ALL, KEY, OWNER, ROOT, STREAM, TABLE, WINDOW, directory, good
+from receipt import public_key, verify_receipt
+from signing import SECOND
+from vectors import ALL, KEY, OWNER, ROOT, STREAM, TABLE, WINDOW, directory, good, keyring
 
 LEFT_OUT = {
     "messages": {"piece", "reply", "request"},
-    "sharing": {"keys", "group", "public-key"},
+    "sharing": {"keys", "group"},
     "the log and the history": {"leaves", "checkpoint", "head-1"},
     "images": {"manifest", "page", "batch"},
     "public-key columns": {
@@ -38,8 +43,10 @@ LEFT_OUT = {
     "what users type": {"policy", "cohort", "retention", "declaration", "buckets", "time", "address"},
 }
 
-SUMMED = [column for column in directory().definition.columns if column.has_digests]
+SUMMED = [column for column in keyring().definition.columns if column.has_digests]
 RANGE = range(WINDOW - 1, WINDOW + 7)
+ERA_0, SUBJECT = ErasureKey(0, b"\x0c" * 32, {}), Subject(STREAM, 0)
+PEPPERED = replace(KEY, peppers=[ERA_0.peppers(THE_TABLE).tree, ERA_0.peppers(SUBJECT).tree])
 
 
 def record(seq: int) -> Name:
@@ -77,7 +84,7 @@ DERIVED = {
     "public keys": lambda: [OWNER.public],
     "owner's secret": lambda: [OWNER.secret],
     "table id": lambda: [TABLE],
-    "stream id": lambda: [STREAM],
+    "stream id": lambda: list(directory().streams),
     "key of new streams' tags": lambda: [entry_key(ROOT, b"\4" * 16)],
     "holder's key": lambda: [derive(ROOT, "holder key", b"\4" * 16)],
     "stream key": lambda: [KEY.key],
@@ -87,6 +94,10 @@ DERIVED = {
     "leaf before 1970": lambda: [KEY.leaf(2, 2, -1)],
     "key of a range": lambda: [KEY.range(2, 2, RANGE)],
     "key of a declaration": lambda: [declaration_key(ROOT, b"\4" * 16)],
+    "name pepper": lambda: [ERA_0.peppers(SUBJECT).name],
+    "peppered leaf": lambda: [PEPPERED.leaf(2, 2, WINDOW)],
+    "peppered key of a range": lambda: [PEPPERED.range(2, 2, RANGE)],
+    "check of an era": lambda: [ERA_0.check(1)],
     "hash of a cell": lambda: [hash_of("cell", good("sealed-chunk")[0])],
     "hash of a proof": lambda: [hash_of("proof", good("proof")[0])],
     "hash of children": lambda: [hash_of("children", good("children")[0])],
@@ -135,15 +146,27 @@ def sealed_chunk(data: bytes):
 
 
 def entry(data: bytes):
-    found = directory(data)
-    return found.streams, [(column.name, column.kind, column.id) for column in found.definition.columns]
+    found = keyring(data)
+    return found.tags, [(column.name, column.kind, column.id) for column in found.definition.columns]
 
 
 def facts(data: bytes):
     found = directory()
     found.apply(Reader(data), writer=0)
-    holders = [(h.key, h.table_wide, h.until, h.streams) for h in found.holders]
-    return found.resolutions, len(found.roots), holders, found.pools, found.widths
+    holders = [(h.key, h.table_wide, h.until, h.streams) for h in found.holders.values()]
+    return found.resolutions, found.generation, holders, found.pools, found.widths
+
+
+def erasure_key(data: bytes):
+    found = decode(data, ErasureKey.read, version=1)
+    for subject, peppers in found.kept.items():
+        whole = ERA_0.peppers(subject)
+        assert (peppers.name, peppers.tree.range(RANGE)) == (whole.name, whole.tree.range(RANGE))
+    return found.era, found.check(1), {subject: list(peppers.tree.nodes) for subject, peppers in found.kept.items()}
+
+
+def owners(data: bytes):
+    return [lineage.keys for lineage in Owners.verify(data, TABLE, OWNER.public).present]
 
 
 def definition(data: bytes):
@@ -221,10 +244,15 @@ COVERED = {
     "head": (lambda data: decode(data, Head.read, version=2), [HEAD, HEAD]),
     "signed-head": (lambda data: verify_head(data, directory()), [HEAD]),
     "entry": (entry, [({STREAM: {"host": "a"}}, COLUMNS)]),
-    "facts": (facts, [([Resolution("1d", None), POOLS], 2, HOLDERS, {b"\x08" * 16: Pool(POOLS, {STREAM})}, {2: 24})]),
+    "facts": (facts, [([Resolution("1d", None), POOLS], 1, HOLDERS, {b"\x08" * 16: Pool(POOLS, {STREAM})}, {2: 24})]),
     "definition": (definition, [(3600, {range(-62135596800000000, 1697328000000000): 24})]),
-    "tags": (lambda data: decode(data, directory().definition.read_tags), [{"host": "a"}]),
-    "identity": (lambda data: Identity.parse(data.decode()).public, good("public keys")),
+    "tags": (lambda data: decode(data, keyring().definition.read_tags), [{"host": "a"}]),
+    "identity": (lambda data: Identity.parse(data.decode()).lineage.keys, [good("public keys")] * 2),
+    "lineage": (lambda data: decode(data, Lineage.read, version=1).keys, [[OWNER.public, SECOND.public]]),
+    "owners": (owners, [[[OWNER.public], [SECOND.public]]]),
+    "erasure-key": (erasure_key, [(1, ERA_0.check(1), {THE_TABLE: [(40, 0)], SUBJECT: [(39, 1)]})]),
+    "receipt": (lambda data: verify_receipt(data.decode()), [(OWNER.public, ["rows 2"])]),
+    "public-key": (lambda data: public_key(data.decode()), [OWNER.public]),
 }
 
 

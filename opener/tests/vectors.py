@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opener.directory import Directory
-from opener.keys import Identity, StreamKey
+from opener.identity import Identity
+from opener.keyring import Keyring
+from opener.keys import StreamKey, table_id
 
 VECTORS = Path(__file__).parents[2] / "client/lib/vectors.txt"
 
@@ -32,15 +34,19 @@ def good(name: str) -> list[bytes]:
     return [vector.value for vector in ALL if vector.name == name and vector.verdict != "invalid"]
 
 
-OWNER = Identity.parse(good("identity")[0].decode())
-TABLE = OWNER.table_id("t", b"\3" * 32)
-STREAM = OWNER.stream_id(TABLE, bytes.fromhex("01010161"))
+IDENTITY = Identity.parse(good("identity")[0].decode())
+(OWNER,) = IDENTITY.pairs.values()
+TABLE = table_id(OWNER.public, "t", b"\3" * 32)
+(STREAM,) = good("stream id")
 ROOT = OWNER.root(TABLE, 0, bytes(16))
 KEY = StreamKey.of(ROOT, STREAM, {2: b"\x0a" * 16})
 WINDOW = 472222
 
 
 def directory(entry: bytes = good("entry")[0]) -> Directory:
-    result = Directory(OWNER, TABLE)
-    result.append(entry)
-    return result
+    return Directory.verify(OWNER.public, TABLE, [entry])
+
+
+def keyring(entry: bytes = good("entry")[0]) -> Keyring:
+    """The entry sends no root, and its tags are sealed under the one that format 1 would derive."""
+    return Keyring(directory(entry), {0: ROOT})
