@@ -1,7 +1,7 @@
 # The scripts do the work. They honour PG_CONFIG, TIMESCALEDB_ROOT and TIMECRYPT_DEV: see
 # scripts/common.sh.
 
-export PG_CONFIG FILE ARGS
+export PG_CONFIG FILE ARGS SHARDS
 
 .PHONY: build setup demo test soak fuzz lint versions bench install package up second-store down env clean
 

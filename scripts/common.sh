@@ -22,6 +22,8 @@ PGSPOT_VERSION=0.9.4
 PGSPOT=$CACHE/pgspot-$PGSPOT_VERSION
 # shellcheck disable=SC2034
 PYTHON_TOOLS=$CACHE/opener-$(cksum <"$ROOT/opener/requirements.txt" | cut -d' ' -f1)
+# shellcheck disable=SC2034
+PGBOUNCER=$(command -v pgbouncer || echo "$CACHE/pgbouncer/usr/sbin/pgbouncer")
 # `make env` puts a private PostgreSQL first on PATH, and nothing may be built for that copy.
 PATH=$(tr : '\n' <<<"$PATH" | while read -r folder; do
   [[ $folder = */prefix/* && -e ${folder%%/prefix/*}/prefix/version ]] || printf %s: "$folder"

@@ -9,16 +9,19 @@ cd "$ROOT"
 shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
 # PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
 # its path in each transaction.
+# It cannot read the SQL standard's form of a function's body, whose names are bound when that is created.
 check_sql() {
-  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$@"
+  local file=$CACHE/pgspot-$$.sql
+  perl -0777 -pe 's/^CREATE (OR REPLACE )?FUNCTION [^;\$]*?(\bRETURN\s[^;]*;|BEGIN ATOMIC.*?^END;)//gms' >"$file"
+  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$@" "$file"
+  rm "$file"
 }
-for extension in . client/fdw; do
-  extension_script "$extension" >"$CACHE/pgspot-$$.sql"
-  check_sql "$CACHE/pgspot-$$.sql"
-  rm "$CACHE/pgspot-$$.sql"
-done
+for extension in . client/fdw; do extension_script "$extension" | check_sql; done
+sed -n '/^pub const SCRIPT/,/^);/p' client/lib/src/store/stock.rs | grep -o '"[a-z_/]*"' | tr -d '"' |
+  while read -r name; do cat "src/sql/$name.sql"; done | check_sql
+check_sql <src/sql/shard.sql
 # PS002 and PS015 are CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
-find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 --ignore PS015 "$script"; done
+find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 --ignore PS015 <"$script"; done
 (cd opener && "$PYTHON_TOOLS/bin/ruff" check --quiet && "$PYTHON_TOOLS/bin/ruff" format --check && "$PYTHON_TOOLS/bin/mypy" --strict)
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs

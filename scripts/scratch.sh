@@ -16,11 +16,14 @@ remove_scratch() {
 }
 trap remove_scratch EXIT
 
-# The editions that can be run here. The Community build runs as either, by its licence setting.
+# The editions of TimescaleDB that can be run here. The Community build runs as either, by its licence setting.
 editions() {
   echo apache
   if has_community_edition; then echo community; fi
 }
+
+# In place of an edition, "stock" is a store with neither extension, and "shards" such a store with three shards.
+is_stock() { [[ $1 = @(stock|shards) ]]; }
 
 # Starts the cluster $1 with the edition $2. Further arguments are lines for postgresql.conf.
 scratch_cluster() {
@@ -34,7 +37,16 @@ scratch_cluster() {
 # Starts a store and a gateway with the edition $1, and tells testkit where they are. Further
 # arguments are lines for the postgresql.conf of both.
 start_servers() {
-  scratch_cluster store "$@"
+  local plain=() shard
+  if is_stock "$1"; then plain=("shared_preload_libraries = ''"); fi
+  scratch_cluster store "$@" "${plain[@]}"
+  export TIMECRYPT_TEST_KIND=$1 TIMECRYPT_TEST_SHARDS=
+  if [ "$1" = shards ]; then
+    for shard in 1 2 3; do
+      scratch_cluster "shard-$shard" "$@" "${plain[@]}" "shared_buffers = 64MB" "ssl = off"
+      TIMECRYPT_TEST_SHARDS+="$(cluster_url "$SCRATCH/shard-$shard") "
+    done
+  fi
   # Tests and benchmarks compact when they mean to. The test of the worker turns it on while the others wait.
   scratch_cluster gateway "$@" "shared_preload_libraries = 'timescaledb, timecrypt_fdw'" \
     "timecrypt.maintenance_interval = 0"
@@ -45,5 +57,6 @@ start_servers() {
 
 remove_servers() {
   cluster_remove "$SCRATCH/gateway"
-  cluster_remove "$SCRATCH/store"
+  local folder
+  for folder in "$SCRATCH/store" "$SCRATCH"/shard-*; do cluster_remove "$folder"; done
 }

@@ -56,6 +56,17 @@ install_tools() {
   [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 }
 
+# Unpacked and not installed, since its package would start a service.
+unpack_pgbouncer() {
+  if [ -x "$PGBOUNCER" ] || ! can_use_apt; then return; fi
+  local libraries
+  apt-cache show pgbouncer >/dev/null 2>&1 || privileged apt-get update -qq
+  mapfile -t libraries < <(apt-cache depends --important pgbouncer | sed -n 's/^ *Depends: \(lib[^ ]*\)$/\1/p')
+  apt_install --no-upgrade "${libraries[@]}"
+  mkdir -p "$CACHE/pgbouncer"
+  (cd "$CACHE/pgbouncer" && logged log apt-get download pgbouncer && dpkg-deb --extract pgbouncer_*.deb .)
+}
+
 install_pgspot() {
   [ -x "$PGSPOT/bin/pgspot" ] && return
   say "Installing pgspot in $PGSPOT"
@@ -145,6 +156,7 @@ mkdir -p "$CACHE"
 install_tools "$@"
 if [ "${1:-}" = lint ]; then install_pgspot; fi
 if [[ ${1:-} = @(lint|test) ]]; then install_python_tools; fi
+if [ "${1:-}" = test ]; then unpack_pgbouncer; fi
 install_postgres
 find_postgres
 [[ " ${PG_MAJORS[*]} " = *" $PG_MAJOR "* ]] ||

@@ -14,7 +14,7 @@ mkdir -p "$TARGET"
 # Runs the tests whose names have $2, in the test program $1. Its whole output goes to a log.
 soak() {
   local log=$TARGET/soak-$1.log start=$SECONDS
-  logged "$log" scripts/test.sh cargo test --release --quiet "${WORKSPACE[@]}" --test "$1" "$2" -- --nocapture
+  logged "$log" scripts/test.sh cargo test --release --quiet "${WORKSPACE[@]}" --test "$1" "$2" -- --nocapture --include-ignored
   # Cargo is content with a name that matches nothing.
   grep -q '^test result: ok. [1-9]' "$log" || die "no test $2 ran; see $log"
   grep -v -e '^seed .*: killed' -e '^running' -e '^test result' -e '^\.*$' "$log"
@@ -24,7 +24,9 @@ soak() {
 say "Killing processes $TIMECRYPT_KILLS times, with TIMECRYPT_SEED=$TIMECRYPT_SEED"
 soak faults kills::
 soak faults keys::
-soak upgrades migration::an_upgrade_that_is_killed
+EDITIONS=shards soak faults shards::a_shard_that_is_killed
+# Release 0.1.0 had no stock store.
+EDITIONS=${EDITIONS:-apache} soak upgrades migration::an_upgrade_that_is_killed
 say "Mutating $TIMECRYPT_MUTATIONS replies to readers, and a 50th as many to a writer"
 soak store replies::mutated
 soak store misled::

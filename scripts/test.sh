@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs every test against throw-away clusters, once for each edition of TimescaleDB.
+# Runs every test against throw-away clusters, once for each edition of TimescaleDB, and then those
+# that need no extension against a stock store and one with shards.
 # With arguments, runs that command in the tests' environment instead, such as one cargo test.
 # The command "regress" runs the suites in sql/.
-# EDITIONS picks the editions.
+# EDITIONS picks among apache, community, stock and shards.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -37,7 +38,10 @@ can_mount() {
 # Whether this run has what the tests whose names end in _needs_$1 need.
 has() {
   case $1 in
-    apache | community) [ "$edition" = "$1" ] ;;
+    apache | community | shards) [ "$edition" = "$1" ] ;;
+    extension) ! is_stock "$edition" ;;
+    stock) [ "$edition" = stock ] ;;
+    pgbouncer) [ -x "$PGBOUNCER" ] ;;
     pg*) [ "$PG_MAJOR" -ge "${1#pg}" ] ;;
     root) is_root ;;
     mounts) can_mount ;;
@@ -49,10 +53,19 @@ has() {
   esac
 }
 
+# Modules that only a store with the extension can pass.
+NEED_THE_EXTENSION=(oblivious public_key sums_in_sql)
+
 # Such tests are marked as ignored, so none can pass without having run.
 rust_tests() {
-  local test=(cargo test --release "${WORKSPACE[@]}" --no-fail-fast) name skips=()
-  for name in $("${test[@]}" --quiet --tests -- --list --ignored | sed -n 's/: test$//p'); do
+  local test=(cargo test --release "${WORKSPACE[@]}" --no-fail-fast) name skips=() targets=(--tests)
+  if is_stock "$edition"; then
+    targets=(--test store --test gateway --test faults --test cli)
+    test+=("${targets[@]}")
+    targets=()
+    for name in "${NEED_THE_EXTENSION[@]}"; do skips+=(--skip "$name::"); done
+  fi
+  for name in $("${test[@]}" --quiet "${targets[@]}" -- --list --ignored | sed -n 's/: test$//p'); do
     has "${name##*_needs_}" || skips+=(--skip "$name")
   done
   "${test[@]}" -- --include-ignored "${skips[@]}"
@@ -69,20 +82,20 @@ make_certificate() {
   chmod 600 "$SCRATCH/tls/key"
 }
 
-export TIMECRYPT_TEST_PYTEST=$PYTHON_TOOLS/bin/pytest
+export TIMECRYPT_TEST_PGBOUNCER=$PGBOUNCER TIMECRYPT_TEST_PYTEST=$PYTHON_TOOLS/bin/pytest
 make_certificate
 export TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
 # Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.
 settings=("fsync = off" "max_connections = 300" "timescaledb.max_background_workers = 0" "ssl = on"
   "ssl_cert_file = '$SCRATCH/tls/certificate'" "ssl_key_file = '$SCRATCH/tls/key'")
 
-for edition in ${EDITIONS:-$(editions)}; do
-  say "Testing with TimescaleDB's $edition edition"
+for edition in ${EDITIONS:-$(editions) stock shards}; do
+  say "Testing with the store: $edition"
   start_servers "$edition" "${settings[@]}"
   if [ $# -gt 0 ]; then
     "$@"
   else
-    regress
+    is_stock "$edition" || regress
     rust_tests
   fi
   remove_servers

@@ -15,7 +15,9 @@ use crate::pg::{aggregate_context, bytes_of, received};
 
 #[pg_extern(sql = false)]
 fn digest_in(text: &CStr) -> Vec<u8> {
-    from_text(text.to_bytes())
+    // A backup has digests as `bytea`.
+    let as_bytea = text.to_bytes().strip_prefix(b"\\x").map(|digits| [TEXT_PREFIX.as_bytes(), digits].concat());
+    from_text(as_bytea.as_deref().unwrap_or(text.to_bytes()))
         .unwrap_or_else(|error| malformed(PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION, "digest", error))
 }
 

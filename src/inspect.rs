@@ -5,7 +5,7 @@ use crate::error::OrRaise;
 use pgrx::Uuid;
 use pgrx::prelude::*;
 use timecrypt_core::head::{Head, SignedHead};
-use timecrypt_core::{digest, first_format, ladder};
+use timecrypt_core::{digest, first_format, ladder, outline};
 
 fn decode_head(signed: &[u8]) -> Head {
     SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head)).or_raise("head")
@@ -98,6 +98,17 @@ fn head_body(head: &[u8]) -> Vec<u8> {
 #[pg_extern(sql = false)]
 fn head_version(head: &[u8]) -> i64 {
     decode_head(head).version() as i64
+}
+
+#[pg_extern(sql = false)]
+fn outline_head(head: &[u8]) -> Option<Vec<i64>> {
+    let is_first = first_format::is_first(SignedHead::decode(head).or_raise("head").head);
+    (!is_first).then(|| outline::of_head(&decode_head(head)))
+}
+
+#[pg_extern(sql = false)]
+fn outline_node(children: &[u8]) -> Vec<i64> {
+    outline::of_node(children).or_raise("node")
 }
 
 #[pg_extern(sql = false)]

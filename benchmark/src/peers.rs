@@ -3,6 +3,7 @@
 use timecrypt::Table;
 use timecrypt_testkit::gateway::Gateway;
 use timecrypt_testkit::text;
+use timecrypt_testkit::{Database, Store};
 
 use crate::Result;
 use crate::answers::Answer;
@@ -59,7 +60,11 @@ pub struct Encrypted {
 impl Encrypted {
     /// With the rows of `grid`, after the maintenance that the gateway's worker would do.
     pub fn of(grid: &Grid) -> Result<Self> {
-        let gateway = Gateway::new();
+        Self::within(Store::new(), grid)
+    }
+
+    pub fn within(store: Store, grid: &Grid) -> Result<Self> {
+        let gateway = Gateway::within(Database::new("TIMECRYPT_TEST_GATEWAY"), store);
         let table = gateway.store.owner.client().create_table(&grid.spec())?;
         grid.write(&table, grid.steps())?;
         table.maintain()?;

@@ -25,6 +25,11 @@ pub fn describe() -> Result<String> {
     Ok(format!("{versions}; {cores} cores of {}", model.map_or(std::env::consts::ARCH, |(_, model)| model)))
 }
 
+/// On the store's server, in a database with neither extension.
+pub fn stock_store() -> Store {
+    Store::stock(Database::new(STORE))
+}
+
 pub fn is_community() -> bool {
     text(&mut connect(&variable(STORE)), "SHOW timescaledb.license") == "timescale"
 }

@@ -59,6 +59,11 @@ impl Span {
         self.first_seq <= branch.first_seq && branch.last.seq <= self.last.seq
     }
 
+    /// 0 for ordinary records, 1 for the tail, and else 1 more than the downsampled width.
+    pub fn form(&self) -> u64 {
+        if self.downsampled_width > 0 { u64::from(self.downsampled_width) + 1 } else { self.tail.into() }
+    }
+
     fn order(&self) -> (ChainId, u64) {
         (self.last.chain, self.first_seq)
     }
@@ -230,11 +235,7 @@ impl Head {
             span.last.write(out);
             out.put_unsigned(span.scheme.generation.into());
             out.put_unsigned(span.scheme.schema.into());
-            out.put_unsigned(if span.downsampled_width > 0 {
-                u64::from(span.downsampled_width) + 1
-            } else {
-                span.tail.into()
-            });
+            out.put_unsigned(span.form());
         });
         for (at, span) in self.spans.iter().enumerate() {
             if span.tail {

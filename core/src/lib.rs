@@ -20,6 +20,7 @@ pub mod ladder;
 pub mod link;
 #[cfg(feature = "oblivious")]
 pub mod oblivious;
+pub mod outline;
 #[cfg(feature = "public-key")]
 pub mod public_key;
 pub mod record;

@@ -2,10 +2,10 @@
 //!
 //! A reply is a series of *frames*, each a version byte and any number of items. The directory
 //! comes first. Streams follow in groups: all heads of a group, then parts of its branches, each
-//! after the part that has its hash.
+//! after the part that has its hash. Numbers are big-endian and of fixed size, so that plain SQL can write them.
 
-use crate::codec::{FormatError, Reader, Result, Writer};
-use crate::record::{Cells, read_cells, write_cells};
+use crate::codec::{FormatError, Reader, Result};
+use crate::record::Cells;
 use crate::tree::Part;
 
 /// Names a branch within a stream: the index of its span in the head, its level and its last position.
@@ -49,35 +49,57 @@ pub enum Item<'a> {
     },
 }
 
+#[inline]
+fn put_value(out: &mut Vec<u8>, value: &[u8]) {
+    out.extend((value.len() as u32).to_be_bytes());
+    out.extend_from_slice(value);
+}
+
+#[inline]
+fn index(r: &mut Reader<'_>) -> Result<usize> {
+    r.array().map(|bytes| u32::from_be_bytes(bytes) as usize)
+}
+
+#[inline]
+fn value<'a>(r: &mut Reader<'a>) -> Result<&'a [u8]> {
+    let length = index(r)?;
+    r.take(length)
+}
+
+#[inline]
+fn count(r: &mut Reader<'_>) -> Result<u64> {
+    r.array().map(u64::from_be_bytes)
+}
+
 impl<'a> Item<'a> {
     /// Appends the item to a frame.
     pub fn write(&self, out: &mut Vec<u8>) {
-        let mut start = |kind: u8, number: u64| {
-            out.push(kind);
-            out.put_unsigned(number);
-        };
         match self {
             Self::Entry(entry) => {
                 out.push(0);
-                out.put_bytes(entry);
+                put_value(out, entry);
             }
-            Self::Directory(length) => start(1, *length),
+            Self::Directory(length) => {
+                out.push(1);
+                out.extend(length.to_be_bytes());
+            }
             Self::Head { stream, head } => {
-                start(2, *stream as u64);
-                out.put_bytes(head);
+                out.push(2);
+                out.extend((*stream as u32).to_be_bytes());
+                put_value(out, head);
             }
             Self::Part(Shown { stream, address: (span, level, seq), part, bytes, cells }) => {
-                start(3 + *part as u8, *stream as u64);
-                out.put_unsigned(*span as u64);
-                out.push(*level);
-                out.put_unsigned(*seq);
-                out.put_bytes(bytes);
-                write_cells(out, cells);
+                out.extend([3 + *part as u8, *level]);
+                out.extend((cells.len() as u16).to_be_bytes());
+                [*stream, *span, bytes.len()].iter().for_each(|&number| out.extend((number as u32).to_be_bytes()));
+                out.extend(seq.to_be_bytes());
+                out.extend_from_slice(bytes);
+                cells.iter().for_each(|cell| put_value(out, cell));
             }
             Self::OverBudget => out.push(6),
             Self::End { rollups, digests } => {
-                start(7, *rollups);
-                out.put_unsigned(*digests);
+                out.push(7);
+                [rollups, digests].iter().for_each(|count| out.extend(count.to_be_bytes()));
             }
         }
     }
@@ -86,18 +108,20 @@ impl<'a> Item<'a> {
     #[inline]
     pub fn read(r: &mut Reader<'a>) -> Result<Self> {
         Ok(match r.byte()? {
-            0 => Self::Entry(r.bytes()?),
-            1 => Self::Directory(r.unsigned()?),
-            2 => Self::Head { stream: r.number()?, head: r.bytes()? },
-            kind @ 3..=5 => Self::Part(Shown {
-                stream: r.number()?,
-                address: (r.number()?, r.byte()?, r.unsigned()?),
-                part: Part::ALL[usize::from(kind - 3)],
-                bytes: r.bytes()?,
-                cells: read_cells(r)?,
-            }),
+            0 => Self::Entry(value(r)?),
+            1 => Self::Directory(count(r)?),
+            2 => Self::Head { stream: index(r)?, head: value(r)? },
+            kind @ 3..=5 => {
+                let (level, width, mut cells) = (r.byte()?, u16::from_be_bytes(r.array()?), Cells::new());
+                let (stream, span, length, seq) = (index(r)?, index(r)?, index(r)?, count(r)?);
+                let (part, bytes) = (Part::ALL[usize::from(kind - 3)], r.take(length)?);
+                for _ in 0..width {
+                    cells.push(value(r)?);
+                }
+                Self::Part(Shown { stream, address: (span, level, seq), part, bytes, cells })
+            }
             6 => Self::OverBudget,
-            7 => Self::End { rollups: r.unsigned()?, digests: r.unsigned()? },
+            7 => Self::End { rollups: count(r)?, digests: count(r)? },
             _ => return Err(FormatError::Invalid("kind of item")),
         })
     }

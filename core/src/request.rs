@@ -73,6 +73,11 @@ impl Plan {
             .take_while(|(stretch, _)| !stretch.is_empty())
     }
 
+    /// Each stretch's end, which is the next one's start, and how it is read.
+    pub fn ends(&self) -> &[(Window, Source)] {
+        &self.stretches
+    }
+
     fn index(&self, window: Window) -> usize {
         self.stretches.partition_point(|&(end, _)| end <= window)
     }

@@ -137,7 +137,6 @@ RETURNS name
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
     s name := 'tc_' || left(regexp_replace(lower(table_name), '[^a-z0-9_]+', '_', 'g'), 40);
-    hypertable text;
 BEGIN
     PERFORM timecrypt._is_ready();
     -- Two clients of one owner must not both find a name free.
@@ -195,19 +194,15 @@ BEGIN
     IF (SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression') THEN
         EXECUTE format('ALTER TABLE %I.batches ALTER heads SET COMPRESSION lz4', s);
     END IF;
-    FOREACH hypertable IN ARRAY ARRAY[format('%I.chunks', s), format('%I.digests', s)] LOOP
-        EXECUTE format('SELECT %1$s.create_hypertable($1, %1$s.by_range(''time'', $2), create_default_indexes => false)',
-                       timecrypt._timescaledb())
-        USING hypertable::regclass, timecrypt._seconds(timecrypt._partition_seconds(window_seconds));
-        EXECUTE format('CREATE INDEX ON %s (stream, time, seq)', hypertable);
-    END LOOP;
-    -- A continuous aggregate refreshes by time alone.
-    EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
+    IF timecrypt._timescaledb() IS NOT NULL THEN
+        PERFORM timecrypt._make_hypertables(timecrypt._table(table_id));
+    END IF;
+    EXECUTE format('CREATE INDEX ON %1$I.chunks (stream, time, seq); CREATE INDEX ON %1$I.digests (stream, time, seq)', s);
 
     PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._create_checkpoints(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
-    PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
+    PERFORM timecrypt._complete_table(timecrypt._table(table_id));
     RETURN s;
 END
 $$;
@@ -341,6 +336,9 @@ DECLARE
     missing bigint[];
     present bigint := extract(epoch FROM now());
 BEGIN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RETURN;
+    END IF;
     SELECT range_agg(tstzrange(range_start, range_end)) INTO covered FROM timescaledb_information.chunks
     WHERE hypertable_schema = t.schema_name AND hypertable_name = 'digests';
     missing := ARRAY(SELECT s FROM unnest(seconds) AS s WHERE (covered @> to_timestamp(s)) IS NOT TRUE);
@@ -398,22 +396,16 @@ $$;
 SELECT pg_catalog.pg_extension_config_dump('timecrypt.restore', 'WHERE false UNION ALL SELECT * FROM timecrypt._shared_rows()');
 
 CREATE FUNCTION timecrypt.backup() RETURNS TABLE (part text, content jsonb)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off SET bytea_output = hex AS $$
 DECLARE
     t timecrypt.catalog;
     relation text;
-    is_whole boolean;
 BEGIN
     PERFORM timecrypt._is_ready();
     RETURN QUERY SELECT 'format', to_jsonb(1);
     RETURN QUERY SELECT s.part, s.content - 'role' FROM timecrypt._shared_rows() s WHERE s.content ->> 'role' = current_user;
     FOR t IN SELECT * FROM timecrypt.catalog c WHERE pg_get_userbyid(timecrypt._owner(c)) = current_user ORDER BY c.schema_name LOOP
-        EXECUTE format('SELECT EXISTS (SELECT FROM %1$I.placed) FROM (SELECT count(*) FROM %1$I.heads) AS locked', t.schema_name)
-        INTO is_whole;
-        IF NOT is_whole THEN
-            RAISE serialization_failure USING MESSAGE = 'a partition has moved to the columnstore since the snapshot was taken',
-                DETAIL = 'The snapshot would miss its rows.', HINT = 'Read again.';
-        END IF;
+        PERFORM timecrypt._check_snapshot(t);
         RETURN QUERY SELECT 'table', to_jsonb(t);
         RETURN QUERY SELECT 'access', jsonb_build_object('role', pg_get_userbyid(a.grantee), 'access',
                                 CASE WHEN bool_or(a.privilege_type = 'INSERT') THEN 'append' ELSE 'read' END)
@@ -423,7 +415,7 @@ BEGIN
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
             CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
-            RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
+            RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %s AS "-" %s', timecrypt._rows_to_keep(t, relation),
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;
     END LOOP;
@@ -447,10 +439,16 @@ BEGIN
         t := timecrypt._table(decode(state, 'hex'));
     END IF;
 
-    IF NEW.part IN ('table', 'end') AND t.id IS NOT NULL AND NOT timecrypt._is_continuous(t) THEN
-        PERFORM timecrypt._mark_all_dirty(t);
+    IF NEW.part IN ('table', 'end') AND t.id IS NOT NULL THEN
+        PERFORM timecrypt._complete_restore(t);
     END IF;
-    IF NEW.part = ANY (timecrypt._shared_parts()) THEN
+    IF NEW.part IN ('images', 'pages') AND timecrypt._is_stock() THEN
+        -- They are copies of the table, for oblivious queries.
+        RETURN NULL;
+    ELSIF NEW.part = 'heads' AND NEW.content -> 'spans' = 'null' AND timecrypt._is_stock() THEN
+        RAISE feature_not_supported USING MESSAGE = format('"%s" has the format of release 0.1.0', t.name),
+            HINT = 'Run timecrypt upgrade at its old store, and back it up again.';
+    ELSIF NEW.part = ANY (timecrypt._shared_parts()) THEN
         EXECUTE format('INSERT INTO timecrypt.%1$I SELECT * FROM jsonb_populate_record(NULL::timecrypt.%1$I, $1)
                         ON CONFLICT DO NOTHING', NEW.part)
         USING jsonb_build_object('role', current_user) || NEW.content;
@@ -552,6 +550,7 @@ DECLARE
     digest_cells text;
     l record;
 BEGIN
+    PERFORM timecrypt._check_snapshot(t);
     SELECT string_agg(CASE WHEN c.name IS NULL THEN 'NULL::bytea' ELSE format('c.%I', c.name) END, ', ' ORDER BY c.n),
            string_agg(CASE WHEN c.summed THEN format('d.%I::bytea', c.name) ELSE 'NULL::bytea' END, ', ' ORDER BY c.n)
     INTO chunk_cells, digest_cells FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n);
@@ -567,9 +566,10 @@ BEGIN
     USING stream;
     RETURN QUERY EXECUTE format('SELECT 2, extract(epoch FROM time)::bigint, 0::bigint, chain, seq,
                                         ARRAY[c.link, d.digests_proof, d.extremes_proof], ARRAY[%2$s], ARRAY[%3$s], d.extremes
-                                 FROM (SELECT * FROM %1$I.chunks WHERE stream = $1) AS c
-                                 FULL JOIN (SELECT * FROM %1$I.digests WHERE stream = $1) AS d USING (time, chain, seq)
-                                 ORDER BY time, seq', t.schema_name, chunk_cells, digest_cells)
+                                 FROM (SELECT * FROM %1$s AS c WHERE stream = $1) AS c
+                                 FULL JOIN (SELECT * FROM %4$s AS d WHERE stream = $1) AS d USING (time, chain, seq)
+                                 ORDER BY time, seq', timecrypt._rows(t, 'chunks'), chunk_cells, digest_cells,
+                                timecrypt._rows(t, 'digests'))
     USING stream;
 END
 $$;
@@ -582,12 +582,13 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     EXECUTE format('SELECT count(DISTINCT stream), coalesce(sum(last_seq - first_seq + 1), 0),
                            coalesce(sum(last_seq - first_seq + 1) FILTER (WHERE tail), 0)
-                    FROM %I.heads LEFT JOIN timecrypt.spans(head) ON true', t.schema_name)
+                    FROM %I.heads LEFT JOIN timecrypt.spans(%s) ON true', t.schema_name,
+                   CASE WHEN timecrypt._is_stock() THEN 'spans' ELSE 'head' END)
     INTO streams, records, tail_records;
     chunk_bytes := timecrypt._size(format('%I.chunks', t.schema_name));
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
                     + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);
-    SELECT sum(timecrypt._size(relation)) INTO rollup_bytes FROM timecrypt._levels(t);
+    SELECT coalesce(sum(timecrypt._size(relation)), 0) INTO rollup_bytes FROM timecrypt._levels(t);
     SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
     FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;
 END
@@ -651,6 +652,9 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     reserved constant text[] := '{time,stream,chain,seq,link,extremes,digests_proof,extremes_proof,tableoid,xmin,cmin,xmax,cmax,ctid}';
     t record := timecrypt._own_table(table_id);
+    -- Records that are on their way to shards have other names, and those that have arrived no tables here.
+    prefix text := (SELECT left(relname, -length('chunks')) FROM pg_class WHERE relname IN ('chunks', 'leaving_chunks')
+                    AND relkind = 'r' AND relnamespace = quote_ident(t.schema_name)::regnamespace);
     c record;
 BEGIN
     FOR c IN SELECT * FROM unnest(column_names, has_digests) AS new(name, summed) LOOP
@@ -658,14 +662,14 @@ BEGIN
            OR c.name ~ '^(field_[0-9]+$|_ts_meta)' THEN
             c.name := 'field_' || cardinality(t.columns);
         END IF;
-        IF c.name IS NOT NULL THEN
-            EXECUTE format('ALTER TABLE %I.chunks ADD %I bytea', t.schema_name, c.name);
+        IF c.name IS NOT NULL AND prefix IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE %I.%schunks ADD %I bytea', t.schema_name, prefix, c.name);
             -- TimescaleDB refuses this beside a columnstore. All it saves is a vain try at compressing.
-            IF NOT timecrypt._has_columnstore(t, 'chunks') THEN
+            IF prefix = '' AND NOT timecrypt._has_columnstore(t, 'chunks') THEN
                 EXECUTE format('ALTER TABLE %I.chunks ALTER %I SET STORAGE EXTERNAL', t.schema_name, c.name);
             END IF;
             IF c.summed THEN
-                EXECUTE format('ALTER TABLE %I.digests ADD %I timecrypt.digest', t.schema_name, c.name);
+                EXECUTE format('ALTER TABLE %I.%sdigests ADD %I timecrypt.digest', t.schema_name, prefix, c.name);
             END IF;
         END IF;
         t.columns := array_append(t.columns, c.name);
@@ -685,10 +689,8 @@ BEGIN
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
     EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
-    PERFORM timecrypt._drop_rollups(t);
+    PERFORM timecrypt._drop_records(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
-    EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %I.digests', t.schema_name);
     EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
 END
 $$;
@@ -732,6 +734,9 @@ BEGIN
                         GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
+        IF timecrypt._is_stock() THEN
+            EXECUTE format('GRANT INSERT ON %I.garbage TO %I', t.schema_name, grantee);
+        END IF;
     END IF;
 END
 $$;
@@ -771,22 +776,12 @@ END
 $$;
 
 CREATE FUNCTION timecrypt.begin_restating(table_id bytea, retired uuid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
-SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._own_table(table_id);
-    occupied uuid[];
 BEGIN
     EXECUTE format('DELETE FROM %1$I.tokens; DELETE FROM %1$I.pages; DELETE FROM %1$I.images', t.schema_name);
-    EXECUTE format('WITH gone AS (DELETE FROM %I.heads WHERE stream = ANY ($1) RETURNING stream, head)
-                    SELECT array_agg(stream) FROM gone WHERE EXISTS (SELECT FROM timecrypt.spans(head))', t.schema_name)
-    INTO occupied USING retired;
-    IF occupied IS NOT NULL THEN
-        EXECUTE format('DELETE FROM %1$I.chunks WHERE stream = ANY ($1); DELETE FROM %1$I.nodes WHERE stream = ANY ($1)',
-                       t.schema_name) USING occupied;
-        EXECUTE timecrypt._marking_dirty(t, format('DELETE FROM %I.digests WHERE stream = ANY ($1)', t.schema_name))
-        USING occupied;
-    END IF;
+    PERFORM timecrypt._delete_streams(t, retired);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.begin_restating IS 'deletes all tokens and images, and all that is kept of some streams';
@@ -840,6 +835,9 @@ DECLARE
     is_occupied boolean;
     has_dropped boolean := false;
 BEGIN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RETURN;
+    END IF;
     FOR p IN SELECT format('%I.%I', t.schema_name, hypertable_name) AS hypertable, range_start, range_end,
                     format('SELECT EXISTS (SELECT FROM %I.%I)', chunk_schema, chunk_name) AS test
              FROM timescaledb_information.chunks
@@ -1003,5 +1001,258 @@ BEGIN
             RAISE WARNING 'the rollups of "%" keep their narrow partitions', t.name USING DETAIL = SQLERRM;
         END;
     END LOOP;
+END
+$$;
+
+CREATE FUNCTION timecrypt._outline_head(head bytea) RETURNS bigint[]
+    AS 'MODULE_PATHNAME', 'outline_head_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._outline_node(children bytea) RETURNS bigint[]
+    AS 'MODULE_PATHNAME', 'outline_node_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._has_hypertables(t timecrypt.catalog) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._timescaledb() IS NULL THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM timescaledb_information.hypertables
+                   WHERE hypertable_schema = t.schema_name AND hypertable_name = 'chunks');
+END
+$$;
+
+CREATE FUNCTION timecrypt._is_stock() RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN false;
+
+CREATE FUNCTION timecrypt._complete_table(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A continuous aggregate refreshes by time alone.
+    EXECUTE format('CREATE INDEX ON %I.digests (time)', t.schema_name);
+    PERFORM timecrypt._create_rollups(t);
+END
+$$;
+
+CREATE FUNCTION timecrypt._follow_columns(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    l record;
+    c record;
+BEGIN
+    IF NOT timecrypt._is_continuous(t) THEN
+        FOR c IN SELECT new.* FROM timecrypt._table(t.id) AS wider,
+                     unnest(wider.columns, wider.summed) WITH ORDINALITY AS new(name, summed, subscript)
+                 WHERE new.summed AND new.subscript > cardinality(t.columns) LOOP
+            FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
+                EXECUTE format('ALTER TABLE %s ADD %I timecrypt.digest', l.relation, c.name);
+            END LOOP;
+        END LOOP;
+    ELSIF true = ANY ((timecrypt._table(t.id)).summed[cardinality(t.columns) + 1:]) THEN
+        PERFORM timecrypt.rebuild_rollups(t.id);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt._delete_streams(t timecrypt.catalog, retired uuid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
+SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+DECLARE
+    occupied uuid[];
+BEGIN
+    EXECUTE format('WITH gone AS (DELETE FROM %I.heads WHERE stream = ANY ($1) RETURNING stream, head)
+                    SELECT array_agg(stream) FROM gone WHERE EXISTS (SELECT FROM timecrypt.spans(head))', t.schema_name)
+    INTO occupied USING retired;
+    IF occupied IS NOT NULL THEN
+        EXECUTE format('DELETE FROM %1$I.chunks WHERE stream = ANY ($1); DELETE FROM %1$I.nodes WHERE stream = ANY ($1)',
+                       t.schema_name) USING occupied;
+        EXECUTE timecrypt._marking_dirty(t, format('DELETE FROM %I.digests WHERE stream = ANY ($1)', t.schema_name))
+        USING occupied;
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt._drop_records(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM timecrypt._drop_rollups(t);
+    EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %I.digests', t.schema_name);
+END
+$$;
+
+CREATE FUNCTION timecrypt._rows(t timecrypt.catalog, relation text) RETURNS text
+LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('%I.%I', t.schema_name, relation)
+$$;
+
+CREATE FUNCTION timecrypt._rows_to_keep(t timecrypt.catalog, relation text) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF relation = 'heads' THEN
+        RETURN format('(SELECT *, timecrypt._outline_head(head) AS spans FROM %I.heads)', t.schema_name);
+    ELSIF relation = 'digests' THEN
+        RETURN (SELECT format('(SELECT %s FROM %I.digests)', string_agg(format(
+                           CASE atttypid WHEN 'timecrypt.digest'::regtype THEN '%I::bytea' ELSE '%I' END, attname), ', '), t.schema_name)
+                FROM pg_attribute WHERE attrelid = timecrypt._rows(t, relation)::regclass AND attnum > 0 AND NOT attisdropped);
+    ELSIF relation = 'nodes' THEN
+        RETURN format($sql$(
+            SELECT stream, chain, first_seq, last_seq, level, digests_proof, extremes_proof, extremes, children, runs, first_window,
+                   last_window, CASE WHEN digests IS NOT NULL OR extremes IS NULL THEN digests ELSE (
+                       SELECT ARRAY[%2$s] FROM %1$I.digests AS d
+                       WHERE d.stream = "-".stream AND d.chain = "-".chain AND d.seq BETWEEN "-".first_seq AND "-".last_seq
+                         AND d.time BETWEEN to_timestamp("-".first_window * %3$s) AND to_timestamp("-".last_window * %3$s)) END AS digests
+            FROM (SELECT n.*, runs, runs[5] AS first_window, runs[cardinality(runs)] AS last_window
+                  FROM %1$I.nodes AS n, timecrypt._outline_node(children) AS runs) AS "-")$sql$,
+            t.schema_name,
+            (SELECT string_agg(CASE WHEN c.summed THEN format('timecrypt.sum(d.%I)::bytea', c.name) ELSE 'NULL' END, ', ' ORDER BY c.n)
+             FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n)),
+            t.window_seconds);
+    END IF;
+    RETURN timecrypt._rows(t, relation);
+END
+$$;
+
+CREATE FUNCTION timecrypt._complete_restore(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT timecrypt._is_continuous(t) THEN
+        PERFORM timecrypt._mark_all_dirty(t);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION timecrypt._make_hypertables(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('SELECT count(%1$s.create_hypertable(relation::regclass, %1$s.by_range(''time'', $2), migrate_data => true,
+                                                        create_default_indexes => false)) FROM unnest($1) AS relation',
+                   timecrypt._timescaledb())
+    USING ARRAY[format('%I.chunks', t.schema_name), format('%I.digests', t.schema_name)],
+          timecrypt._seconds(timecrypt._partition_seconds(t.window_seconds));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.add_columns(table_id bytea, column_names text[], summed boolean[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+BEGIN
+    -- Readers and writers come to the heads first, so this waits for them without a deadlock.
+    EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
+    -- It gives way to a copy of records, which can be long, since readers and writers wait behind it.
+    IF timecrypt._is_stock() THEN
+        PERFORM set_config('lock_timeout', '5s', true);
+    END IF;
+    PERFORM timecrypt._add_columns(table_id, column_names, summed);
+    PERFORM timecrypt._follow_columns(t);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._has_columnstore(t timecrypt.catalog, hypertable name) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._timescaledb() IS NULL THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM timescaledb_information.hypertables
+                   WHERE hypertable_schema = t.schema_name AND hypertable_name = hypertable AND compression_enabled);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt.move_to_columnstore(table_id bytea, older_than interval, at_most integer DEFAULT NULL)
+RETURNS integer
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t timecrypt.catalog := timecrypt._own_table(table_id);
+BEGIN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RAISE feature_not_supported USING MESSAGE = 'the columnstore needs the Community edition of TimescaleDB',
+            DETAIL = 'The table was made without TimescaleDB, or is on shards.';
+    ELSIF current_setting('timescaledb.license') <> 'timescale' THEN
+        RAISE feature_not_supported USING MESSAGE = 'the columnstore needs the Community edition of TimescaleDB',
+            DETAIL = 'This store runs the Apache edition.';
+    ELSIF older_than IS NULL OR older_than < interval '0' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'the age of partitions must not be null or negative';
+    END IF;
+    RETURN timecrypt._as_owner(t, format('timecrypt._move_to_columnstore(t, %L, %L)',
+                                         to_json(now() - older_than) #>> '{}', at_most));
+END
+$$;
+
+CREATE FUNCTION timecrypt._take_over_table(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+BEGIN
+    EXECUTE format('ALTER TABLE %1$I.heads DROP spans, DROP written;
+                    ALTER TABLE %1$I.nodes DROP runs, DROP first_window, DROP last_window;
+                    DROP TABLE %1$I.garbage', t.schema_name);
+    -- TimescaleDB changes no type beside a columnstore.
+    IF timecrypt._has_columnstore(t, 'digests') THEN
+        EXECUTE format('SELECT count(%1$s.decompress_chunk(partition)) FROM %1$s.show_chunks($1) AS partition', timecrypt._timescaledb())
+        USING format('%I.digests', t.schema_name)::regclass;
+        EXECUTE format('ALTER TABLE %I.digests SET (timescaledb.compress = false)', t.schema_name);
+    END IF;
+    EXECUTE format('ALTER TABLE %I.digests %s', t.schema_name,
+                   timecrypt._columns(t, true, 'ALTER %1$I TYPE timecrypt.digest USING timecrypt.digest(%1$I::bytea)'));
+    IF NOT timecrypt._has_hypertables(t) THEN
+        PERFORM timecrypt._make_hypertables(t);
+    END IF;
+    PERFORM timecrypt._complete_table(t);
+END
+$$;
+
+CREATE FUNCTION timecrypt._take_over() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    stock pg_namespace;
+    relation text;
+    t timecrypt.catalog;
+BEGIN
+    SELECT * INTO STRICT stock FROM pg_namespace WHERE nspname = 'timecrypt_stock';
+    -- Another role has made those relations, so they are read in its name.
+    FOREACH relation IN ARRAY timecrypt._shared_parts() LOOP
+        EXECUTE format('LOCK TABLE timecrypt_stock.%I', relation);
+        EXECUTE format('INSERT INTO timecrypt.%1$I SELECT * FROM jsonb_populate_recordset(NULL::timecrypt.%1$I, $1)', relation)
+        USING timecrypt._as_role(stock.nspowner, format('SELECT jsonb_agg("-")::text FROM timecrypt_stock.%I AS "-"', relation))::jsonb;
+    END LOOP;
+    FOR t IN SELECT * FROM timecrypt.catalog ORDER BY id LOOP
+        IF NOT starts_with(t.schema_name, 'tc_') THEN
+            RAISE data_corrupted USING MESSAGE = format('"%s" is not the schema of an encrypted table', t.schema_name);
+        END IF;
+        PERFORM timecrypt._as_owner(t, 'timecrypt._take_over_table(t)');
+    END LOOP;
+    -- No CASCADE: whatever a user built on the store stops this with PostgreSQL's own message.
+    EXECUTE (SELECT 'DROP VIEW ' || string_agg(oid::regclass::text, ', ') FROM pg_class WHERE relnamespace = stock.oid AND relkind = 'v');
+    DROP TABLE timecrypt_stock.restore;
+    EXECUTE (SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc WHERE pronamespace = stock.oid);
+    EXECUTE (SELECT 'DROP TABLE ' || string_agg(oid::regclass::text, ', ') FROM pg_class WHERE relnamespace = stock.oid AND relkind = 'r');
+    DROP DOMAIN timecrypt_stock.digest;
+    DROP SCHEMA timecrypt_stock;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION timecrypt._size(relation text) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    bytes bigint;
+BEGIN
+    IF timecrypt._timescaledb() IS NULL THEN
+        RETURN pg_total_relation_size(relation::regclass);
+    END IF;
+    EXECUTE format('SELECT coalesce(%s.hypertable_size($1), pg_total_relation_size($1))', timecrypt._timescaledb())
+    INTO bytes USING relation::regclass;
+    RETURN bytes;
+END
+$$;
+
+CREATE FUNCTION timecrypt._check_snapshot(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_whole boolean;
+BEGIN
+    EXECUTE format('SELECT FROM %I.heads LIMIT 0', t.schema_name);
+    EXECUTE format('SELECT EXISTS (SELECT FROM %I.placed)', t.schema_name) INTO is_whole;
+    IF NOT is_whole THEN
+        RAISE serialization_failure USING HINT = 'Read again.', DETAIL = 'The snapshot would miss its rows.',
+            MESSAGE = 'a partition has been dropped or has moved since the snapshot was taken';
+    END IF;
 END
 $$;

@@ -8,7 +8,7 @@ CREATE TABLE timecrypt.restore (part text NOT NULL, content jsonb NOT NULL, CONS
 COMMENT ON TABLE timecrypt.restore IS 'takes the rows that timecrypt.backup() gave';
 GRANT SELECT, INSERT ON timecrypt.restore TO PUBLIC;
 
--- The extension's tables in which each role has rows of its own.
+-- The store's tables in which each role has rows of its own.
 CREATE FUNCTION timecrypt._shared_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT '{catalog,tombstones,lineages,groups,contributions,column_keys,reader_keys,share_tokens}'::text[]
@@ -30,26 +30,19 @@ BEGIN
     END LOOP;
 END
 $$;
-SELECT pg_catalog.pg_extension_config_dump('timecrypt.restore', 'WHERE false UNION ALL SELECT * FROM timecrypt._shared_rows()');
 
 -- Only the caller's own tables, since reading another role's relations could run that role's code.
 CREATE FUNCTION timecrypt.backup() RETURNS TABLE (part text, content jsonb)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET row_security = on SET jit = off SET bytea_output = hex AS $$
 DECLARE
     t timecrypt.catalog;
     relation text;
-    is_whole boolean;
 BEGIN
     PERFORM timecrypt._is_ready();
     RETURN QUERY SELECT 'format', to_jsonb(1);
     RETURN QUERY SELECT s.part, s.content - 'role' FROM timecrypt._shared_rows() s WHERE s.content ->> 'role' = current_user;
     FOR t IN SELECT * FROM timecrypt.catalog c WHERE pg_get_userbyid(timecrypt._owner(c)) = current_user ORDER BY c.schema_name LOOP
-        EXECUTE format('SELECT EXISTS (SELECT FROM %1$I.placed) FROM (SELECT count(*) FROM %1$I.heads) AS locked', t.schema_name)
-        INTO is_whole;
-        IF NOT is_whole THEN
-            RAISE serialization_failure USING MESSAGE = 'a partition has moved to the columnstore since the snapshot was taken',
-                DETAIL = 'The snapshot would miss its rows.', HINT = 'Read again.';
-        END IF;
+        PERFORM timecrypt._check_snapshot(t);
         RETURN QUERY SELECT 'table', to_jsonb(t);
         RETURN QUERY SELECT 'access', jsonb_build_object('role', pg_get_userbyid(a.grantee), 'access',
                                 CASE WHEN bool_or(a.privilege_type = 'INSERT') THEN 'append' ELSE 'read' END)
@@ -59,7 +52,7 @@ BEGIN
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
             CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
-            RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %I.%I AS "-" %s', t.schema_name, relation,
+            RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %s AS "-" %s', timecrypt._rows_to_keep(t, relation),
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;
     END LOOP;
@@ -85,10 +78,16 @@ BEGIN
         t := timecrypt._table(decode(state, 'hex'));
     END IF;
 
-    IF NEW.part IN ('table', 'end') AND t.id IS NOT NULL AND NOT timecrypt._is_continuous(t) THEN
-        PERFORM timecrypt._mark_all_dirty(t);
+    IF NEW.part IN ('table', 'end') AND t.id IS NOT NULL THEN
+        PERFORM timecrypt._complete_restore(t);
     END IF;
-    IF NEW.part = ANY (timecrypt._shared_parts()) THEN
+    IF NEW.part IN ('images', 'pages') AND timecrypt._is_stock() THEN
+        -- They are copies of the table, for oblivious queries.
+        RETURN NULL;
+    ELSIF NEW.part = 'heads' AND NEW.content -> 'spans' = 'null' AND timecrypt._is_stock() THEN
+        RAISE feature_not_supported USING MESSAGE = format('"%s" has the format of release 0.1.0', t.name),
+            HINT = 'Run timecrypt upgrade at its old store, and back it up again.';
+    ELSIF NEW.part = ANY (timecrypt._shared_parts()) THEN
         EXECUTE format('INSERT INTO timecrypt.%1$I SELECT * FROM jsonb_populate_record(NULL::timecrypt.%1$I, $1)
                         ON CONFLICT DO NOTHING', NEW.part)
         USING jsonb_build_object('role', current_user) || NEW.content;

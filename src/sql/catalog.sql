@@ -1,7 +1,7 @@
 -- The list of encrypted tables. Each has a schema of its own, which its creator owns.
 --
--- No function of this extension is SECURITY DEFINER: what a role can do to a table is what it has
--- been granted on that schema.
+-- What a role can do to a table is what it has been granted on that schema. Only the functions that make
+-- relations on shards are SECURITY DEFINER.
 
 CREATE TABLE timecrypt.catalog (
     -- The hash of owner_key, name and salt, which is how a client checks them.
@@ -97,9 +97,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION timecrypt._as_role(role oid, query text) RETURNS text
-    AS 'MODULE_PATHNAME', 'as_role_wrapper' LANGUAGE c STRICT SET search_path = pg_catalog, pg_temp;
-
 CREATE FUNCTION timecrypt._owner(t timecrypt.catalog) RETURNS oid
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT nspowner FROM pg_namespace WHERE nspname = t.schema_name
@@ -145,7 +142,7 @@ BEGIN
 END
 $$;
 
--- The schema that TimescaleDB was installed in, quoted.
+-- The schema that TimescaleDB was installed in, quoted. A stock store may have none.
 CREATE FUNCTION timecrypt._timescaledb() RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'timescaledb'
@@ -154,4 +151,15 @@ $$;
 CREATE FUNCTION timecrypt._seconds(seconds bigint) RETURNS interval
 LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
     SELECT (seconds::text || ' seconds')::interval
+$$;
+
+CREATE FUNCTION timecrypt._has_hypertables(t timecrypt.catalog) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._timescaledb() IS NULL THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM timescaledb_information.hypertables
+                   WHERE hypertable_schema = t.schema_name AND hypertable_name = 'chunks');
+END
 $$;

@@ -1,9 +1,14 @@
 -- Moving old partitions to TimescaleDB's columnstore, which only the Community edition has.
 
 CREATE FUNCTION timecrypt._has_columnstore(t timecrypt.catalog, hypertable name) RETURNS boolean
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT compression_enabled FROM timescaledb_information.hypertables
-    WHERE hypertable_schema = t.schema_name AND hypertable_name = hypertable
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._timescaledb() IS NULL THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM timescaledb_information.hypertables
+                   WHERE hypertable_schema = t.schema_name AND hypertable_name = hypertable AND compression_enabled);
+END
 $$;
 
 CREATE FUNCTION timecrypt._move_to_columnstore(t timecrypt.catalog, older_than timestamptz, at_most integer)
@@ -46,7 +51,10 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._own_table(table_id);
 BEGIN
-    IF current_setting('timescaledb.license') <> 'timescale' THEN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RAISE feature_not_supported USING MESSAGE = 'the columnstore needs the Community edition of TimescaleDB',
+            DETAIL = 'The table was made without TimescaleDB, or is on shards.';
+    ELSIF current_setting('timescaledb.license') <> 'timescale' THEN
         RAISE feature_not_supported USING MESSAGE = 'the columnstore needs the Community edition of TimescaleDB',
             DETAIL = 'This store runs the Apache edition.';
     ELSIF older_than IS NULL OR older_than < interval '0' THEN

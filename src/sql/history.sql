@@ -2,9 +2,6 @@
 --
 -- Writers only queue their batches, so they never wait for each other here.
 
-CREATE FUNCTION timecrypt._head_body(head bytea) RETURNS bytea
-    AS 'MODULE_PATHNAME', 'head_body_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
-
 CREATE FUNCTION timecrypt.extend_history(table_id bytea) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -88,6 +85,7 @@ DECLARE
     digest_cells text;
     l record;
 BEGIN
+    PERFORM timecrypt._check_snapshot(t);
     SELECT string_agg(CASE WHEN c.name IS NULL THEN 'NULL::bytea' ELSE format('c.%I', c.name) END, ', ' ORDER BY c.n),
            string_agg(CASE WHEN c.summed THEN format('d.%I::bytea', c.name) ELSE 'NULL::bytea' END, ', ' ORDER BY c.n)
     INTO chunk_cells, digest_cells FROM unnest(t.columns, t.summed) WITH ORDINALITY AS c(name, summed, n);
@@ -103,9 +101,10 @@ BEGIN
     USING stream;
     RETURN QUERY EXECUTE format('SELECT 2, extract(epoch FROM time)::bigint, 0::bigint, chain, seq,
                                         ARRAY[c.link, d.digests_proof, d.extremes_proof], ARRAY[%2$s], ARRAY[%3$s], d.extremes
-                                 FROM (SELECT * FROM %1$I.chunks WHERE stream = $1) AS c
-                                 FULL JOIN (SELECT * FROM %1$I.digests WHERE stream = $1) AS d USING (time, chain, seq)
-                                 ORDER BY time, seq', t.schema_name, chunk_cells, digest_cells)
+                                 FROM (SELECT * FROM %1$s AS c WHERE stream = $1) AS c
+                                 FULL JOIN (SELECT * FROM %4$s AS d WHERE stream = $1) AS d USING (time, chain, seq)
+                                 ORDER BY time, seq', timecrypt._rows(t, 'chunks'), chunk_cells, digest_cells,
+                                timecrypt._rows(t, 'digests'))
     USING stream;
 END
 $$;

@@ -1,10 +1,6 @@
 -- A partition takes some 10 ms to make, however few its rows. So a write that is spread over many
 -- that do not exist yet gets wider ones.
 
--- A digest that is well formed, and of no record.
-CREATE FUNCTION timecrypt._placeholder() RETURNS bytea
-    AS 'MODULE_PATHNAME', 'placeholder_wrapper' LANGUAGE c IMMUTABLE PARALLEL SAFE;
-
 -- Has TimescaleDB make the partitions that hold these times, by passing a row through each.
 CREATE FUNCTION timecrypt._touch_partitions(t timecrypt.catalog, seconds bigint[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -43,6 +39,9 @@ DECLARE
     missing bigint[];
     present bigint := extract(epoch FROM now());
 BEGIN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RETURN;
+    END IF;
     SELECT range_agg(tstzrange(range_start, range_end)) INTO covered FROM timescaledb_information.chunks
     WHERE hypertable_schema = t.schema_name AND hypertable_name = 'digests';
     missing := ARRAY(SELECT s FROM unnest(seconds) AS s WHERE (covered @> to_timestamp(s)) IS NOT TRUE);

@@ -37,22 +37,12 @@ END
 $$;
 
 CREATE FUNCTION timecrypt.begin_restating(table_id bytea, retired uuid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
-SET timescaledb.max_tuples_decompressed_per_dml_transaction = 0 AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._own_table(table_id);
-    occupied uuid[];
 BEGIN
     EXECUTE format('DELETE FROM %1$I.tokens; DELETE FROM %1$I.pages; DELETE FROM %1$I.images', t.schema_name);
-    EXECUTE format('WITH gone AS (DELETE FROM %I.heads WHERE stream = ANY ($1) RETURNING stream, head)
-                    SELECT array_agg(stream) FROM gone WHERE EXISTS (SELECT FROM timecrypt.spans(head))', t.schema_name)
-    INTO occupied USING retired;
-    IF occupied IS NOT NULL THEN
-        EXECUTE format('DELETE FROM %1$I.chunks WHERE stream = ANY ($1); DELETE FROM %1$I.nodes WHERE stream = ANY ($1)',
-                       t.schema_name) USING occupied;
-        EXECUTE timecrypt._marking_dirty(t, format('DELETE FROM %I.digests WHERE stream = ANY ($1)', t.schema_name))
-        USING occupied;
-    END IF;
+    PERFORM timecrypt._delete_streams(t, retired);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.begin_restating IS 'deletes all tokens and images, and all that is kept of some streams';
@@ -107,6 +97,9 @@ DECLARE
     is_occupied boolean;
     has_dropped boolean := false;
 BEGIN
+    IF NOT timecrypt._has_hypertables(t) THEN
+        RETURN;
+    END IF;
     FOR p IN SELECT format('%I.%I', t.schema_name, hypertable_name) AS hypertable, range_start, range_end,
                     format('SELECT EXISTS (SELECT FROM %I.%I)', chunk_schema, chunk_name) AS test
              FROM timescaledb_information.chunks

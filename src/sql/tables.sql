@@ -13,13 +13,23 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION timecrypt._make_hypertables(t timecrypt.catalog) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('SELECT count(%1$s.create_hypertable(relation::regclass, %1$s.by_range(''time'', $2), migrate_data => true,
+                                                        create_default_indexes => false)) FROM unnest($1) AS relation',
+                   timecrypt._timescaledb())
+    USING ARRAY[format('%I.chunks', t.schema_name), format('%I.digests', t.schema_name)],
+          timecrypt._seconds(timecrypt._partition_seconds(t.window_seconds));
+END
+$$;
+
 CREATE FUNCTION timecrypt.create_table(table_id bytea, table_name text, owner_key bytea, salt bytea,
                                        window_seconds integer, column_names text[], summed boolean[])
 RETURNS name
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
     s name := 'tc_' || left(regexp_replace(lower(table_name), '[^a-z0-9_]+', '_', 'g'), 40);
-    hypertable text;
 BEGIN
     PERFORM timecrypt._is_ready();
     -- Two clients of one owner must not both find a name free.
@@ -77,19 +87,15 @@ BEGIN
     IF (SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression') THEN
         EXECUTE format('ALTER TABLE %I.batches ALTER heads SET COMPRESSION lz4', s);
     END IF;
-    FOREACH hypertable IN ARRAY ARRAY[format('%I.chunks', s), format('%I.digests', s)] LOOP
-        EXECUTE format('SELECT %1$s.create_hypertable($1, %1$s.by_range(''time'', $2), create_default_indexes => false)',
-                       timecrypt._timescaledb())
-        USING hypertable::regclass, timecrypt._seconds(timecrypt._partition_seconds(window_seconds));
-        EXECUTE format('CREATE INDEX ON %s (stream, time, seq)', hypertable);
-    END LOOP;
-    -- A continuous aggregate refreshes by time alone.
-    EXECUTE format('CREATE INDEX ON %I.digests (time)', s);
+    IF timecrypt._timescaledb() IS NOT NULL THEN
+        PERFORM timecrypt._make_hypertables(timecrypt._table(table_id));
+    END IF;
+    EXECUTE format('CREATE INDEX ON %1$I.chunks (stream, time, seq); CREATE INDEX ON %1$I.digests (stream, time, seq)', s);
 
     PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._create_checkpoints(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
-    PERFORM timecrypt._create_rollups(timecrypt._table(table_id));
+    PERFORM timecrypt._complete_table(timecrypt._table(table_id));
     RETURN s;
 END
 $$;
@@ -101,6 +107,9 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     reserved constant text[] := '{time,stream,chain,seq,link,extremes,digests_proof,extremes_proof,tableoid,xmin,cmin,xmax,cmax,ctid}';
     t record := timecrypt._own_table(table_id);
+    -- Records that are on their way to shards have other names, and those that have arrived no tables here.
+    prefix text := (SELECT left(relname, -length('chunks')) FROM pg_class WHERE relname IN ('chunks', 'leaving_chunks')
+                    AND relkind = 'r' AND relnamespace = quote_ident(t.schema_name)::regnamespace);
     c record;
 BEGIN
     FOR c IN SELECT * FROM unnest(column_names, has_digests) AS new(name, summed) LOOP
@@ -108,14 +117,14 @@ BEGIN
            OR c.name ~ '^(field_[0-9]+$|_ts_meta)' THEN
             c.name := 'field_' || cardinality(t.columns);
         END IF;
-        IF c.name IS NOT NULL THEN
-            EXECUTE format('ALTER TABLE %I.chunks ADD %I bytea', t.schema_name, c.name);
+        IF c.name IS NOT NULL AND prefix IS NOT NULL THEN
+            EXECUTE format('ALTER TABLE %I.%schunks ADD %I bytea', t.schema_name, prefix, c.name);
             -- TimescaleDB refuses this beside a columnstore. All it saves is a vain try at compressing.
-            IF NOT timecrypt._has_columnstore(t, 'chunks') THEN
+            IF prefix = '' AND NOT timecrypt._has_columnstore(t, 'chunks') THEN
                 EXECUTE format('ALTER TABLE %I.chunks ALTER %I SET STORAGE EXTERNAL', t.schema_name, c.name);
             END IF;
             IF c.summed THEN
-                EXECUTE format('ALTER TABLE %I.digests ADD %I timecrypt.digest', t.schema_name, c.name);
+                EXECUTE format('ALTER TABLE %I.%sdigests ADD %I timecrypt.digest', t.schema_name, prefix, c.name);
             END IF;
         END IF;
         t.columns := array_append(t.columns, c.name);
@@ -129,23 +138,15 @@ CREATE FUNCTION timecrypt.add_columns(table_id bytea, column_names text[], summe
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     t timecrypt.catalog := timecrypt._own_table(table_id);
-    l record;
-    c record;
 BEGIN
     -- Readers and writers come to the heads first, so this waits for them without a deadlock.
     EXECUTE format('LOCK TABLE %I.heads', t.schema_name);
-    PERFORM timecrypt._add_columns(table_id, column_names, summed);
-    IF NOT timecrypt._is_continuous(t) THEN
-        FOR c IN SELECT new.* FROM timecrypt._table(table_id) AS wider,
-                     unnest(wider.columns, wider.summed) WITH ORDINALITY AS new(name, summed, subscript)
-                 WHERE new.summed AND new.subscript > cardinality(t.columns) LOOP
-            FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
-                EXECUTE format('ALTER TABLE %s ADD %I timecrypt.digest', l.relation, c.name);
-            END LOOP;
-        END LOOP;
-    ELSIF true = ANY (summed) THEN
-        PERFORM timecrypt.rebuild_rollups(table_id);
+    -- It gives way to a copy of records, which can be long, since readers and writers wait behind it.
+    IF timecrypt._is_stock() THEN
+        PERFORM set_config('lock_timeout', '5s', true);
     END IF;
+    PERFORM timecrypt._add_columns(table_id, column_names, summed);
+    PERFORM timecrypt._follow_columns(t);
 END
 $$;
 COMMENT ON FUNCTION timecrypt.add_columns IS 'makes room for more columns of an encrypted table';
@@ -160,10 +161,8 @@ BEGIN
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
     EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
-    PERFORM timecrypt._drop_rollups(t);
+    PERFORM timecrypt._drop_records(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
-    EXECUTE format('DROP TABLE IF EXISTS %I.chunks', t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %I.digests', t.schema_name);
     EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
 END
 $$;
@@ -208,6 +207,9 @@ BEGIN
                         GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
+        IF timecrypt._is_stock() THEN
+            EXECUTE format('GRANT INSERT ON %I.garbage TO %I', t.schema_name, grantee);
+        END IF;
     END IF;
 END
 $$;

@@ -42,6 +42,11 @@ fn status(process: u32) -> Option<(char, u32)> {
     Some((words.next()?.chars().next()?, words.next()?.parse().ok()?))
 }
 
+fn children(parent: u32) -> Vec<u32> {
+    let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    all.filter(|&other| status(other).is_some_and(|(_, of)| of == parent)).collect()
+}
+
 fn shared_store() -> PathBuf {
     variable("TIMECRYPT_TEST_STORE_FOLDER").into()
 }
@@ -82,6 +87,11 @@ impl Cluster {
 
     pub fn store() -> Self {
         Self::new(&Self::scratch(), "")
+    }
+
+    /// With neither extension.
+    pub fn stock(settings: &str) -> Self {
+        Self::new(&Self::scratch(), &format!("shared_preload_libraries = ''\n{settings}"))
     }
 
     /// It keeps no rows, so it need not sync.
@@ -164,14 +174,30 @@ impl Cluster {
         // Stopped, it starts no child and reaps none, so the ids below stay those of its children.
         signal("STOP", &[id]);
         wait_until("the postmaster stops", || status(id).is_some_and(|(state, _)| state == 'T'));
-        let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let children: Vec<u32> = all.filter(|&other| status(other).is_some_and(|(_, parent)| parent == id)).collect();
+        let children = children(id);
         signal("KILL", &children);
         wait_until("its children die", || {
             children.iter().all(|&child| status(child).is_none_or(|(state, _)| state == 'Z'))
         });
         postmaster.kill().unwrap();
         postmaster.wait().unwrap();
+    }
+
+    /// The processor time of all its processes so far, those that have ended included.
+    pub fn cpu_seconds(&self) -> f64 {
+        let id = self.postmaster.as_ref().expect("the server runs").id();
+        let ticks = |process: u32| {
+            let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+            stat.rsplit_once(')')?
+                .1
+                .split_whitespace()
+                .skip(11)
+                .take(4)
+                .map(|ticks| ticks.parse::<f64>().ok())
+                .sum::<Option<f64>>()
+        };
+        // Linux counts them in hundredths for programs.
+        children(id).into_iter().chain([id]).filter_map(ticks).sum::<f64>() / 100.0
     }
 
     fn stop(&mut self, by: &str) {
@@ -181,6 +207,25 @@ impl Cluster {
             signal(by, &[postmaster.id()]);
             postmaster.wait().unwrap();
         }
+    }
+
+    /// Stops it, and has it refuse connections as one that is starting does, for `meanwhile` and a second more. It needs
+    /// `hot_standby = off`.
+    pub fn start_slowly<T>(&mut self, meanwhile: impl FnOnce() -> T) -> T {
+        self.stop("INT");
+        run(as_server("touch").arg(self.data().join("standby.signal")));
+        let mut postgres = as_server(&self.postgres);
+        postgres.arg("-D").arg(self.data()).args(["-p", &self.port.to_string()]).stderr(std::process::Stdio::null());
+        self.postmaster = Some(postgres.spawn().unwrap());
+        let is_refused = |error: postgres::Error| error.code().is_some();
+        wait_until("the server listens", || {
+            postgres::Client::connect(&self.url(), postgres::NoTls).is_err_and(is_refused)
+        });
+        let outcome = meanwhile();
+        std::thread::sleep(Duration::from_secs(1));
+        run(as_server(program("pg_ctl")).args(["promote", "--no-wait", "-D"]).arg(self.data()));
+        self.start();
+        outcome
     }
 
     /// A streaming replica. This server restarts meanwhile.

@@ -20,6 +20,20 @@ pub fn variable(name: &str) -> String {
         .unwrap_or_else(|_| panic!("{name} is not set: run `make test`, or `scripts/test.sh cargo test …`"))
 }
 
+/// Whether this run's stores lack the extension.
+pub fn is_stock() -> bool {
+    ["stock", "shards"].contains(&variable("TIMECRYPT_TEST_KIND").as_str())
+}
+
+pub fn has_shards() -> bool {
+    variable("TIMECRYPT_TEST_KIND") == "shards"
+}
+
+/// It takes nothing from the environment.
+pub fn address(url: &str) -> StoreAddress {
+    StoreAddress::parse_with(url, |_| None).unwrap()
+}
+
 /// A program of the private PostgreSQL, such as `psql`.
 pub fn program(name: &str) -> PathBuf {
     Path::new(&variable("TIMECRYPT_TEST_BIN")).join(name)
@@ -107,7 +121,7 @@ impl User {
     }
 
     pub fn address(&self) -> StoreAddress {
-        StoreAddress::parse_with(&self.url, |_| None).unwrap()
+        address(&self.url)
     }
 
     /// A client as a new process would have it.
@@ -133,6 +147,8 @@ pub struct Store {
     pub database: Database,
     pub owner: User,
     pub is_community: bool,
+    /// For a stock store: the URL of the ordinary role that owns the database, and has prepared it.
+    pub keeper: Option<String>,
 }
 
 impl Store {
@@ -143,12 +159,75 @@ impl Store {
 
     /// On another server than [`Self::new`]'s, as oblivious queries need it.
     pub fn second() -> Self {
-        Self::within(Database::new("TIMECRYPT_TEST_GATEWAY"))
+        Self::with_extension(Database::new("TIMECRYPT_TEST_GATEWAY"))
     }
 
+    /// Of the kind that this run is for.
     pub fn within(database: Database) -> Self {
-        let is_community = admin::init(&StoreAddress::parse(&database.admin_url()).unwrap()).unwrap().community;
-        Self { owner: add_user(&database), database, is_community }
+        if !is_stock() {
+            return Self::with_extension(database);
+        }
+        let store = Self::stock(database);
+        variable("TIMECRYPT_TEST_SHARDS").split_whitespace().for_each(|url| store.add_shard(url));
+        store
+    }
+
+    pub fn with_extension(database: Database) -> Self {
+        let is_community = admin::init(&address(&database.admin_url())).unwrap().community;
+        Self { owner: add_user(&database), database, is_community, keeper: None }
+    }
+
+    pub fn stock(database: Database) -> Self {
+        let keeper = add_user(&database);
+        database.admin().batch_execute(&format!("ALTER DATABASE {} OWNER TO {}", database.name, keeper.role)).unwrap();
+        database.admin().batch_execute(include_str!("time_bucket.sql")).unwrap();
+        assert_eq!(admin::init(&keeper.address()).unwrap().pg_timecrypt, "");
+        keeper.sql().batch_execute("UPDATE timecrypt.settings SET keep_garbage = '0'").unwrap();
+        Self { owner: add_user(&database), database, is_community: false, keeper: Some(keeper.url) }
+    }
+
+    /// Moves nothing yet.
+    pub fn add_shard(&self, url: &str) {
+        admin::add_shard(&self.allow_shards(), &address(url)).unwrap();
+    }
+
+    /// Does what a host's administrator must, and gives the address of the role that can then add shards.
+    pub fn allow_shards(&self) -> StoreAddress {
+        let keeper = address(self.keeper.as_ref().unwrap());
+        let allow = "CREATE EXTENSION IF NOT EXISTS postgres_fdw; GRANT USAGE ON FOREIGN DATA WRAPPER postgres_fdw TO";
+        self.database.admin().batch_execute(&format!("{allow} {}", keeper.user())).unwrap();
+        keeper
+    }
+
+    /// Moves the owner's tables to their shards.
+    pub fn rebalance(&self) -> timecrypt::Result<()> {
+        admin::rebalance(&self.owner.address(), |_| {})?;
+        assert!(admin::rebalance(&address(self.keeper.as_ref().unwrap()), |_| {})?.is_empty());
+        Ok(())
+    }
+
+    /// Waits until shards have deleted the dead records of the owner's tables, as other stores do at once.
+    pub fn collect_garbage(&self) {
+        let (mut sql, tables) =
+            (self.owner.sql(), "FROM timecrypt.catalog t WHERE pg_has_role(timecrypt._owner(t), 'USAGE')");
+        for schema in text_rows(&mut sql, &format!("SELECT schema_name {tables} AND timecrypt._is_stock()"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            cluster::wait_until("the garbage is collected", || {
+                sql.batch_execute(&format!("SELECT timecrypt.collect_garbage(id) {tables}")).unwrap();
+                text(&mut sql, &format!("SELECT count(*) FROM {schema}.garbage")) == "0"
+            });
+        }
+    }
+
+    /// Restores a dump of this kind of store into an empty database, as the manual says.
+    pub fn restore(dump: &Path, into: &Database) {
+        let around = |sql: &str| into.admin().batch_execute(if is_stock() { "" } else { sql }).unwrap();
+        around("CREATE EXTENSION timescaledb; SELECT timescaledb_pre_restore()");
+        cluster::run(std::process::Command::new(program("pg_restore")).args(["-d", &into.admin_url()]).arg(dump));
+        around("SELECT timescaledb_post_restore()");
     }
 
     /// Another identity, with a role of its own.

@@ -1,11 +1,13 @@
-//! A proxy on loopback between clients and a test server. It can stall, cut and lose a commit.
+//! A proxy on loopback between clients and a test server. It can delay, stall, cut and lose a commit.
 //! It reads PostgreSQL's protocol, so clients must not use TLS.
 
 use crate::wire::{read_message, server_of};
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
+use std::time::{Duration, Instant};
 use timecrypt::StoreAddress;
 
 /// Which half of a commit is lost. The connection goes with it.
@@ -35,6 +37,15 @@ struct State {
     /// The loss that awaits the next commit, and whether the proxy is down after it.
     loss: Option<(Loss, bool)>,
     statements: u64,
+    /// The number of statements after which it stalls.
+    stalls_at: Option<u64>,
+    /// Or the word in a statement.
+    stalls_on: Option<&'static str>,
+    /// How long replies are held back.
+    delay: Duration,
+    /// How many round trips have ended, and the one that the latest request began.
+    round_trips: u64,
+    begun: u64,
     /// `None` until they are first asked for.
     messages: Option<Vec<Message>>,
     sockets: Vec<TcpStream>,
@@ -64,6 +75,9 @@ impl State {
     }
 }
 
+/// When a reply is due, the round trip that it ends, and its bytes.
+type Delayed = (Instant, u64, Vec<u8>);
+
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
@@ -85,6 +99,11 @@ impl Shared {
             let mut state = self.flowing();
             state.note(true, kind, body);
             state.statements += u64::from(matches!(kind, b'E' | b'Q'));
+            state.begun = state.round_trips + 1;
+            let statements = state.statements;
+            let has_word = |word: &mut &str| kind == b'Q' && String::from_utf8_lossy(body).contains(*word);
+            state.is_stalled = state.stalls_at.take_if(|at| *at <= statements).is_some()
+                || state.stalls_on.take_if(has_word).is_some();
             if matches!(kind, b'P' | b'Q') && body.windows(7).any(|text| text == b"COMMIT\0") {
                 state.lose(Loss::Request)?;
             }
@@ -93,7 +112,7 @@ impl Shared {
         }
     }
 
-    fn pass_replies(&self, server: &TcpStream, client: &mut TcpStream) -> io::Result<()> {
+    fn read_replies(&self, server: &TcpStream, line: SyncSender<Delayed>) -> io::Result<()> {
         let mut server = BufReader::new(server);
         loop {
             let message = read_message(&mut server, true)?;
@@ -103,9 +122,33 @@ impl Shared {
             if kind == b'C' && body == b"COMMIT\0" {
                 state.lose(Loss::Acknowledgement)?;
             }
+            let delayed = (Instant::now() + state.delay, state.begun, message);
             drop(state);
-            client.write_all(&message)?;
+            line.send(delayed).map_err(io::Error::other)?;
         }
+    }
+
+    fn pass_replies(&self, server: &TcpStream, client: &mut TcpStream) -> io::Result<()> {
+        let ((line, due), mut client) = (sync_channel(1 << 14), BufWriter::new(client));
+        thread::scope(|scope| {
+            scope.spawn(|| self.read_replies(server, line));
+            let mut pass = |due: Receiver<Delayed>| -> io::Result<()> {
+                loop {
+                    let next =
+                        due.try_recv().or_else(|_| client.flush().and_then(|()| due.recv().map_err(io::Error::other)));
+                    let (time, round_trip, message): Delayed = next?;
+                    if Instant::now() < time {
+                        client.flush()?;
+                        thread::sleep(time.saturating_duration_since(Instant::now()));
+                    }
+                    let mut state = self.state.lock().unwrap();
+                    state.round_trips = state.round_trips.max(round_trip);
+                    drop(state);
+                    client.write_all(&message)?;
+                }
+            };
+            pass(due).inspect_err(|_| drop(server.shutdown(Shutdown::Both)))
+        })
     }
 
     fn serve(self: &Arc<Self>, client: TcpStream, target: SocketAddr) -> io::Result<()> {
@@ -173,6 +216,36 @@ impl Proxy {
         self.change(|state| state.is_stalled = true);
     }
 
+    /// Stalls once it has passed so many more statements on.
+    pub fn stall_after(&self, statements: u64) {
+        self.change(|state| state.stalls_at = Some(state.statements + statements));
+    }
+
+    /// Stalls once it has passed on a simple query with this word.
+    pub fn stall_at(&self, word: &'static str) {
+        self.change(|state| state.stalls_on = Some(word));
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.shared.state.lock().unwrap().is_stalled
+    }
+
+    /// Adds this to every round trip.
+    pub fn delay(&self, delay: Duration) {
+        self.change(|state| state.delay = delay);
+    }
+
+    /// How often a request has followed a reply, and been answered. It counts the times that one client has waited,
+    /// if the delay is longer than that takes to send what it can.
+    pub fn round_trips(&self) -> u64 {
+        self.shared.state.lock().unwrap().round_trips
+    }
+
+    /// Its host and port.
+    pub fn server(&self) -> String {
+        self.listens_at.to_string()
+    }
+
     /// Closes all connections, and each new one.
     pub fn cut(&self) {
         self.change(|state| {
@@ -183,7 +256,7 @@ impl Proxy {
 
     /// Ends a stall or a cut.
     pub fn resume(&self) {
-        self.change(|state| (state.is_down, state.is_stalled) = (false, false));
+        self.change(|state| (state.is_down, state.is_stalled, state.stalls_at) = (false, false, None));
     }
 
     /// Loses the next commit. With `stays_down`, it is then as after [`Self::cut`].

@@ -104,8 +104,18 @@ const QUERIES: [(&str, usize, Draw); 11] = [
     ("lastpoint", FEW, |_| LASTPOINT.into()),
 ];
 
+/// Each query's name, and the cases that are drawn of it.
+pub fn cases(bench: &Bench, grid: &Grid) -> Vec<(&'static str, Vec<String>)> {
+    let mut dice = Dice { grid, random: StdRng::seed_from_u64(6) };
+    QUERIES.map(|(name, count, draw)| (name, (0..=bench.scaled(count)).map(|_| draw(&mut dice)).collect())).into()
+}
+
+pub fn grid(bench: &Bench) -> Grid {
+    devops::grid(bench.scaled(HOSTS).max(8), HOURS * STEPS_PER_HOUR)
+}
+
 pub fn run(bench: &mut Bench) -> Result {
-    let grid = devops::grid(bench.scaled(HOSTS).max(8), HOURS * STEPS_PER_HOUR);
+    let grid = grid(bench);
     let (mut encrypted, mut plain) = (Encrypted::of(&grid)?, Plain::of(&grid)?);
     plain.execute(
         "CREATE INDEX ON cpu (hostname, time DESC); CREATE INDEX ON cpu (time DESC);
@@ -113,9 +123,7 @@ pub fn run(bench: &mut Bench) -> Result {
     )?;
     settle(&plain.database)?;
 
-    let mut dice = Dice { grid: &grid, random: StdRng::seed_from_u64(6) };
-    for (name, count, draw) in QUERIES {
-        let cases: Vec<_> = (0..=bench.scaled(count)).map(|_| draw(&mut dice)).collect();
+    for (name, cases) in cases(bench, &grid) {
         let tidy = if cases[0].contains("ORDER BY") { |answer| answer } else { Answer::sorted };
         let times = in_turn_with(tidy, &cases, |sql| encrypted.answer(sql), |sql| plain.answer(sql))?;
         bench.report(Row::within(&format!("DevOps: {name}"), times, if name == "lastpoint" { 3.0 } else { 1.0 }));

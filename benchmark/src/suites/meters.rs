@@ -7,15 +7,13 @@ use crate::peers::{Encrypted, in_turn};
 use crate::report::Row;
 use crate::servers::Plain;
 
-const DAYS: usize = 30;
-const RUNS: usize = 30;
+pub const DAYS: usize = 30;
+pub const RUNS: usize = 30;
 const DAILY: &str = "SELECT time_bucket('1 day', time) AS day, meter, sum(kwh) AS kwh FROM energy GROUP BY 1, 2";
 
-pub fn run(bench: &mut Bench) -> Result {
-    let grid = meters::grid(bench.scaled(METERS), DAYS);
-    let (mut encrypted, mut plain) = (Encrypted::of(&grid)?, Plain::of(&grid)?);
-    plain.sum_up("daily", DAILY, "day, meter")?;
-    let queries = [
+/// Each one's name, its SQL and the peer's.
+pub fn queries() -> [(&'static str, String, &'static str); 3] {
+    [
         (
             "each meter's total of a month",
             "SELECT meter, sum(kwh) FROM energy GROUP BY 1 ORDER BY 1".into(),
@@ -27,8 +25,14 @@ pub fn run(bench: &mut Bench) -> Result {
             "SELECT time_bucket('1 day', time), sum(kwh) FROM energy GROUP BY 1 ORDER BY 1".into(),
             "SELECT day, sum(kwh) FROM daily GROUP BY 1 ORDER BY 1",
         ),
-    ];
-    for (what, ours, theirs) in queries {
+    ]
+}
+
+pub fn run(bench: &mut Bench) -> Result {
+    let grid = meters::grid(bench.scaled(METERS), DAYS);
+    let (mut encrypted, mut plain) = (Encrypted::of(&grid)?, Plain::of(&grid)?);
+    plain.sum_up("daily", DAILY, "day, meter")?;
+    for (what, ours, theirs) in queries() {
         let times =
             in_turn(&vec![(); 1 + bench.scaled(RUNS)], |()| encrypted.answer(&ours), |()| plain.answer(theirs))?;
         bench.report(Row::within(&format!("Meters: {what}, against daily sums"), times, 4.0));

@@ -4,6 +4,7 @@ mod churn;
 mod devops;
 mod digests;
 mod disorder;
+mod distant;
 mod gateway;
 mod growth;
 mod import;
@@ -15,8 +16,11 @@ mod oblivious;
 mod pgcrypto;
 mod public_key;
 mod ranges;
+mod replicas;
+mod shards;
 mod sharing;
 mod statistics;
+mod stock;
 mod streams;
 
 use crate::Result;
@@ -39,6 +43,10 @@ pub const ALL: &[Suite] = &[
     Suite { name: "ranges", run: ranges::run },
     Suite { name: "meters", run: meters::run },
     Suite { name: "devops", run: devops::run },
+    Suite { name: "stock", run: stock::run },
+    Suite { name: "distant", run: distant::run },
+    Suite { name: "shards", run: shards::run },
+    Suite { name: "replicas", run: replicas::run },
     Suite { name: "streams", run: streams::run },
     Suite { name: "import", run: import::run },
     Suite { name: "sharing", run: sharing::run },

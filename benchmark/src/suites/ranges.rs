@@ -13,7 +13,7 @@ use crate::samples::{Samples, Unit, timed};
 use crate::servers::{Plain, settle};
 use crate::{Result, health, pgbench};
 
-const WINDOWS: usize = 1_000_000;
+pub const WINDOWS: usize = 1_000_000;
 const BUCKETS: usize = 720;
 const CASES: usize = 300;
 const HOUR: i64 = 3600;
@@ -21,13 +21,13 @@ const HOUR: i64 = 3600;
 const HOURLY: &str = "SELECT time_bucket('1 hour', time) AS hour, patient, avg(bpm) AS bpm FROM heart GROUP BY 1, 2";
 
 /// Two points in each window, so that a range can end within one, and a twentieth more to draw ranges from.
-fn grid(windows: usize) -> Grid {
+pub fn grid(windows: usize) -> Grid {
     let values = health::points(windows * 21 / 10).into_iter().map(|(_, bpm)| bpm).collect();
     let (table, streams, window) = (health::TABLE, vec![health::PATIENT.into()], health::WINDOW);
     Grid { table, tag: "patient", fields: &["bpm"], window, step_seconds: 5, streams, values }
 }
 
-fn average([from, to]: [Timestamp; 2]) -> Query<'static> {
+pub fn average([from, to]: [Timestamp; 2]) -> Query<'static> {
     Query::new(Selection::all().tag("patient", [health::PATIENT]).from(from).to(to)).measure("bpm", Statistic::Avg)
 }
 
@@ -40,16 +40,21 @@ fn by_the_hour([from, to]: [String; 2]) -> [String; 2] {
     ]
 }
 
-fn buckets(bench: &mut Bench, grid: &Grid, encrypted: &mut Encrypted, plain: &mut Plain) -> Result {
-    plain.sum_up("hourly", HOURLY, "patient, hour")?;
+/// Ranges of 720 hours, each with its SQL and the peer's.
+pub fn months(bench: &Bench, grid: &Grid) -> Vec<([Timestamp; 2], [String; 2])> {
     let (hours, mut random) = (bench.scaled(BUCKETS) as i64, StdRng::seed_from_u64(720));
-    let latest = grid.seconds() / HOUR - hours;
     let draw = |_| {
-        let first = random.random_range(0..=latest);
+        let first = random.random_range(0..=grid.seconds() / HOUR - hours);
         let range = [after(first * HOUR), after((first + hours) * HOUR)];
         (range, by_the_hour(range.map(|time| format!("'{time}'"))))
     };
-    let (cases, every): (Vec<_>, timecrypt::Buckets) = ((0..=bench.scaled(CASES)).map(draw).collect(), "1h".parse()?);
+    (0..=bench.scaled(CASES)).map(draw).collect()
+}
+
+fn buckets(bench: &mut Bench, grid: &Grid, encrypted: &mut Encrypted, plain: &mut Plain) -> Result {
+    plain.sum_up("hourly", HOURLY, "patient, hour")?;
+    let (hours, every): (_, timecrypt::Buckets) = (bench.scaled(BUCKETS) as i64, "1h".parse()?);
+    let (latest, cases) = (grid.seconds() / HOUR - hours, months(bench, grid));
     let name = |how: &str| format!("720 buckets: {how}, against hourly sums");
 
     let by_library = |(range, _): &(_, _)| Answer::of_query(&encrypted.table, &average(*range).every(every.clone()));

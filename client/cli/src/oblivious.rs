@@ -25,7 +25,11 @@ impl SecondStore {
             Error::usage("no second store is named").hint("Give its URL with --second-store or TIMECRYPT_SECOND_STORE.")
         })?;
         // The rest are meant for the first store, and its password must not reach the second.
-        let is_for_both = |name: &str| !name.starts_with("PG") || name == "PGPASSFILE" || name.starts_with("PGSSL");
+        let is_for_both = |name: &str| {
+            !name.starts_with("PG") && !name.starts_with("TIMECRYPT_")
+                || name == "PGPASSFILE"
+                || name.starts_with("PGSSL")
+        };
         Ok(StoreAddress::parse_with(url, |name| std::env::var(name).ok().filter(|_| is_for_both(name)))?)
     }
 }

@@ -29,6 +29,8 @@ const SERVER: &[&str] = &[
     "keepalives_interval",
     "keepalives_count",
     "tcp_user_timeout",
+    "replicas",
+    "overflow_latency",
     "oblivious",
     "batch_pages",
 ];

@@ -29,7 +29,7 @@ fn its_aggregates_become_views_needs_community() {
 }
 
 fn move_hypertable(has_aggregates: bool) {
-    let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_STORE"));
+    let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_GATEWAY"));
     let mut old = source.admin();
     old.batch_execute(
         "CREATE EXTENSION timescaledb; CREATE SCHEMA metrics; SET search_path = metrics, public;
@@ -89,7 +89,7 @@ fn move_hypertable(has_aggregates: bool) {
 
 #[test]
 fn it_never_succeeds_after_skipping_a_table_or_doubling_a_row() {
-    let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_STORE"));
+    let (mut twin, source) = (Twin::empty(), Database::new("TIMECRYPT_TEST_GATEWAY"));
     let mut old = source.admin();
     old.batch_execute("CREATE EXTENSION timescaledb").unwrap();
     for (schema, n) in [("north", 1), ("south", 2)] {

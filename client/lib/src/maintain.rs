@@ -117,7 +117,7 @@ impl Table {
         {
             self.prune(events)?;
         }
-        store.drop_empty_partitions(self.id())
+        store.tidy(self.id())
     }
 
     /// One cohort's failure does not keep the others from their turn.

@@ -154,7 +154,7 @@ impl Batch {
             if before == 0 {
                 self.session.store.queue_clearing(table, &[stream])?;
             }
-            self.pieces.send_if_full(&mut *self.session.store)?;
+            self.pieces.send_if_full(&mut self.session.store)?;
             if rows - before < ROWS_AT_ONCE as u64 {
                 break;
             }
@@ -231,7 +231,7 @@ impl Table {
             }
             let session = for_upgrade(Session::writing(self.client()));
             let mut batch =
-                Batch::begin_in(session, self, some.iter().filter_map(|&id| directory.stream(id)).cloned())?;
+                Batch::begin_in(session, self, some.iter().filter_map(|&id| directory.stream(id)).cloned(), &[])?;
             let old = batch
                 .locked
                 .streams

@@ -85,6 +85,8 @@ pub struct Nodes {
     pub rows: BTreeMap<u8, Vec<u8>>,
     /// The nodes that were open, and whether each stays as a closed one. Any other has a new version.
     pub retired: Vec<(StreamId, Branch, bool)>,
+    /// Whether closed nodes keep their digests too, as they must in a store without rollups.
+    pub keep_sums: bool,
 }
 
 /// What a grower works with, for one chain.
@@ -107,7 +109,7 @@ impl Tools<'_> {
         let encode = |sum: &mut Sum| sum.encode().unwrap_or_default();
         let totals =
             open.totals.map(|(mut sums, extremes)| (sums.iter_mut().map(encode).collect::<Vec<_>>(), extremes));
-        let is_rolled_up = is_closed && self.levels.rollup(level).is_some();
+        let is_rolled_up = is_closed && !self.nodes.keep_sums && self.levels.rollup(level).is_some();
         if let Some(stored) = open.stored {
             let stays = stored.last == branch.last;
             self.nodes.retired.extend((!stays || is_rolled_up).then_some((self.stream, stored, stays)));

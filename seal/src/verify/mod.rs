@@ -38,9 +38,9 @@ pub struct ReadCounts {
     pub bytes: u64,
     /// Heads.
     pub heads: u64,
-    /// Rollup rows that the store says it summed.
+    /// Stored sums of several records: those that the store says it added up, or else those that it sent.
     pub rollups: u64,
-    /// Rows of digests that the store says it summed.
+    /// Digests of single records, likewise.
     pub digests: u64,
     /// Sums that were opened.
     pub sums: u64,
@@ -201,7 +201,11 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
                 Ok(())
             }
             (Some(_), Item::End { rollups, digests }) => {
-                (self.outcome.counts.rollups, self.outcome.counts.digests, self.has_ended) = (rollups, digests, true);
+                // A store that has added none up leaves the counts of those that it sent.
+                if (rollups, digests) != (0, 0) {
+                    (self.outcome.counts.rollups, self.outcome.counts.digests) = (rollups, digests);
+                }
+                self.has_ended = true;
                 Ok(())
             }
             (Some(_), Item::Part(shown)) => {

@@ -165,6 +165,7 @@ impl<'a> Opener<'a> {
         let mut present = self.wanted.digests.iter().zip(row.cells);
         let is_whole = present.all(|(attribute, cell)| has(row.span, attribute) != cell.is_empty());
         verify(is_whole, "A record has other digests than its schema version.")?;
+        *if row.branch.level > 0 { &mut counts.rollups } else { &mut counts.digests } += 1;
         let mut present = row.cells.iter().enumerate().filter(|(_, digest)| !digest.is_empty());
         if 2 * (row.branch.last.window.0 - row.branch.first_window.0 + 1) > cell.end.0 - cell.start.0 {
             counts.sums += 1;

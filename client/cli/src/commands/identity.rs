@@ -11,7 +11,7 @@ use crate::output::print;
 use crate::passphrase;
 use crate::terminal::{note, warn};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[group(id = "lock", multiple = false)]
 pub struct Locking {
     /// Lock the identity with the secret that this shell command prints, each time that it is used
@@ -28,7 +28,7 @@ impl Locking {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Keygen {
     /// Seal the identity under a passphrase, from TIMECRYPT_PASSPHRASE_FILE or else the terminal
     #[arg(long, conflicts_with = "lock")]

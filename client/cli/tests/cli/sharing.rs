@@ -92,8 +92,10 @@ fn a_reader_gets_what_its_view_allows_by_default_and_no_more() {
     owner.run(&format!("view revoke doctor {}", doctor.key)).says(0, &["may still hold", "timecrypt rekey heart"]);
     doctor.run("query heart").says(4, &["revoked"]);
     assert!(owner.run("view show doctor").ok().contains(&format!("revoked  {}", doctor.key)));
-    let stored = "SELECT view_name, fields, resolution, revoked, reader FROM timecrypt.grants JOIN timecrypt.views ON name = view_name";
-    assert_eq!(owner.sql(stored).lines().nth(1), Some(&*format!("doctor,{{bpm}},6h,t,{}", &doctor.key[..138])));
+    if !timecrypt_testkit::is_stock() {
+        let stored = "SELECT view_name, fields, resolution, revoked, reader FROM timecrypt.grants JOIN timecrypt.views ON name = view_name";
+        assert_eq!(owner.sql(stored).lines().nth(1), Some(&*format!("doctor,{{bpm}},6h,t,{}", &doctor.key[..138])));
+    }
 
     owner.run("rekey heart").says(0, &["rewrote 288 rows of 1 stream"]);
     let totals = owner.run("query heart --field bpm --stat count,sum --format csv").ok();
@@ -124,6 +126,9 @@ fn points_extremes_and_digests_are_read_as_granted() {
     assert_close(&coach.run("query heart --format csv").ok(), &expected);
     let plot = coach.run("query heart --plot");
     assert!(plot.says(0, &["--every 1d --timezone Europe/Berlin"]).out.starts_with("bpm_max"));
+    if timecrypt_testkit::is_stock() {
+        return;
+    }
 
     let sums = |field: &str| {
         owner.sql(&format!(
@@ -188,7 +193,10 @@ fn a_writer_imports_and_maintains_its_streams_until_it_is_revoked() {
     import("2025-03-09T00:00Z,p1,1", "").says(4, &[]);
     device.run("maintain --compact-all").says(0, &["heart: compacted 1 row"]);
 
-    let expiry = || owner.sql("SELECT expires FROM timecrypt.writers");
+    let expiry = || match timecrypt_testkit::is_stock() {
+        true => owner.run("writer list --format csv").ok(),
+        false => owner.sql("SELECT expires FROM timecrypt.writers"),
+    };
     let before = expiry();
     owner.run("writer renew").says(0, &["heart: renewed 1 certificate"]);
     assert!(expiry() > before);

@@ -145,7 +145,7 @@ fn a_gateway_passes_on_that_the_store_is_full() {
     let mut sql = gateway.sql();
     sql.batch_execute("CREATE TABLE t (time timestamptz, host text, n bigint)").unwrap();
     let full = "CREATE FUNCTION public.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
-                CREATE TRIGGER refuse BEFORE INSERT ON tc_t.chunks EXECUTE FUNCTION public.refuse()";
+                CREATE TRIGGER refuse BEFORE INSERT ON tc_t.batches EXECUTE FUNCTION public.refuse()";
     gateway.store.database.admin().batch_execute(full).unwrap();
     assert_eq!(sql.batch_execute(&insert(&rows(START, &["a"], 1))).unwrap_err().code().unwrap().code(), "53100");
 }

@@ -141,7 +141,10 @@ impl Scene {
     fn left(&self, work: Work) -> String {
         match work {
             Work::Ingest => "SELECT 0".into(),
-            Work::Compaction => "SELECT count(*) FROM tc_t.heads, timecrypt.spans(head) WHERE tail".into(),
+            Work::Compaction => {
+                let head = if timecrypt_testkit::is_stock() { "spans" } else { "head" };
+                format!("SELECT count(*) FROM tc_t.heads, timecrypt.spans({head}) WHERE tail")
+            }
             Work::Decay => format!("SELECT count(*) FROM tc_t.chunks WHERE time < '{}'", midnight(self.border)),
         }
     }
@@ -185,6 +188,7 @@ impl Scene {
                 self.truth.add(rows);
             }
         }
+        self.gateway.store.collect_garbage();
         assert_eq!(text(&mut self.gateway.store.owner.sql(), &self.left(work)), "0");
         self.truth.check(&self.witness.0);
     }

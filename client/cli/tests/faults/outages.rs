@@ -119,7 +119,7 @@ fn an_import_that_stands_still_keeps_out_no_other_stream() {
         .batch_execute(&format!(
             "CREATE FUNCTION public.hold() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
                  IF current_setting('application_name') = 'held' THEN PERFORM pg_advisory_xact_lock(1); END IF; RETURN NULL; END$$;
-             CREATE TRIGGER hold BEFORE INSERT ON tc_t.chunks EXECUTE FUNCTION public.hold(); SELECT pg_advisory_lock(1);
+             CREATE TRIGGER hold BEFORE INSERT ON tc_t.pieces EXECUTE FUNCTION public.hold(); SELECT pg_advisory_lock(1);
              ALTER ROLE {} SET lock_timeout = '20s'",
             store.owner.role
         ))

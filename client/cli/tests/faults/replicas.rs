@@ -15,7 +15,7 @@ fn open(user: &User, servers: &[&Cluster], target: &str) -> Result<Table> {
     Client::new(Home::open(user.home())?, address).table("t")
 }
 
-fn pause(replica: &Cluster) {
+pub fn pause(replica: &Cluster) {
     replica.ask("SELECT pg_wal_replay_pause()");
     wait_until("the replica pauses", || replica.ask("SELECT pg_get_wal_replay_pause_state()") == "paused");
 }

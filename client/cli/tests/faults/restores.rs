@@ -22,10 +22,9 @@ fn restore(store: &Store, dump: &NamedTempFile) {
     let (mut server, name) = (connect(&variable("TIMECRYPT_TEST_STORE")), &store.database.name);
     server.batch_execute(&format!("DROP DATABASE {name} WITH (FORCE)")).unwrap();
     server.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")).unwrap();
-    store.database.admin().batch_execute("CREATE EXTENSION timescaledb; SELECT timescaledb_pre_restore()").unwrap();
-    run(Command::new(program("pg_restore")).args(["-d", &store.database.admin_url()]).arg(dump.path()));
-    let grant = format!("GRANT CREATE ON DATABASE {name} TO {}", store.owner.role);
-    store.database.admin().batch_execute(&format!("SELECT timescaledb_post_restore(); {grant}")).unwrap();
+    Store::restore(dump.path(), &store.database);
+    store.database.admin().batch_execute(&format!("GRANT CREATE ON DATABASE {name} TO {}", store.owner.role)).unwrap();
+    variable("TIMECRYPT_TEST_SHARDS").split_whitespace().for_each(|url| store.add_shard(url));
 }
 
 fn add_reader(store: &Store, table: &Table) -> (User, PublicKey) {

@@ -3,8 +3,8 @@
 use super::client::{Client, not_oblivious};
 use super::{ATTEMPTS, Table, just_reset};
 use crate::home::seen::{Memory, scope_of, scope_within};
+use crate::store::Store;
 use crate::store::transaction::Mode;
-use crate::store::{self, Store};
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -44,14 +44,12 @@ pub(crate) trait Source: Any + Send {
     }
 }
 
-impl Source for Box<dyn Store> {
+impl Source for Store {
     fn reply(&mut self, table: &Table, request: &Request, known_entries: u64, take: Receiver<'_>) -> Result<()> {
-        self.read(table.id(), request.encode(known_entries), &mut |frame| take(Received::Frame(frame))).map_err(
-            |error| {
-                let is_reset = error.kind() == ErrorKind::Unverified && known_entries > 0 && table.follows_reset();
-                if is_reset { just_reset() } else { error }
-            },
-        )
+        self.read(table.id(), (request, known_entries), &mut |frame| take(Received::Frame(frame))).map_err(|error| {
+            let is_reset = error.kind() == ErrorKind::Unverified && known_entries > 0 && table.follows_reset();
+            if is_reset { just_reset() } else { error }
+        })
     }
 }
 
@@ -90,7 +88,7 @@ impl PriorStates for Recalled<'_> {
 
 pub(crate) struct Session {
     pub client: Client,
-    pub store: Box<dyn Store>,
+    pub store: Store,
     /// What answers reads in place of the store.
     pub source: Option<Box<dyn Source>>,
     /// By table, the source that has fixed the state which its reads see.
@@ -111,7 +109,7 @@ impl Session {
     fn open(client: &Client, mode: Mode, permission: Result<()>) -> Self {
         Self {
             client: client.clone(),
-            store: store::open(client.pool(), mode, permission),
+            store: Store::open(client.pool(), mode, permission),
             source: None,
             #[cfg(feature = "oblivious")]
             fixed_sources: HashMap::new(),
@@ -125,6 +123,24 @@ impl Session {
 
     pub fn new(client: &Client) -> Self {
         Self::open(client, Mode::Plain, Ok(()))
+    }
+
+    /// For queries and scans, which a replica may answer.
+    pub fn reading(client: &Client) -> Self {
+        let mut session = Self::new(client);
+        if !client.is_oblivious() {
+            session.store.allow_replicas();
+        }
+        session
+    }
+
+    /// Forgets all that it has read, if it can then succeed where it has just failed.
+    pub fn start_over(&mut self) -> bool {
+        let can = self.store.start_over();
+        if can {
+            (self.memory, self.heads) = Default::default();
+        }
+        can
     }
 
     pub fn writing(client: &Client) -> Self {
@@ -193,7 +209,7 @@ impl Session {
             return self.heads(table, wanted.request.streams.clone());
         }
         for _ in 0..ATTEMPTS {
-            if let Some(outcome) = self.try_read(table, wanted, &mut sink)? {
+            if let Some(outcome) = self.try_read(table, wanted, &mut sink).map_err(|error| self.store.excuse(error))? {
                 return self.check_same_heads(&wanted.request.streams, &outcome).map(|()| outcome);
             }
         }
@@ -281,7 +297,7 @@ pub struct Snapshot(Arc<Mutex<Session>>);
 
 impl Snapshot {
     pub(crate) fn new(client: &Client) -> Self {
-        let mut session = Session::new(client);
+        let mut session = Session::reading(client);
         session.isolate();
         Self(Arc::new(Mutex::new(session)))
     }

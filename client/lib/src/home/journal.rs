@@ -57,6 +57,13 @@ impl Journal {
         Self { log: Mutex::new(KeyedLog::stamped(path)), process: std::process::id() }
     }
 
+    /// The tips of these streams. Only those from [`Self::take`] may be extended.
+    pub fn peek(&self, streams: &[StreamId]) -> Vec<Node> {
+        let Some(map) = (!streams.is_empty()).then(|| lock(&self.log).read().ok()).flatten() else { return Vec::new() };
+        let tips = |stream: &StreamId| Reader::new(map.get(&stream.0[..])?).list::<_, Vec<_>>(Node::read).ok();
+        streams.iter().filter_map(tips).flatten().collect()
+    }
+
     /// Removes and returns each stream's tips. If the journal fails, there are none.
     pub fn take(&self, streams: &[StreamId]) -> Vec<Vec<Node>> {
         let mut tips = vec![Vec::new(); streams.len()];

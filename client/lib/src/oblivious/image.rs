@@ -115,7 +115,7 @@ impl Table {
         let ids = directory.ledger.with_envelopes(&directory.streams);
         let (verified, mut heads) = (snapshot.heads(self, ids.clone())?.heads, vec![Vec::new(); ids.len()]);
         let mut items_left = ids.len() + 2;
-        snapshot.store.read(self.id(), Request::heads(ids).encode(u64::MAX), &mut |frame| {
+        snapshot.store.read(self.id(), (&Request::heads(ids), u64::MAX), &mut |frame| {
             let mut frame = Format::FRAME.reader(frame)?;
             loop {
                 items_left = items_left.checked_sub(1).ok_or_else(|| Error::unverified("The heads do not end."))?;

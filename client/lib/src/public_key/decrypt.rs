@@ -95,7 +95,7 @@ impl Decryptor {
         for identity in identities.iter().filter(|_| key.scheme() == Scheme::Shared) {
             if found.is_none() {
                 let session = &mut Session::new(&self.client);
-                session.store.extension()?.read_reader_keys(identity.public_key(), key.as_bytes(), &mut |sealed| {
+                session.store.read_reader_keys(identity.public_key(), key.as_bytes(), &mut |sealed| {
                     rows += 1;
                     if found.is_none() {
                         found = Seed::open(identity, key, sealed);

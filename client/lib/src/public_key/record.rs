@@ -141,7 +141,7 @@ impl Client {
     pub(super) fn records(&self, expected: Option<&str>) -> Result<BTreeMap<String, Record>> {
         let (signers, memory) = (self.own_signers()?, self.home().seen.recall()?);
         let mut records = BTreeMap::new();
-        Session::new(self).store.extension()?.read_key_records(self.home().first_key(), &mut |signed| {
+        Session::new(self).store.read_key_records(self.home().first_key(), &mut |signed| {
             Format::COLUMN_KEY.reader(signed)?;
             let record = signers.iter().find_map(|&signer| Record::verified(signed, signer));
             let record = record.ok_or_else(|| Error::unverified("A column key's record is not the owner's."))?;

@@ -75,7 +75,7 @@ impl Client {
         let (me, mut current) = (self.home().public_key(), std::collections::BTreeSet::new());
         let mut records = self.records(None)?;
         let mut rows = 0..records.len();
-        Session::new(self).store.extension()?.read_key_records(self.home().first_key(), &mut |signed| {
+        Session::new(self).store.read_key_records(self.home().first_key(), &mut |signed| {
             current.extend(Record::verified(signed, me).map(|record| record.name));
             timecrypt_seal::error::verify(rows.next().is_some(), "The list of column keys does not end.")
         })?;
@@ -114,7 +114,7 @@ impl Client {
         signed.extend(owner.sign(Label::COLUMN_KEY, &signed)?);
 
         let (mut session, key) = (Session::writing(self), (self.home().first_key(), record.name.as_str()));
-        let store = session.store.extension()?;
+        let store = &mut session.store;
         store.queue_key_record(
             key,
             record.version,

@@ -42,7 +42,7 @@ pub struct Pager {
     pub backward: bool,
     /// Keeps every page to one window.
     pub is_narrow: bool,
-    /// Makes the first page one window, for a reader that may want no more.
+    /// Makes the first page one window, for a reader that may want no more, unless there is little in all.
     pub starts_small: bool,
     /// If not empty, the only records to read, in order.
     pub only: Vec<Positions>,
@@ -90,21 +90,31 @@ impl Pager {
         }
     }
 
+    /// Whether its range is so short that all of it is likely to fit a page.
+    pub fn is_short(&self) -> bool {
+        self.left.iter().map(|left| length(left) as f64).sum::<f64>() * self.columns.len() as f64 <= PAGE_CHUNKS
+    }
+
     /// Reads the heads, to narrow each stream's range and to guess a width.
     pub fn survey(&mut self, session: &mut Session) -> Result<()> {
         let outcome = session.heads(&self.table, self.streams.iter().map(|stream| stream.id).collect())?;
         self.counts += outcome.counts;
-        let (request, mut records_per_window) =
-            (Request { only: self.only.clone(), ..Request::heads(Vec::new()) }, 0.0);
+        let (request, mut records, mut records_per_window) =
+            (Request { only: self.only.clone(), ..Request::heads(Vec::new()) }, 0.0, 0.0);
         for (left, verified) in self.left.iter_mut().zip(&outcome.heads) {
             let spans = verified.iter().flat_map(|verified| &verified.head.spans).filter(|span| span.overlaps(left));
             let spans: Vec<_> = spans.filter(|span| request.reads(span)).collect();
             records_per_window +=
                 spans.iter().map(|span| span.records() as f64 / length(&span.windows()) as f64).sum::<f64>();
+            records += spans.iter().map(|span| span.records() as f64).sum::<f64>();
             *left = hull_within(spans.iter().map(|span| span.windows()), left);
         }
         let guess = PAGE_CHUNKS / self.columns.len() as f64 / records_per_window;
-        self.width = Some(if self.starts_small { 1 } else { (guess as i64).max(1) });
+        self.width = Some(match () {
+            () if self.starts_small && (self.is_narrow || records * self.columns.len() as f64 > PAGE_CHUNKS / 2.0) => 1,
+            () if self.starts_small => length(&hull_within(self.left.iter().cloned(), &Window::ALL)).max(1),
+            () => (guess as i64).max(1),
+        });
         Ok(())
     }
 

@@ -242,7 +242,7 @@ impl Table {
 
     /// Answers a query, usually in one round trip.
     pub fn query(&self, query: &Query<'_>) -> Result<Answer> {
-        query.run(self, &mut Session::new(self.client()))
+        query.run(self, &mut Session::reading(self.client()))
     }
 }
 

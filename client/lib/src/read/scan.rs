@@ -181,7 +181,8 @@ impl Cursor {
         let backward = matches!(order, Order::Descending | Order::Latest);
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
             let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
-            (pager.backward, pager.is_narrow, pager.starts_small) = (backward, order.is_edge(), order != Order::Any);
+            (pager.backward, pager.is_narrow) = (backward, order.is_edge());
+            pager.starts_small = order.is_edge() || order != Order::Any && !pager.is_short();
             pager
         };
         let (size, mut stretches) = (if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX }, by_time(subreads));
@@ -193,7 +194,7 @@ impl Cursor {
         if pagers.is_empty() {
             pagers.push_back(pager(&[], &range));
         }
-        let page = if order == Order::Any { pagers[0].next(session)? } else { None };
+        let page = if pagers[0].starts_small { None } else { pagers[0].next(session)? };
         if page.is_none() {
             pagers[0].survey(session)?;
         }

@@ -5,6 +5,7 @@ use super::subread::{Subread, without_removed};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
 use crate::spool::{Mark, Spool};
+use crate::store::transaction::Mode;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -158,6 +159,7 @@ impl<'a> Selection<'a> {
         session: &mut Session,
         mut read: impl FnMut(&mut Session, &State, Vec<Arc<Stream>>) -> Result<T>,
     ) -> Result<T> {
+        let is_first = !session.store.has_begun() && session.store.mode() != Mode::Writing;
         for attempt in 0..ATTEMPTS {
             let mut state = table.state();
             let known = state.definition.clone();
@@ -171,6 +173,7 @@ impl<'a> Selection<'a> {
             let result = self.select(table, &state).and_then(|streams| read(session, &state, streams));
             session.planned = None;
             match result {
+                Err(_) if is_first && session.start_over() => continue,
                 Err(error) if error.kind() == ErrorKind::Unavailable && is_superseded(&table.state()) => {}
                 Err(error) if error.sqlstate().is_some() => return Err(error),
                 // The column or the grant may be newer than what is known here.

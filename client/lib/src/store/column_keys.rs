@@ -1,8 +1,8 @@
 //! The SQL of public-key columns: their keys' records and tokens, and the re-keying of values.
 
 use super::EachValue;
+use super::Store;
 use super::connection::Statement;
-use super::extension::Extension;
 use postgres_protocol::escape::escape_identifier;
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::error::{Error, Result, verify};
@@ -25,7 +25,7 @@ fn qualified(schema: Option<&str>, table: &str) -> String {
     schema.into_iter().chain([table]).map(escape_identifier).collect::<Vec<_>>().join(".")
 }
 
-impl Extension {
+impl Store {
     /// The newest record of each key that this role has stored for `owner`.
     pub fn read_key_records(&mut self, owner: PublicKey, visit: EachValue<'_>) -> Result<()> {
         let sql = "SELECT DISTINCT ON (name) record FROM timecrypt.column_keys \
@@ -77,7 +77,7 @@ impl Extension {
     /// Sets the roles that may use a token. It fails if one of them does not exist.
     pub fn queue_token_roles(&mut self, key: KeyName<'_>, recipient: String, roles: &[&str]) -> Result<()> {
         let sql = "UPDATE timecrypt.share_tokens \
-                   SET usable_by = ARRAY(SELECT pg_get_userbyid(quote_ident(named)::regrole) FROM unnest($4) AS named) \
+                   SET usable_by = ARRAY(SELECT pg_catalog.pg_get_userbyid(quote_ident(named)::regrole) FROM pg_catalog.unnest($4) AS named) \
                    WHERE owner_key = $1 AND name = $2 AND recipient = $3 AND role = current_user";
         let roles: Vec<_> = roles.iter().map(|&role| role.to_owned()).collect();
         self.0.queue(about(key, sql).bind(Type::TEXT, recipient).bind(Type::TEXT_ARRAY, roles))
@@ -92,7 +92,7 @@ impl Extension {
         // A continuous aggregate is a view, and keeps its rows in a hypertable of its own.
         let sql = "SELECT materialization_hypertable_schema::text, materialization_hypertable_name::text \
                    FROM timescaledb_information.continuous_aggregates, pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
-                   WHERE c.oid = $1::regclass AND (view_schema, view_name) = (nspname, relname)";
+                   WHERE c.oid = $1::regclass::oid AND (view_schema, view_name) = (nspname, relname)";
         let (named, mut stored) = (qualified(schema, table), None);
         self.0.query(Statement::new(sql).bind(Type::TEXT, named.clone()), |row| {
             verify(stored.replace(qualified(row.get(0)?, row.get(1)?)).is_none(), "A view has several hypertables.")

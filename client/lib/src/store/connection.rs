@@ -6,7 +6,7 @@
 use super::conninfo::StoreAddress;
 use super::dial::{Dialed, dial};
 use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
-use futures_util::{FutureExt, TryStreamExt};
+use futures_util::{FutureExt, TryFutureExt, TryStreamExt};
 use std::collections::VecDeque;
 use std::io;
 use std::pin::{Pin, pin};
@@ -38,6 +38,8 @@ impl Default for Waiting {
 const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
 /// This many checks make ten seconds.
 const SILENT_CHECKS: u32 = 200;
+/// A sender waits once so many statements are unanswered, since it holds their values until then.
+const MOST_UNANSWERED: usize = 96;
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// SQL with its parameters.
@@ -104,8 +106,8 @@ pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
             return report.hint().map(printable).into_iter().fold(error, Error::with_hint);
         }
         "3F000" if message.contains("\"timecrypt\"") => {
-            return Error::new(ErrorKind::Store, "pg_timecrypt is not installed in the store's database")
-                .with_hint("Run `timecrypt store init` as a superuser.");
+            return Error::new(ErrorKind::Store, "the database is not prepared as a store")
+                .with_hint("Run `timecrypt store init`, as its owner or a superuser.");
         }
         "42883" if message.contains("timecrypt") => {
             return Error::new(ErrorKind::Store, format!("the store says: {message}")).with_hint(
@@ -174,12 +176,22 @@ impl Waiter {
 
 impl Connection {
     pub fn open(address: &StoreAddress, waiting: Waiting) -> Result<Self> {
+        Self::open_first(&[address], waiting).map(|(_, connection)| connection)
+    }
+
+    /// To the one of `addresses` that is the first to let it in, with its index.
+    pub fn open_first(addresses: &[&StoreAddress], waiting: Waiting) -> Result<(usize, Self)> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime =
             runtime.map_err(|cause| Error::new(ErrorKind::Local, format!("cannot start a connection: {cause}")))?;
-        let waiter = Waiter { runtime, waiting, store: address.to_string() };
-        let dialed = waiter.wait(&Meter::default(), dial(address))?;
-        Ok(Self { queued: VecDeque::new(), dialed, waiter, is_sound: true })
+        let mut waiter = Waiter { runtime, waiting, store: addresses[0].to_string() };
+        let dials = addresses
+            .iter()
+            .enumerate()
+            .map(|(at, address)| Box::pin(dial(address).map_ok(move |dialed| (at, dialed))));
+        let ((at, dialed), _) = waiter.wait(&Meter::default(), futures_util::future::select_ok(dials))?;
+        waiter.store = addresses[at].to_string();
+        Ok((at, Self { queued: VecDeque::new(), dialed, waiter, is_sound: true }))
     }
 
     /// Whether nothing has failed, so that the connection can be used for something else.
@@ -216,8 +228,17 @@ impl Connection {
 
     /// Lines a statement up behind the others. Its failure is reported by a later call.
     pub fn queue(&mut self, statement: Statement) {
-        let client = self.dialed.client.clone();
-        let run = async move { statement.start(&client).await?.try_for_each(|_| async { Ok(()) }).await };
+        self.ask(statement, drop);
+    }
+
+    /// Likewise. `take` gets its first row, during the call that finds it answered.
+    pub fn ask(&mut self, statement: Statement, take: impl FnOnce(Row) + Send + 'static) {
+        let (client, mut take) = (self.dialed.client.clone(), Some(take));
+        let each = move |row| {
+            take.take().into_iter().zip([Row(row)]).for_each(|(take, row)| take(row));
+            async { Ok(()) }
+        };
+        let run = async move { statement.start(&client).await?.try_for_each(each).await };
         let mut queued = Box::pin(maybe_done(run.boxed()));
         // The first poll hands the request to the driver, which fixes its place in the order.
         let _ = queued.as_mut().now_or_never();
@@ -240,7 +261,20 @@ impl Connection {
             Ok(())
         });
         self.is_sound &= sent.is_ok();
-        sent
+        let is_answered = |statement: &mut Queued| {
+            let _ = statement.as_mut().now_or_never();
+            statement.as_mut().output_mut().map(|outcome| outcome.is_ok())
+        };
+        while sent.is_ok()
+            && let Some(is_done) = self.queued.front_mut().and_then(is_answered)
+        {
+            if !is_done {
+                return self.drain();
+            }
+            self.queued.pop_front();
+            self.dialed.meter.row_arrived();
+        }
+        sent.and_then(|()| if self.queued.len() > MOST_UNANSWERED { self.drain() } else { Ok(()) })
     }
 
     /// Sends a statement, for [`Self::finish`] to read its rows.

@@ -31,6 +31,9 @@ const SETTINGS: &[(&str, &str)] = &[
     ("sslsni", "PGSSLSNI"),
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
     ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    // These two are not libpq's.
+    ("replicas", "TIMECRYPT_REPLICAS"),
+    ("overflow_latency", "TIMECRYPT_OVERFLOW_LATENCY"),
 ];
 /// Those that have no variable.
 const KEEPALIVES: [&str; 5] =
@@ -165,6 +168,8 @@ impl StoreAddress {
             }
         }
         KEEPALIVES.iter().try_for_each(|key| self.number(key).map(drop))?;
+        self.number("overflow_latency")?;
+        self.replicas()?;
         self.servers().map(|_| self)
     }
 
@@ -196,6 +201,20 @@ impl StoreAddress {
     /// The database.
     pub fn database(&self) -> &str {
         self.get("dbname").unwrap_or_default()
+    }
+
+    /// Those of its replicas, which differ from it only in the server.
+    pub(crate) fn replicas(&self) -> Result<Vec<Self>> {
+        let of_server = |server: &str| {
+            let (mut replica, (host, port)) = (self.clone(), split_server(server.trim()));
+            replica.settings.retain(|key, _| !["replicas", "hostaddr", "target_session_attrs"].contains(&key.as_str()));
+            if host.is_empty() {
+                Err(invalid("a replica has no host"))
+            } else {
+                replica.with("port", "")?.with("host", host)?.with("port", port)
+            }
+        };
+        self.get("replicas").into_iter().flat_map(|servers| servers.split(',')).map(of_server).collect()
     }
 
     /// Whether the user has asked for a server that may be a replica.
@@ -234,6 +253,14 @@ impl std::fmt::Display for StoreAddress {
     }
 }
 
+/// A host and a port, which may be empty.
+fn split_server(server: &str) -> (&str, &str) {
+    match server.strip_prefix('[').and_then(|server| server.split_once(']')) {
+        Some((host, port)) => (host, port.trim_start_matches(':')),
+        None => server.split_once(':').unwrap_or((server, "")),
+    }
+}
+
 fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
     // As in libpq, a password may hold a bare "?" but not a bare "/".
     let (login, rest) = match url.find(['@', '/']).map(|at| url.split_at(at)) {
@@ -243,13 +270,7 @@ fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = servers
-        .split(',')
-        .map(|server| match server.strip_prefix('[').and_then(|server| server.split_once(']')) {
-            Some((host, port)) => (host, port.trim_start_matches(':')),
-            None => server.split_once(':').unwrap_or((server, "")),
-        })
-        .unzip();
+    let (hosts, ports): (Vec<_>, Vec<_>) = servers.split(',').map(split_server).unzip();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
     let mut pairs =
         vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", dbname)];

@@ -22,6 +22,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::config::{ChannelBinding, Config, SslMode};
 use tokio_postgres::tls::TlsConnect;
 
+const WAKING_PAUSE: Duration = Duration::from_millis(200);
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An open connection. A task on the current runtime drives it.
@@ -155,22 +156,31 @@ pub async fn dial(address: &StoreAddress) -> Result<Dialed> {
         Some("prefer-standby") => vec!["standby", "any"],
         target => vec![target.unwrap_or("any")],
     };
-    let (servers, mut failure) = (address.servers()?, Error::usage("the store address names no server"));
-    for (target, server) in targets.iter().flat_map(|target| servers.iter().map(move |server| (target, server))) {
-        let attempt = async {
-            let dialed = dial_one(address, server).await?;
-            if suits(&dialed, target).await? {
-                Ok(dialed)
-            } else {
-                Err(unreachable(server, format_args!("it is not {target}")))
+    let (servers, start) = (address.servers()?, std::time::Instant::now());
+    loop {
+        let (mut failure, mut is_waking) = (Error::usage("the store address names no server"), false);
+        for (target, server) in targets.iter().flat_map(|target| servers.iter().map(move |server| (target, server))) {
+            let attempt = async {
+                let dialed = dial_one(address, server).await?;
+                if suits(&dialed, target).await? {
+                    Ok(dialed)
+                } else {
+                    Err(unreachable(server, format_args!("it is not {target}")))
+                }
+            };
+            match tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(unreachable(server, "timed out")))
+            {
+                Err(error) if error.kind() == ErrorKind::Unavailable => failure = error,
+                done => return done,
             }
-        };
-        match tokio::time::timeout(timeout, attempt).await.unwrap_or_else(|_| Err(unreachable(server, "timed out"))) {
-            Err(error) if error.kind() == ErrorKind::Unavailable => failure = error,
-            done => return done,
+            is_waking |= failure.sqlstate() == Some("57P03");
         }
+        // A host that suspends idle servers starts one for this very connection.
+        if !is_waking || start.elapsed() >= timeout {
+            return Err(failure);
+        }
+        tokio::time::sleep(WAKING_PAUSE).await;
     }
-    Err(failure)
 }
 
 // TLS with libpq's `sslmode`s and default files.

@@ -2,7 +2,7 @@
 
 use super::EachValue;
 use super::connection::{Started, Statement};
-use super::extension::{Extension, call};
+use super::{Store, calls::call};
 use timecrypt_core::ids::Hash;
 use timecrypt_core::oblivious::image::{self, Scope};
 use timecrypt_seal::error::Result;
@@ -24,7 +24,7 @@ fn shares(table: Hash, root: Hash, batch: Vec<u8>) -> Statement {
     Statement::new("SELECT timecrypt.read_shares($1, $2, $3)").bytes(table).bytes(root).bytes(batch)
 }
 
-impl Extension {
+impl Store {
     pub fn begin_image(&mut self, table: Hash, as_mirror: bool) -> Result<NextImage> {
         self.0.one(call(table, "begin_image($1, $2)").bind(Type::BOOL, as_mirror), |row| {
             let newest = row.get::<Option<&[u8]>>(1)?.and_then(|root| root.try_into().ok());

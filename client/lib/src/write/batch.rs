@@ -11,11 +11,10 @@ use crate::handle::{State, Table};
 use crate::home::seen::scope_of;
 use crate::spool::in_doubt::Change;
 use crate::spool::too_many_streams;
-use crate::store::NewBatch;
-use std::collections::HashMap;
+use crate::store::{NewBatch, NewHead};
 use std::sync::Arc;
 use timecrypt_core::fact::Fact;
-use timecrypt_core::ids::{ChainId, StreamId};
+use timecrypt_core::ids::StreamId;
 use timecrypt_core::tree::Levels;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::Directory;
@@ -25,7 +24,6 @@ use timecrypt_seal::directory::log::{self, BatchTree, Intent, SignedBatch};
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::limits;
 use timecrypt_seal::record::cipher::Scratch;
-use timecrypt_seal::record::grower::Path;
 use timecrypt_seal::record::padding::Widths;
 use timecrypt_seal::schema::Attribute;
 use timecrypt_seal::schema::stream::Stream;
@@ -68,9 +66,8 @@ pub struct Batch {
     pub levels: Levels,
     pub scratch: Scratch,
     pub(super) widths: Widths,
-    /// The streams in the order in which they are likely to get records, and the open nodes of the next few.
+    /// The streams in the order in which they are likely to get records.
     pub(super) order: Vec<StreamId>,
-    pub(super) paths: HashMap<(StreamId, ChainId), Path>,
     pub(super) growing: Option<Growing>,
 }
 
@@ -88,16 +85,18 @@ pub struct Signed {
 
 impl Batch {
     pub fn begin(table: &Table, streams: impl IntoIterator<Item = Arc<Stream>>) -> Result<Self> {
-        Self::begin_in(Session::writing(table.client()), table, streams)
+        Self::begin_in(Session::writing(table.client()), table, streams, &[])
     }
 
-    /// Begins within a transaction that may hold batches of other tables.
+    /// Begins within a transaction that may hold batches of other tables. It is about to add digests to `extended`.
     pub fn begin_in(
         mut session: Session,
         table: &Table,
         streams: impl IntoIterator<Item = Arc<Stream>>,
+        extended: &[StreamId],
     ) -> Result<Self> {
         let (streams, mut locked) = (Vec::from_iter(streams), Locked::none(table));
+        locked.foresee(extended);
         locked.add(&mut session, &streams, &[])?;
         let mut batch = Self::new(session, table, locked)?;
         let directory = &batch.state.directory;
@@ -121,7 +120,7 @@ impl Batch {
         Self::new(session, table, Locked::none(table))
     }
 
-    fn new(session: Session, table: &Table, locked: Locked) -> Result<Self> {
+    fn new(mut session: Session, table: &Table, locked: Locked) -> Result<Self> {
         let state = table.state();
         if !state.directory.is_upgraded() {
             return Err(needs_upgrade());
@@ -136,7 +135,8 @@ impl Batch {
         let mut widths = Widths::default();
         widths.join(&state.directory.ledger.widths);
         locked.streams.values().for_each(|chains| widths.join(&chains.head.widths));
-        let (scratch, order, paths, growing) = Default::default();
+        let ((scratch, order, growing), mut pieces) = (Default::default(), Pieces::new(table.id())?);
+        pieces.nodes.keep_sums = session.store.is_stock()?;
         Ok(Self {
             locked,
             session,
@@ -147,11 +147,10 @@ impl Batch {
             levels: Levels::new(state.definition.window.seconds()),
             state,
             intent: Intent::Write,
-            pieces: Pieces::new(table.id())?,
+            pieces,
             scratch,
             widths,
             order,
-            paths,
             growing,
         })
     }
@@ -230,7 +229,7 @@ impl Batch {
             return Ok(None);
         }
         self.finish_trees()?;
-        self.pieces.finish(&mut *self.session.store)?;
+        self.pieces.finish(&mut self.session.store)?;
         let new_streams = self.list_new_streams()?;
         self.count_in_pools();
         self.table.queue_amendment(&mut self.amendment, &mut self.session)?;
@@ -246,11 +245,6 @@ impl Batch {
                 .filter(|base| !base.is_first_format)
                 .try_for_each(|base| self.state.definition.check_thawed(&base.head, &chains.head, time))?;
         }
-        // The upgrade has deleted all that it does not store again.
-        let drops = |chains: &&mut Chains| {
-            chains.base.iter().any(|base| !base.is_first_format && !base.head.dead_in(&chains.head).is_empty())
-        };
-        let may_drop = changed.iter().any(drops);
         let heads: Vec<_> = changed.iter().map(|chains| chains.head.encode()).collect();
         let tree = BatchTree::new(&self.pieces.logged, &heads);
         let batch =
@@ -272,14 +266,13 @@ impl Batch {
                 record,
             });
             seen_states.push((Some(stream), SeenState::of_head(head, hash, batch_hash)));
-            signed_heads.push(signed);
+            signed_heads.push(NewHead { head: head.clone(), signed, dead: chains.dead() });
         }
         let changes_owners = directory.owners != self.state.directory.owners;
         let Self { locked, mut session, table, .. } = self;
         drop(locked);
         if !signed_heads.is_empty() {
-            let batch =
-                NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads, may_drop };
+            let batch = NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads };
             session.store.queue_batch(table.id(), nonce, batch)?;
         }
         Ok(Some(Signed { session, table, directory, seen_states, changes, new_streams, changes_owners }))

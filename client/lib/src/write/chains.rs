@@ -1,7 +1,7 @@
 //! One stream within a batch: which chain each record goes on, and what its head will say.
 
 use std::sync::Arc;
-use timecrypt_core::head::{Deleted, Head, Span};
+use timecrypt_core::head::{Dead, Deleted, Head, Span};
 use timecrypt_core::ids::{ChainId, ColumnId, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::{Link, Node};
 use timecrypt_core::tree::Branch;
@@ -53,6 +53,19 @@ impl Chains {
     pub fn extensible(&self) -> impl Iterator<Item = &Span> {
         let is_open = |span: &&Span| span.root.last == span.last && !self.finished.contains(&span.last.chain);
         self.head.spans.iter().filter(is_open).filter(|span| self.tips.contains(&span.last))
+    }
+
+    /// The records of the locked head that `head` lacks, each with whether they are of the tail. The upgrade
+    /// has deleted all that it does not store again.
+    pub fn dead(&self) -> Vec<(Dead, bool)> {
+        let Some(base) = self.base.as_ref().filter(|base| !base.is_first_format) else { return Vec::new() };
+        let is_tail = |chain: ChainId| base.head.spans.iter().any(|span| span.last.chain == chain && span.tail);
+        base.head
+            .dead_in(&self.head)
+            .into_iter()
+            .map(|dead| (is_tail(dead.chain), dead))
+            .map(|(tail, dead)| (dead, tail))
+            .collect()
     }
 
     /// Gives the spans that have one root another.

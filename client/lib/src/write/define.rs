@@ -176,7 +176,7 @@ impl Table {
     fn check_tip(&self, session: &mut Session, length: u64, tip: Hash) -> Result<()> {
         let Some(before) = length.checked_sub(1) else { return Ok(()) };
         let (mut frames, mut is_same) = (0, false);
-        session.store.read(self.id(), Request::heads(Vec::new()).encode(before), &mut |frame| {
+        session.store.read(self.id(), (&Request::heads(Vec::new()), before), &mut |frame| {
             frames += 1;
             if frames == 1
                 && let Item::Entry(entry) = Item::read(&mut Format::FRAME.reader(frame)?)?

@@ -94,7 +94,7 @@ impl Pieces {
         Branch::record(last, part_hashes(0, parts.each_ref().map(Vec::as_slice)))
     }
 
-    fn queue(&mut self, store: &mut dyn Store, with_nodes: bool) -> Result<()> {
+    fn queue(&mut self, store: &mut Store, with_nodes: bool) -> Result<()> {
         let [chunks, digests] =
             [&mut self.chunks, &mut self.digests].map(|rows| std::mem::replace(rows, Format::PIECE.begin()));
         let (leaves, mut nodes) = (std::mem::take(&mut self.leaves), Format::PIECE.begin());
@@ -107,18 +107,17 @@ impl Pieces {
         store.queue_piece(self.table, self.nonce, piece)
     }
 
-    pub fn send_if_full(&mut self, store: &mut dyn Store) -> Result<()> {
+    pub fn send_if_full(&mut self, store: &mut Store) -> Result<()> {
         let full = if self.sent < FIRST_PIECES { FIRST_PIECE_BYTES } else { PIECE_BYTES };
         if self.chunks.len() + self.digests.len() < full {
             return Ok(());
         }
-        store.drain()?;
         self.queue(store, self.nodes.rows.values().map(Vec::len).sum::<usize>() >= PIECE_BYTES / 2)?;
         store.send()
     }
 
     /// Lines up all that is left. The old versions of nodes go only now, since the batch may have read them.
-    pub fn finish(&mut self, store: &mut dyn Store) -> Result<()> {
+    pub fn finish(&mut self, store: &mut Store) -> Result<()> {
         if self.chunks.len() + self.digests.len() > 2 || !self.nodes.rows.is_empty() {
             self.queue(store, true)?;
         }

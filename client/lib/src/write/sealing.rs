@@ -1,13 +1,13 @@
 //! Seals a batch's records, and grows the trees of their chains.
 
 use super::batch::Batch;
+use super::locks::read_paths;
 use super::pieces::Sealed;
 use crate::spool::{Mark, Spool};
 use std::ops::Range;
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::head::Span;
 use timecrypt_core::ids::{Scheme, StreamId, Window};
-use timecrypt_core::request::{Grain, Plan, Request, Source, join_positions};
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::tally::Tally;
@@ -17,7 +17,6 @@ use timecrypt_seal::error::Result;
 use timecrypt_seal::record::chunk::{MAX_ROWS, TARGET_BYTES};
 use timecrypt_seal::record::grower::{Grower, Grown, Path, Tools};
 use timecrypt_seal::schema::Attribute;
-use timecrypt_seal::verify::opener::{Event, Wanted};
 
 /// The open nodes of this many streams are read together.
 const PATHS_AT_ONCE: usize = 256;
@@ -187,12 +186,12 @@ impl Batch {
             }
         }
         self.growing = Some(growing);
-        self.pieces.send_if_full(&mut *self.session.store)
+        self.pieces.send_if_full(&mut self.session.store)
     }
 
     /// The open nodes above the last record of `span`. Those of the next streams are read with them.
     fn path(&mut self, stream: StreamId, span: &Span) -> Result<Path> {
-        if !self.paths.contains_key(&(stream, span.last.chain)) {
+        if !self.locked.paths.contains_key(&(stream, span.last.chain)) {
             let tip = |span: &Span| (span.last.chain, span.last.seq, span.last.seq);
             let (mut streams, mut only) = (vec![stream], vec![tip(span)]);
             let next = self.order.iter().skip_while(|id| **id != stream).take(PATHS_AT_ONCE);
@@ -205,28 +204,10 @@ impl Batch {
             }
             streams.sort_unstable();
             streams.dedup();
-            let ids = |is_taken: fn(&&Attribute) -> bool| {
-                self.summed.iter().filter(is_taken).map(|attribute| attribute.id).collect()
-            };
-            let request = Request {
-                only: join_positions(only),
-                plan: Plan::uniform(Window::ALL, Source::Total),
-                digests: ids(|_| true),
-                extremes: ids(|attribute| attribute.is_like_field()),
-                digests_since: Some(span.scheme.schema),
-                grain: Grain::Paths,
-                ..Request::heads(streams.clone())
-            };
-            self.paths.clear();
-            self.session.read(&self.table, &Wanted::sealed(request), |at, event| match event {
-                Event::Sealed(row) => {
-                    let path = self.paths.entry((streams[at], row.branch.last.chain)).or_default();
-                    path.add(&row.branch, row.part, row.context, row.cells)
-                }
-                _ => Ok(()),
-            })?;
+            let known = (&self.table, &*self.state.definition);
+            self.locked.paths = read_paths(&mut self.session, known, streams, only)?.1;
         }
-        Ok(self.paths.remove(&(stream, span.last.chain)).unwrap_or_default())
+        Ok(self.locked.paths.remove(&(stream, span.last.chain)).unwrap_or_default())
     }
 
     /// Completes the trees of the stream that records were last added to, and gives its spans their roots.

@@ -230,6 +230,7 @@ struct Job<'a> {
     table: &'a Table,
     spool: &'a mut Spool,
     streams: Vec<Arc<Stream>>,
+    may_use_tail: bool,
 }
 
 /// Every job's streams, locked. The batches are without the transaction, which they share.
@@ -256,7 +257,16 @@ impl Locks {
     fn take_as_named(jobs: &[Job<'_>]) -> Result<Self> {
         let mut locks = Self { batches: Vec::new(), session: Session::writing(jobs[0].table.client()) };
         for job in jobs {
-            let mut batch = Batch::begin_in(locks.session.take(), job.table, job.streams.iter().cloned())?;
+            let sizes = job
+                .streams
+                .iter()
+                .zip(job.spool.occupied())
+                .map(|(stream, (own, _))| (stream.id, job.spool.rows_of(own)));
+            // What became of an earlier try takes only the heads, which a shard that is down does not keep back.
+            let is_extended =
+                |&(_, rows): &(_, u64)| job.spool.sent_batches.is_none() && (!job.may_use_tail || rows >= TAIL_ROWS);
+            let extended: Vec<_> = sizes.filter(is_extended).map(|(id, _)| id).collect();
+            let mut batch = Batch::begin_in(locks.session.take(), job.table, job.streams.iter().cloned(), &extended)?;
             locks.session = batch.session.take();
             locks.batches.push(batch);
         }
@@ -385,7 +395,8 @@ pub(super) fn write_spools<'a>(
         } else if spool.sent_batches.is_none() {
             listed += table.make_room(spool, &streams)?;
         }
-        jobs.push(Job { table, spool, streams });
+        let may_use_tail = options.tail && table.chunk_bytes().is_none();
+        jobs.push(Job { table, spool, streams, may_use_tail });
     }
     // Tables, like streams, are locked in the order of their ids.
     jobs.sort_by_key(|job| job.table.id());

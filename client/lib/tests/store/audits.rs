@@ -122,8 +122,9 @@ fn every_kind_of_honest_history_is_sound() {
     let stored = "SELECT count(*) FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) r";
     assert_eq!(reports[27].records.to_string(), twin.store_says(stored));
     // Only "b" has envelopes at first, since the device seals those of "a".
+    let has_rollups = !timecrypt_testkit::is_stock();
     let [keyless, keyed] = [&reports[0], &reports[1]].map(|r| (r.recomputed, r.envelopes, r.rollups > 0, r.queued > 0));
-    assert_eq!((keyless, keyed), ((0, 0, true, true), (160, 13, true, false)));
+    assert_eq!((keyless, keyed), ((0, 0, has_rollups, true), (160, 13, has_rollups, false)));
 
     let decisions: Vec<_> = reports[27].decisions.iter().map(|d| (d.what.clone(), d.is_after_checkpoint)).collect();
     for (verb, is_after) in [("granted view \"doctor\" to", false), ("revoked view \"doctor\" from", true)] {
@@ -165,14 +166,14 @@ fn each_fault_of_a_store_is_named_without_any_key() {
     twin.save("old");
     twin.write(&rows("a", [3100]));
     twin.checkpoint();
-    let (outsider, [daily, _]) = (twin.guest(Access::Read), twin.rollup_tables());
+    let (outsider, rollups) = (twin.guest(Access::Read), twin.rollup_tables());
     let (here, day, id) = (twin.place("a", 12), twin.place("a", 24), twin.table.streams());
     let id = id.iter().find(|stream| *stream.tag("host") == "a".into()).unwrap().id().to_string();
     let (a, of_a) = (Some(&*id), format!("stream = '{id}'"));
     let set = |relation: &str, change: &str, place: &str| format!("UPDATE {relation} SET {change} WHERE {place}");
     let node = format!("{of_a} AND (first_seq, last_seq) = (25, 48)");
     let old_head = format!("head = (SELECT head FROM old_heads WHERE {of_a})");
-    let cases = [
+    let mut cases = vec![
         (set("$.chunks", &flip("load", "3"), &here), "A chunk is not", a, Some(12..13)),
         (set("$.chunks", "bytes = NULL", &here), "A chunk is not", a, Some(12..13)),
         (set("$.digests", "load = bytes", &here), "A digest is not", a, Some(12..13)),
@@ -187,8 +188,6 @@ fn each_fault_of_a_store_is_named_without_any_key() {
         (set("$.nodes", &flip("children", "40"), &node), "A node is not", a, Some(24..48)),
         (set("$.nodes", &flip("extremes[3]", "5"), &node), "A node is not", a, Some(24..48)),
         (format!("DELETE FROM $.nodes WHERE {node}"), "node that the head leads to", a, Some(24..48)),
-        (set(&daily, "load = bytes", &day), "not the sum", a, Some(24..48)),
-        (format!("INSERT INTO {daily} SELECT * FROM {daily} WHERE {day}"), "twice", a, Some(24..48)),
         (set("$.heads", &old_head, &of_a), "not the last one", a, None),
         (set("$.heads", &flip("head", "30"), &of_a), "A head", a, None),
         (format!("DELETE FROM $.heads WHERE {of_a}"), "head of a stream is missing", a, None),
@@ -198,6 +197,15 @@ fn each_fault_of_a_store_is_named_without_any_key() {
         (set("$.tree", &flip("hash", "0"), "true"), "tree of the history", None, None),
         (set("$.tokens", &flip("token", "9"), "true"), "The token", None, None),
     ];
+    match rollups.first() {
+        Some(daily) => cases.extend([
+            (set(daily, "load = bytes", &day), "not the sum", a, Some(24..48)),
+            (format!("INSERT INTO {daily} SELECT * FROM {daily} WHERE {day}"), "twice", a, Some(24..48)),
+        ]),
+        None => cases.push((set("$.nodes", "digests[3] = digests[4]", &node), "A node is not", a, Some(24..48))),
+    }
+    // Shards rightly have records twice, or that no head names.
+    cases.retain(|(_, what, ..)| !(timecrypt_testkit::has_shards() && ["twice", "different positions"].contains(what)));
     twin.for_each_undoing(cases, |twin, (sql, what, stream, hours)| {
         twin.store_does(&sql);
         let report = twin.try_audit(&outsider.user, None).unwrap_or_else(|error| panic!("{sql}: {error}"));
@@ -215,13 +223,10 @@ fn what_a_reader_forges_with_the_store_fails_a_query_and_an_audit_without_keys()
     let mut twin = Twin::new(spec());
     twin.write(&(0..50).map(|hours| row("a", hours * 60, 1)).collect::<Vec<_>>());
     twin.table.refresh_rollups().unwrap();
-    let (outsider, [daily, _], id) = (twin.guest(Access::Read), twin.rollup_tables(), twin.table.streams()[0].id());
-    let cases = [
-        ("$.digests", 12..13, "A digest is not"),
-        (&daily, 24..48, "not the sum"),
-        ("chunks", 5..6, "A chunk is not"),
-        ("nodes", 24..48, "node"),
-    ];
+    let (outsider, rollups, id) = (twin.guest(Access::Read), twin.rollup_tables(), twin.table.streams()[0].id());
+    let cases =
+        [("$.digests", 12..13, "A digest is not"), ("chunks", 5..6, "A chunk is not"), ("nodes", 24..48, "node")];
+    let cases = cases.into_iter().chain(rollups.first().map(|daily| (&daily[..], 24..48, "not the sum")));
     twin.for_each_undoing(cases, |twin, (relation, hours, what)| {
         let (place, mut question) = (twin.place("a", hours.start), totals().during(hours.clone()));
         question.measures.push(("bytes".into(), Statistic::Max));

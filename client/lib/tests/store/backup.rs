@@ -13,21 +13,15 @@ fn a_restored_dump_answers_and_takes_writes() {
     let truth = twin.truth();
     let (folder, copy) = (tempfile::tempdir().unwrap(), Database::new("TIMECRYPT_TEST_STORE"));
     let dump = folder.path().join("dump");
-    let run = |command: &mut Command| {
-        let output = command.arg(&dump).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    };
-    run(Command::new(program("pg_dump")).args(["-Fc", "-d", &twin.store.database.admin_url(), "-f"]));
-    copy.admin().batch_execute("CREATE EXTENSION timescaledb; SELECT timescaledb_pre_restore()").unwrap();
-    run(Command::new(program("pg_restore")).args(["-d", &copy.admin_url()]));
-    copy.admin().batch_execute("SELECT timescaledb_post_restore()").unwrap();
+    run(Command::new(program("pg_dump")).args(["-Fc", "-d", &twin.store.database.admin_url(), "-f"]).arg(&dump));
+    Store::restore(&dump, &copy);
 
     let owner = &twin.store.owner;
     let client = Client::new(Home::open(owner.home()).unwrap(), owner.address().with("dbname", &copy.name).unwrap());
     twin.table = client.table("t").unwrap();
     assert_eq!(refusals("restored", twin.read(&twin.table), &truth), 0);
     twin.write(&rows("a", 6000..6100));
-    twin.table.maintain().unwrap();
+    assert_eq!(twin.table.maintain().is_err(), timecrypt_testkit::has_shards(), "a copy may not delete from shards");
     twin.check_all();
 }
 
@@ -61,13 +55,16 @@ fn an_ordinary_role_backs_up_its_tables_and_restores_them_on_another_store() {
     twin.table.maintain().unwrap();
     twin.check_all();
 
-    // Row security does not stop its pg_dump.
-    let dump = ["--data-only", "--table", "timecrypt.*", "-f", "/dev/null", "-d", &twin.store.owner.url];
-    run(Command::new(program("pg_dump")).args(dump));
+    // The extension's row security does not stop its pg_dump.
+    if !timecrypt_testkit::is_stock() {
+        let dump = ["--data-only", "--table", "timecrypt.*", "-f", "/dev/null", "-d", &twin.store.owner.url];
+        run(Command::new(program("pg_dump")).args(dump));
+    }
 }
 
 #[test]
-fn a_session_that_began_during_a_restore_acknowledges_no_row() {
+#[ignore = "it takes TimescaleDB"]
+fn a_session_that_began_during_a_restore_acknowledges_no_row_needs_extension() {
     let mut twin = Twin::eventful();
     let admin = twin.store.database.admin_url();
     connect(&admin).batch_execute("SELECT timescaledb_pre_restore()").unwrap();

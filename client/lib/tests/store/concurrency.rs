@@ -62,7 +62,8 @@ fn batches_stay_whole_while_others_write_compact_refresh_and_add_columns() {
 }
 
 #[test]
-fn a_new_column_and_a_refresh_of_the_rollups_do_not_fail_each_other() {
+#[ignore = "a stock store has no rollups"]
+fn a_new_column_and_a_refresh_of_the_rollups_do_not_fail_each_other_needs_extension() {
     let mut twin = Twin::new(spec());
     twin.write(&rows("a", (0..3000).step_by(20)));
     // The error that TimescaleDB gives one of the two, once in dozens of races.

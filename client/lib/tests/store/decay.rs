@@ -52,6 +52,9 @@ fn statistics_outlast_their_points_and_any_refresh() {
     twin.force_refresh();
     assert_eq!(answer(&mut twin), before);
     assert!(twin.check(&everything()).read.rollups > 0);
+    if timecrypt_testkit::is_stock() {
+        return;
+    }
 
     let sum = twin.store_says("SELECT timecrypt.sum(bytes) FROM $.digests");
     let opened = DigestOpener::new(&twin.store.owner.client()).open(&sum).unwrap();
@@ -183,7 +186,7 @@ fn a_view_has_the_folded_buckets_that_lie_wholly_in_it() {
         let mut opener = DigestOpener::new(&reader.user.client());
         for (at, expected) in [(0, NOT_GRANTED), (24, None)] {
             let sum = twin.store_says(&format!(
-                "SELECT timecrypt.sum(bytes) FROM $.digests WHERE time = '{}' AND stream = {}",
+                "SELECT 'digest:' || encode(bytes::bytea, 'hex') FROM $.digests WHERE time = '{}' AND stream = {}",
                 hour(at),
                 twin.stream("a")
             ));
@@ -195,7 +198,7 @@ fn a_view_has_the_folded_buckets_that_lie_wholly_in_it() {
     // A downsampled record lies in its bucket's first window, and that window's key must not open it.
     let early = twin.reader("early", &during(0..36));
     let sum = twin.store_says(&format!(
-        "SELECT timecrypt.sum(bytes) FROM $.digests WHERE time = '{}' AND stream = {}",
+        "SELECT 'digest:' || encode(bytes::bytea, 'hex') FROM $.digests WHERE time = '{}' AND stream = {}",
         hour(24),
         twin.stream("a")
     ));

@@ -51,7 +51,8 @@ fn one_row_from_each_of_5000_processes_without_a_journal() {
 }
 
 #[test]
-fn rows_that_are_years_apart_share_partitions() {
+#[ignore = "it takes TimescaleDB"]
+fn rows_that_are_years_apart_share_partitions_needs_extension() {
     let mut twin = Twin::new(crate::scene::spec());
     twin.write(&crate::scene::rows("a", (0..300).map(|year| year * 365 * 24 * 60)));
     twin.table.maintain().unwrap();

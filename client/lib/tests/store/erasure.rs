@@ -248,6 +248,7 @@ fn a_home_without_the_erasure_key_answers_nothing_until_it_gets_it() {
     twin.give_erasure_key(writer.user.home());
     twin.write_by(&open, &hours_of(&[NAME], 3..5));
     twin.check_on(&open, &hourly());
+    twin.collect_garbage();
     let (hoard, id) = (Hoard::of(&mut twin), twin.id_of(NAME));
     assert_has(&twin.erase(NAME, None).receipt.to_string(), "except copies from before");
     assert_eq!(hoard.open(&[twin.store.owner.home()]).hours(id), [0; 0]);

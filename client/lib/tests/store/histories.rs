@@ -435,7 +435,10 @@ fn random_histories_agree_with_a_plaintext_table() {
         let whole =
             Question { by: vec!["host"], ..Question::of("bytes", &[Count, Sum, Variance, Min, Max, First, Last]) };
         assert_eq!(history.twin.check(&whole).notes, []);
-        let live = history.twin.store_says("SELECT records - tail_records || ' ' || records FROM timecrypt.tables");
+        let live = timecrypt_testkit::text(
+            &mut history.twin.store.owner.sql(),
+            "SELECT records - tail_records || ' ' || records FROM timecrypt.tables",
+        );
         let stored = history.twin.store_says(
             "SELECT (SELECT count(*) FROM $.digests) || ' ' || count(*) \
              FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) AS records",

@@ -65,10 +65,9 @@ fn serve_again(twin: &mut Twin, name: &str) {
     let truth = twin.truth();
     let new_machine = twin.store.owner.on_new_machine();
     let tables = [twin.table.clone(), new_machine.client().table("t").unwrap()];
-    let [daily, coarse] = twin.rollup_tables();
-    let relations = [("$.chunks", "chunks"), ("$.digests", "digests"), (&daily, "rollup_1"), (&coarse, "rollup_2")];
+    let relations = [vec!["$.chunks".into(), "$.digests".into()], twin.rollup_tables()].concat();
     for is_in_place in [false, true] {
-        for (relation, saved) in relations {
+        for (relation, saved) in relations.iter().zip(["chunks", "digests", "rollup_1", "rollup_2"]) {
             twin.store_does(&format!(
                 "DELETE FROM {relation} WHERE {is_in_place}; INSERT INTO {relation} TABLE {name}_{saved}"
             ));

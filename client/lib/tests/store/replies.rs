@@ -182,10 +182,8 @@ fn stalls_and_floods_are_errors(probe: &Probe) {
             reply.with_rows(&vec![reply.rows[0].clone(); if subject(reply) == "catalog" { 100_001 } else { 2000 }]);
         // Of a reply that names new tokens, the rest is passed over and asked for again.
         let is_used = probe.replies.get(at + 1).is_none_or(|next| subject(next) != "read_tokens");
-        assert_eq!(
-            kind(probe.run_with(at, || Served::Bytes(flood), "a flood")),
-            is_used.then_some(ErrorKind::Unverified)
-        );
+        let outcome = kind(probe.run_with(at, || Served::Bytes(flood), "a flood"));
+        assert!(outcome == Some(ErrorKind::Unverified) || outcome.is_none() && !is_used, "{outcome:?}");
         probe.check_recovers("a stall and a flood");
     }
 

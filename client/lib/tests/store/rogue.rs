@@ -153,13 +153,34 @@ impl Twin {
 
         let literal = |parts: &[&[u8]]| format!("'\\x{}'::bytea", hex::encode(parts.concat()));
         let signed = SignedHead { head: &head, proof: &proof, batch: &batch }.encode();
-        let [id, nonce, batch, signed] = [&self.table.id()[..], &nonce, &batch, &signed].map(|bytes| literal(&[bytes]));
+        let mut heads = format!("ARRAY[{}]", literal(&[&signed]));
+        if timecrypt_testkit::is_stock() {
+            let start = signed.windows(head.len()).position(|bytes| bytes == head).unwrap() + 1;
+            let (outline, place) =
+                (timecrypt_core::outline::of_head(&draft.head), [draft.head.version() as usize, start, head.len()]);
+            heads = format!(
+                "'{{{}}}', {heads}, ARRAY[ARRAY{outline:?}::int8[]::text], ARRAY{place:?}, '{{}}'",
+                draft.head.stream
+            );
+        }
+        let [id, nonce, batch] = [&self.table.id()[..], &nonce, &batch].map(|bytes| literal(&[bytes]));
         let [rows, leaves] = [&draft.leaves, &leaves].map(|leaves| literal(&[&[1], leaves.as_flattened()]));
         self.store_does(&format!(
             "INSERT INTO $.pieces SELECT {nonce}, 0, {rows} WHERE {};
-             SELECT timecrypt.append_batch({id}, {nonce}, {batch}, {leaves}, ARRAY[{signed}])",
+             SELECT timecrypt.append_batch({id}, {nonce}, {batch}, {leaves}, {heads})",
             piece.is_some()
         ));
+        // The extension finds the dropped records by itself.
+        for (relation, first, last) in
+            [("chunks", "seq", "seq"), ("digests", "seq", "seq"), ("nodes", "first_seq", "last_seq")]
+        {
+            if timecrypt_testkit::is_stock() {
+                self.store_does(&format!(
+                    "DELETE FROM $.{relation} r WHERE NOT EXISTS (SELECT FROM $.heads h, timecrypt.spans(spans) s
+                     WHERE (h.stream, s.chain) = (r.stream, r.chain) AND s.first_seq <= r.{last} AND r.{first} <= s.last_seq)"
+                ));
+            }
+        }
     }
 
     /// Appends the first definition again, with one name in place of another as long.

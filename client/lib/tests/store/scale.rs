@@ -37,7 +37,7 @@ fn spans_stay_few_in_a_newest_first_backfill() {
     let mut twin = Twin::new(spec());
     for batch in (0..80).rev() {
         twin.write(&rows("a", [120 * batch, 120 * batch + 60]));
-        let spans: u32 = twin.store_says("SELECT count(*) FROM $.heads, timecrypt.spans(head)").parse().unwrap();
+        let spans = twin.most_spans();
         assert!(spans <= 24, "{spans} spans");
     }
     twin.check_all();
@@ -49,6 +49,12 @@ fn a_writer_bounds_its_own_tail() {
     for batch in 0..6 {
         twin.write_to_tail(&rows("a", (60 * batch..60 * batch + 60).map(|hour| 60 * hour)));
     }
-    assert_eq!(twin.store_says("SELECT records || ' ' || tail_records FROM timecrypt.tables"), "360 60");
+    assert_eq!(
+        timecrypt_testkit::text(
+            &mut twin.store.owner.sql(),
+            "SELECT records || ' ' || tail_records FROM timecrypt.tables"
+        ),
+        "360 60"
+    );
     twin.check_all();
 }

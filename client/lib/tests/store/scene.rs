@@ -107,17 +107,19 @@ impl Twin {
 
     /// Plain SQL on the store as its superuser, with `$` for the table's schema.
     pub fn store_does(&mut self, sql: &str) {
+        self.collect_garbage();
         self.plain.batch_execute(&sql.replace('$', "tc_t")).unwrap_or_else(|error| panic!("{sql}: {error:?}"));
     }
 
-    /// The tables behind the rollups, finest first.
-    pub fn rollup_tables(&mut self) -> [String; 2] {
-        [1, 2].map(|level| {
+    /// The tables behind the rollups, finest first. A stock store has none.
+    pub fn rollup_tables(&mut self) -> Vec<String> {
+        let table = |level| {
             self.store_says(&format!(
                 "SELECT coalesce(max(materialization_hypertable_schema || '.' || materialization_hypertable_name), \
                  '$.rollup_{level}') FROM timescaledb_information.continuous_aggregates WHERE view_name = 'rollup_{level}'"
             ))
-        })
+        };
+        [1, 2].into_iter().filter(|_| !timecrypt_testkit::is_stock()).map(table).collect()
     }
 
     fn relations(&mut self) -> Vec<(String, String)> {
@@ -127,6 +129,14 @@ impl Twin {
 
     /// Copies each relation to a temporary table such as `name_heads`.
     pub fn save(&mut self, name: &str) {
+        if timecrypt_testkit::has_shards() {
+            // A hostile shard can hold a record twice.
+            self.store_does(
+                "SELECT timecrypt._on_shard(shard, format('ALTER TABLE timecrypt_records.%s DROP CONSTRAINT IF EXISTS %s_pkey',
+                        remote, remote))
+                 FROM timecrypt.sharded, unnest('{chunks_,digests_}'::text[]) AS relation, timecrypt._partitions(relation || name)",
+            );
+        }
         for (short, relation) in self.relations() {
             self.store_does(&format!("CREATE TEMP TABLE {name}_{short} AS TABLE {relation}"));
         }

@@ -123,7 +123,9 @@ impl Twin {
 
     /// The generations of the keys that the stored digests of `bytes` are sealed under.
     pub fn generations(&mut self, condition: &str) -> Vec<u32> {
-        let digests = self.store_says(&format!("SELECT string_agg(bytes::text, '') FROM $.digests WHERE {condition}"));
+        let digests = self.store_says(&format!(
+            "SELECT string_agg('digest:' || encode(bytes::bytea, 'hex'), '') FROM $.digests WHERE {condition}"
+        ));
         let generation =
             |text| timecrypt_core::digest::groups(&hex::decode(text).unwrap()).unwrap()[0].key.scheme.generation;
         let all: std::collections::BTreeSet<_> = digests.split("digest:").skip(1).map(generation).collect();

@@ -55,10 +55,8 @@ fn streams_that_are_gone_leave_nothing_behind_and_everyone_goes_on() {
     // The stream of a writer for some streams stays, since it could not make it again.
     assert_eq!((twin.table.streams().len(), twin.count_of("heads")), (3, 6));
     assert_eq!(twin.store_says("SELECT sum(length(entry)) < 10000 FROM $.directory"), "t");
-    assert_eq!(
-        twin.store_says("SELECT count(*) FROM timescaledb_information.chunks WHERE hypertable_name = 'chunks'"),
-        "1"
-    );
+    let partitions = "SELECT count(*) FROM timescaledb_information.chunks WHERE hypertable_name = 'chunks'";
+    assert!(timecrypt_testkit::is_stock() || twin.store_says(partitions) == "1");
 
     twin.write_by(&open[1], &hours_of(&["pod1", "b"], 5050..5100));
     twin.write_by(&open[2], &hours_of(&["pod0", "a"], 5050..5100));

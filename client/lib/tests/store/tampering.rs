@@ -2,6 +2,7 @@
 
 use crate::scene::{minute, refusals};
 use crate::twin::Twin;
+use timecrypt_testkit::is_stock;
 
 /// Whether some read must fail. Otherwise the store may also pass over the damage.
 #[derive(PartialEq)]
@@ -94,13 +95,14 @@ fn changed_digests_and_extremes() {
         set("extremes[3] = NULL"),
         set("extremes = NULL"),
         set("load = rows"),
-        set(&format!("load = (SELECT timecrypt.sum(load) FROM $.digests, generate_series(1, 2) WHERE {here})")),
-        set(&format!("load = (SELECT timecrypt.sum(load) FROM $.digests WHERE ({here}) OR ({later}))")),
         (swap("$.digests", "extremes", &here, &later), Fatal),
         (swap("$.digests", "digests_proof", &here, &later), Fatal),
         (swap("$.digests", "extremes_proof", &here, &later), Fatal),
         (format!("DELETE FROM $.digests WHERE {later}"), Fatal),
     ]);
+    let sums = [format!(", generate_series(1, 2) WHERE {here}"), format!(" WHERE ({here}) OR ({later})")];
+    let sums = sums.iter().filter(|_| !is_stock());
+    changes.extend(sums.map(|rows| set(&format!("load = (SELECT timecrypt.sum(load) FROM $.digests{rows})"))));
     try_each(twin, changes);
 }
 
@@ -122,9 +124,10 @@ fn changed_chunks_and_links() {
 }
 
 #[test]
-fn changed_rollups() {
+#[ignore = "a stock store has no rollups"]
+fn changed_rollups_needs_extension() {
     let mut twin = Twin::eventful();
-    let [daily, coarse] = twin.rollup_tables();
+    let [daily, coarse]: [String; 2] = twin.rollup_tables().try_into().unwrap();
     let mut changes = row_changes(&twin, &daily, [0, 24], || Survivable);
     changes.extend(digest_changes(&daily, &place(&twin, "a", 0)));
     changes.extend(digest_changes(&coarse, "true").into_iter().map(|(sql, _)| (sql, Survivable)));
@@ -154,6 +157,18 @@ fn changed_nodes() {
         changes.push(swap("$.nodes", column, &day, &next));
         let flipped = |share| format!("{column} = {}", flip(column, &format!("(length({column}) - 1) * {share} / 4")));
         changes.extend((0..=4).map(|share| set(flipped(share), &next)));
+    }
+    if is_stock() {
+        changes.extend([
+            set(format!("digests[3] = {}", flip("digests[3]", "40")), &next),
+            set("digests = NULL".into(), &day),
+        ]);
+        changes.extend(
+            ["runs = '{}'", "runs[1] = 5", "runs[4] = 9", "last_window = 0"].map(|change| set(change.into(), &day)),
+        );
+        changes.extend(
+            ["'{}'", "spans[13:]", "spans || spans"].map(|spans| format!("UPDATE $.heads SET spans = {spans}")),
+        );
     }
     try_each(twin, changes.into_iter().map(|sql| (sql, Fatal)).collect());
 }

@@ -58,7 +58,7 @@ fn the_keys_do_not_replace_the_stores_grants() {
     twin.table.set_access(&role.role, Access::Append).unwrap();
     table.write_with(&mut twin.spool(&new), &WriteOptions::new().tail()).unwrap();
     assert_eq!(table.compact(Due::All).unwrap().rows, 5);
-    assert_eq!(kind(table.refresh_rollups()), Some(NotGranted));
+    assert_eq!(kind(table.refresh_rollups()), (!timecrypt_testkit::is_stock()).then_some(NotGranted));
     twin.insert_plain(&new);
     twin.check_all();
 }

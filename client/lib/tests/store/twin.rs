@@ -389,6 +389,15 @@ impl Twin {
             .unwrap_or_else(|difference| panic!("{question:?} {order:?}: {difference}"));
     }
 
+    /// Has shards delete the dead records that no snapshot names, as other stores do at once.
+    pub fn collect_garbage(&mut self) {
+        if timecrypt_testkit::has_shards() {
+            let collect = "SELECT timecrypt.collect_garbage(id) FROM timecrypt.catalog WHERE to_regclass(schema_name || '.garbage') > 0";
+            // A test may have damaged the table.
+            let _ = self.plain.batch_execute(&format!("SET ROLE {}; {collect}; RESET ROLE", self.store.owner.role));
+        }
+    }
+
     /// Makes every rollup anew from all digests, over all time.
     pub fn force_refresh(&mut self) {
         let levels = "SELECT count(*) FROM timecrypt.catalog t, timecrypt._levels(t)";
@@ -398,7 +407,7 @@ impl Twin {
                 let sql = format!("CALL refresh_continuous_aggregate('{relation}', NULL, NULL, force => true)");
                 self.plain.batch_execute(&sql).unwrap();
             }
-        } else {
+        } else if self.store.keeper.is_none() {
             self.store_says("SELECT timecrypt.rebuild_rollups(id) FROM timecrypt.catalog");
         }
         self.table.refresh_rollups().unwrap();
@@ -406,6 +415,7 @@ impl Twin {
 
     /// One value from plain SQL on the store, with `$` for the table's schema.
     pub fn store_says(&mut self, sql: &str) -> String {
+        self.collect_garbage();
         timecrypt_testkit::text(&mut self.plain, &sql.replace('$', &format!("tc_{}", self.table.name())))
     }
 }

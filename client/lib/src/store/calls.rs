@@ -1,24 +1,30 @@
-//! The store that has the extension pg_timecrypt: nearly every method is a call of one of its functions.
+//! The calls of a store's functions. Most are the same with the extension and without.
+//!
+//! A pooler keeps no search path. So each operator and function here is qualified, or has an exact match in
+//! `pg_catalog`: otherwise any role that can make a schema on the path could supply a better one.
 
 use super::connection::{Row, Statement};
-use super::transaction::{Mode, Transaction};
+use super::transaction::Mode;
 use super::{
     Access, ContributionRow, EachValue, GroupRow, HistoryRow, Kept, NewBatch, NewPiece, Store, StreamRow, TableRow,
 };
+use super::{shards, stock};
 use std::ops::Range;
 use std::time::Duration;
 use timecrypt_core::fact::Pruned;
 use timecrypt_core::ids::{ChainId, Hash, Nonce, StreamId};
+use timecrypt_core::request::Request;
 use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::crypto::lineage::Lineage;
 use timecrypt_seal::data::time::{SECOND, Timestamp};
 use timecrypt_seal::directory::listing::Listing;
-use timecrypt_seal::error::Result;
+use timecrypt_seal::error::{Error, Result};
 use timecrypt_seal::schema::{Attribute, Definition, Role};
 use tokio_postgres::types::Type;
 
-pub struct Extension(pub(super) Transaction);
+/// A round of maintenance has a store delete this many lots of garbage, and leaves the rest to the next.
+const COLLECTIONS: usize = 256;
 
 /// A call of `function`, whose first argument is the table's id.
 pub(super) fn call(table: Hash, function: &str) -> Statement {
@@ -58,38 +64,64 @@ fn stream_row(row: &Row) -> Result<StreamRow<'_>> {
     })
 }
 
-impl Store for Extension {
-    fn mode(&self) -> Mode {
+impl Store {
+    pub fn mode(&self) -> Mode {
         self.0.mode
     }
 
-    fn isolate(&mut self) {
+    /// Makes all further reads see one state.
+    pub fn isolate(&mut self) {
         self.0.isolate();
     }
 
-    #[cfg(feature = "internals")]
-    fn has_begun(&self) -> bool {
+    /// Whether it holds a connection.
+    pub fn has_begun(&self) -> bool {
         self.0.connection.is_some()
     }
 
-    fn send(&mut self) -> Result<()> {
+    /// Lets a replica answer, if the address names any. It is for reading only.
+    pub fn allow_replicas(&mut self) {
+        self.0.allow_replicas();
+    }
+
+    /// What to report of a read that has failed. Nothing is a replica's fault but to be behind.
+    pub fn excuse(&mut self, error: Error) -> Error {
+        self.0.excuse(error)
+    }
+
+    /// Gives up the transaction, if its last failure was one that another server or another try does not have.
+    pub fn start_over(&mut self) -> bool {
+        self.0.start_over()
+    }
+
+    /// Whether it lacks the extension.
+    pub fn is_stock(&mut self) -> Result<bool> {
+        self.0.is_stock()
+    }
+
+    /// Lets the store work on what is queued while the caller goes on.
+    pub fn send(&mut self) -> Result<()> {
         self.0.send()
     }
 
-    fn drain(&mut self) -> Result<()> {
+    /// Waits for what is queued.
+    pub fn drain(&mut self) -> Result<()> {
         self.0.drain()
     }
 
-    fn commit(&mut self) -> Result<()> {
+    /// Never sent twice: after a failure the transaction may have taken effect.
+    pub fn commit(&mut self) -> Result<()> {
         self.0.commit()
     }
 
-    fn now(&mut self) -> Result<Timestamp> {
-        let sql = "SELECT (extract(epoch FROM pg_catalog.clock_timestamp()) * 1000000)::bigint";
+    /// The store's clock.
+    pub fn now(&mut self) -> Result<Timestamp> {
+        let sql = "SELECT (extract(epoch FROM pg_catalog.clock_timestamp()) * 1e6)::bigint";
         self.0.one(Statement::new(sql), |row| row.get(0).map(Timestamp))
     }
 
-    fn tables(&mut self, name: Option<&str>, visit: &mut dyn FnMut(TableRow<'_>) -> Result<()>) -> Result<()> {
+    /// All tables and tombstones, or those of one name.
+    pub fn tables(&mut self, name: Option<&str>, visit: &mut dyn FnMut(TableRow<'_>) -> Result<()>) -> Result<()> {
         let sql = "SELECT * FROM (SELECT id, name, owner_key, salt, ''::bytea FROM timecrypt.catalog \
                    UNION ALL SELECT id, name, owner_key, salt, tombstone FROM timecrypt.tombstones) AS listed \
                    WHERE name = coalesce($1, name) AND timecrypt._is_ready() ORDER BY name, id";
@@ -100,55 +132,64 @@ impl Store for Extension {
     }
 
     #[cfg(feature = "internals")]
-    fn may_create_tables(&mut self) -> Result<bool> {
+    pub fn may_create_tables(&mut self) -> Result<bool> {
         let sql = "SELECT pg_catalog.has_database_privilege(pg_catalog.current_database(), 'CREATE')";
         self.0.one(Statement::new(sql), |row| row.get(0))
     }
 
+    /// Fails unless the role owns the table.
     #[cfg(feature = "internals")]
-    fn check_owner(&mut self, table: Hash) -> Result<()> {
+    pub fn check_owner(&mut self, table: Hash) -> Result<()> {
         self.0.execute(call(table, "_own_table($1)"))
     }
 
-    fn queue_table(&mut self, listing: &Listing, definition: &Definition) -> Result<()> {
+    pub fn queue_table(&mut self, listing: &Listing, definition: &Definition) -> Result<()> {
         let create =
             call(listing.id, "create_table($1, $2, $3, $4, $5, $6, $7)").bind(Type::TEXT, listing.name.clone());
         let create = create.bytes(listing.owner.0).bytes(&listing.salt[..]);
         self.0.queue(bind_columns(create.bind(Type::INT4, definition.window.seconds() as i32), definition, 1))
     }
 
-    fn queue_columns(&mut self, table: Hash, definition: &Definition, first: u16) -> Result<()> {
+    /// Adds the columns of `definition` from the id `first` on.
+    pub fn queue_columns(&mut self, table: Hash, definition: &Definition, first: u16) -> Result<()> {
         self.0.queue(bind_columns(call(table, "add_columns($1, $2, $3)"), definition, first))
     }
 
-    fn drop_table(&mut self, table: Hash) -> Result<()> {
+    pub fn drop_table(&mut self, table: Hash) -> Result<()> {
         self.0.execute(call(table, "drop_table($1)"))
     }
 
-    fn queue_tombstone(&mut self, listing: &Listing, tombstone: Vec<u8>) -> Result<()> {
+    pub fn queue_tombstone(&mut self, listing: &Listing, tombstone: Vec<u8>) -> Result<()> {
         let sql = "INSERT INTO timecrypt.tombstones (id, name, owner_key, salt, tombstone) \
                    VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING";
         let insert = Statement::new(sql).bytes(listing.id).bind(Type::TEXT, listing.name.clone());
         self.0.queue(insert.bytes(listing.owner.0).bytes(&listing.salt[..]).bytes(tombstone))
     }
 
-    fn set_access(&mut self, table: Hash, role: &str, access: Access, may_lower: bool) -> Result<()> {
+    /// With `may_lower`, the role loses any access beyond this one.
+    pub fn set_access(&mut self, table: Hash, role: &str, access: Access, may_lower: bool) -> Result<()> {
         let change = call(table, if may_lower { "set_access($1, $2, $3)" } else { "add_access($1, $2, $3)" });
         self.0.execute(
             change.bind(Type::NAME, role.to_owned()).bind(Type::TEXT, ["none", "read", "append"][access as usize]),
         )
     }
 
-    fn read(&mut self, table: Hash, request: Vec<u8>, visit: EachValue<'_>) -> Result<()> {
+    /// The frames of the reply to a request, for a reader that has `known` entries of the directory.
+    pub fn read(&mut self, table: Hash, (request, known): (&Request, u64), visit: EachValue<'_>) -> Result<()> {
         // In FROM, PostgreSQL would gather all frames before it sends the first.
-        self.0.values(Statement::new("SELECT timecrypt.read($1, $2)").bytes(table).bytes(request), visit)
+        let read = match self.is_stock()? {
+            true => stock::read(table, request, known),
+            false => Statement::new("SELECT timecrypt.read($1, $2)").bytes(table).bytes(request.encode(known)),
+        };
+        self.0.values(read, visit)
     }
 
-    fn read_tokens(&mut self, table: Hash, hashes: &[Hash], visit: EachValue<'_>) -> Result<()> {
+    pub fn read_tokens(&mut self, table: Hash, hashes: &[Hash], visit: EachValue<'_>) -> Result<()> {
         self.0.values(call(table, "read_tokens($1, $2)").byte_arrays(hashes), visit)
     }
 
-    fn read_history(
+    /// The whole history, or the event at one position.
+    pub fn read_history(
         &mut self,
         table: Hash,
         position: Option<u64>,
@@ -163,14 +204,16 @@ impl Store for Extension {
         })
     }
 
-    fn read_tree(&mut self, table: Hash, nodes: &[(u32, u64)], visit: EachValue<'_>) -> Result<()> {
+    /// Hashes of the history's tree, by level and index.
+    pub fn read_tree(&mut self, table: Hash, nodes: &[(u32, u64)], visit: EachValue<'_>) -> Result<()> {
         let (levels, indices): (Vec<_>, Vec<_>) =
             nodes.iter().map(|&(level, index)| (level as i32, index as i64)).unzip();
         let read = call(table, "read_tree($1, $2, $3)").bind(Type::INT4_ARRAY, levels);
         self.0.values(read.bind(Type::INT8_ARRAY, indices), visit)
     }
 
-    fn read_stream(
+    /// All that is stored of one stream.
+    pub fn read_stream(
         &mut self,
         table: Hash,
         stream: StreamId,
@@ -180,39 +223,46 @@ impl Store for Extension {
         self.0.query(read, |row| visit(stream_row(&row)?))
     }
 
-    fn queue_stream_cursor(&mut self, table: Hash, stream: StreamId) -> Result<()> {
+    /// Like [`Self::read_stream`] within a transaction, so that other statements can come between its
+    /// rows. It ends the last such read.
+    pub fn queue_stream_cursor(&mut self, table: Hash, stream: StreamId) -> Result<()> {
         let sql = "DECLARE kept NO SCROLL CURSOR FOR SELECT * FROM timecrypt.read_stream($1, $2::uuid)";
         self.0.queue(Statement::new("CLOSE ALL"))?;
         self.0.queue(Statement::new(sql).bytes(table).bind(Type::TEXT, stream.to_string()))
     }
 
-    fn fetch_stream(&mut self, rows: usize, visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>) -> Result<()> {
+    pub fn fetch_stream(&mut self, rows: usize, visit: &mut dyn FnMut(StreamRow<'_>) -> Result<()>) -> Result<()> {
         self.0.query(Statement::new(format!("FETCH {rows} FROM kept")), |row| visit(stream_row(&row)?))
     }
 
-    fn queue_stream_locks(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
+    pub fn queue_stream_locks(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
         self.0.queue(bind_streams(call(table, "lock_streams($1, $2::uuid[])"), streams))
     }
 
-    fn queue_directory_lock(&mut self, table: Hash) -> Result<()> {
+    pub fn queue_directory_lock(&mut self, table: Hash) -> Result<()> {
         self.0.queue(call(table, "lock_streams($1, '{}', with_directory => true)"))
     }
 
-    fn queue_token(&mut self, table: Hash, hash: Hash, token: Vec<u8>) -> Result<()> {
+    pub fn queue_token(&mut self, table: Hash, hash: Hash, token: Vec<u8>) -> Result<()> {
         self.0.queue(call(table, "put_token($1, $2, $3)").bytes(hash).bytes(token))
     }
 
-    fn queue_entries(&mut self, table: Hash, length: u64, entries: &[Vec<u8>]) -> Result<()> {
+    /// Appends to a directory that must have `length` entries.
+    pub fn queue_entries(&mut self, table: Hash, length: u64, entries: &[Vec<u8>]) -> Result<()> {
         self.0.queue(call(table, "append_entries($1, $2, $3)").bind(Type::INT8, length as i64).byte_arrays(entries))
     }
 
-    fn queue_piece(&mut self, table: Hash, nonce: Nonce, piece: NewPiece) -> Result<()> {
+    pub fn queue_piece(&mut self, table: Hash, nonce: Nonce, piece: NewPiece) -> Result<()> {
+        if self.is_stock()? {
+            return stock::piece(table, nonce, piece)?.into_iter().try_for_each(|put| self.0.queue(put));
+        }
         let put =
             call(table, "put_piece($1, $2, $3, $4, $5, $6, $7)").bytes(nonce.0).bind(Type::INT4, piece.number as i32);
         self.0.queue(put.bytes(piece.leaves).bytes(piece.chunks).bytes(piece.digests).bytes(piece.nodes))
     }
 
-    fn queue_retired(&mut self, table: Hash, nodes: &[(StreamId, Branch, bool)]) -> Result<()> {
+    /// Nodes that were open, each with whether it stays.
+    pub fn queue_retired(&mut self, table: Hash, nodes: &[(StreamId, Branch, bool)]) -> Result<()> {
         let numbers = |of: fn(&Branch) -> i64| nodes.iter().map(|(_, node, _)| of(node)).collect::<Vec<_>>();
         let retire = call(table, "retire_nodes($1, $2::uuid[], $3, $4::smallint[], $5, $6)");
         let retire = bind_streams(retire, nodes.iter().map(|(stream, ..)| stream))
@@ -222,75 +272,105 @@ impl Store for Extension {
         self.0.queue(retire.bind(Type::BOOL_ARRAY, nodes.iter().map(|(.., stays)| *stays).collect::<Vec<_>>()))
     }
 
-    fn queue_batch(&mut self, table: Hash, nonce: Nonce, batch: NewBatch) -> Result<()> {
+    pub fn queue_batch(&mut self, table: Hash, nonce: Nonce, batch: NewBatch) -> Result<()> {
+        if self.is_stock()? {
+            return self.0.queue(stock::batch(table, nonce, batch)?);
+        }
         let append = call(table, "append_batch($1, $2, $3, $4, $5, $6)").bytes(nonce.0).bytes(batch.signed);
-        self.0.queue(append.bytes(batch.leaves).bind(Type::BYTEA_ARRAY, batch.heads).bind(Type::BOOL, batch.may_drop))
+        let may_drop = batch.heads.iter().any(|head| !head.dead.is_empty());
+        let heads: Vec<_> = batch.heads.into_iter().map(|head| head.signed).collect();
+        self.0.queue(append.bytes(batch.leaves).bind(Type::BYTEA_ARRAY, heads).bind(Type::BOOL, may_drop))
     }
 
-    fn queue_partitions(&mut self, table: Hash, seconds: Vec<i64>) -> Result<()> {
+    /// Prepares for a write at these times, which are far apart.
+    pub fn queue_partitions(&mut self, table: Hash, seconds: Vec<i64>) -> Result<()> {
         self.0.queue(call(table, "make_partitions($1, $2)").bind(Type::INT8_ARRAY, seconds))
     }
 
-    fn queue_upgrade(&mut self, table: Hash) -> Result<()> {
+    /// Gives a table of format 1 the relations of format 2, unless it has them.
+    pub fn queue_upgrade(&mut self, table: Hash) -> Result<()> {
         self.0.queue(call(table, "upgrade_table($1)"))
     }
 
-    fn queue_clearing(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
+    /// Deletes all records of some streams, which the batch then stores again.
+    pub fn queue_clearing(&mut self, table: Hash, streams: &[StreamId]) -> Result<()> {
         self.0.queue(bind_streams(call(table, "clear_streams($1, $2::uuid[])"), streams))
     }
 
-    fn refresh_rollups(&mut self, table: Hash) -> Result<()> {
+    pub fn refresh_rollups(&mut self, table: Hash) -> Result<()> {
+        if self.is_stock()? {
+            return Ok(());
+        }
         self.0.execute(Statement::new("CALL timecrypt.refresh_rollups($1)").bytes(table))
     }
 
-    fn extend_history(&mut self, table: Hash) -> Result<u64> {
+    /// Gives new entries and batches their positions in the history, and gives its size.
+    pub fn extend_history(&mut self, table: Hash) -> Result<u64> {
         self.0.one(call(table, "extend_history($1)"), |row| Ok(row.get::<i64>(0)?.unsigned_abs()))
     }
 
-    fn note_checkpoint(&mut self, table: Hash, events: u64, until: Timestamp) -> Result<()> {
+    /// Keeps what an audit against a checkpoint needs, whose rows end before `until`.
+    pub fn note_checkpoint(&mut self, table: Hash, events: u64, until: Timestamp) -> Result<()> {
         let note = call(table, "note_checkpoint($1, $2, $3)").bind(Type::INT8, events as i64);
         self.0.execute(note.bind(Type::INT8, until.0.div_euclid(SECOND)))
     }
 
-    fn has_image(&mut self, table: Hash) -> Result<bool> {
+    pub fn has_image(&mut self, table: Hash) -> Result<bool> {
         self.0.one(Statement::new("SELECT timecrypt._has_image($1)").bytes(table), |row| row.get(0))
     }
 
-    fn queue_restating(&mut self, table: Hash, retired: &[StreamId]) -> Result<()> {
+    /// Deletes all tokens and images, and all that is kept of some streams.
+    pub fn queue_restating(&mut self, table: Hash, retired: &[StreamId]) -> Result<()> {
         self.0.queue(bind_streams(call(table, "begin_restating($1, $2::uuid[])"), retired))
     }
 
-    fn prunable(&mut self, table: Hash, oldest_point: Timestamp) -> Result<Option<u64>> {
+    /// The position of a restatement before which the history is large, and is not needed for a checkpoint.
+    pub fn prunable(&mut self, table: Hash, oldest_point: Timestamp) -> Result<Option<u64>> {
         let ask = call(table, "prunable($1, $2)").bind(Type::INT8, oldest_point.0.div_euclid(SECOND));
         self.0.one(ask, |row| Ok(row.get::<Option<i64>>(0)?.map(i64::unsigned_abs)))
     }
 
-    fn queue_pruning(&mut self, table: Hash, pruned: &Pruned) -> Result<()> {
+    pub fn queue_pruning(&mut self, table: Hash, pruned: &Pruned) -> Result<()> {
         let prune = call(table, "prune_history($1, $2, $3)").bind(Type::INT8, pruned.entries as i64);
         self.0.queue(prune.bind(Type::INT8, pruned.events as i64))
     }
 
-    fn drop_empty_partitions(&mut self, table: Hash) -> Result<()> {
-        self.0.execute(call(table, "drop_empty_partitions($1)"))
+    /// Gives back the room of empty partitions, and of what shards have that nothing names.
+    pub fn tidy(&mut self, table: Hash) -> Result<()> {
+        self.0.execute(call(table, "drop_empty_partitions($1)"))?;
+        if !self.is_stock()?
+            || !self.0.one(Statement::new("SELECT EXISTS (SELECT FROM timecrypt.shards)"), |row| row.get(0))?
+        {
+            return Ok(());
+        }
+        shards::tend(&mut self.0)?;
+        for _ in 0..COLLECTIONS {
+            if !shards::alone(&mut self.0, call(table, "collect_garbage($1)"), |row| row.get(0))? {
+                break;
+            }
+        }
+        Ok(())
     }
 
-    fn lineages(&mut self, keys: &[PublicKey], visit: EachValue<'_>) -> Result<()> {
-        let read = Statement::new("SELECT lineage FROM timecrypt.lineages WHERE keys && $1");
+    /// The lineages that are said to have one of these keys.
+    pub fn lineages(&mut self, keys: &[PublicKey], visit: EachValue<'_>) -> Result<()> {
+        let read = Statement::new("SELECT lineage FROM timecrypt.lineages WHERE keys OPERATOR(pg_catalog.&&) $1");
         self.0.values(read.byte_arrays(keys.iter().map(|key| key.0)), visit)
     }
 
-    fn queue_lineage(&mut self, lineage: &Lineage) -> Result<()> {
+    pub fn queue_lineage(&mut self, lineage: &Lineage) -> Result<()> {
         let sql = "INSERT INTO timecrypt.lineages (present, keys, lineage) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
         let insert = Statement::new(sql).bytes(lineage.present().0).byte_arrays(lineage.keys().map(|key| key.0));
         self.0.queue(insert.bytes(lineage.as_bytes()))
     }
 
-    fn move_to_columnstore(&mut self, table: Hash, age: Duration) -> Result<bool> {
+    /// Packs one partition that ended at least `age` ago, and says whether there was one.
+    pub fn move_to_columnstore(&mut self, table: Hash, age: Duration) -> Result<bool> {
         let pack = call(table, "move_to_columnstore($1, make_interval(secs => $2), at_most => 1)");
         self.0.one(pack.bind(Type::FLOAT8, age.as_secs_f64()), |row| Ok(row.get::<i32>(0)? > 0))
     }
 
-    fn groups(&mut self, owner: PublicKey, visit: &mut dyn FnMut(GroupRow<'_>) -> Result<()>) -> Result<()> {
+    pub fn groups(&mut self, owner: PublicKey, visit: &mut dyn FnMut(GroupRow<'_>) -> Result<()>) -> Result<()> {
         let sql = "SELECT DISTINCT ON (name, role) members, role = current_user, role::text FROM timecrypt.groups \
                    WHERE owner_key = $1 ORDER BY name, role, version DESC";
         self.0.query(Statement::new(sql).bytes(owner.0), |row| {
@@ -298,7 +378,8 @@ impl Store for Extension {
         })
     }
 
-    fn put_group(
+    /// Stores a signed list in the name of `role`, or else of the client's own.
+    pub fn put_group(
         &mut self,
         owner: PublicKey,
         (name, version): (&str, u64),
@@ -311,13 +392,13 @@ impl Store for Extension {
         self.0.execute(insert.bind(Type::INT8, version as i64).bytes(signed).bind(Type::TEXT, role))
     }
 
-    fn contributions(
+    pub fn contributions(
         &mut self,
         cohort: Hash,
         times: &Range<Timestamp>,
         visit: &mut dyn FnMut(ContributionRow<'_>) -> Result<()>,
     ) -> Result<()> {
-        let sql = "SELECT (extract(epoch FROM bucket) * 1000000)::bigint, member, envelope FROM timecrypt.contributions \
+        let sql = "SELECT (extract(epoch FROM bucket) * 1e6)::bigint, member, envelope FROM timecrypt.contributions \
                    WHERE cohort = $1 AND bucket >= to_timestamp($2) AND bucket < to_timestamp($3)";
         let [from, to] = [times.start, times.end].map(|time| time.0 as f64 / 1e6);
         self.0.query(Statement::new(sql).bytes(cohort).bind(Type::FLOAT8, from).bind(Type::FLOAT8, to), |row| {
@@ -329,12 +410,13 @@ impl Store for Extension {
         })
     }
 
-    fn has_contributed(&mut self, cohort: Hash, member: usize) -> Result<bool> {
+    pub fn has_contributed(&mut self, cohort: Hash, member: usize) -> Result<bool> {
         let sql = "SELECT EXISTS (SELECT FROM timecrypt.contributions WHERE cohort = $1 AND member = $2)";
         self.0.one(Statement::new(sql).bytes(cohort).bind(Type::INT4, member as i32), |row| row.get(0))
     }
 
-    fn put_contributions(&mut self, cohort: Hash, member: usize, sealed: Vec<(i64, Vec<u8>)>) -> Result<()> {
+    /// Each comes with its bucket's start in microseconds. One that is there already is left alone.
+    pub fn put_contributions(&mut self, cohort: Hash, member: usize, sealed: Vec<(i64, Vec<u8>)>) -> Result<()> {
         let sql = "INSERT INTO timecrypt.contributions (cohort, member, bucket, envelope) \
                    SELECT $1, $2, to_timestamp(seconds), envelope FROM unnest($3, $4) AS new(seconds, envelope) \
                    ON CONFLICT DO NOTHING";
@@ -344,8 +426,15 @@ impl Store for Extension {
         self.0.execute(insert.bind(Type::FLOAT8_ARRAY, seconds).bind(Type::BYTEA_ARRAY, envelopes))
     }
 
+    /// Itself, unless it lacks the extension.
     #[cfg(any(feature = "oblivious", feature = "public-key"))]
-    fn extension(&mut self) -> Result<&mut Self> {
-        Ok(self)
+    pub fn extension(&mut self) -> Result<&mut Self> {
+        if !self.is_stock()? {
+            return Ok(self);
+        }
+        let message =
+            "oblivious queries and arithmetic on public-key columns need the extension pg_timecrypt in the store";
+        Err(Error::new(timecrypt_seal::error::ErrorKind::Store, message)
+            .with_hint("Install it on the server, and run `timecrypt store init` as a superuser."))
     }
 }

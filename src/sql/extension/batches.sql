@@ -2,30 +2,6 @@
 --
 -- A batch is one transaction: lock_streams, then put_piece any number of times, then append_batch.
 
-CREATE FUNCTION timecrypt.lock_streams(table_id bytea, streams uuid[], with_directory boolean DEFAULT false)
-RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    t timecrypt.catalog := timecrypt._table(table_id);
-    known bigint;
-BEGIN
-    -- A writer that has been stopped, or whose machine is gone, must not hold its locks for good.
-    IF current_setting('idle_in_transaction_session_timeout') = '0' THEN
-        PERFORM set_config('idle_in_transaction_session_timeout', '60s', true);
-    END IF;
-    EXECUTE format('SELECT count(*) FROM %I.heads WHERE stream = ANY ($1)', t.schema_name)
-    INTO known USING streams;
-    -- A new stream has no head to lock, and goes in the directory.
-    IF with_directory OR known < cardinality(streams) THEN
-        EXECUTE format('SELECT FROM %I.directory WHERE position = 0 FOR UPDATE', t.schema_name);
-    END IF;
-    EXECUTE format('SELECT count(*) FROM (SELECT FROM %I.heads WHERE stream = ANY ($1) ORDER BY stream FOR UPDATE) AS locked',
-                   t.schema_name)
-    USING streams;
-END
-$$;
-COMMENT ON FUNCTION timecrypt.lock_streams IS 'waits until no other batch can change these streams';
-
 CREATE FUNCTION timecrypt.put_piece(table_id bytea, nonce bytea, number integer, leaves bytea,
                                     chunks bytea, digests bytea, nodes bytea) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' AS $$
@@ -81,25 +57,6 @@ BEGIN
                   change, t.schema_name, (timecrypt._ladder(t.window_seconds))[1] || ' seconds');
 END
 $$;
-
-CREATE FUNCTION timecrypt.append_entries(table_id bytea, first_position bigint, entries bytea[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    t timecrypt.catalog := timecrypt._table(table_id);
-    length bigint;
-BEGIN
-    PERFORM timecrypt.lock_streams(table_id, '{}', with_directory => true);
-    EXECUTE format('SELECT coalesce(max(position) + 1, 0) FROM %I.directory', t.schema_name) INTO length;
-    IF first_position IS DISTINCT FROM length THEN
-        RAISE serialization_failure USING MESSAGE = format('the directory of "%s" has changed', t.name),
-            DETAIL = format('It has %s entries, and the writer expected %s.', length, first_position);
-    END IF;
-    EXECUTE format('INSERT INTO %I.directory SELECT $1 + n - 1, entry FROM unnest($2) WITH ORDINALITY AS new(entry, n)',
-                   t.schema_name)
-    USING length, entries;
-END
-$$;
-COMMENT ON FUNCTION timecrypt.append_entries IS 'extends a table''s directory, unless another writer did first';
 
 -- Deletes the records that the stored heads hold and the new ones do not, however many of them
 -- are in the columnstore. A node that holds dead and live ones keeps its children, and loses its totals.

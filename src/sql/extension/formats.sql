@@ -51,3 +51,17 @@ CREATE FUNCTION timecrypt._list_grants(entries bytea[])
 CREATE FUNCTION timecrypt._list_writers(entries bytea[])
     RETURNS TABLE (writer text, streams bigint, expires timestamptz, lifetime bigint, revoked boolean)
     AS 'MODULE_PATHNAME', 'writers_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._head_body(head bytea) RETURNS bytea
+    AS 'MODULE_PATHNAME', 'head_body_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+-- A digest that is well formed, and of no record.
+CREATE FUNCTION timecrypt._placeholder() RETURNS bytea
+    AS 'MODULE_PATHNAME', 'placeholder_wrapper' LANGUAGE c IMMUTABLE PARALLEL SAFE;
+
+-- The numbers that a stock store keeps beside a head and a node. NULL for a head of format 1.
+CREATE FUNCTION timecrypt._outline_head(head bytea) RETURNS bigint[]
+    AS 'MODULE_PATHNAME', 'outline_head_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
+
+CREATE FUNCTION timecrypt._outline_node(children bytea) RETURNS bigint[]
+    AS 'MODULE_PATHNAME', 'outline_node_wrapper' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
