@@ -67,7 +67,7 @@ SELECT timecrypt.append_batch(id('b'), 'huge', '', '', ARRAY[head(3, 1, 1, 1::bi
 SELECT failure($$SELECT read('b', request(3, 0, 1::bigint << 38, 1001))$$);
 
 -- A column of another type is an error, and is not read as bytes.
-ALTER TABLE tc_b.directory ALTER entry TYPE bigint USING 1;
+ALTER TABLE tc_b.heads ALTER head TYPE bigint USING 1;
 SELECT failure($$SELECT read('b', request(1, 0, 5, 1))$$);
 DROP VIEW stored;
 SELECT timecrypt.drop_table(id('b'));

@@ -53,7 +53,7 @@ CREATE FUNCTION proof(context bytea) RETURNS bytea RETURN sized('\x02' || sized(
 CREATE FUNCTION head(s integer, version integer, first_seq bigint, last_seq bigint) RETURNS bytea
     RETURN '\x01' || sized('\x02' || uuid_send(stream(s)) || zeros(32) || '\x0100' || unsigned(version) || '\x01'
                            || unsigned(first_seq) || signed(first_seq - 1) || node(last_seq) || '\x000100'
-                           || '\x01' || branch(s, 1, last_seq) || '\x000000') || '\x0000';
+                           || '\x01' || branch(s, 1, last_seq) || '\x00000000') || '\x0000';
 
 -- A table with hourly windows and the columns time, a tag, "value" and "note".
 CREATE FUNCTION create_table(name text) RETURNS name
@@ -92,63 +92,48 @@ CREATE FUNCTION request(s integer, a bigint, b bigint, source bigint, budget big
            || CASE WHEN source < 2 THEN byte(source) ELSE '\x02' || signed(source) || '\x00' END
            || '\x0102' || '\x00' || '\x0102' || unsigned(budget) || '\x000000';
 
--- Reads a number from the front of `rest`.
-CREATE FUNCTION pop(INOUT rest bytea, OUT n bigint) LANGUAGE plpgsql AS $$
-DECLARE
-    i integer := 0;
-BEGIN
-    n := 0;
-    LOOP
-        n := n + ((get_byte(rest, i) & 127)::bigint << 7 * i);
-        i := i + 1;
-        EXIT WHEN get_byte(rest, i - 1) < 128;
-    END LOOP;
-    rest := substr(rest, i + 1);
-END
-$$;
+-- The big-endian number in some bytes of a reply.
+CREATE FUNCTION number(r bytea, start integer, size integer) RETURNS integer
+    RETURN ('x' || lpad(encode(substr(r, start, size), 'hex'), 16, '0'))::bit(64)::bigint;
 
 -- The items of a reply in words, with one line for all digests and none for lists of children.
 CREATE FUNCTION read(name text, request bytea) RETURNS SETOF text LANGUAGE plpgsql SET search_path = fixture AS $$
 DECLARE
     r bytea;
     kind integer;
-    n bigint;
-    seq bigint;
+    size integer;
     cell bytea;
     digests timecrypt.digest[];
 BEGIN
     FOR r IN SELECT substr(frame, 2) FROM timecrypt.read(id(name), request) frame LOOP
         WHILE r <> '' LOOP
             kind := get_byte(r, 0);
-            SELECT * INTO r, n FROM pop(substr(r, 2) || CASE kind WHEN 6 THEN '\x00'::bytea ELSE '' END);
+            size := CASE kind WHEN 0 THEN 5 + number(r, 2, 4) WHEN 1 THEN 9 WHEN 2 THEN 9 + number(r, 6, 4)
+                              WHEN 6 THEN 1 WHEN 7 THEN 17 ELSE 24 + number(r, 13, 4) END;
             IF kind = 0 THEN
-                RETURN NEXT 'entry ' || encode(substr(r, 1, n::integer), 'escape');
-                r := substr(r, n::integer + 1);
+                RETURN NEXT 'entry ' || encode(substr(r, 6, size - 5), 'escape');
             ELSIF kind = 1 THEN
-                RETURN NEXT 'directory of ' || n;
+                RETURN NEXT 'directory of ' || number(r, 2, 8);
             ELSIF kind = 2 THEN
                 RETURN NEXT 'head';
-                SELECT substr(rest, p.n::integer + 1) INTO r FROM pop(r) p;
             ELSIF kind = 6 THEN
                 RETURN NEXT 'over budget';
             ELSIF kind = 7 THEN
                 RETURN QUERY SELECT format('sum %s of %s in %s parts', lane(d), string_agg(first_seq || '..' || last_seq, ', '),
                                            cardinality(digests))
                              FROM (SELECT timecrypt.sum(one) FROM unnest(digests) one) AS total(d), timecrypt.runs(d) GROUP BY lane(d);
-                SELECT * INTO r, seq FROM pop(r);
-                RETURN NEXT format('end after %s rollup rows and %s digests', n, seq);
-            ELSE
-                SELECT * INTO r, seq FROM pop(substr(r, 3));
-                SELECT substr(rest, p.n::integer + 1) INTO r FROM pop(r) p;
-                SELECT * INTO r, n FROM pop(r);
-                CONTINUE WHEN n = 0;
-                SELECT substr(rest, 1, p.n::integer), substr(rest, p.n::integer + 1) INTO cell, r FROM pop(r) p;
+                RETURN NEXT format('end after %s rollup rows and %s digests', number(r, 2, 8), number(r, 10, 8));
+            ELSIF number(r, 3, 2) > 0 THEN
+                cell := substr(r, size + 5, number(r, size + 1, 4));
+                size := size + 4 + length(cell);
                 IF kind = 4 THEN
                     digests := digests || timecrypt.digest(cell);
                 ELSE
-                    RETURN NEXT format('%s %s %s', CASE kind WHEN 3 THEN 'chunks' ELSE 'extremes' END, seq, encode(cell, 'escape'));
+                    RETURN NEXT format('%s %s %s', CASE kind WHEN 3 THEN 'chunks' ELSE 'extremes' END, number(r, 17, 8),
+                                       encode(cell, 'escape'));
                 END IF;
             END IF;
+            r := substr(r, size + 1);
         END LOOP;
     END LOOP;
 END
@@ -182,11 +167,12 @@ CREATE ROLE regress_owner LOGIN;
 CREATE ROLE regress_other;
 GRANT CREATE ON DATABASE :"DBNAME" TO regress_owner, regress_other;
 
--- No function runs with its definer's privileges. All that run SQL pin their path, but for the two
--- procedures that commit.
+-- No function runs with its definer's privileges. All that parse SQL as they run pin their path, but for
+-- the two procedures that commit.
 SELECT proname, prosecdef FROM pg_proc p JOIN pg_language l ON l.oid = prolang
 WHERE pronamespace = 'timecrypt'::regnamespace
-  AND (prosecdef OR lanname IN ('sql', 'plpgsql') AND NOT coalesce('search_path=pg_catalog, pg_temp' = ANY (proconfig), false))
+  AND (prosecdef OR lanname IN ('sql', 'plpgsql') AND prosqlbody IS NULL
+                    AND NOT coalesce('search_path=pg_catalog, pg_temp' = ANY (proconfig), false))
 ORDER BY 1;
 
 -- Every object without an underscore has a comment, and pg_dump takes the rows of every table.

@@ -16,8 +16,8 @@ $$;
 CREATE FUNCTION timecrypt._make_hypertables(t timecrypt.catalog) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    EXECUTE format('SELECT count(%1$s.create_hypertable(relation::regclass, %1$s.by_range(''time'', $2), migrate_data => true,
-                                                        create_default_indexes => false)) FROM unnest($1) AS relation',
+    EXECUTE format('SELECT count(*) FROM unnest($1) AS relation, %1$s.create_hypertable(
+                        relation::regclass, %1$s.by_range(''time'', $2), migrate_data => true, create_default_indexes => false)',
                    timecrypt._timescaledb())
     USING ARRAY[format('%I.chunks', t.schema_name), format('%I.digests', t.schema_name)],
           timecrypt._seconds(timecrypt._partition_seconds(t.window_seconds));

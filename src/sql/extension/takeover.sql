@@ -49,7 +49,7 @@ BEGIN
     DROP TABLE timecrypt_stock.restore;
     EXECUTE (SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc WHERE pronamespace = stock.oid);
     EXECUTE (SELECT 'DROP TABLE ' || string_agg(oid::regclass::text, ', ') FROM pg_class WHERE relnamespace = stock.oid AND relkind = 'r');
-    DROP DOMAIN timecrypt_stock.digest;
+    DROP TYPE timecrypt_stock.digest, timecrypt_stock._dead;
     DROP SCHEMA timecrypt_stock;
 END
 $$;

@@ -89,7 +89,7 @@ fn read_as_others(scene: &Scene) {
     assert_rows(scene, &scene.run("nurse", "export heart").ok(), "heart", "time >= '2025-03-02Z'");
     let sql = "SELECT sum(steps) FROM heart WHERE patient = 'p2'";
     assert_query(scene, "device", "query heart --field steps --stat sum --where patient=p2", sql);
-    scene.run("former", "query heart").says(4, &["revoked"]);
+    scene.run("former", "query heart").says(4, &["no keys"]);
     assert!(scene.run("owner", "group list").ok().contains(&scene.read("nurse.key")));
     assert_eq!(scene.run("gateway", "whoami").ok().trim(), scene.read("owner.key"));
 
@@ -140,6 +140,7 @@ pub fn read(scene: &Scene) {
     for step in [read_as_owner, read_as_others, read_public_key_columns, read_on_gateway, read_erasable] {
         step(scene);
     }
+    scene.run("former", "query heart").says(4, &["revoked"]);
     for table in ["kinds", "aged", "ledger", "cardiogram"] {
         scene.run("owner", &format!("audit {table}")).ok();
     }

@@ -7,7 +7,7 @@ use crate::store::Store;
 use crate::store::transaction::Mode;
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::request::Request;
 use timecrypt_seal::directory::Directory;
@@ -99,6 +99,8 @@ pub(crate) struct Session {
     pub heads: HashMap<StreamId, Option<Arc<VerifiedHead>>>,
     /// The length of the directory in the last reply.
     pub directory_length: u64,
+    /// A length of a directory, and the hash that the store has shown this transaction for its last entry.
+    pub shown_tip: (u64, Arc<OnceLock<Hash>>),
     /// While a read is being planned and made: the definition whose downsampled ranges it relies on.
     pub planned: Option<Arc<Definition>>,
     /// For the upgrade: whether [`Self::heads`] takes those of format 1.
@@ -116,6 +118,7 @@ impl Session {
             memory: None,
             heads: HashMap::new(),
             directory_length: 0,
+            shown_tip: Default::default(),
             planned: None,
             takes_first_format: false,
         }

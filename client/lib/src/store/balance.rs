@@ -67,6 +67,11 @@ impl Balance {
         (0..self.servers.len()).filter(|&at| Some(at) != self.nearest && self.is_present(at, now)).collect()
     }
 
+    /// Whether another than the nearest may answer within `latency`.
+    fn has_quicker(&self, latency: f64, now: Instant) -> bool {
+        self.others(now).iter().any(|&at| self.servers[at].latency.is_none_or(|(_, recent)| recent < latency))
+    }
+
     /// `None` if no replica is present.
     pub fn choose(&mut self, now: Instant) -> Option<usize> {
         let Some(nearest) = self.nearest.filter(|&at| self.is_present(at, now)) else {
@@ -96,14 +101,16 @@ impl Balance {
             let of_nearest = self.nearest.and_then(|nearest| self.servers[nearest].latency);
             if at + 1 < self.servers.len() && of_nearest.is_none_or(|(other, _)| usual + NOISE < other * WELL_UNDER) {
                 (self.nearest, self.share, self.streak) = (Some(at), 0.0, 0);
+            } else if of_nearest.is_some_and(|(_, recent)| !self.has_quicker(recent, now)) {
+                self.share = (self.share - STEP_BACK).max(0.0);
             }
             return;
         }
         let threshold = self.threshold.map_or(2.0 * usual + NOISE, |threshold| threshold.as_secs_f64());
-        let elsewhere = self.quickest(self.others(now).into_iter()).map(|other| self.servers[other].latency);
-        let is_quicker = elsewhere.is_some_and(|other| other.is_none_or(|(_, recent)| recent < latency));
         self.streak = match () {
-            () if !is_quicker || latency < threshold * WELL_UNDER => (self.streak.min(0) - 1).max(-STREAK),
+            () if !self.has_quicker(latency, now) || latency < threshold * WELL_UNDER => {
+                (self.streak.min(0) - 1).max(-STREAK)
+            }
             () if latency > threshold => (self.streak.max(0) + 1).min(STREAK),
             () => 0,
         };
@@ -127,12 +134,12 @@ impl Balance {
 mod tests {
     use super::*;
 
-    /// How many of 1,000 reads each server gets, where `latency` gives milliseconds by server and by read.
-    fn shares(balance: &mut Balance, now: Instant, latency: impl Fn(usize, u64) -> u64) -> [u32; 3] {
+    /// How many of 1,000 reads each server gets, where `latency` gives milliseconds by server and by its count.
+    fn shares(balance: &mut Balance, now: Instant, latency: impl Fn(usize, u32) -> u64) -> [u32; 3] {
         let mut counts = [0; 3];
-        for read in 0..1000 {
+        for _ in 0..1000 {
             let at = balance.choose(now).unwrap_or(2);
-            balance.observe(at, Duration::from_millis(latency(at, read)), now);
+            balance.observe(at, Duration::from_millis(latency(at, counts[at])), now);
             counts[at] += 1;
         }
         counts

@@ -174,14 +174,26 @@ impl Store {
         )
     }
 
-    /// The frames of the reply to a request, for a reader that has `known` entries of the directory.
-    pub fn read(&mut self, table: Hash, (request, known): (&Request, u64), visit: EachValue<'_>) -> Result<()> {
+    fn reading(&mut self, table: Hash, (request, known): (&Request, u64)) -> Result<Statement> {
         // In FROM, PostgreSQL would gather all frames before it sends the first.
-        let read = match self.is_stock()? {
+        Ok(match self.is_stock()? {
             true => stock::read(table, request, known),
             false => Statement::new("SELECT timecrypt.read($1, $2)").bytes(table).bytes(request.encode(known)),
-        };
+        })
+    }
+
+    /// The frames of the reply to a request, for a reader that has `known` entries of the directory.
+    pub fn read(&mut self, table: Hash, request: (&Request, u64), visit: EachValue<'_>) -> Result<()> {
+        let read = self.reading(table, request)?;
         self.0.values(read, visit)
+    }
+
+    /// Asks for the directory from `position` on, along with the next exchange. That gives `take` the first frame,
+    /// unless it has had to connect again.
+    pub fn ask_entry(&mut self, table: Hash, position: u64, take: impl FnOnce(&[u8]) + Send + 'static) -> Result<()> {
+        let read = self.reading(table, (&Request::heads(Vec::new()), position))?;
+        self.0.connection()?.ask(read, |row| take(row.get(0).unwrap_or_default()));
+        Ok(())
     }
 
     pub fn read_tokens(&mut self, table: Hash, hashes: &[Hash], visit: EachValue<'_>) -> Result<()> {

@@ -3,6 +3,7 @@
 use super::calls::call;
 use super::connection::Statement;
 use super::{NewBatch, NewPiece};
+use bytes::BytesMut;
 use timecrypt_core::codec::Format;
 use timecrypt_core::head::SignedHead;
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId, Window};
@@ -10,7 +11,6 @@ use timecrypt_core::outline;
 use timecrypt_core::record::Row;
 use timecrypt_core::request::{Request, Source};
 use timecrypt_seal::error::{Error, ErrorKind, Result};
-use tokio_postgres::types::private::BytesMut;
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 /// The store reads this many streams in each call, and sends them while it reads the next.

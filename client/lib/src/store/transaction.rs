@@ -144,7 +144,7 @@ impl Transaction {
         Self::new(self.pool.clone(), Mode::Writing, self.permission.clone())
     }
 
-    fn connection(&mut self) -> Result<&mut Connection> {
+    pub(super) fn connection(&mut self) -> Result<&mut Connection> {
         let connection = match self.connection.take() {
             Some(connection) => connection,
             None => {

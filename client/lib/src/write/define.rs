@@ -3,14 +3,14 @@
 use super::chains::vouches_for;
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table, just_reset};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use timecrypt_core::codec::Format;
 use timecrypt_core::fact::Entry;
-use timecrypt_core::ids::Hash;
 use timecrypt_core::reply::Item;
-use timecrypt_core::request::Request;
 use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::data::time::Timestamp;
+use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::amendment::Amendment;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::directory::token::token_hash;
@@ -153,39 +153,47 @@ impl Table {
     }
 }
 
-/// One entry, the directory's length and the end of the reply.
-const TIP_FRAMES: usize = 3;
-
 impl Table {
     /// Lines an amendment up in a transaction that has locked the directory. Nothing must be read in
     /// it afterwards, or entries that may yet be rolled back would be remembered.
     pub(super) fn queue_amendment(&self, amendment: &mut Amendment, session: &mut Session) -> Result<()> {
-        let (base, tip) = (amendment.base, amendment.directory.hash_at(amendment.base).unwrap_or_default());
+        let (base, directory) = (amendment.base, amendment.directory.clone());
         let (tokens, entries) = (std::mem::take(&mut amendment.tokens), amendment.sign()?);
         tokens.into_iter().try_for_each(|token| session.store.queue_token(self.id(), token_hash(&token), token))?;
         if entries.is_empty() {
             return Ok(());
         }
-        self.check_tip(session, base, tip)?;
+        self.check_tip(session, &directory, base)?;
         session.store.queue_entries(self.id(), base, entries)
     }
 
-    /// Fails unless the store's directory, which `session` has locked, has `tip` as its entry number
-    /// `length`. After a reset it can be as long as the known one and still be another, and an entry
-    /// that does not follow it would make the table unreadable.
-    fn check_tip(&self, session: &mut Session, length: u64, tip: Hash) -> Result<()> {
-        let Some(before) = length.checked_sub(1) else { return Ok(()) };
-        let (mut frames, mut is_same) = (0, false);
-        session.store.read(self.id(), (&Request::heads(Vec::new()), before), &mut |frame| {
-            frames += 1;
-            if frames == 1
-                && let Item::Entry(entry) = Item::read(&mut Format::FRAME.reader(frame)?)?
-            {
-                is_same = hash(Label::ENTRY, &[Entry::decode(entry)?.signed]) == tip;
+    /// Has the next exchange bring what [`Self::check_tip`] needs, for a directory of this length.
+    pub(super) fn foresee_tip(&self, session: &mut Session, length: u64) -> Result<()> {
+        let shown = Arc::new(OnceLock::new());
+        session.shown_tip = (length, shown.clone());
+        session.store.ask_entry(self.id(), length.saturating_sub(1), move |frame| {
+            if let Ok(Item::Entry(entry)) = Format::FRAME.reader(frame).and_then(|mut frame| Item::read(&mut frame)) {
+                Entry::decode(entry).iter().for_each(|entry| _ = shown.set(hash(Label::ENTRY, &[entry.signed])));
             }
-            verify(frames <= TIP_FRAMES, "The directory has grown while it was locked.")
-        })?;
-        match is_same {
+        })
+    }
+
+    /// Fails unless the store's directory, which `session` has locked, goes on from the first `length` entries of
+    /// `directory`. After a reset it can be as long and still be another, and an entry that does not follow it
+    /// would make the table unreadable.
+    fn check_tip(&self, session: &mut Session, directory: &Directory, length: u64) -> Result<()> {
+        let is_shown = |Session { shown_tip: (length, shown), .. }: &Session| {
+            shown.get().is_some_and(|&shown| directory.hash_at(*length) == Some(shown))
+        };
+        // The first try may find that an idle connection has died.
+        for _ in 0..2 {
+            if length == 0 || is_shown(session) {
+                return Ok(());
+            }
+            self.foresee_tip(session, length)?;
+            session.store.drain()?;
+        }
+        match is_shown(session) {
             true => Ok(()),
             false if self.follows_reset() => Err(just_reset()),
             false => Err(went_back("a directory")),

@@ -114,6 +114,9 @@ impl Locked {
             let has_lock = |id: &StreamId| directory.ledger.derived.get(id).is_none_or(|derived| derived.is_pool());
             let ids: Vec<_> = new.keys().copied().collect();
             session.store.queue_stream_locks(self.table.id(), &Vec::from_iter(ids.iter().copied().filter(has_lock)))?;
+            if streams.iter().any(|stream| directory.stream(stream.id).is_none()) {
+                self.table.foresee_tip(session, directory.len())?;
+            }
             let heads = self.heads(session, ids.clone())?;
             let chains = new.into_iter().zip(heads).zip(self.table.client().home().journal.take(&ids));
             self.streams
