@@ -92,7 +92,7 @@ impl Client {
         let is_outlived = |key: PublicKey| {
             deeds.as_ref().is_some_and(|deeds| deeds.creator().has(key) && !deeds.keys().contains(&key))
         };
-        Ok(later.any(|key| !(is_live && is_replaced(key)) && !is_outlived(key) && listing.is_ended_by(key, tombstone)))
+        Ok(later.any(|key| !(is_outlived(key) || is_live && is_replaced(key)) && listing.is_ended_by(key, tombstone)))
     }
 
     /// What the store lists, dropped or not. The home notes the tombstones of owners that it trusts.

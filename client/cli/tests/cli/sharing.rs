@@ -198,6 +198,8 @@ fn a_writer_imports_and_maintains_its_streams_until_it_is_revoked() {
         false => owner.sql("SELECT expires FROM timecrypt.writers"),
     };
     let before = expiry();
+    // The list shows whole seconds.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     owner.run("writer renew").says(0, &["heart: renewed 1 certificate"]);
     assert!(expiry() > before);
     let listed = device.run("writer list --format csv").ok();

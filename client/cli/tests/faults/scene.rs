@@ -40,7 +40,7 @@ pub fn create(owner: &User) -> Table {
 }
 
 pub fn spool(table: &Table, rows: &[Row]) -> Spool {
-    let mut spool = table.spool().unwrap();
+    let mut spool = Spool::new(&table.columns()[..3]).unwrap();
     for (time, host, n) in rows {
         spool.push(Timestamp::from_seconds(*time), &[host.as_str().into()], &[(*n).into()]).unwrap();
     }

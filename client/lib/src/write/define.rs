@@ -14,7 +14,7 @@ use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::amendment::Amendment;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::directory::token::token_hash;
-use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::statistics::Declaration;
 use timecrypt_seal::schema::{Column, Definition};
 use timecrypt_seal::verify::{needs_upgrade, went_back};
