@@ -216,34 +216,55 @@ fn a_range_is_deleted_without_its_rows() {
 }
 
 #[test]
-fn only_a_write_to_the_same_window_conflicts() {
-    let mut twin = Twin::with_rows();
-    twin.create("u", "time timestamptz, n int", "");
-    let mut other = twin.gateway.sql();
-    let (update, range) = ("UPDATE t SET n = -n WHERE n = 30 AND host = 'a'", "time < '2025-01-01 03:00Z'");
-    let cases = [
-        (update, "UPDATE t SET n = -n WHERE n IN (23, 36)".to_owned(), false),
-        (update, "UPDATE t SET n = n + 1000 WHERE n = 31 AND host = 'b'".into(), false),
-        ("UPDATE t SET n = 0 WHERE n = 570", insert("a", 576, 580), false),
-        ("UPDATE t SET n = n + 1 WHERE n = 40", "UPDATE t SET n = n + 2000 WHERE n = 40".into(), true),
-        ("UPDATE t SET n = 0 WHERE n = 50", "DELETE FROM t WHERE n = 51".into(), true),
-        ("DELETE FROM t WHERE n = 60", insert("a", 61, 61), true),
-        (&format!("DELETE FROM t WHERE {range}"), "UPDATE t SET n = 7 WHERE n = 5".into(), true),
-        ("UPDATE t SET n = 0 WHERE n = 1", format!("DELETE FROM t WHERE {range}"), true),
+fn only_a_change_of_the_same_row_conflicts() {
+    let mut twin = Twin::with_rows().unpartitioned();
+    twin.on_both("INSERT INTO t SELECT '2025-01-01 20:01Z', 'a', n FROM generate_series(9001, 9004) n");
+    twin.run("CREATE TABLE u (time timestamptz); SELECT timecrypt.maintain('t')");
+    let (mut other, mut commits) = (twin.gateway.sql(), 0);
+    let (range, compact) = ("time < '2025-01-01 03:00Z'", "SELECT timecrypt.maintain('encrypted.t')");
+    let cases: [(&str, &str, bool); _] = [
+        ("UPDATE t SET n = -n WHERE n = 30", "UPDATE t SET n = -n WHERE n IN (23, 31)", false),
+        ("UPDATE t SET n = 0 WHERE n = 570", &insert("a", 571, 580), false),
+        ("UPDATE t SET n = 0 WHERE n = 578", compact, false),
+        ("UPDATE t SET n = 0 WHERE n = 50", "DELETE FROM t WHERE n = 51", false),
+        ("DELETE FROM t WHERE n = 60", &insert("a", 60, 61), false),
+        ("UPDATE t SET n = 0 WHERE n = 9001", "UPDATE t SET n = 1 WHERE n = 9002", false),
+        ("UPDATE t SET n = n + 1 WHERE n = 90; UPDATE t SET n = 0 WHERE n = 91", "DELETE FROM t WHERE n = 92", false),
+        (
+            "SAVEPOINT s; DELETE FROM t WHERE n = 99; ROLLBACK TO s; DELETE FROM t WHERE n = 98",
+            "DELETE FROM t WHERE n = 99",
+            false,
+        ),
+        ("DELETE FROM t WHERE time >= '2025-01-02 20:10Z'", &insert("a", 529, 590), false),
+        (
+            "DELETE FROM t WHERE time >= '2025-01-02 19:00Z'",
+            &format!("{}; COMMIT; {compact}", insert("a", 591, 595)),
+            false,
+        ),
+        ("UPDATE t SET n = n + 1 WHERE n = 40", "UPDATE t SET n = n + 2000 WHERE n = 40", true),
+        ("UPDATE t SET n = n + 1 WHERE n > 9000", "UPDATE t SET n = 20 WHERE n = 9004", true),
+        ("UPDATE t SET n = n WHERE n = 70", "DELETE FROM t WHERE n = 70", true),
+        ("DELETE FROM t WHERE time = '2025-01-01 06:40Z'", "UPDATE t SET n = 0 WHERE n = 80", true),
+        (&format!("DELETE FROM t WHERE {range}"), "UPDATE t SET n = 7 WHERE n = 5", true),
+        ("UPDATE t SET n = 0 WHERE n = 1", &format!("DELETE FROM t WHERE {range}"), true),
     ];
     for (ours, theirs, conflicts) in cases {
-        twin.run(&format!("BEGIN; INSERT INTO u VALUES (now(), 1); {ours}"));
-        other.batch_execute(&format!("{theirs}; {}", theirs.replacen(" t ", " plain.t ", 1))).unwrap();
+        println!("{ours} beside {theirs}");
+        twin.run(&format!("BEGIN; INSERT INTO u VALUES (now()); {ours}"));
+        if !conflicts {
+            twin.run(&ours.replace(" t ", " plain.t "));
+        }
+        // PostgreSQL would wait here for a row that both change.
+        other.batch_execute(theirs).unwrap();
+        other.batch_execute(&theirs.replace(" t ", " plain.t ")).unwrap();
         if conflicts {
             twin.refuses("COMMIT", "40001", "concurrent");
         } else {
-            twin.run(&format!(
-                "COMMIT; INSERT INTO plain.u VALUES (now(), 1); {}",
-                ours.replacen(" t ", " plain.t ", 1)
-            ));
+            twin.run("COMMIT");
+            commits += 1;
         }
-        assert!(rows(&mut twin) > 1000);
-        twin.agree("SELECT count(*) FROM u");
+        assert!(rows(&mut twin) > 900);
+        assert_eq!(twin.text("SELECT count(*) FROM u"), commits.to_string());
     }
 
     twin.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM t");
@@ -251,6 +272,32 @@ fn only_a_write_to_the_same_window_conflicts() {
     assert_eq!(twin.sql.execute("UPDATE t SET n = -1 WHERE n = 300", &[]).unwrap(), 2);
     assert_fails(twin.sql.batch_execute("COMMIT"), "40001", "concurrent");
     assert_eq!(twin.text("SELECT count(*) FROM t WHERE n IN (-1, 300)"), "0");
+}
+
+#[test]
+fn no_change_fails_beside_a_feed_and_its_compaction() {
+    let mut twin = Twin::with_table().unpartitioned();
+    let row = |n: u32| format!("INSERT INTO t VALUES (timestamptz '2025-01-01Z' + interval '{n} s', 'a', {n})");
+    twin.on_both(&(0..90).map(row).collect::<Vec<_>>().join(";"));
+    let on_both = |sql: &mut postgres::Client, statement: String| {
+        sql.batch_execute(&format!("{statement}; {}", statement.replace(" t ", " plain.t "))).unwrap()
+    };
+    let [mut feed, mut upkeep, one, two] = [(); 4].map(|()| twin.gateway.sql());
+    std::thread::scope(|scope| {
+        let feeding = scope.spawn(move || (1000..1100).for_each(|n| on_both(&mut feed, row(n))));
+        for (first, mut sql) in [(0, one), (1, two)] {
+            scope.spawn(move || {
+                for n in (first..60).step_by(2) {
+                    let change = if n % 3 == 0 { "DELETE FROM t " } else { "UPDATE t SET n = -n " };
+                    on_both(&mut sql, format!("{change} WHERE n = {n}"));
+                }
+            });
+        }
+        while !feeding.is_finished() {
+            upkeep.batch_execute("SELECT timecrypt.maintain('t')").unwrap();
+        }
+    });
+    assert_eq!(rows(&mut twin), 170);
 }
 
 #[test]

@@ -5,7 +5,7 @@ pub mod removals;
 pub mod spill;
 
 use in_doubt::SentBatches;
-use removals::{Overlay, PendingRemoval, PendingRemovals};
+use removals::{Overlay, PendingRemoval, PendingRemovals, Trace};
 use spill::{Block, Projection, SpillFile, SpoolReader};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -23,6 +23,7 @@ use timecrypt_seal::schema::stream::{Stream, put_tag};
 use timecrypt_seal::schema::{Attribute, Column, Definition, Role};
 
 const MEMORY_BYTES: usize = 48 << 20;
+const TRACE_BYTES: usize = 4 << 20;
 const BLOCK_ROWS: usize = 16 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
 
@@ -82,6 +83,7 @@ pub struct Spool {
     /// The buffer that was found last. Rows tend to come in runs of one stream.
     recent: usize,
     bytes: usize,
+    most_bytes: usize,
     rows: u64,
     file: Option<Arc<SpillFile>>,
     /// Once a mark has been set: the column with each row's mark, and the latest mark.
@@ -93,6 +95,8 @@ pub struct Spool {
     extent: [i64; 2],
     /// For each removal, in order: its mark and its buffer.
     with_removals: Vec<(Mark, usize)>,
+    /// Their rows have the marks of the changes that met them.
+    traces: [Option<Box<Spool>>; 2],
     pub(super) sent_batches: Option<SentBatches>,
 }
 
@@ -142,6 +146,7 @@ impl Spool {
             key: Vec::new(),
             recent: 0,
             bytes: 0,
+            most_bytes: MEMORY_BYTES,
             rows: 0,
             file: None,
             marks: None,
@@ -149,6 +154,7 @@ impl Spool {
             started: Vec::new(),
             extent: [i64::MAX, i64::MIN],
             with_removals: Vec::new(),
+            traces: [None, None],
             sent_batches: None,
         };
         columns.iter().try_for_each(|column| spool.add_column(column)).map(|()| spool)
@@ -303,7 +309,7 @@ impl Spool {
     /// Like [`Self::push`], without looking the tags up.
     #[inline]
     pub fn push_to(&mut self, stream: SpoolStream, time: Timestamp, fields: &[Value<'_>]) -> Result<()> {
-        if self.bytes > MEMORY_BYTES {
+        if self.bytes > self.most_bytes {
             self.spill()?;
         }
         if fields.len() != self.fields.len() {
@@ -366,7 +372,7 @@ impl Spool {
 
     /// Adds rows whose columns are the time and this spool's fields. It must have no marks.
     pub(super) fn extend(&mut self, stream: SpoolStream, points: &Points) -> Result<()> {
-        if self.bytes > MEMORY_BYTES {
+        if self.bytes > self.most_bytes {
             self.spill()?;
         }
         self.fields.iter_mut().for_each(|(.., used)| *used = Some(Mark::START));
@@ -378,7 +384,7 @@ impl Spool {
 
     /// Adds rows whose columns are the first of `attributes`. It gains the fields in which they have values.
     pub(super) fn push_points(&mut self, stream: SpoolStream, attributes: &[Attribute], points: &Points) -> Result<()> {
-        if self.bytes > MEMORY_BYTES {
+        if self.bytes > self.most_bytes {
             self.spill()?;
         }
         let rows = 0..points.len();
@@ -408,6 +414,21 @@ impl Spool {
     pub(super) fn add_removal(&mut self, stream: SpoolStream, mark: Mark, removal: PendingRemoval) {
         self.buffers[stream.index].removals.push((mark, removal));
         self.with_removals.push((mark, stream.index));
+    }
+
+    pub(super) fn trace(&self, trace: Trace) -> Option<&Self> {
+        self.traces[trace as usize].as_deref()
+    }
+
+    /// For the change that began with the latest mark.
+    pub(super) fn trace_mut(&mut self, trace: Trace) -> Result<&mut Self> {
+        let now = self.now();
+        let spool = match &mut self.traces[trace as usize] {
+            Some(spool) => spool,
+            none => none.insert(Box::new(Self { most_bytes: TRACE_BYTES, ..Self::new(&[])? })),
+        };
+        spool.set_mark(now);
+        Ok(spool)
     }
 
     pub(super) fn has_removals(&self) -> bool {
@@ -452,9 +473,14 @@ impl Spool {
 
     /// The present moment. Rows pushed from now on come after it.
     pub fn mark(&mut self) -> Mark {
-        let (index, latest) = self.marks.unwrap_or_else(|| (self.add_series(Kind::BigInt), 0));
-        self.marks = Some((index, latest + 1));
-        Mark(latest + 1)
+        let mark = Mark(self.now().0 + 1);
+        self.set_mark(mark);
+        mark
+    }
+
+    fn set_mark(&mut self, mark: Mark) {
+        let (index, _) = self.marks.unwrap_or_else(|| (self.add_series(Kind::BigInt), 0));
+        self.marks = Some((index, mark.0));
     }
 
     /// Takes back the rows, edits and deletions that came after `mark`.
@@ -462,6 +488,7 @@ impl Spool {
         while let Some((_, buffer)) = self.with_removals.pop_if(|(made, _)| *made >= mark) {
             self.buffers[buffer].removals.pop();
         }
+        self.traces.iter_mut().flatten().for_each(|trace| trace.undo(mark));
         // A column or a stream that had only such rows must not reach the table.
         self.fields.iter_mut().for_each(|(.., used)| *used = used.filter(|used| *used < mark));
         while let Some((_, buffer)) = self.started.pop_if(|(first, _)| *first >= mark) {

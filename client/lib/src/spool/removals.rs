@@ -2,17 +2,19 @@
 //!
 //! A batch that is signed may take effect, so a change that can still be taken back signs nothing.
 //! It hides whole windows of stored rows, and puts those that stay in the spool. Reads leave the
-//! hidden windows out, and the write drops them if they still hold the records that were read.
+//! hidden windows out, and the write drops them. If they hold other records by then, the write
+//! tells from the change's traces what the others have done.
 
 use super::Mark;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use timecrypt_core::link::Positions;
+use timecrypt_core::request::join_positions;
 use timecrypt_seal::data::time::{Ranges, Timestamp, union};
 
 /// Some records of one stream. A position in a chain is sealed once, so it names a record.
 #[derive(Default)]
-pub struct Records(pub Vec<Positions>);
+pub struct Records(Vec<Positions>);
 
 impl Records {
     pub fn add(&mut self, (chain, first, last): Positions) {
@@ -21,6 +23,33 @@ impl Records {
             _ => self.0.push((chain, first, last)),
         }
     }
+
+    pub fn joined<'a>(all: impl Iterator<Item = &'a Self>) -> Vec<Positions> {
+        join_positions(all.flat_map(|records| &records.0).copied().collect())
+    }
+}
+
+/// The records of `left` that are not in `taken`.
+pub fn without(left: Vec<Positions>, taken: &[Positions]) -> Vec<Positions> {
+    taken.iter().fold(left, |left, &(chain, from, to)| {
+        let cut = |(own, first, last): Positions| match own == chain {
+            true => [
+                (first < from).then(|| (own, first, last.min(from - 1))),
+                (last > to).then(|| (own, first.max(to + 1), last)),
+            ],
+            false => [Some((own, first, last)), None],
+        };
+        left.into_iter().flat_map(cut).flatten().collect()
+    })
+}
+
+/// Rows that a spool's changes have met, which it keeps beside its own.
+#[derive(Clone, Copy)]
+pub enum Trace {
+    /// Those of the records in [`PendingRemoval::read`].
+    Read,
+    /// Those that edits took out, stored or pending.
+    Removed,
 }
 
 /// What one change takes from one stream.
@@ -30,8 +59,9 @@ pub struct PendingRemoval {
     pub pending: Ranges,
     /// It hides the stored rows of these whole windows, which no earlier removal does.
     pub stored: Ranges,
-    /// The records that those windows held.
-    pub seen: Records,
+    /// The records that those windows held: the ones whose rows were read, and the others.
+    pub read: Records,
+    pub unread: Records,
     /// Times that hold all rows that go.
     pub changed: Ranges,
     /// A range in which no row stays.

@@ -163,12 +163,18 @@ impl Queue {
         Self { reader, stretch: Points::new([]), given: 0 }
     }
 
-    /// Some of the next rows; `None` once all before `end` have been given.
-    pub fn next_before(&mut self, end: Timestamp) -> Result<Option<Points>> {
+    /// The time of the next row.
+    pub fn next_time(&mut self) -> Result<Option<Timestamp>> {
         if self.given == self.stretch.len() {
             let Some(stretch) = self.reader.next()? else { return Ok(None) };
             (self.stretch, self.given) = (stretch, 0);
         }
+        Ok(Some(Timestamp(self.stretch.times()[self.given])))
+    }
+
+    /// Some of the next rows; `None` once all before `end` have been given.
+    pub fn next_before(&mut self, end: Timestamp) -> Result<Option<Points>> {
+        self.next_time()?;
         let rows = self.given..self.given + self.stretch.times()[self.given..].partition_point(|&time| time < end.0);
         self.given = rows.end;
         Ok((!rows.is_empty()).then(|| self.stretch.slice(rows)))
@@ -198,6 +204,16 @@ fn key(points: &Points, row: usize, shown: impl Fn(usize, &str) -> Option<String
     (points.times()[row], key)
 }
 
+/// The rows of `points` that are left once each of `taken` has taken one that is the same.
+pub fn difference(points: &Points, taken: &Points) -> Points {
+    let mut counts = BTreeMap::<_, isize>::new();
+    (0..taken.len()).for_each(|row| *counts.entry(key(taken, row, |_, _| None)).or_default() += 1);
+    let mut is_left = |row: usize| {
+        counts.get_mut(&key(points, row, |_, _| None)).is_none_or(|count| std::mem::replace(count, *count - 1) <= 0)
+    };
+    points.pick(&(0..points.len()).filter(|&row| is_left(row)).collect::<Vec<_>>())
+}
+
 impl<'a> Matcher<'a> {
     pub fn new(old: SpoolReader, attributes: &'a [Attribute], shown: Shown<'a>) -> Self {
         Self { old: Queue::new(old), attributes, shown, waiting: BTreeMap::new() }
@@ -219,9 +235,9 @@ impl<'a> Matcher<'a> {
         true
     }
 
-    /// The rows of `points` that stay.
-    pub fn sift(&mut self, points: Points) -> Result<Points> {
-        let Some(&last) = points.times().last() else { return Ok(points) };
+    /// The rows of `points` that stay, and those that go.
+    pub fn sift(&mut self, points: Points) -> Result<(Points, Points)> {
+        let Some(&last) = points.times().last() else { return Ok((points.emptied(), points)) };
         self.read_until(Timestamp(last + 1))?;
         let (attributes, shown) = (self.attributes, self.shown);
         let mut goes = |row: usize| {
@@ -230,8 +246,9 @@ impl<'a> Matcher<'a> {
                 && (self.take(&key(&points, row, |_, _| None))
                     || self.take(&key(&points, row, |column, text| shown(&attributes[column].column, text))))
         };
-        let kept: Vec<usize> = (0..points.len()).filter(|&row| !goes(row)).collect();
-        Ok(if kept.len() == points.len() { points } else { points.pick(&kept) })
+        let (gone, kept): (Vec<usize>, Vec<usize>) = (0..points.len()).partition(|&row| goes(row));
+        let gone = points.pick(&gone);
+        Ok((if gone.is_empty() { points } else { points.pick(&kept) }, gone))
     }
 
     /// Fails unless every old row has been met.

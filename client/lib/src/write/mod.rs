@@ -11,6 +11,7 @@ pub mod existing;
 pub mod live;
 pub mod locks;
 pub mod pieces;
+mod rebase;
 pub mod removal;
 pub mod rewrite;
 mod room;

@@ -10,20 +10,21 @@ use crate::handle::{State, Table};
 use crate::read::pager::Pager;
 use crate::read::selection::Selection;
 use crate::spool::in_doubt::in_doubt;
-use crate::spool::removals::PendingRemoval;
-use crate::spool::removals::unremoved;
+use crate::spool::removals::{PendingRemoval, Trace, unremoved};
 use crate::spool::{Mark, Spool, SpoolStream};
+use crate::store::transaction::Mode;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::ids::{StreamId, Window};
+use timecrypt_core::link::Positions;
+use timecrypt_core::request::join_positions;
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Ranges, Timestamp, WindowLength, common, intersect, join_closest, union};
 use timecrypt_seal::directory::terms::Filter;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Attribute, Column, Definition, Role};
-use timecrypt_seal::verify::walk::Extent;
 
 /// Each range that an edit rewrites splits a span. Past this many in a stream, the closest are joined.
 const MAX_RANGES: usize = 16;
@@ -108,6 +109,32 @@ impl Remover<'_> {
         Pager::new(self.table, self.definition.stored(), streams.to_vec(), self.definition.window.touched(times))
     }
 
+    /// Keeps rows for a write that finds their windows changed. Under the streams' locks, none will.
+    fn trace(&mut self, trace: Trace, stream: &Stream, points: &Points) -> Result<()> {
+        if self.session.store.mode() == Mode::Writing || points.is_empty() {
+            return Ok(());
+        }
+        let spool = self.spool.trace_mut(trace)?;
+        let target = spool.stream_like(stream, &self.definition)?;
+        spool.push_points(target, &self.attributes, points)
+    }
+
+    /// Compaction is about to replace a tail's records, so a deletion knows those by their rows.
+    fn trace_tails(&mut self, streams: &[Arc<Stream>], mut tails: HashMap<StreamId, Vec<Positions>>) -> Result<()> {
+        let streams: Vec<_> = streams.iter().filter(|stream| tails.contains_key(&stream.id)).cloned().collect();
+        for streams in streams.chunks(STREAMS_AT_ONCE) {
+            let mut pager = self.pager(streams, &Timestamp::STORABLE);
+            pager.only =
+                join_positions(streams.iter().filter_map(|stream| tails.remove(&stream.id)).flatten().collect());
+            while let Some(page) = pager.next(self.session)? {
+                for (at, record) in page {
+                    self.trace(Trace::Read, &streams[at], &record.points(&pager.columns, self.definition.window)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Deletes the pending rows of `stream` in `range`, and gives their number.
     fn delete_pending(&mut self, stream: &Stream, range: &Range<Timestamp>) -> Result<u64> {
         let (target, mut rows) = (self.target(stream)?, 0);
@@ -137,11 +164,20 @@ impl Remover<'_> {
                 (0, PendingRemoval { stored, erased: Some(range.clone()), ..PendingRemoval::default() }),
             );
         }
+        let (mut tails, is_locked) = (HashMap::<_, Vec<_>>::new(), self.session.store.mode() == Mode::Writing);
         count_and_find(self.table, self.session, wanted, |stream, count, extents| {
             let (rows, removal) = found.entry(stream).or_default();
             *rows += count;
-            extents.iter().filter_map(Extent::positions).for_each(|positions| removal.seen.add(positions));
+            for (span, positions) in extents.iter().filter_map(|extent| Some((&extent.span, extent.positions()?))) {
+                if span.tail && !is_locked {
+                    tails.entry(stream).or_default().push(positions);
+                    removal.read.add(positions);
+                } else {
+                    removal.unread.add(positions);
+                }
+            }
         })?;
+        self.trace_tails(streams, tails)?;
         for edge in edges {
             self.delete_from_window(streams, edge, range, &mut found)?;
         }
@@ -187,9 +223,10 @@ impl Remover<'_> {
                     removal.stored.push(times.clone());
                     for (_, record) in records {
                         let mut points = record.points(&pager.columns, window)?;
+                        self.trace(Trace::Read, stream, &points)?;
                         points.take(points.rows_in(range));
                         self.spool.push_points(target, &self.attributes, &points)?;
-                        removal.seen.add(record.node.positions());
+                        removal.read.add(record.node.positions());
                     }
                 }
             }
@@ -226,8 +263,11 @@ impl Remover<'_> {
         let mut pending =
             Queue::new(self.spool.reader(target, &attributes, self.mark)?.within(&(first.start..last.end)));
         let mut matcher = Matcher::new(old.reader(source, &attributes, Mark::END)?, &attributes, shown);
-        let mut keep =
-            |spool: &mut Spool, points: Points| spool.push_points(target, &attributes, &matcher.sift(points)?);
+        let mut keep = |this: &mut Self, points: Points| {
+            let (kept, removed) = matcher.sift(points)?;
+            this.trace(Trace::Removed, stream, &removed)?;
+            this.spool.push_points(target, &attributes, &kept)
+        };
         // Pending and stored rows take turns in time, so that the matcher holds about one window.
         for range in &removal.pending {
             while pending.next_before(range.start)?.is_some() {}
@@ -237,17 +277,19 @@ impl Remover<'_> {
                 while let Some(page) = pager.next(self.session)? {
                     for (_, record) in page {
                         while let Some(points) = pending.next_before(window.start(record.node.window))? {
-                            keep(self.spool, points)?;
+                            keep(self, points)?;
                         }
-                        keep(self.spool, record.points(&pager.columns, window)?)?;
-                        removal.seen.add(record.node.positions());
+                        let points = record.points(&pager.columns, window)?;
+                        self.trace(Trace::Read, stream, &points)?;
+                        keep(self, points)?;
+                        removal.read.add(record.node.positions());
                         has_records = true;
                     }
                 }
                 removal.stored.extend(has_records.then(|| times.clone()));
             }
             while let Some(points) = pending.next_before(range.end)? {
-                keep(self.spool, points)?;
+                keep(self, points)?;
             }
         }
         matcher.finish(stream)?;
@@ -330,8 +372,8 @@ impl Snapshot {
 }
 
 impl Deletion {
-    /// Notes this deletion in `spool`, and gives the number of its rows. Only windows that the range
-    /// cuts are read. The table changes once `spool` is written.
+    /// Notes this deletion in `spool`, and gives the number of its rows. Only tails, and windows that the
+    /// range cuts, are read. The table changes once `spool` is written.
     pub fn apply(self, spool: &mut Spool) -> Result<u64> {
         let Self { snapshot, table, stored, pending, range } = &self;
         if range.is_empty() {
@@ -352,7 +394,6 @@ impl Batch {
             removal.delete_stored(streams, range)
         })?;
         let changed = table.name_streams(&spool)?;
-        self.apply_removals(&spool, &changed)?;
         fill(self, &spool, &changed, &WriteOptions::new()).map(|_| rows)
     }
 }

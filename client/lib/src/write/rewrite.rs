@@ -5,7 +5,7 @@ use super::upkeep::{Due, MAX_SPANS};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
 use crate::read::pager::Pager;
-use crate::spool::removals::PendingRemoval;
+use crate::spool::removals::{PendingRemoval, Records};
 use crate::spool::{Mark, Spool};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -18,7 +18,7 @@ use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, WindowLength, intersect, union};
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::directory::log::Intent;
-use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::error::Result;
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Column, Role};
 use timecrypt_seal::verify::opener::{Event, Wanted};
@@ -77,7 +77,11 @@ fn find(
 
 impl Batch {
     /// Calls `visit` with the points of each record that `pager` finds.
-    fn for_each_record(&mut self, mut pager: Pager, mut visit: impl FnMut(usize, Points) -> Result<()>) -> Result<()> {
+    pub(super) fn for_each_record(
+        &mut self,
+        mut pager: Pager,
+        mut visit: impl FnMut(usize, Points) -> Result<()>,
+    ) -> Result<()> {
         while let Some(page) = pager.next(&mut self.session)? {
             for (stream, record) in page {
                 visit(stream, record.points(&self.columns, self.state.definition.window)?)?;
@@ -203,9 +207,9 @@ impl Table {
 }
 
 impl Batch {
-    /// Drops the stored rows that `spool` hides, and gives their number. Nothing must have been
-    /// appended yet. Fails if they are not those that were read.
-    pub(super) fn apply_removals(&mut self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<u64> {
+    /// Drops the stored rows that `spool` hides, and gives their number. Nothing must have been appended yet. For
+    /// a stream where they are not those that were read, it also gives the rows to write in place of the spool's.
+    pub(super) fn apply_removals(&mut self, spool: &Spool, streams: &[Arc<Stream>]) -> Result<(u64, Spool)> {
         let with_removals =
             streams.iter().map(|stream| (stream, spool.removals(stream))).filter(|(_, removals)| !removals.is_empty());
         let (window, mut of_rows, mut gone) = (self.state.definition.window, Vec::new(), Vec::new());
@@ -220,19 +224,13 @@ impl Batch {
         let mut dropped = HashMap::<StreamId, Vec<Positions>>::new();
         let rows =
             self.drop_windows(of_rows, |stream, positions| dropped.entry(stream).or_default().push(positions))?;
+        let mut rebased = Spool::new(&[])?;
         for (stream, removals) in with_removals {
-            let seen = removals.iter().flat_map(|(_, removal)| &removal.seen.0).copied().collect();
-            if join_positions(seen) != join_positions(dropped.remove(&stream.id).unwrap_or_default()) {
-                return Err(self.changed_meanwhile(stream));
+            let found = join_positions(dropped.remove(&stream.id).unwrap_or_default());
+            if found != Records::joined(removals.iter().flat_map(|(_, removal)| [&removal.read, &removal.unread])) {
+                self.rebase(spool, (stream, found), &mut rebased)?;
             }
         }
-        self.drop_windows(of_envelopes, |_, _| {}).map(|_| rows)
-    }
-
-    fn changed_meanwhile(&self, stream: &Stream) -> Error {
-        let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
-        Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", self.table.name()))
-            .with_detail(format!("A window{of} that this change rewrites has been written since it was read."))
-            .with_hint("Nothing was changed. Try again from the start.")
+        self.drop_windows(of_envelopes, |_, _| {}).map(|_| (rows, rebased))
     }
 }

@@ -147,7 +147,7 @@ fn instants(points: &Points) -> impl Iterator<Item = Range<Timestamp>> + Clone {
     points.times().iter().map(|&time| Timestamp(time)..Timestamp(time + 1))
 }
 
-/// Appends the spool's rows. Its removals must have been applied.
+/// Applies the spool's removals, and appends its rows. Nothing must have been appended yet.
 pub(super) fn fill(
     batch: &mut Batch,
     spool: &Spool,
@@ -157,7 +157,8 @@ pub(super) fn fill(
     if spool.has_removals() && options.existing != Existing::Ignore {
         return Err(Error::usage("a spool with edits or deletions cannot be compared with stored rows"));
     }
-    let (mut written, columns) = (Written::default(), batch.columns.clone());
+    let (deleted, rebased) = batch.apply_removals(spool, streams)?;
+    let (mut written, columns) = (Written { deleted, ..Written::default() }, batch.columns.clone());
     let names: Vec<&str> = spool.columns().map(|column| column.name.as_str()).collect();
     batch.survey(spool)?;
     let readers = spool.readers(&columns, Mark::END, |_| true)?;
@@ -169,6 +170,9 @@ pub(super) fn fill(
             while let Some(points) = given.next()? {
                 batch.note_change(stream.id, instants(&points));
             }
+        }
+        if let Some(stream) = rebased.find(stream).filter(|_| is_rewritten) {
+            reader = rebased.reader(stream, &columns, Mark::END)?;
         }
         let mut comparison = Comparison::new(batch, stream, reader.range(), &names, options.existing)?;
         let (mut before, mut after) = (None, None);
@@ -334,7 +338,6 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     let (mut written, mut upkeep) = (Written::default(), Vec::new());
     locks.each(jobs, |job, batch| {
         job.table.check_not_erased(job.spool)?;
-        written.deleted += batch.apply_removals(job.spool, &job.streams)?;
         written += fill(batch, job.spool, &job.streams, options)?;
         upkeep.push((batch.closing_streams(), batch.crowded_streams()));
         Ok(())

@@ -99,6 +99,13 @@ fn a_change_is_pending_until_written_and_fails_if_overtaken() {
 
     twin.edit(&rows("a", [40]), &[], &mut spool).unwrap();
     twin.write(&rows("a", [41]));
+    twin.table.write(&mut spool).unwrap();
+    assert_eq!(twin.delete_plain(&format!("host = 'a' AND time = '{}'", minute(40))), 1);
+    twin.check_all();
+
+    twin.edit(&rows("a", [41]), &[], &mut spool).unwrap();
+    twin.table.delete(&Filter::all(), minute(41)..minute(42)).unwrap();
+    twin.delete_plain(&format!("time = '{}'", minute(41)));
     assert_eq!(kind(twin.table.write(&mut spool)), Some(ErrorKind::Concurrent));
     twin.check_all();
 }
@@ -131,7 +138,16 @@ fn envelopes_go_with_their_buckets_or_are_marked() {
     twin.edit(&rows("a", [1000]), &[row("a", 300, 1)], &mut spool).unwrap();
     twin.table.write(&mut spool).unwrap();
     assert_eq!(seen(), (Value::Int(288 - 60), incomplete(&[240, 960])));
-    assert_eq!(twin.table.delete(&Filter::all(), Timestamp::STORABLE).unwrap(), 288 - 48);
+
+    // A row that comes while its bucket is being deleted stays, and its reader is told of it.
+    let snapshot = twin.store.owner.client().snapshot();
+    let bucket = Selection::all().from(minute(1200)).to(minute(1320));
+    assert_eq!(snapshot.deletion(&twin.table, &bucket).unwrap().apply(&mut spool).unwrap(), 12);
+    drop(snapshot);
+    twin.write(&rows("a", [1201]));
+    twin.table.write(&mut spool).unwrap();
+    assert_eq!(seen(), (Value::Int(288 - 72), incomplete(&[240, 960, 1200])));
+    assert_eq!(twin.table.delete(&Filter::all(), Timestamp::STORABLE).unwrap(), 288 - 59);
     assert_eq!(seen(), (Value::Int(0), Vec::new()));
     assert_eq!(twin.store_says("SELECT count(*) FROM $.digests"), "0");
 }

@@ -1,0 +1,88 @@
+//! Brings a change up to date with what others have written to its windows since it read them.
+//!
+//! A stream then has three versions of each time's rows: those that the change read, those that it leaves, and
+//! those that are stored now. What differs between the first and the last is applied to the second.
+
+use super::batch::Batch;
+use super::existing::{Queue, difference};
+use crate::read::pager::Pager;
+use crate::spool::removals::{Records, Trace, without};
+use crate::spool::{Mark, Spool};
+use std::sync::Arc;
+use timecrypt_core::ids::Window;
+use timecrypt_core::link::Positions;
+use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::time::{Timestamp, union};
+use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::stream::Stream;
+
+impl Batch {
+    /// Gives `rebased` the rows to write in place of those that `spool` has for `stream`, whose hidden windows
+    /// now hold the records `found`. Fails if another write has changed a row that the spool removes.
+    pub(super) fn rebase(
+        &mut self,
+        spool: &Spool,
+        (stream, found): (&Arc<Stream>, Vec<Positions>),
+        rebased: &mut Spool,
+    ) -> Result<()> {
+        let removals = spool.removals(stream);
+        let unread = Records::joined(removals.iter().map(|(_, removal)| &removal.unread));
+        let erased = union(removals.iter().filter_map(|(_, removal)| removal.erased.clone()));
+        if !without(unread.clone(), &found).is_empty() {
+            return Err(self.changed_meanwhile(stream));
+        }
+        let stored = self.read_records(stream, without(found, &unread))?;
+        let (columns, target) = (self.columns.clone(), rebased.stream_like(stream, &self.state.definition)?);
+        let none = Points::new(columns[1..].iter().map(|attribute| attribute.column.kind));
+
+        let mut queues = Vec::new();
+        for of in [spool.trace(Trace::Read), spool.trace(Trace::Removed), Some(spool), Some(&stored)] {
+            let reader = of.and_then(|of| Some(of.reader(of.find(stream)?, &columns, Mark::END)));
+            queues.push(reader.transpose()?.map(Queue::new));
+        }
+        loop {
+            let next = queues.iter_mut().flatten().map(Queue::next_time).collect::<Result<Vec<_>>>()?;
+            let Some(time) = next.into_iter().flatten().min() else { return Ok(()) };
+            let instant = time..Timestamp(time.0 + 1);
+            let mut at = |index: usize| -> Result<Points> {
+                let rows = queues[index].as_mut().map(|queue| queue.next_before(instant.end)).transpose()?;
+                Ok(rows.flatten().unwrap_or_else(|| none.clone()))
+            };
+            let (read, removed, ours, theirs) = (at(0)?, at(1)?, at(2)?, at(3)?);
+            let (gone, new) = (difference(&read, &theirs), difference(&theirs, &read));
+            let is_erased = erased.iter().any(|times| times.contains(&time));
+            if !gone.is_empty() && (is_erased || difference(&gone, &removed).len() < gone.len()) {
+                return Err(self.changed_meanwhile(stream));
+            } else if is_erased && !new.is_empty() {
+                // Their envelopes have gone with the range.
+                self.note_change(stream.id, [instant]);
+            }
+            let mut rows = difference(&ours, &gone);
+            rows.append(new);
+            rebased.push_points(target, &columns, &rows)?;
+        }
+    }
+
+    /// A spool with the rows of some records.
+    fn read_records(&mut self, stream: &Arc<Stream>, records: Vec<Positions>) -> Result<Spool> {
+        let mut spans = self.locked.chains(stream.id).base.iter().flat_map(|base| &base.head.spans);
+        if spans.any(|span| span.downsampled_width > 0 && records.iter().any(|(chain, ..)| *chain == span.last.chain)) {
+            return Err(self.changed_meanwhile(stream));
+        }
+        let (mut rows, columns) = (Spool::new(&[])?, self.columns.clone());
+        if !records.is_empty() {
+            let target = rows.stream_like(stream, &self.state.definition)?;
+            let mut pager = Pager::new(&self.table, columns.clone(), vec![stream.clone()], Window::ALL);
+            pager.only = records;
+            self.for_each_record(pager, |_, points| rows.push_points(target, &columns, &points))?;
+        }
+        Ok(rows)
+    }
+
+    fn changed_meanwhile(&self, stream: &Stream) -> Error {
+        let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
+        Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", self.table.name()))
+            .with_detail(format!("Rows{of} that this change removes have been changed since it read them."))
+            .with_hint("Nothing was changed. Try again from the start.")
+    }
+}
