@@ -85,6 +85,31 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UNION ALL SELECT 'partition', '', bound FROM pg_get_partition_constraintdef(relation) AS bound WHERE bound IS NOT NULL
 $$;
 
+-- An encrypted table with values of a type, at any depth.
+CREATE FUNCTION timecrypt._table_with_type(type oid) RETURNS text
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH RECURSIVE holders(id) AS (
+        SELECT type UNION SELECT holder FROM holders, LATERAL (
+            SELECT oid FROM pg_type WHERE id IN (typelem, typbasetype)
+            UNION ALL SELECT unnest(ARRAY[rngtypid, rngmultitypid]) FROM pg_range WHERE rngsubtype = id
+            UNION ALL SELECT c.reltype FROM pg_depend d JOIN pg_class c ON c.oid = d.objid
+                      WHERE (d.refclassid, d.refobjid, d.classid) = ('pg_type'::regclass, id, 'pg_class'::regclass)) AS found(holder))
+    SELECT min(a.attrelid::regclass::text) FROM pg_attribute a JOIN pg_foreign_table t ON t.ftrelid = a.attrelid
+    JOIN pg_foreign_server v ON v.oid = t.ftserver JOIN pg_foreign_data_wrapper w ON w.oid = v.srvfdw
+    WHERE w.fdwname = 'timecrypt_fdw' AND a.atttypid IN (TABLE holders)
+$$;
+
+-- Whether a new column of a type would not be NULL in a plaintext table's rows, or might not be allowed to.
+CREATE FUNCTION timecrypt._shuns_null(type oid) RETURNS boolean
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('SELECT NULL::%s', type::regtype);
+    RETURN (SELECT typdefault IS NOT NULL FROM pg_type WHERE oid = type);
+EXCEPTION WHEN not_null_violation OR check_violation THEN
+    RETURN true;
+END
+$$;
+
 CREATE FUNCTION timecrypt._gateway_id() RETURNS text
     AS 'MODULE_PATHNAME', 'gateway_id_wrapper' LANGUAGE c STABLE;
 

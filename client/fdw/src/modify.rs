@@ -9,7 +9,7 @@ use crate::origin;
 use crate::pg::{self, List, Memory, Node, Ref, Tuple};
 use crate::shape::Shape;
 use crate::transaction::{self, OpenEdit, Pending};
-use crate::types::{self, Codec};
+use crate::types::Codec;
 use pgrx::pg_sys::{
     CmdType, CommandId, EState, ItemPointerData, ModifyTableState, PlannerInfo, ResultRelInfo, SnapshotData,
     TupleTableSlot,
@@ -37,7 +37,7 @@ type Source = Option<(usize, Codec)>;
 
 /// Where each of a spool's columns comes from.
 struct Sources {
-    time: (usize, String),
+    time: (usize, String, Codec),
     tags: Vec<Source>,
     fields: Vec<Source>,
     /// Empty between rows. Kept so that a row allocates nothing.
@@ -60,7 +60,7 @@ impl Sources {
                 .collect()
         };
         Self {
-            time: (shape.time().number as usize - 1, shape.time().column.name.clone()),
+            time: (shape.time().number as usize - 1, shape.time().column.name.clone(), shape.time().codec),
             tags: sources(Role::Tag),
             fields: sources(Role::Field),
             values: Vec::new(),
@@ -71,13 +71,13 @@ impl Sources {
         let (tags, fields) = spool.widths();
         self.tags.resize(tags, None);
         self.fields.resize(fields, None);
-        let (index, name) = &self.time;
+        let (index, name, codec) = &self.time;
         let time = row.get(*index).unwrap_or_else(|| {
             report(error::NOT_NULL_VIOLATION, format!("null value in column \"{name}\" violates not-null constraint"))
                 .detail("The time column of an encrypted table cannot be NULL.")
                 .raise()
         });
-        let time = types::library_time(time.word() as i64);
+        let time = codec.timestamp(time);
         if !Timestamp::STORABLE.contains(&time) {
             report(error::TIME_OUT_OF_RANGE, "an encrypted table holds only times in the years 1 to 9998").raise();
         }

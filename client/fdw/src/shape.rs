@@ -12,6 +12,7 @@ use crate::{options, pg};
 use pgrx::pg_sys::{self, AttrNumber, Oid};
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 use timecrypt::{Column, Declaration, ErrorKind, Kind, Role, Table, TableSpec, View};
 
 pub struct Attribute {
@@ -30,7 +31,7 @@ pub struct Declared {
 
 fn no_time_column(table: &str) -> ! {
     report(error::INVALID_TABLE_DEFINITION, format!("encrypted table \"{table}\" needs a time column"))
-        .hint("Add a timestamptz or timestamp column. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
+        .hint("Add a timestamptz, timestamp or date column. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
         .raise()
 }
 
@@ -61,34 +62,40 @@ impl Declared {
         };
         let marked: Vec<_> =
             live.iter().filter(|attribute| is_open && is_marked(attribute)).map(|attribute| attribute.attnum).collect();
-        let times = || live.iter().filter(|attribute| pg::is_time_type(attribute.atttypid));
+        let base = |attribute: &pg_sys::FormData_pg_attribute| pg::base_type(attribute.atttypid);
+        let times = || live.iter().filter(|attribute| pg::is_time_type(base(attribute)));
         let time = match pg::option(&options, "time") {
             Some(name) => times().find(|attribute| attribute.name() == name),
-            None => times().find(|attribute| attribute.name() == "time").or(times().next()),
+            None => times().min_by_key(|attribute| (base(attribute) == pg_sys::DATEOID, attribute.name() != "time")),
         };
         let time = named
             .iter()
             .find(|(_, settled, _)| settled.as_ref().is_some_and(|column| column.role == Role::Time))
             .map(|(a, ..)| a)
             .or(time);
-        let time = time.unwrap_or_else(|| no_time_column(&table)).attnum;
+        let time = time.unwrap_or_else(|| no_time_column(&table));
+        let (time, counts_days) = (time.attnum, base(time) == pg_sys::DATEOID);
 
         let attribute = |(attribute, settled, name): (&pg_sys::FormData_pg_attribute, Option<Column>, String)| {
             let (number, oid) = (attribute.attnum, attribute.atttypid);
             let sql_type = || pg::type_name(oid, attribute.atttypmod);
-            let kind = if number == time && pg::is_time_type(oid) { Some(Kind::Time) } else { types::kind_of(oid) };
+            let kind = if number == time && pg::is_time_type(base(attribute)) {
+                Some(Kind::Time)
+            } else {
+                types::kind_of(oid)
+            };
             let kind = kind.unwrap_or_else(|| {
                 report(
                     error::NOT_SUPPORTED,
                     format!("column \"{name}\" of an encrypted table cannot be of type {}", sql_type()),
                 )
-                .hint("Use a number, boolean, text, JSON, uuid, network address, date or timestamp type.")
+                .hint("Its values would mean nothing outside this database. Store their names as text.")
                 .raise()
             });
             let column = settled.unwrap_or_else(|| {
                 // Telegraf's `tags_as_jsonb` marks a column that can only be a field.
                 let is_tag = (marked.contains(&number) && (kind != Kind::Json || is_listed(attribute)))
-                    || (marked.is_empty() && listed.is_none() && pg::is_text_type(oid));
+                    || (marked.is_empty() && listed.is_none() && pg::is_text_type(base(attribute)));
                 let role = if is_tag { Role::Tag } else { Role::Field };
                 let mut column = Column::new(name, kind, if kind == Kind::Time { Role::Time } else { role });
                 column.sql_type = Some(sql_type());
@@ -110,7 +117,8 @@ impl Declared {
         let columns: Vec<_> = attributes.iter().map(|attribute| attribute.column.clone()).collect();
         let mut spec = TableSpec::new(stored_table_name(relation), columns).drafts();
         let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
-        (spec.window, spec.epoch) = (duration("window").unwrap_or(spec.window), duration("epoch"));
+        let usual = if counts_days { Duration::from_micros(types::DAY as u64) } else { spec.window };
+        (spec.window, spec.epoch) = (duration("window").unwrap_or(usual), duration("epoch"));
         spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(options::chunk_bytes);
         spec.compact_chunks = pg::option(&options, "compact_chunks") == Some("true");
         spec.erasable = pg::option(&options, "erasable") == Some("true");

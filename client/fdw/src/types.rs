@@ -32,10 +32,41 @@ pub fn fixed_micros(datum: Datum<'_>) -> Option<i64> {
     Some((seconds * 1e6).round() as i64)
 }
 
-/// How a tag or field of this type is kept. Types kept as text are the ones whose text form depends
-/// on no setting.
+/// What a type's text is printed and parsed under, so that it means the same in every session.
+const FIXED_SETTINGS: pg::Settings = &[
+    (c"lc_monetary", c"C"),
+    (c"DateStyle", c"ISO, MDY"),
+    (c"IntervalStyle", c"postgres"),
+    (c"TimeZone", c"UTC"),
+    (c"extra_float_digits", c"1"),
+    (c"bytea_output", c"hex"),
+    (c"array_nulls", c"on"),
+    (c"xmloption", c"content"),
+];
+
+/// The type of an array's elements or of a domain's values, however they are nested.
+fn innermost(oid: Oid) -> Oid {
+    pg::valid(pg::element_type(oid)).map_or_else(|| pg::base_type(oid), innermost)
+}
+
+/// Whether the text of a type's values depends on no setting, and equal values have the same.
+fn has_one_spelling(base: Oid) -> bool {
+    use pg_sys::{CIDROID, INETOID, MACADDROID, TEXTOID, UUIDOID, VARCHAROID};
+    matches!(base, TEXTOID | VARCHAROID | UUIDOID | INETOID | CIDROID | MACADDROID) || pg::is_enum(base)
+}
+
+/// The settings that a type's text may depend on. Changing the locale is slow, so few types get that.
+fn settings_of(oid: Oid, kind: Kind) -> pg::Settings {
+    if kind != Kind::Text || has_one_spelling(pg::base_type(oid)) {
+        return &[];
+    }
+    let element = innermost(oid);
+    &FIXED_SETTINGS[usize::from(element != pg_sys::MONEYOID && !pg::is_row_type(element))..]
+}
+
+/// How a tag or field of this type is kept. `None` for `regclass` and its like, which name objects of one gateway.
 pub fn kind_of(oid: Oid) -> Option<Kind> {
-    Some(match oid {
+    Some(match pg::base_type(oid) {
         pg_sys::FLOAT8OID => Kind::Float8,
         pg_sys::FLOAT4OID => Kind::Float4,
         pg_sys::INT2OID => Kind::SmallInt,
@@ -44,9 +75,12 @@ pub fn kind_of(oid: Oid) -> Option<Kind> {
         pg_sys::NUMERICOID => Kind::Numeric,
         pg_sys::BOOLOID => Kind::Boolean,
         pg_sys::JSONBOID | pg_sys::JSONOID => Kind::Json,
-        pg_sys::UUIDOID | pg_sys::INETOID | pg_sys::CIDROID | pg_sys::MACADDROID => Kind::Text,
-        _ if pg::is_text_type(oid) => Kind::Text,
-        _ => return None,
+        base if pg::is_text_type(base) => Kind::Text,
+        base => {
+            let element = innermost(base);
+            let is_alias = pg::is_built_in(element) && pg::type_name(element, -1).starts_with("reg");
+            return (!is_alias && !pg::is_pseudo_type(base)).then_some(Kind::Text);
+        }
     })
 }
 
@@ -55,11 +89,19 @@ pub fn kind_of(oid: Oid) -> Option<Kind> {
 pub struct Codec {
     sql_type: Type,
     kind: Kind,
+    /// Whether it is the time, and counts days.
+    is_date: bool,
 }
 
 impl Codec {
     pub fn new(oid: Oid, kind: Kind) -> Self {
-        Self { sql_type: Type::of(oid), kind }
+        let sql_type = if kind.is_textual() { Type::of_text(oid, settings_of(oid, kind)) } else { Type::of_words(oid) };
+        Self { sql_type, kind, is_date: kind == Kind::Time && pg::base_type(oid) == pg_sys::DATEOID }
+    }
+
+    /// Whether a tag's values are equal only where the library finds them the same, given a deterministic collation.
+    pub fn is_exact(&self) -> bool {
+        !self.kind.is_textual() || has_one_spelling(pg::base_type(self.oid()))
     }
 
     pub fn oid(&self) -> Oid {
@@ -71,7 +113,7 @@ impl Codec {
     pub fn value<'a>(&self, datum: Datum<'a>, memory: Memory<'a>) -> Value<'a> {
         let word = datum.word();
         match self.kind {
-            Kind::Time => Value::Time(library_time(word as i64)),
+            Kind::Time => Value::Time(self.timestamp(datum)),
             Kind::Float8 => Value::Float(f64::from_bits(word)),
             Kind::Float4 => Value::Float(f32::from_bits(word as u32).into()),
             Kind::SmallInt => Value::Int((word as i16).into()),
@@ -88,7 +130,7 @@ impl Codec {
     pub fn datum<'a>(&self, value: &Value<'_>, memory: Memory<'a>) -> Option<Datum<'a>> {
         let word = match (self.kind, value) {
             (_, Value::Null) => return None,
-            (Kind::Time, &Value::Time(time)) => postgres_time(time) as u64,
+            (Kind::Time, &Value::Time(time)) => return Some(self.time(time)),
             (Kind::Float8, &Value::Float(x)) => x.to_bits(),
             // A sum is made as a `float8`.
             (Kind::Float4, &Value::Float(x)) if x.is_finite() && (x as f32).is_infinite() => {
@@ -108,7 +150,18 @@ impl Codec {
     /// The datum of a time, in a codec of the time column.
     #[inline]
     pub fn time(&self, time: Timestamp) -> Datum<'static> {
-        self.sql_type.word(postgres_time(time) as u64)
+        let micros = postgres_time(time);
+        self.sql_type.word(if self.is_date { micros.div_euclid(DAY) } else { micros } as u64)
+    }
+
+    /// The reverse of [`Self::time`]. A date stands for its midnight in UTC.
+    #[inline]
+    pub fn timestamp(&self, datum: Datum<'_>) -> Timestamp {
+        library_time(if self.is_date {
+            i64::from(datum.word() as i32).saturating_mul(DAY)
+        } else {
+            datum.word() as i64
+        })
     }
 
     /// Stored text as it is after PostgreSQL has parsed and printed it, if this type does that.

@@ -56,7 +56,7 @@ fn nothing_in_an_encrypted_schema_becomes_a_plaintext_table() {
         ("CREATE TABLE x () INHERITS (t)", "inherit"),
         ("CREATE TABLE x (time timestamptz PRIMARY KEY)", "keys"),
         ("CREATE TABLE x (LIKE plain.t)", "LIKE"),
-        ("CREATE TABLE x (time timestamptz, v int[])", "integer[]"),
+        ("CREATE TABLE x (time timestamptz, v regclass[])", "regclass[]"),
     ] {
         twin.refuses(sql, "0A000", mention);
     }

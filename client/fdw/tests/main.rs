@@ -23,5 +23,6 @@ mod snapshots;
 mod statistics;
 mod telegraf;
 mod twin;
+mod types;
 mod versions;
 mod writing;

@@ -3,10 +3,10 @@
 use super::create::constraints;
 use super::{Runner, checks, encrypted_table};
 use crate::error::{self, report};
-use crate::origin;
 use crate::pg::{self, Name, Node, Ref};
 use crate::shape::Shape;
 use crate::transaction::{self, Change};
+use crate::{origin, version};
 use pgrx::pg_sys::{self, AlterTableType, ConstrType, ObjectType, Oid};
 
 fn refuse(what: &str, hint: &str) -> ! {
@@ -21,11 +21,12 @@ fn changed(relation: Oid) {
     transaction::record(Change::Alter(relation));
 }
 
-/// A serial column gets its default and its NOT NULL only after the statement has passed here.
-fn is_serial(definition: Node<'_>) -> bool {
-    let name = definition.cast::<pg_sys::ColumnDef>().and_then(|column| column.typeName());
-    let Some([name]) = name.and_then(|name| <[_; 1]>::try_from(name.names().to_vec()).ok()) else { return false };
-    matches!(&*name.sval(), "smallserial" | "serial2" | "serial" | "serial4" | "bigserial" | "serial8")
+/// A serial column gets its default and its NOT NULL only after the statement has passed here, and a domain has its own.
+fn fills_itself(definition: Node<'_>) -> bool {
+    let Some(name) = definition.cast::<pg_sys::ColumnDef>().and_then(|column| column.typeName()) else { return false };
+    let is_serial = matches!(name.names().to_vec()[..], [name]
+        if matches!(&*name.sval(), "smallserial" | "serial2" | "serial" | "serial4" | "bigserial" | "serial8"));
+    is_serial || name.look_up().is_some_and(|oid| checks::ask::<bool>("_shuns_null", oid) == Some(true))
 }
 
 pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> bool {
@@ -43,7 +44,9 @@ pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> 
             AlterTableType::AT_AddColumn => {
                 // The rows that exist would have to get the value, and would show NULL.
                 let is_harmless = |&kind: &_| matches!(kind, ConstrType::CONSTR_NULL | ConstrType::CONSTR_CHECK);
-                if command.def().is_some_and(|column| is_serial(column) || !constraints(column).iter().all(is_harmless))
+                if command
+                    .def()
+                    .is_some_and(|column| fills_itself(column) || !constraints(column).iter().all(is_harmless))
                 {
                     refuse(
                         "give a default or NOT NULL to a new column",
@@ -123,5 +126,27 @@ pub fn refuse_renamed_column(statement: Node<'_>) {
         statement.cast::<pg_sys::RenameStmt>().filter(|rename| rename.renameType() == ObjectType::OBJECT_COLUMN);
     if rename.is_some_and(|rename| rename.relation().and_then(encrypted_table).is_some()) {
         refuse("rename a column", "Give it another name in a view.");
+    }
+}
+
+/// Stored values are text, which a renamed label or another attribute would leave unreadable or wrong. And
+/// PostgreSQL checks a domain's new constraint against no foreign table.
+pub fn refuse_changed_type(statement: Node<'_>) {
+    let changed = if let Some(alter) = statement.cast::<pg_sys::AlterEnumStmt>() {
+        pg::type_named(alter.typeName()).filter(|_| !alter.oldVal().is_empty())
+    } else if let Some(alter) = statement.cast::<pg_sys::AlterDomainStmt>() {
+        pg::type_named(alter.typeName()).filter(|_| b"COV".contains(&(alter.subtype() as u8)) && !pg::is_restoring())
+    } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() {
+        let kinds = [AlterTableType::AT_AddColumn, AlterTableType::AT_DropColumn];
+        let changes_attributes = alter.cmds().iter().any(|command| kinds.contains(&command.subtype()));
+        alter.relation().look_up().filter(|_| changes_attributes).map(pg::row_type)
+    } else {
+        None
+    };
+    let changed = changed.filter(|_| version::is_current());
+    if let Some(table) = changed.and_then(|oid| checks::ask::<String>("_table_with_type", oid)) {
+        report(error::NOT_SUPPORTED, format!("cannot change a type whose values encrypted table {table} holds"))
+            .hint("Make a new type, and a new column of it.")
+            .raise();
     }
 }

@@ -53,6 +53,14 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
     }
 }
 
+/// What one of the extension's functions says of an object.
+pub fn ask<T: FromDatum + IntoDatum>(function: &str, object: Oid) -> Option<T> {
+    version::check();
+    let sql = format!("SELECT timecrypt.{function}($1)");
+    let answer = Spi::connect(|spi| spi.select(&sql, None, &[object.into()])?.first().get_one());
+    answer.unwrap_or_else(|cause| error!("cannot call timecrypt.{function}: {cause}"))
+}
+
 /// Something that PostgreSQL takes to hold for every row.
 #[derive(PartialEq, Eq)]
 pub struct Constraint {

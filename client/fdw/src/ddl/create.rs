@@ -36,7 +36,7 @@ pub fn guards(relation: Oid) -> bool {
 
 /// Whether a column of this type makes a table a time series.
 fn is_time(oid: Oid) -> bool {
-    matches!(pg::base_type(oid), pg_sys::TIMESTAMPTZOID | pg_sys::TIMESTAMPOID | pg_sys::DATEOID)
+    pg::is_time_type(pg::base_type(oid))
 }
 
 pub fn refuse_series(name: &str) -> ! {

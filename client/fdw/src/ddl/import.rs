@@ -19,7 +19,7 @@ fn local_name(name: &str, taken: &mut HashSet<String>) -> String {
 
 /// The declared type, which another owner may have written, and so never goes into SQL as it is.
 fn sql_type(column: &Column) -> String {
-    let declared = column.sql_type.as_deref().map(pg::parse_type);
+    let declared = column.sql_type.as_deref().map(pg::parse_type).filter(|&(oid, _)| pg::valid(oid).is_some());
     let fits = |&(oid, _): &(pg_sys::Oid, i32)| {
         if column.kind == Kind::Time { pg::is_time_type(oid) } else { types::kind_of(oid) == Some(column.kind) }
     };

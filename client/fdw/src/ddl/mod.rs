@@ -85,9 +85,11 @@ fn copy_out<'a>(statement: Ref<'a, CopyStmt>, relation: Oid, memory: Memory<'a>)
 
 /// Gives the statement that is still to be run.
 fn translate<'a>(statement: Node<'a>, runner: Runner<'a>) -> Option<Node<'a>> {
-    let is_done = if !matters(statement) {
-        false
-    } else if let Some(create) = statement.cast() {
+    if !matters(statement) {
+        return Some(statement);
+    }
+    alter::refuse_changed_type(statement);
+    let is_done = if let Some(create) = statement.cast() {
         create::table(create, runner)
     } else if let Some(create) = statement.cast() {
         create::foreign_table(create, runner)
@@ -118,6 +120,8 @@ fn matters(statement: Node<'_>) -> bool {
         T_ExplainStmt,
         T_DropStmt,
         T_AlterTableStmt,
+        T_AlterEnumStmt,
+        T_AlterDomainStmt,
         T_RenameStmt,
         T_CommentStmt,
         T_CopyStmt,

@@ -76,7 +76,7 @@ impl<'q> Context<'q> {
 
     /// Evaluates a bucket's expression, in which a `CaseTestExpr` stands for the time.
     pub fn evaluate_at<'m>(&'m self, expression: usize, time: Timestamp, memory: Memory<'m>) -> Option<Datum<'m>> {
-        self.node.evaluate_at(expression, types::postgres_time(time), memory)
+        self.node.evaluate_at(expression, self.shape.time().codec.time(time).word(), memory)
     }
 
     /// The values that a condition lists and that a tag of this kind can have. NULL equals nothing.

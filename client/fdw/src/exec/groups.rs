@@ -263,7 +263,7 @@ fn guess_buckets(context: &Context<'_>, bucket: &Bucket, memory: Memory<'_>) -> 
     let origin = bucket
         .origin
         .and_then(evaluate)
-        .map_or(default_origin, |origin| on_local_clock(library_time(origin.word() as i64)));
+        .map_or(default_origin, |origin| on_local_clock(Codec::new(origin.oid(), Kind::Time).timestamp(origin)));
     let offset = bucket.offset.and_then(evaluate);
     // Without a zone of its own, the function counts an offset's days on the session's clocks.
     let is_of_session = bucket.zone.is_none() && context.shape.time().codec.oid() == pg_sys::TIMESTAMPTZOID;

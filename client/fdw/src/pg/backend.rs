@@ -60,6 +60,28 @@ pub fn set_for_this_level(name: &CStr, value: &CStr) {
     unsafe { pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false) };
 }
 
+/// The names and values of some settings.
+pub type Settings = &'static [(&'static CStr, &'static CStr)];
+
+/// Runs `work` under `settings`. After an error, the abort takes them back.
+#[inline]
+pub fn with_settings<T>(settings: Settings, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the name ends in a NUL, and so does the value, which is compared before the next call.
+    let differs = |(name, value): &&(&CStr, &CStr)| unsafe {
+        CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) != *value
+    };
+    let mut level = None;
+    for (name, value) in settings.iter().filter(differs) {
+        // SAFETY: takes no pointer.
+        level.get_or_insert_with(|| unsafe { pg_sys::NewGUCNestLevel() });
+        set_for_this_level(name, value);
+    }
+    let result = work();
+    // SAFETY: ends the level that was begun above.
+    level.inspect(|&level| unsafe { pg_sys::AtEOXact_GUC(true, level) });
+    result
+}
+
 /// Raises an error in a read-only transaction, and in one that could be rolled back after `command`.
 pub fn check_writes_alone(command: &str) {
     let command = c_string(command);

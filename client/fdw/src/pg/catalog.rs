@@ -28,11 +28,16 @@ plain_look_ups! {
     fn base_type(oid: Oid) -> Oid = getBaseType;
     /// Invalid if the operator has none.
     fn commutator(operator: Oid) -> Oid = get_commutator;
+    /// Invalid unless the type is an array.
+    fn element_type(oid: Oid) -> Oid = get_base_element_type;
     fn has_privileges_of(member: Oid, role: Oid) -> bool = has_privs_of_role;
     fn is_deterministic(collation: Oid) -> bool = get_collation_isdeterministic;
+    fn is_enum(oid: Oid) -> bool = type_is_enum;
     fn is_leakproof(function: Oid) -> bool = get_func_leakproof;
+    fn is_row_type(oid: Oid) -> bool = type_is_rowtype;
     fn operator_function(operator: Oid) -> Oid = get_opcode;
     fn result_type(function: Oid) -> Oid = get_func_rettype;
+    fn row_type(relation: Oid) -> Oid = get_rel_type_id;
     fn schema_of(relation: Oid) -> Oid = get_rel_namespace;
     /// 0 if the operator is not in the family.
     fn strategy(operator: Oid, family: Oid) -> i32 = get_op_opfamily_strategy;
@@ -49,9 +54,18 @@ pub fn is_number_type(oid: Oid) -> bool {
     unsafe { pg_sys::TypeCategory(oid) as u8 == pg_sys::TYPCATEGORY_NUMERIC }
 }
 
-pub fn type_name(oid: Oid, modifier: i32) -> String {
-    // SAFETY: the look-up gives a string or raises an error.
-    unsafe { text(pg_sys::format_type_with_typemod(oid, modifier)) }
+pub fn is_pseudo_type(oid: Oid) -> bool {
+    // SAFETY: the look-up takes any OID.
+    unsafe { pg_sys::get_typtype(oid) as u8 == pg_sys::TYPTYPE_PSEUDO }
+}
+
+/// For a domain, that of its base.
+pub fn type_name(oid: Oid, mut modifier: i32) -> String {
+    // SAFETY: the first look-up writes to the variable that it is given. The second gives a string or raises an error.
+    unsafe {
+        let base = pg_sys::getBaseTypeAndTypmod(oid, &mut modifier);
+        text(pg_sys::format_type_with_typemod(base, modifier))
+    }
 }
 
 /// Empty if there is no such operator.

@@ -1,6 +1,6 @@
 //! Memory contexts, and datums that know their type and how long they last.
 
-use super::{c_string, text};
+use super::{Settings, c_string, text, with_settings};
 use pgrx::heap_tuple::PgHeapTuple;
 use pgrx::pg_sys::{self, Oid};
 use pgrx::{AnyNumeric, Array, FromDatum, IntoDatum, PgMemoryContexts, PgTupleDesc};
@@ -74,7 +74,7 @@ pub fn in_temporary_memory<T>(work: impl FnOnce(Memory<'_>) -> T) -> T {
 }
 
 pub fn is_time_type(oid: Oid) -> bool {
-    matches!(oid, pg_sys::TIMESTAMPTZOID | pg_sys::TIMESTAMPOID)
+    matches!(oid, pg_sys::TIMESTAMPTZOID | pg_sys::TIMESTAMPOID | pg_sys::DATEOID)
 }
 
 #[inline]
@@ -192,32 +192,38 @@ enum Form {
     /// Passed by value.
     Word,
     Text,
-    /// Through the type's input and output functions.
+    /// Through the input and output functions of the type, or of a domain's base, under these settings.
     Printed {
         input: Oid,
         parameter: Oid,
         output: Oid,
+        settings: Settings,
     },
 }
 
 impl Type {
     pub const TEXT: Self = Self { oid: pg_sys::TEXTOID, form: Form::Text };
 
-    pub fn of(oid: Oid) -> Self {
-        if is_text_type(oid) {
-            return Self { oid, form: Form::Text };
-        }
+    /// A type that is passed by value, and read as its bits.
+    pub fn of_words(oid: Oid) -> Self {
         // SAFETY: the look-up takes any OID.
-        if unsafe { pg_sys::get_typbyval(oid) } {
-            return Self { oid, form: Form::Word };
+        assert!(unsafe { pg_sys::get_typbyval(oid) }, "a type is not passed by value");
+        Self { oid, form: Form::Word }
+    }
+
+    /// Any type, read as the text that it has under `settings`.
+    pub fn of_text(oid: Oid, settings: Settings) -> Self {
+        let base = super::base_type(oid);
+        if is_text_type(base) {
+            return Self { oid, form: Form::Text };
         }
         let (mut input, mut parameter, mut output) = (Oid::INVALID, Oid::INVALID, Oid::INVALID);
         // SAFETY: both write to the variables that they are given, or raise an error.
         unsafe {
-            pg_sys::getTypeInputInfo(oid, &mut input, &mut parameter);
-            pg_sys::getTypeOutputInfo(oid, &mut output, &mut false);
+            pg_sys::getTypeInputInfo(base, &mut input, &mut parameter);
+            pg_sys::getTypeOutputInfo(base, &mut output, &mut false);
         }
-        Self { oid, form: Form::Printed { input, parameter, output } }
+        Self { oid, form: Form::Printed { input, parameter, output, settings } }
     }
 
     #[inline]
@@ -237,27 +243,28 @@ impl Type {
         Datum { raw: bits.into(), oid: self.oid, memory: PhantomData }
     }
 
-    /// The datum with this text, of a type that is not passed by value.
+    /// The datum with this text, of a type that is read as text.
     #[inline]
     pub fn parse<'a>(&self, text: &str, memory: Memory<'a>) -> Datum<'a> {
         let raw = memory.run(|| match self.form {
-            // SAFETY: this is the type's own input function, which checks the text.
-            Form::Printed { input, parameter, .. } => unsafe {
-                Some(pg_sys::OidInputFunctionCall(input, memory.c_text(text), parameter, -1))
-            },
+            Form::Printed { input, parameter, settings, .. } => with_settings(settings, || {
+                // SAFETY: this is the type's own input function, which checks the text.
+                Some(unsafe { pg_sys::OidInputFunctionCall(input, memory.c_text(text), parameter, -1) })
+            }),
             Form::Text => text.into_datum(),
             Form::Word => None,
         });
-        Datum { raw: raw.expect("a type is passed by value"), oid: self.oid, memory: PhantomData }
+        Datum { raw: raw.expect("a type is read as its bits"), oid: self.oid, memory: PhantomData }
     }
 
     /// The reverse of [`Self::parse`].
     #[inline]
     pub fn print<'a>(&self, datum: Datum<'a>, memory: Memory<'a>) -> Cow<'a, str> {
-        let Form::Printed { output, .. } = self.form else { return datum.text(memory) };
+        let Form::Printed { output, settings, .. } = self.form else { return datum.text(memory) };
         assert!(datum.oid == self.oid, "a datum is of another type than its column");
         // SAFETY: this is the output function of the datum's type, and it gives a string.
-        memory.run(|| unsafe { text(pg_sys::OidOutputFunctionCall(output, datum.raw)) }).into()
+        let print = || unsafe { text(pg_sys::OidOutputFunctionCall(output, datum.raw)) };
+        memory.run(|| with_settings(settings, print)).into()
     }
 }
 

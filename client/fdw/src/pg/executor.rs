@@ -353,8 +353,8 @@ impl<'q> ScanNode<'q> {
     }
 
     /// Like [`Self::evaluate`], with this timestamp for the stand-in that [`Node::replace_time`] made.
-    pub fn evaluate_at<'m>(&'m self, expression: usize, time: i64, memory: Memory<'m>) -> Option<Datum<'m>> {
-        // SAFETY: the context is valid, and a stand-in is always of a timestamp type.
+    pub fn evaluate_at<'m>(&'m self, expression: usize, time: u64, memory: Memory<'m>) -> Option<Datum<'m>> {
+        // SAFETY: the context is valid, and a stand-in is always of a type that is passed by value.
         unsafe { ((*self.scratch).caseValue_datum, (*self.scratch).caseValue_isNull) = (time.into(), false) };
         self.evaluate(expression, memory)
     }

@@ -71,7 +71,8 @@ macro_rules! tagged {
 }
 
 tagged! {
-    Aggref = T_Aggref, AlterTableStmt = T_AlterTableStmt, BoolExpr = T_BoolExpr, BooleanTest = T_BooleanTest,
+    Aggref = T_Aggref, AlterDomainStmt = T_AlterDomainStmt, AlterEnumStmt = T_AlterEnumStmt,
+    AlterTableStmt = T_AlterTableStmt, BoolExpr = T_BoolExpr, BooleanTest = T_BooleanTest,
     CaseTestExpr = T_CaseTestExpr, ColumnDef = T_ColumnDef, CommentStmt = T_CommentStmt, Const = T_Const,
     Constraint = T_Constraint, CopyStmt = T_CopyStmt, CreateForeignTableStmt = T_CreateForeignTableStmt,
     CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt, DefElem = T_DefElem, DropStmt = T_DropStmt,
@@ -325,7 +326,7 @@ impl<'a> Node<'a> {
         unsafe { (!(*constant).constisnull).then(|| Datum::new((*constant).constvalue, (*constant).consttype)) }
     }
 
-    /// Puts a `CaseTestExpr` in the place of each timestamp column that is an argument of a function.
+    /// Puts a `CaseTestExpr` in the place of each date or timestamp column that is an argument of a function.
     /// `ScanNode::evaluate_at` gives it a value. False if a column is left, such as an operator's argument.
     #[must_use]
     pub fn replace_time(self, memory: Memory<'a>) -> bool {

@@ -12,6 +12,8 @@ use std::ptr::null_mut;
 pub type Name<'a> = Ref<'a, RangeVar>;
 
 fields! {
+    AlterDomainStmt { subtype: c_char, typeName: List<'a, pg_sys::String> }
+    AlterEnumStmt { oldVal: String, typeName: List<'a, pg_sys::String> }
     AlterTableCmd { subtype: pg_sys::AlterTableType::Type, def: Option<Node<'a>> }
     AlterTableStmt { relation: Name<'a>, cmds: List<'a, pg_sys::AlterTableCmd> }
     ColumnDef { typeName: Option<Ref<'a, pg_sys::TypeName>>, constraints: List<'a> }
@@ -84,6 +86,12 @@ impl Ref<'_, pg_sys::TypeName> {
         // SAFETY: the name is valid, and the parser's state may be NULL.
         valid(unsafe { pg_sys::LookupTypeNameOid(null_mut(), self.as_ptr(), true) })
     }
+}
+
+/// The type with this qualified name.
+pub fn type_named(name: List<'_, pg_sys::String>) -> Option<Oid> {
+    // SAFETY: the list holds strings, and the new node is not kept.
+    unsafe { Ref::new(pg_sys::makeTypeNameFromNameList(name.as_ptr())) }.look_up()
 }
 
 impl<'a> Ref<'a, DefElem> {

@@ -130,9 +130,9 @@ impl<'a> Filters<'a> {
         let tag = tag.cast::<pg_sys::RelabelType>().map_or(tag, |varchar| varchar.arg());
         let tag = shape.attribute(tag.column()?)?;
         let is_equality = if operator.to_u32() == pg_sys::TextEqualOperator {
-            collation != Oid::INVALID && pg::is_deterministic(collation)
+            tag.codec.is_exact() && collation != Oid::INVALID && pg::is_deterministic(collation)
         } else {
-            pg::strategy(operator, INTEGER_OPS) == pg_sys::BTEqualStrategyNumber as i32
+            tag.column.kind.is_integer() && pg::strategy(operator, INTEGER_OPS) == pg_sys::BTEqualStrategyNumber as i32
         };
         (is_equality && is_constant(constant)).then(|| Listed {
             tag: tag.number,

@@ -60,7 +60,8 @@ fn comparison(call: Ref<'_, pg_sys::OpExpr>, shape: &Shape) -> Option<Condition>
         if left.column().is_some() { (call.opno(), left, right) } else { (pg::commutator(call.opno()), right, left) };
     let (field, constant) = (field(left, shape)?, right.constant()?);
     // Dates and timestamps are kept as integers, but do not compare like them.
-    if !pg::is_built_in(operator) || !pg::is_number_type(field.codec.oid()) || !pg::is_number_type(constant.oid()) {
+    let are_numbers = [field.codec.oid(), constant.oid()].map(pg::is_number_type) == [true; 2];
+    if !pg::is_built_in(operator) || !are_numbers || !field.column.kind.is_number() {
         return None;
     }
     let codec = Codec::new(constant.oid(), types::kind_of(constant.oid())?);

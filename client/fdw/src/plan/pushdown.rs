@@ -77,7 +77,7 @@ impl<'a> Pushdown<'a> {
                 {
                     // The library groups by bytes.
                     Some(tag)
-                        if tag.codec.oid() == pg_sys::BPCHAROID
+                        if !tag.codec.is_exact()
                             || !(tag.collation == pg_sys::Oid::INVALID || pg::is_deterministic(tag.collation)) =>
                     {
                         return Err(format!("values of \"{}\" can be equal without being the same", tag.column.name));
