@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, Oid, SubTransactionId, SubXactEvent, XactEvent};
 use std::ffi::c_void;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use timecrypt::{Column, ErrorKind, Result, Spool, Table, TableSpec, WriteOptions};
+use timecrypt::{Column, Error, ErrorKind, Result, Retention, Spool, Table, TableSpec, WriteOptions};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -19,26 +19,35 @@ enum Step {
     Create(TableSpec),
     Alter(Table, Vec<Column>),
     Drop(String),
+    FindUnused(Table),
+    Retain(String, Option<Retention>),
 }
 
 impl Step {
     fn take(&self, remote: &Remote, is_repeat: bool) -> Result<()> {
-        let unless =
-            |kind: ErrorKind| move |error: timecrypt::Error| if error.kind() == kind { Ok(()) } else { Err(error) };
+        let unless = |kind: ErrorKind| move |error: Error| if error.kind() == kind { Ok(()) } else { Err(error) };
         match self {
             Self::Create(spec) if is_repeat => {
                 remote.client.create_table(spec).map(drop).or_else(unless(ErrorKind::AlreadyExists))
             }
             Self::Create(spec) => remote.client.create_table(spec).map(drop),
             Self::Alter(table, drafts) => table.add_drafts(drafts),
-            Self::Drop(name) => remote.client.drop_table(name).or_else(unless(ErrorKind::NotFound)),
+            Self::Drop(name) => {
+                remote.forget_tables();
+                remote.client.drop_table(name).or_else(unless(ErrorKind::NotFound))
+            }
+            Self::FindUnused(table) => table.refresh().and_then(|()| match table.streams().is_empty() {
+                true => Ok(()),
+                false => Err(Error::new(ErrorKind::Concurrent, format!("{:?} has just been given rows", table.name()))),
+            }),
+            Self::Retain(name, policy) => remote.client.table(name)?.set_retention(policy.as_ref()),
         }
     }
 }
 
 /// Calls `attempt` until it succeeds, fails for good, or the statement is cancelled. The argument of
 /// `attempt` says whether this is a repeat. A failure comes with whether it is worth waiting for.
-fn patiently(mut attempt: impl FnMut(bool) -> std::result::Result<(), (timecrypt::Error, bool)>) -> Result<()> {
+fn patiently(mut attempt: impl FnMut(bool) -> std::result::Result<(), (Error, bool)>) -> Result<()> {
     let mut is_repeat = false;
     loop {
         let Err((error, must_wait)) = attempt(is_repeat) else { return Ok(()) };
@@ -88,9 +97,12 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
         .iter()
         .filter_map(|(_, step)| if let Step::Create(spec) = step { Some(spec.name.clone()) } else { None })
         .collect();
-    // A transaction that fails must not have dropped anything, so drops come last where they can.
-    let drops: Vec<_> =
-        steps.extract_if(.., |(_, step)| matches!(step, Step::Drop(name) if !created.contains(name))).collect();
+    // A transaction that fails must not have dropped or expired anything, so those come last where they can.
+    let is_last = |step: &Step| match step {
+        Step::Drop(name) => !created.contains(name),
+        step => matches!(step, Step::Retain(..)),
+    };
+    let last: Vec<_> = steps.extract_if(.., |(_, step)| is_last(step)).collect();
     // Telegraf takes a new table or column for granted once its statement has succeeded. If the
     // commit then failed, it would go on to send rows for what is not there, and drop them.
     let is_patient = !steps.is_empty() && rows.is_some();
@@ -100,13 +112,19 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
     if let Some((remote, spools)) = &mut rows {
         remote.check(write(remote, spools, is_patient));
     }
-    for (done, (remote, step)) in drops.iter().enumerate() {
-        match (step.take(remote, false), step) {
+    for (done, (remote, step)) in last.iter().enumerate() {
+        match step.take(remote, false) {
             // To fail now would disown what the store has done.
-            (Err(error), Step::Drop(name)) if rows.is_some() || done > 0 => report_as(error::WARNING, &error)
-                .hint(format!("The table \"{name}\" is still in the store. Drop it with `timecrypt tables drop`."))
-                .warn(),
-            (dropped, _) => remote.check(dropped),
+            Err(error) if rows.is_some() || done > 0 => {
+                let hint = match step {
+                    Step::Drop(name) => {
+                        format!("The table \"{name}\" is still in the store. Drop it with `timecrypt tables drop`.")
+                    }
+                    _ => "The retention policy is as it was. Change it again.".into(),
+                };
+                report_as(error::WARNING, &error).hint(hint).warn()
+            }
+            taken => remote.check(taken),
         }
     }
 }
@@ -119,6 +137,13 @@ fn exists(relation: Oid) -> bool {
 fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
     match *change {
         Change::Drop(ref remote, ref name) => Some((remote.clone(), Step::Drop(name.clone()))),
+        Change::FindUnused(ref remote, ref table) => Some((remote.clone(), Step::FindUnused(table.clone()))),
+        // Maintenance could apply a policy that the transaction has taken back.
+        Change::Retain(relation, ref policy)
+            if exists(relation) && transaction::retention(relation).as_ref() == Some(policy) =>
+        {
+            Some((Remote::of_table(relation, user), Step::Retain(stored_table_name(relation), policy.clone())))
+        }
         Change::Create(relation) if exists(relation) => {
             let remote = Remote::of_table(relation, user);
             let spooled = transaction::pending(relation, &remote)

@@ -44,6 +44,8 @@ mod ddl;
 
 mod modify;
 
+mod hypertables;
+
 mod recipe;
 
 mod plan;
@@ -62,6 +64,7 @@ extension_sql_file!("extension.sql", name = "extension", bootstrap);
 extension_sql_file!("guards.sql", name = "guards");
 extension_sql_file!("sharing.sql", name = "sharing");
 extension_sql_file!("statistics.sql", name = "statistics");
+extension_sql_file!("hypertables.sql", name = "hypertables");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {
@@ -72,6 +75,7 @@ extern "C-unwind" fn _PG_init() {
             .raise();
     }
     ddl::install_hooks();
+    hypertables::install_hooks();
     plan::install_hooks();
     leaks::redact_log();
     leaks::keep_temporary_files_in_memory();

@@ -19,7 +19,7 @@ fn check_encrypted(relation: &PgRelation) {
 }
 
 /// Fails unless the caller owns the foreign table.
-fn owned(relation: &PgRelation) -> Shape {
+pub fn owned(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
     if !pg::has_privileges_of(pg::current_user(), pg::owner(relation)) {
         report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
@@ -30,7 +30,7 @@ fn owned(relation: &PgRelation) -> Shape {
 }
 
 /// The table as the store has it now, for a caller who may read it.
-fn current(relation: &PgRelation) -> Shape {
+pub fn current(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
     if !pg::may_select(pg::current_user(), relation.oid()) {
         report(error::INSUFFICIENT_PRIVILEGE, format!("permission denied for table {}", relation.name())).raise();
@@ -111,7 +111,8 @@ fn set_retention(relation: Option<PgRelation>, policy: Option<&str>) {
 
 #[pg_extern(sql = false)]
 fn retention(relation: PgRelation) -> Option<String> {
-    current(&relation).table.retention().map(|policy| policy.to_string())
+    let stored = current(&relation).table.retention();
+    transaction::retention(relation.oid()).unwrap_or(stored).map(|policy| policy.to_string())
 }
 
 /// The start of what can be stored stands for no bound.

@@ -16,6 +16,7 @@ use pgrx::pg_sys::{
 };
 use pgrx::prelude::*;
 use std::cell::RefCell;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::rc::Rc;
 use timecrypt::{Deletion, Edit, Mark, Role, Selection, Spool, Table, Timestamp, Value};
@@ -204,11 +205,12 @@ pub fn delete_range(shape: &Shape, deletion: Deletion, command: CommandId) -> u6
     shape.remote.check(deletion.apply(&mut pending.spool))
 }
 
-fn delete_all(relation: pg_sys::Oid, local: Ref<'_, SnapshotData>) {
-    let shape = Shape::load(relation, pg::current_user());
+/// Deletes a range of all streams, as `local` sees them.
+pub fn delete_times(shape: &Shape, times: Range<Timestamp>, local: Ref<'_, SnapshotData>) {
     let (pending, snapshot) = (shape.start_writing(), shape.remote.snapshot(local));
-    let deletion = snapshot.deletion(&shape.table, &Selection::all().with_pending(&pending.borrow().spool, Mark::END));
-    delete_range(&shape, shape.remote.check(deletion), pg::writing_command());
+    let all = || Selection::all().from(times.start).to(times.end);
+    let deletion = snapshot.deletion(&shape.table, &all().with_pending(&pending.borrow().spool, Mark::END));
+    delete_range(shape, shape.remote.check(deletion), pg::writing_command());
 }
 
 /// `WHERE ctid IN (SELECT ctid …)` would change other rows than it means to.
@@ -416,5 +418,7 @@ pub unsafe extern "C-unwind" fn truncate(
     // SAFETY: the list holds open relations. TRUNCATE has an active snapshot, which outlasts the callback.
     let (relations, snapshot) =
         unsafe { (List::<pg_sys::RelationData>::new(relations), Ref::new(pg_sys::GetActiveSnapshot())) };
-    relations.iter().for_each(|relation| delete_all(relation.rd_id(), snapshot));
+    for relation in relations.iter() {
+        delete_times(&Shape::load(relation.rd_id(), pg::current_user()), Timestamp::STORABLE, snapshot);
+    }
 }

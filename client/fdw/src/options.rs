@@ -48,7 +48,11 @@ pub const TABLE: &[&str] = &[
     "statistics",
     "retention",
     origin::OPTION,
+    "chunk_interval",
+    "compress_after",
 ];
+/// Those of a table's options that the gateway sets, and that are no parameters of CREATE TABLE.
+pub const NOTED: [&str; 3] = [origin::OPTION, "chunk_interval", "compress_after"];
 const COLUMN: &[&str] = &["column_name"];
 
 /// Options that name files on the gateway. Whoever could set `identity` could borrow another's keys.

@@ -145,9 +145,13 @@ impl Remote {
             kind => kind == ErrorKind::NotFound,
         };
         if result.as_ref().is_err_and(is_gone) {
-            self.tables.borrow_mut().clear();
+            self.forget_tables();
         }
         result.or_raise()
+    }
+
+    pub fn forget_tables(&self) {
+        self.tables.borrow_mut().clear();
     }
 
     /// The state of the store that goes with one of PostgreSQL's snapshots.

@@ -10,7 +10,7 @@ use crate::types::Codec;
 use pgrx::pg_sys::{CommandId, Oid, SubTransactionId};
 use std::cell::RefCell;
 use std::rc::Rc;
-use timecrypt::{Column, Edit, ErrorKind, Mark, Snapshot, Spool, Table};
+use timecrypt::{Column, Edit, ErrorKind, Mark, Retention, Snapshot, Spool, Table};
 
 /// A change to the tables of a store.
 #[derive(Clone)]
@@ -19,6 +19,9 @@ pub enum Change {
     /// The table's columns or their comments changed.
     Alter(Oid),
     Drop(Rc<Remote>, String),
+    /// The commit fails if the table has been given a stream.
+    FindUnused(Rc<Remote>, Table),
+    Retain(Oid, Option<Retention>),
 }
 
 /// One table's rows.
@@ -165,6 +168,16 @@ pub fn creates(relation: Oid) -> bool {
 
 pub fn drops(remote: &Rc<Remote>, name: &str) -> bool {
     has_change(|change| matches!(change, Change::Drop(at, dropped) if Rc::ptr_eq(at, remote) && dropped == name))
+}
+
+/// The policy, or the lack of one, that this transaction has last given a table.
+pub fn retention(relation: Oid) -> Option<Option<Retention>> {
+    TRANSACTION.with_borrow(|transaction| {
+        transaction.changes.iter().rev().find_map(|(.., change)| match change {
+            Change::Retain(of, policy) if *of == relation => Some(policy.clone()),
+            _ => None,
+        })
+    })
 }
 
 /// The rows that this transaction has for a table.

@@ -115,11 +115,11 @@ fn its_other_templates_work_or_say_what_to_change() {
     let mut twin = Twin::with_table();
     for template in [
         "SELECT create_hypertable('\"encrypted\".\"t\"', 'time', chunk_time_interval => INTERVAL '7d')",
-        "SELECT * FROM create_hypertable(relation => 't', dimension => by_range('time'))",
+        "SELECT * FROM create_hypertable(relation => 't', dimension => by_range('time'), if_not_exists => true)",
         "ALTER TABLE \"encrypted\".\"t\" SET (timescaledb.compress, timescaledb.compress_segmentby = 'host')",
         "SELECT add_compression_policy('\"encrypted\".\"t\"', INTERVAL '14d')",
     ] {
-        twin.refuses(template, "0A000", "create_templates");
+        twin.run(template);
     }
     twin.refuses(
         "CREATE TABLE m_tag (tag_id bigint, host text, PRIMARY KEY (tag_id))",

@@ -1,12 +1,12 @@
 //! ALTER TABLE and COMMENT on encrypted tables.
 
 use super::create::constraints;
-use super::{Runner, checks, encrypted_table};
+use super::{Runner, checks, encrypted_table, timescale};
 use crate::error::{self, report};
 use crate::pg::{self, Name, Node, Ref};
 use crate::shape::Shape;
 use crate::transaction::{self, Change};
-use crate::{origin, version};
+use crate::{life, options, version};
 use pgrx::pg_sys::{self, AlterTableType, ConstrType, ObjectType, Oid};
 
 fn refuse(what: &str, hint: &str) -> ! {
@@ -35,6 +35,11 @@ pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> 
     let attached = attaching.find_map(|command| command.def()?.cast::<pg_sys::PartitionCmd>());
     let name = attached.map_or(statement.relation(), |attached| attached.name());
     let Some(relation) = encrypted_table(name) else { return false };
+    if commands.iter().all(|command| command.subtype() == AlterTableType::AT_SetRelOptions) {
+        life::owned(&pg::open(relation));
+        timescale::set_parameters(relation, commands.into_iter().flat_map(timescale::parameters));
+        return true;
+    }
     let (mut adds_columns, mut options) = (false, Vec::new());
     // CREATE FOREIGN TABLE sets its columns' options this way.
     let may_constrain =
@@ -58,7 +63,7 @@ pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> 
             AlterTableType::AT_GenericOptions => {
                 let given = command.def().into_iter().flat_map(Node::items);
                 let names = given.filter_map(Node::cast::<pg_sys::DefElem>).map(|option| option.defname());
-                options.extend(names.filter(|name| name != origin::OPTION));
+                options.extend(names.filter(|name| !options::NOTED.contains(&name.as_str())));
                 // The store's parameters only say what the table was made with.
                 if let Some(name) = options.iter().find(|name| checks::STORE_PARAMETERS.contains(&name.as_str())) {
                     refuse(
@@ -82,7 +87,7 @@ pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> 
     let known = (!pg::is_restoring() && may_constrain).then(|| checks::constraints_of(relation));
     runner.run(statement);
     pg::next_command();
-    if adds_columns {
+    if adds_columns || options.iter().any(|name| name == "tags") {
         changed(relation);
     }
     if !options.is_empty() {

@@ -3,7 +3,7 @@
 //! All tables of an *encrypted* schema are encrypted, and the tables with a time column in a *guarded* one.
 //! In an encrypted database, every schema of a user's but `local` is guarded.
 
-use super::{Runner, checks, encrypted_table};
+use super::{Runner, checks, encrypted_table, timescale};
 use crate::error::{self, OrRaise, report};
 use crate::pg::{self, Name, Node, Ref};
 use crate::remote::{self, Remote};
@@ -13,9 +13,6 @@ use crate::{options, origin, version};
 use pgrx::Spi;
 use pgrx::pg_sys::{self, ConstrType, CreateForeignTableStmt, CreateStmt, Oid};
 use timecrypt::Table;
-
-/// What `tsdb.hypertable` becomes. This parameter says only that the table is a time series.
-pub const HYPERTABLE: &str = "hypertable";
 
 fn server_from_view(view: &str, schema: Oid) -> Option<String> {
     let sql = format!("SELECT server::pg_catalog.text FROM timecrypt.{view} WHERE id OPERATOR(pg_catalog.=) $1");
@@ -57,7 +54,7 @@ pub fn server_for(statement: Ref<'_, CreateStmt>) -> Option<String> {
     let has_parameters = statement
         .options()
         .iter()
-        .any(|option| matches!(&*option.defnamespace(), "timecrypt" | "tsdb" | "timescaledb"));
+        .any(|option| matches!(&*option.defnamespace(), "timecrypt" | "tsdb" | "timescaledb" | timescale::NAMESPACE));
     server_in(statement.relation(), has_time || has_parameters)
 }
 
@@ -111,9 +108,9 @@ fn table_options(statement: Ref<'_, CreateStmt>) -> pg::Options {
     let mut options = pg::Options::new();
     for option in statement.options().iter() {
         let (name, is_own) = (option.defname(), option.defnamespace() == "timecrypt");
-        if is_own && name == HYPERTABLE {
+        if option.defnamespace() == timescale::NAMESPACE {
             continue;
-        } else if !is_own || !options::TABLE.contains(&name.as_str()) || name == origin::OPTION {
+        } else if !is_own || !options::TABLE.contains(&name.as_str()) || options::NOTED.contains(&name.as_str()) {
             report(error::INVALID_PARAMETER, format!("unrecognized parameter \"{name}\" for an encrypted table"))
                 .hint("The parameters are timecrypt.window, timecrypt.epoch, timecrypt.chunk_bytes, timecrypt.compact_chunks, timecrypt.erasable, timecrypt.tags, timecrypt.time, timecrypt.statistics, timecrypt.retention and timecrypt.table_name.")
                 .raise();
@@ -182,6 +179,7 @@ pub fn table<'a>(statement: Ref<'a, CreateStmt>, runner: Runner<'a>) -> bool {
     check_form(statement);
     if let Some(relation) = create(statement.on_server(runner.memory, &server, &table_options(statement)), runner) {
         create_or_attach(relation, statement.if_not_exists());
+        timescale::set_parameters(relation, statement.options().iter());
     }
     true
 }

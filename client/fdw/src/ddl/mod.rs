@@ -7,7 +7,7 @@ mod import;
 mod timescale;
 
 pub use import::import_schema;
-pub use timescale::guard_hypertable_calls;
+pub use timescale::{ANSWERED, guard_hypertable_calls};
 
 use crate::pg::{self, Memory, Name, Node, Ref};
 use crate::remote::{Remote, is_encrypted};

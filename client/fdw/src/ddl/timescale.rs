@@ -13,35 +13,38 @@ use pgrx::pg_sys::{DefElem, FuncExpr, Oid, REGCLASSOID};
 use pgrx::prelude::*;
 use std::sync::OnceLock;
 
-const NEEDLESS: &str = "The store partitions and compresses it already. Leave this statement out; in Telegraf, remove it from create_templates.";
+/// The functions that the module `hypertables` answers for an encrypted table.
+pub const ANSWERED: [&str; 12] = [
+    "create_hypertable",
+    "add_dimension",
+    "set_chunk_time_interval",
+    "set_partitioning_interval",
+    "drop_chunks",
+    "add_retention_policy",
+    "remove_retention_policy",
+    "add_compression_policy",
+    "remove_compression_policy",
+    "add_columnstore_policy",
+    "remove_columnstore_policy",
+    "approximate_row_count",
+];
+/// Where TimescaleDB's parameters are put, so that it leaves them in their statement.
+pub const NAMESPACE: &str = "timecrypt_hypertable";
+
+const NEEDLESS: &str = "The store partitions and compresses it already. Leave this statement out.";
 
 static PREVIOUS: OnceLock<pg_sys::post_parse_analyze_hook_type> = OnceLock::new();
-
-fn instead_of(function: &str) -> &'static str {
-    match function {
-        "drop_chunks" => {
-            "Delete the range once with DELETE ... WHERE time < ..., which leaves the retention policy as it is."
-        }
-        "add_retention_policy" | "remove_retention_policy" => {
-            "timecrypt.retention() shows the table's one policy, and timecrypt.set_retention() replaces all of it."
-        }
-        "approximate_row_count" => "Use count(*), which reads no rows.",
-        _ if function.contains("size") || function.ends_with("_stats") => {
-            "The store's view timecrypt.tables has its sizes."
-        }
-        _ => NEEDLESS,
-    }
-}
 
 /// Gives back `relation`, unless TimescaleDB's `function` must not have that table.
 #[pg_extern(sql = false)]
 fn for_timescaledb(relation: Oid, function: &str) -> Oid {
     let name = pg::relation_name(relation);
-    if is_encrypted(relation) {
+    if is_encrypted(relation) && !ANSWERED.contains(&function) {
+        let is_of_size = function.contains("size") || function.ends_with("_stats");
         report(error::NOT_SUPPORTED, format!("{function}() does not apply to encrypted table \"{name}\""))
-            .hint(instead_of(function))
+            .hint(if is_of_size { "The store's view timecrypt.tables has its sizes." } else { NEEDLESS })
             .raise();
-    } else if function == "create_hypertable" && create::guards(relation) {
+    } else if function == "create_hypertable" && !is_encrypted(relation) && create::guards(relation) {
         create::refuse_series(&name);
     }
     relation
@@ -85,27 +88,48 @@ fn translate_parameters<'a>(statement: Ref<'a, pg_sys::CreateStmt>, memory: Memo
         return;
     }
     for option in options {
-        let (namespace, name) = (option.defnamespace(), option.defname());
-        let own = match name.as_str() {
-            "hypertable" if option.is_true() => create::HYPERTABLE,
-            "partition_column" | "partitioning_column" => "time",
-            _ => report(error::NOT_SUPPORTED, format!("parameter \"{namespace}.{name}\" does not apply to an encrypted table"))
-                .hint("The store partitions and compresses it already. To say which columns name a series, set timecrypt.tags.")
-                .raise(),
-        };
-        option.rename(memory, "timecrypt", own);
+        match option.defname().as_str() {
+            "partition_column" | "partitioning_column" => option.rename(memory, "timecrypt", "time"),
+            "hypertable" if !option.is_true() => {
+                report(error::NOT_SUPPORTED, "an encrypted table is always a hypertable").hint(NEEDLESS).raise()
+            }
+            name => option.rename(memory, NAMESPACE, name),
+        }
+    }
+}
+
+/// Those that a command of ALTER TABLE sets.
+pub fn parameters(command: Ref<'_, pg_sys::AlterTableCmd>) -> Vec<Ref<'_, DefElem>> {
+    let list = command.def().filter(|_| command.subtype() == pg_sys::AlterTableType::AT_SetRelOptions);
+    list.into_iter().flat_map(Node::items).filter_map(Node::cast).collect()
+}
+
+/// Applies the parameters that were TimescaleDB's.
+pub fn set_parameters<'a>(relation: Oid, parameters: impl Iterator<Item = Ref<'a, DefElem>>) {
+    let own = parameters.filter(|parameter| parameter.defnamespace() == NAMESPACE);
+    let value = |parameter: Ref<'_, DefElem>| parameter.arg().map_or_else(|| "true".into(), |_| parameter.value());
+    let (names, values): (Vec<_>, Vec<_>) = own.map(|parameter| (parameter.defname(), value(parameter))).unzip();
+    if !names.is_empty() {
+        let arguments = [relation.into(), names.into(), values.into()];
+        Spi::run_with_args("SELECT timecrypt._set_parameters($1::pg_catalog.regclass, $2, $3)", &arguments)
+            .unwrap_or_else(|cause| error!("cannot set the parameters: {cause}"));
     }
 }
 
 fn check_statement<'a>(statement: Node<'a>, memory: Memory<'a>) {
     if let Some(create) = statement.cast() {
-        translate_parameters(create, memory);
-    } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>()
-        && alter.cmds().iter().any(|command| command.subtype() == pg_sys::AlterTableType::AT_SetRelOptions)
-        && super::encrypted_table(alter.relation()).is_some()
-    {
-        report(error::NOT_SUPPORTED, "cannot set storage parameters of an encrypted table").hint(NEEDLESS).raise();
+        return translate_parameters(create, memory);
     }
+    let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() else { return };
+    let given: Vec<_> = alter.cmds().iter().flat_map(parameters).collect();
+    if given.is_empty() || super::encrypted_table(alter.relation()).is_none() {
+        return;
+    } else if alter.cmds().get(1).is_some() || !given.iter().all(is_of_timescaledb) {
+        report(error::NOT_SUPPORTED, "cannot set storage parameters of an encrypted table")
+            .hint("Only TimescaleDB's can be set, in a statement of their own.")
+            .raise();
+    }
+    given.into_iter().for_each(|parameter| parameter.rename(memory, NAMESPACE, &parameter.defname()));
 }
 
 unsafe extern "C-unwind" fn after_analysis(

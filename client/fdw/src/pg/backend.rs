@@ -82,14 +82,19 @@ pub fn with_settings<T>(settings: Settings, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Raises an error in a read-only transaction, and in one that could be rolled back after `command`.
-pub fn check_writes_alone(command: &str) {
+/// Raises an error in a read-only transaction.
+pub fn check_may_write(command: &str) {
     let command = c_string(command);
     // SAFETY: the name ends in a NUL.
-    unsafe {
-        pg_sys::PreventCommandIfReadOnly(command.as_ptr());
-        pg_sys::PreventInTransactionBlock(true, command.as_ptr());
-    }
+    unsafe { pg_sys::PreventCommandIfReadOnly(command.as_ptr()) };
+}
+
+/// Raises an error in a read-only transaction, and in one that could be rolled back after `command`.
+pub fn check_writes_alone(command: &str) {
+    check_may_write(command);
+    let command = c_string(command);
+    // SAFETY: the name ends in a NUL.
+    unsafe { pg_sys::PreventInTransactionBlock(true, command.as_ptr()) };
 }
 
 /// What `statement_timeout` leaves of the current statement's time.

@@ -360,13 +360,12 @@ impl<'a> Node<'a> {
 
     /// A call of the function that has this qualified name and takes just these arguments.
     pub fn function_call(memory: Memory<'a>, name: [&str; 2], arguments: &[Node<'a>]) -> Self {
-        let name = List::of(memory, name.map(|part| string(memory, part))).as_ptr();
         let types: Vec<_> = arguments.iter().map(|argument| argument.result_type()).collect();
+        let function = super::function_named(memory, name, &types);
         let arguments = List::of(memory, arguments.iter().copied()).as_ptr();
         let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
-        // SAFETY: the look-up raises an error unless a function has the arguments' types.
+        // SAFETY: the function has the arguments' types.
         memory.run(|| unsafe {
-            let function = pg_sys::LookupFuncName(name, types.len() as i32, types.as_ptr(), false);
             let result = pg_sys::get_func_rettype(function);
             Ref::new(pg_sys::makeFuncExpr(function, result, arguments, Oid::INVALID, Oid::INVALID, form).cast())
         })

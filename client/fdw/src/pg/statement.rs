@@ -33,7 +33,7 @@ fields! {
         if_not_exists: bool,
     }
     CreateTableAsStmt { query: Node<'a>, into: Ref<'a, pg_sys::IntoClause> }
-    DefElem { defnamespace: String, defname: String }
+    DefElem { defnamespace: String, defname: String, arg: Option<Node<'a>> }
     DropStmt { removeType: ObjectType::Type, objects: List<'a> }
     ExplainStmt { query: Node<'a> }
     ImportForeignSchemaStmt { server_name: String, remote_schema: String, options: List<'a, DefElem> }
