@@ -100,7 +100,7 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
     // A transaction that fails must not have dropped or expired anything, so those come last where they can.
     let is_last = |step: &Step| match step {
         Step::Drop(name) => !created.contains(name),
-        step => matches!(step, Step::Retain(..)),
+        step => matches!(step, Step::Retain(_, Some(_))),
     };
     let last: Vec<_> = steps.extract_if(.., |(_, step)| is_last(step)).collect();
     // Telegraf takes a new table or column for granted once its statement has succeeded. If the
@@ -120,7 +120,7 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
                     Step::Drop(name) => {
                         format!("The table \"{name}\" is still in the store. Drop it with `timecrypt tables drop`.")
                     }
-                    _ => "The retention policy is as it was. Change it again.".into(),
+                    _ => "The table has no retention policy. Add it again.".into(),
                 };
                 report_as(error::WARNING, &error).hint(hint).warn()
             }
@@ -140,7 +140,7 @@ fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
         Change::FindUnused(ref remote, ref table) => Some((remote.clone(), Step::FindUnused(table.clone()))),
         // Maintenance could apply a policy that the transaction has taken back.
         Change::Retain(relation, ref policy)
-            if exists(relation) && transaction::retention(relation).as_ref() == Some(policy) =>
+            if exists(relation) && (policy.is_none() || transaction::retention(relation).as_ref() == Some(policy)) =>
         {
             Some((Remote::of_table(relation, user), Step::Retain(stored_table_name(relation), policy.clone())))
         }

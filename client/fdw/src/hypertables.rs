@@ -2,11 +2,12 @@
 //!
 //! They are taken over in the function manager, so that `CALL` and every schema-qualified name come here too.
 
-use crate::ddl::ANSWERED;
+use crate::ddl::{ANSWERED, is_as_new};
 use crate::error::{self, OrRaise, report, required};
 use crate::life::{current, owned};
 use crate::pg::{self, Memory, Ref};
 use crate::remote::is_encrypted;
+use crate::shape::Declared;
 use crate::transaction::{self, Change};
 use crate::types::{Codec, library_time};
 use crate::{modify, origin, version};
@@ -33,9 +34,15 @@ fn make_anew(relation: PgRelation) {
     pg::check_may_write("create_hypertable()");
     let shape = owned(&relation);
     let (remote, table, is_stored) = (&shape.remote, &shape.table, !transaction::creates(shape.relation));
-    let is_shared = || !remote.check(table.views()).is_empty() || !remote.check(table.writers()).is_empty();
-    let has_rows = transaction::pending(shape.relation, remote).is_some();
-    if has_rows || (is_stored && (is_shared() || !table.streams().is_empty() || table.retention().is_some())) {
+    let is_replaceable = || {
+        let spec =
+            Declared::load(shape.relation, |name| table.columns().into_iter().find(|column| column.name == name)).spec;
+        is_as_new(remote, table, &spec)
+            && table.columns().iter().all(|stored| spec.columns.iter().any(|column| column.name == stored.name))
+            && remote.check(table.views()).is_empty()
+            && remote.check(table.writers()).is_empty()
+    };
+    if transaction::pending(shape.relation, remote).is_some() || (is_stored && !is_replaceable()) {
         let time = pg::column_name(shape.relation, shape.time().number);
         report(
             error::NOT_SUPPORTED,
@@ -68,6 +75,7 @@ fn drop_range(relation: PgRelation, from: TimestampWithTimeZone, to: TimestampWi
 fn retain(relation: Option<PgRelation>, policy: Option<&str>) {
     pg::check_may_write("a change of retention");
     let shape = owned(&required("table", relation));
+    pg::lock_definition(shape.relation);
     origin::check_own(shape.relation, "set the retention of");
     transaction::check_may_change(&shape.remote);
     transaction::record(Change::Retain(shape.relation, policy.map(|policy| policy.parse().or_raise())));

@@ -23,13 +23,15 @@ BEGIN
 END
 $$;
 
+-- For a domain, its base.
 CREATE FUNCTION timecrypt._type_of(relation regclass, name text) RETURNS regtype
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     type regtype;
 BEGIN
-    SELECT coalesce(nullif(typbasetype, 0), t.oid) INTO type FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-    WHERE attrelid = relation AND attname = name AND attnum > 0;
+    WITH RECURSIVE types(id) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attname = name AND attnum > 0
+                                 UNION ALL SELECT typbasetype FROM pg_type JOIN types ON oid = id)
+    SELECT id INTO type FROM pg_type JOIN types ON oid = id WHERE typbasetype = 0;
     IF NOT FOUND THEN
         RAISE undefined_column USING MESSAGE = format('column "%s" does not exist', name);
     END IF;
@@ -69,7 +71,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     FOR at IN 1..cardinality(names) LOOP
         IF names[at] = 'chunk_interval' THEN
-            PERFORM timecrypt._set_chunk_interval(relation, settings[at]);
+            PERFORM timecrypt._set_chunk_interval(relation, settings[at]::interval::text);
         ELSIF names[at] = 'hypertable' THEN
             PERFORM timecrypt._create_hypertable(relation, (timecrypt._columns(relation, 'time'))[1], timecrypt._option(relation, 'chunk_interval'));
         ELSIF names[at] ~ '^(compress_)?segment_?by$' THEN
@@ -111,7 +113,9 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = format('invalid time argument type "%s"', type),
             HINT = format('Try casting the argument to "%s".', time_type);
     END IF;
-    RETURN CASE WHEN is_zoned THEN given::timestamptz ELSE given::timestamp AT TIME ZONE 'UTC' END;
+    -- TimescaleDB takes a date or a timestamp as UTC, whatever the session's zone.
+    RETURN CASE coalesce(nullif(type, 'unknown'::regtype), time_type) WHEN 'timestamptz'::regtype THEN given::timestamptz
+                WHEN 'date'::regtype THEN given::date::timestamp AT TIME ZONE 'UTC' ELSE given::timestamp AT TIME ZONE 'UTC' END;
 END
 $$;
 
@@ -170,6 +174,7 @@ DECLARE
     may_skip boolean := coalesce(given ->> 'if_not_exists', given ->> 'if_exists');
     class pg_class := (SELECT c FROM pg_class c WHERE c.oid = relation);
     is_new boolean;
+    time_type regtype;
     age interval;
     answer text;
 BEGIN
@@ -187,6 +192,7 @@ BEGIN
         RAISE insufficient_privilege USING MESSAGE = format('must be owner of hypertable "%s"', class.relname);
     END IF;
 
+    time_type := timecrypt._type_of(relation, (timecrypt._columns(relation, 'time'))[1]);
     CASE p.proname
     WHEN 'create_hypertable' THEN
         is_new := timecrypt._option(relation, 'chunk_interval') IS NULL;
@@ -211,16 +217,16 @@ BEGIN
         PERFORM timecrypt._set_chunk_interval(relation, coalesce(given ->> 'chunk_time_interval', given ->> 'partition_interval'))
         WHERE NOT given ? 'dimension_name' OR ARRAY[given ->> 'dimension_name'] = timecrypt._columns(relation, 'time');
     WHEN 'drop_chunks' THEN
-        RETURN (SELECT timecrypt._drop_chunks(relation, timecrypt._bound(given ->> 'newer_than', types[3], type),
-                                              timecrypt._bound(given ->> 'older_than', types[2], type))
-                FROM timecrypt._type_of(relation, (timecrypt._columns(relation, 'time'))[1]) AS type);
+        RETURN timecrypt._drop_chunks(relation, timecrypt._bound(given ->> 'newer_than', types[3], time_type),
+                                      timecrypt._bound(given ->> 'older_than', types[2], time_type));
     WHEN 'add_retention_policy', 'remove_retention_policy' THEN
         IF p.proname LIKE 'add%' AND (types[2] <> 'interval'::regtype OR texts[2] IS NULL) THEN
             RAISE invalid_parameter_value USING MESSAGE = 'drop_after must be an interval';
         END IF;
         is_new := timecrypt._changes_policy(relation, p.proname, timecrypt.retention(relation), may_skip);
-        -- The longest that the calendar can make it, so that no row goes early.
-        age := given ->> 'drop_after';
+        -- The longest that the calendar and a local clock can make it, so that no row goes early.
+        age := (given ->> 'drop_after')::interval + CASE time_type WHEN 'timestamptz'::regtype THEN interval '0'
+                                                                   WHEN 'date'::regtype THEN '36 hours' ELSE '12 hours' END;
         PERFORM timecrypt._retain(relation, 'points ' || ceil(extract(epoch FROM age) + 64800 * extract(year FROM age)
                                                               + 86400 * extract(month FROM age)) || 's') WHERE is_new;
         answer := CASE WHEN is_new THEN id ELSE -1 END;

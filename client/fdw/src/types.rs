@@ -61,7 +61,9 @@ fn settings_of(oid: Oid, kind: Kind) -> pg::Settings {
         return &[];
     }
     let element = innermost(oid);
-    &FIXED_SETTINGS[usize::from(element != pg_sys::MONEYOID && !pg::is_row_type(element))..]
+    let has_parts = pg::is_row_type(element) || pg::is_range(element) || pg::is_multirange(element);
+    let may_hold_money = element == pg_sys::MONEYOID || (has_parts && !pg::is_built_in(element));
+    &FIXED_SETTINGS[usize::from(!may_hold_money)..]
 }
 
 /// How a tag or field of this type is kept. `None` for `regclass` and its like, which name objects of one gateway.

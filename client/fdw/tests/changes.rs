@@ -267,6 +267,17 @@ fn only_a_change_of_the_same_row_conflicts() {
         assert_eq!(twin.text("SELECT count(*) FROM u"), commits.to_string());
     }
 
+    // A later statement would have to see the new row, in a window that the transaction has hidden.
+    for later in ["TRUNCATE t", "UPDATE t SET n = 0 WHERE n = 201", "SELECT count(*) FROM t"] {
+        twin.run("BEGIN; UPDATE t SET n = n WHERE n = 200");
+        other.batch_execute(&insert("a", 201, 201)).unwrap();
+        twin.run(later);
+        twin.refuses("COMMIT", "40001", "concurrent");
+    }
+    twin.run("BEGIN; UPDATE t SET n = n WHERE n = 200");
+    other.batch_execute(compact).unwrap();
+    twin.run("SELECT count(*) FROM t; COMMIT");
+
     twin.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM t");
     other.batch_execute("DELETE FROM t WHERE n = 300").unwrap();
     assert_eq!(twin.sql.execute("UPDATE t SET n = -1 WHERE n = 300", &[]).unwrap(), 2);

@@ -111,6 +111,11 @@ fn a_table_is_not_replaced_once_another_client_has_written_to_it() {
     table.write(&mut spool).unwrap();
     twin.refuses("COMMIT", "40001", "given rows");
     assert_eq!(twin.text("SELECT count(born) FROM t"), "1");
+
+    // Nor is one whose parameters the gateway was not told.
+    twin.run("CREATE TABLE u (born timestamptz, seen timestamptz) WITH (timecrypt.chunk_bytes = 512)");
+    twin.run("DROP FOREIGN TABLE u; IMPORT FOREIGN SCHEMA timecrypt LIMIT TO (u) FROM SERVER store INTO encrypted");
+    twin.refuses("SELECT create_hypertable('u', 'seen')", "0A000", "in use");
 }
 
 #[test]
@@ -167,6 +172,12 @@ fn a_policy_takes_effect_at_commit_and_only_for_the_owner() {
     twin.refuses("SELECT add_retention_policy('t', interval '1 day')", "42710", "already exists");
     twin.run("SELECT remove_retention_policy('t')");
     assert_eq!(twin.text("SELECT timecrypt.retention('t')"), "");
+
+    twin.run("SET TimeZone = 'America/Los_Angeles'; CREATE TABLE u (time timestamp) WITH (timecrypt.window = '1m')");
+    twin.run("INSERT INTO u VALUES (localtimestamp), (localtimestamp - interval '1 day')");
+    twin.run("SELECT add_retention_policy('u', interval '1 hour')");
+    twin.run("SELECT timecrypt.maintain('u')");
+    assert_eq!(twin.text("SELECT count(*) FROM u"), "1");
 
     twin.run("CALL add_columnstore_policy('t', after => interval '7 days')");
     twin.refuses("SELECT add_compression_policy('t', interval '7 days')", "42710", "already exists");

@@ -115,6 +115,7 @@ fn a_type_cannot_change_under_stored_values() {
         "ALTER TYPE quality RENAME VALUE 'good' TO 'fine'",
         "ALTER TYPE reading ADD ATTRIBUTE more int",
         "ALTER TYPE reading DROP ATTRIBUTE cost",
+        "ALTER TYPE reading ALTER ATTRIBUTE at TYPE text",
         "ALTER DOMAIN percent ADD CHECK (VALUE < 50)",
         "ALTER DOMAIN percent SET NOT NULL",
         "ALTER TABLE t ADD x given",
@@ -160,4 +161,11 @@ fn the_time_can_be_a_date() {
     twin.agree("SELECT DISTINCT ON (site) site, day FROM t ORDER BY site, day DESC");
     twin.refuses("INSERT INTO t VALUES ('infinity')", "22008", "years 1 to 9998");
     assert_eq!(twin.gateway.store.owner.client().table("t").unwrap().window().as_secs(), 86_400);
+}
+
+#[test]
+fn a_new_column_does_not_become_the_time() {
+    let mut twin = Twin::empty();
+    twin.on_both("BEGIN; CREATE TABLE t (day date, n int); INSERT INTO t VALUES ('2025-01-01', 1); ALTER TABLE t ADD time timestamptz; COMMIT");
+    assert_eq!(twin.agree("TABLE t"), 1);
 }

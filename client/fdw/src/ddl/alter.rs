@@ -29,6 +29,14 @@ fn fills_itself(definition: Node<'_>) -> bool {
     is_serial || name.look_up().is_some_and(|oid| checks::ask::<bool>("_shuns_null", oid) == Some(true))
 }
 
+/// Until a table is in the store, a new column could take the place of its time.
+fn keep_time(relation: Oid) {
+    let sql = "SELECT timecrypt._set_option(t, 'time', (timecrypt._columns(t, 'time'))[1]) \
+               FROM CAST($1 AS pg_catalog.regclass) AS t";
+    pgrx::Spi::run_with_args(sql, &[relation.into()])
+        .unwrap_or_else(|cause| pgrx::error!("cannot keep the time: {cause}"));
+}
+
 pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> bool {
     let commands = statement.cmds().to_vec();
     let mut attaching = commands.iter().filter(|command| command.subtype() == AlterTableType::AT_AttachPartition);
@@ -82,6 +90,9 @@ pub fn table(statement: Ref<'_, pg_sys::AlterTableStmt>, runner: Runner<'_>) -> 
             }
             _ => {}
         }
+    }
+    if adds_columns && transaction::creates(relation) {
+        keep_time(relation);
     }
     // A dump is restored without the store.
     let known = (!pg::is_restoring() && may_constrain).then(|| checks::constraints_of(relation));
@@ -142,7 +153,7 @@ pub fn refuse_changed_type(statement: Node<'_>) {
     } else if let Some(alter) = statement.cast::<pg_sys::AlterDomainStmt>() {
         pg::type_named(alter.typeName()).filter(|_| b"COV".contains(&(alter.subtype() as u8)) && !pg::is_restoring())
     } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() {
-        let kinds = [AlterTableType::AT_AddColumn, AlterTableType::AT_DropColumn];
+        let kinds = [AlterTableType::AT_AddColumn, AlterTableType::AT_DropColumn, AlterTableType::AT_AlterColumnType];
         let changes_attributes = alter.cmds().iter().any(|command| kinds.contains(&command.subtype()));
         alter.relation().look_up().filter(|_| changes_attributes).map(pg::row_type)
     } else {

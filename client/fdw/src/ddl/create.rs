@@ -12,7 +12,7 @@ use crate::transaction::{self, Change};
 use crate::{options, origin, version};
 use pgrx::Spi;
 use pgrx::pg_sys::{self, ConstrType, CreateForeignTableStmt, CreateStmt, Oid};
-use timecrypt::Table;
+use timecrypt::{Table, TableSpec};
 
 fn server_from_view(view: &str, schema: Oid) -> Option<String> {
     let sql = format!("SELECT server::pg_catalog.text FROM timecrypt.{view} WHERE id OPERATOR(pg_catalog.=) $1");
@@ -184,6 +184,17 @@ pub fn table<'a>(statement: Ref<'a, CreateStmt>, runner: Runner<'a>) -> bool {
     true
 }
 
+/// Whether `table` has never had rows, and has the parameters that `spec` would give it.
+pub fn is_as_new(remote: &Remote, table: &Table, spec: &TableSpec) -> bool {
+    let wanted = remote.client.unstored_table(spec).or_raise();
+    let layout = |of: &Table| (of.window(), of.epoch(), of.chunk_bytes(), of.has_compact_chunks());
+    table.is_own()
+        && table.streams().is_empty()
+        && layout(table) == layout(&wanted)
+        && table.erasure_key_file().is_some() == spec.erasable
+        && (table.statistics(), table.retention()) == (wanted.statistics(), wanted.retention())
+}
+
 /// Has the commit create the encrypted table behind a new foreign table, or attaches the one that the store has.
 fn create_or_attach(relation: Oid, if_not_exists: bool) {
     let declared = Declared::load(relation, |_| None);
@@ -203,20 +214,10 @@ fn create_or_attach(relation: Oid, if_not_exists: bool) {
     let remote = Remote::of(declared.server, pg::current_user());
     transaction::check_may_change(&remote);
     shape::check_spec(&declared.spec);
-    let wanted = remote.client.unstored_table(&declared.spec).or_raise();
     let stored = if transaction::drops(&remote, &declared.spec.name) {
         None
     } else {
         remote.client.table_if_exists(&declared.spec.name).or_raise()
-    };
-    // An empty table may be left from a transaction that failed between the store's commit and its own.
-    let is_left_over = |table: &Table| {
-        let layout = |of: &Table| (of.window(), of.epoch(), of.chunk_bytes(), of.has_compact_chunks());
-        table.is_own()
-            && table.streams().is_empty()
-            && layout(table) == layout(&wanted)
-            && table.erasure_key_file().is_some() == declared.spec.erasable
-            && (table.statistics(), table.retention()) == (wanted.statistics(), wanted.retention())
     };
     match stored {
         None => {
@@ -228,7 +229,8 @@ fn create_or_attach(relation: Oid, if_not_exists: bool) {
                 );
             }
         }
-        Some(table) if if_not_exists || is_left_over(&table) => {
+        // An empty table may be left from a transaction that failed between the store's commit and its own.
+        Some(table) if if_not_exists || is_as_new(&remote, &table, &declared.spec) => {
             pgrx::notice!("encrypted table \"{}\" is already in the store, attaching it", declared.spec.name);
             let shape = Shape::load(relation, pg::current_user());
             checks::check_parameters(&shape, |_| true);

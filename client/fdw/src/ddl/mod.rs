@@ -6,6 +6,7 @@ mod create;
 mod import;
 mod timescale;
 
+pub use create::is_as_new;
 pub use import::import_schema;
 pub use timescale::{ANSWERED, guard_hypertable_calls};
 

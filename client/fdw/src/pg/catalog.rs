@@ -34,6 +34,8 @@ plain_look_ups! {
     fn is_deterministic(collation: Oid) -> bool = get_collation_isdeterministic;
     fn is_enum(oid: Oid) -> bool = type_is_enum;
     fn is_leakproof(function: Oid) -> bool = get_func_leakproof;
+    fn is_multirange(oid: Oid) -> bool = type_is_multirange;
+    fn is_range(oid: Oid) -> bool = type_is_range;
     fn is_row_type(oid: Oid) -> bool = type_is_rowtype;
     fn operator_function(operator: Oid) -> Oid = get_opcode;
     fn result_type(function: Oid) -> Oid = get_func_rettype;
@@ -139,6 +141,12 @@ pub fn databases() -> Vec<Oid> {
 pub fn open(relation: Oid) -> PgRelation {
     // SAFETY: this takes the lock, or raises an error.
     unsafe { PgRelation::with_lock(relation, pg_sys::AccessShareLock as _) }
+}
+
+/// Keeps others from changing a relation's definition until the transaction ends.
+pub fn lock_definition(relation: Oid) {
+    // SAFETY: this takes the lock, or raises an error.
+    unsafe { pg_sys::LockRelationOid(relation, pg_sys::ShareUpdateExclusiveLock as _) }
 }
 
 /// A relation's columns, with the dropped ones. They stay true only while the transaction has a lock on it.

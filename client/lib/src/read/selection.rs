@@ -4,10 +4,12 @@ use super::reach::Reach;
 use super::subread::{Subread, without_removed};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
+use crate::spool::removals::before;
 use crate::spool::{Mark, Spool};
 use crate::store::transaction::Mode;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use timecrypt_core::ids::ColumnId;
 use timecrypt_seal::data::buckets::describe_seconds;
@@ -151,6 +153,25 @@ impl<'a> Selection<'a> {
         Ok(streams)
     }
 
+    /// Marks the pending changes that hide selected windows of a stream that has been written since.
+    fn note_outdated(&self, table: &Table, session: &mut Session, streams: &[Arc<Stream>]) -> Result<()> {
+        let Some((spool, mark)) = self.pending.filter(|(spool, _)| spool.has_removals()) else { return Ok(()) };
+        let hiding = |stream: &Stream| {
+            let is_selected = |times: &Range<Timestamp>| !intersect(times, &self.range).is_empty();
+            let removals = before(spool.removals(stream), mark).iter().map(|(_, removal)| removal);
+            removals.filter(move |removal| removal.stored.iter().any(is_selected))
+        };
+        let streams: Vec<_> = streams.iter().filter(|stream| hiding(stream).next().is_some()).collect();
+        if !streams.is_empty() {
+            let heads = session.heads(table, streams.iter().map(|stream| stream.id).collect())?.heads;
+            for (stream, found) in streams.into_iter().zip(heads) {
+                let version = found.map_or(u64::MAX, |found| found.head.version());
+                hiding(stream).for_each(|removal| _ = removal.is_outdated.fetch_or(removal.version < version, Relaxed));
+            }
+        }
+        Ok(())
+    }
+
     /// Calls `read` with the selected streams, trusting that the directory is as it was last seen.
     /// The reply says if it has grown, and only if that matters is `read` called again.
     pub(crate) fn resolve<T>(
@@ -170,7 +191,10 @@ impl<'a> Selection<'a> {
             let is_superseded =
                 |now: &State| now.definition.downsampled != known.downsampled || now.directory.ledger.reset != reset;
             session.planned = Some(known.clone());
-            let result = self.select(table, &state).and_then(|streams| read(session, &state, streams));
+            let result = self.select(table, &state).and_then(|streams| {
+                self.note_outdated(table, session, &streams)?;
+                read(session, &state, streams)
+            });
             session.planned = None;
             match result {
                 Err(_) if is_first && session.start_over() => continue,

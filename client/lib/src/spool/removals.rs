@@ -8,6 +8,7 @@
 use super::Mark;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use timecrypt_core::link::Positions;
 use timecrypt_core::request::join_positions;
 use timecrypt_seal::data::time::{Ranges, Timestamp, union};
@@ -62,6 +63,11 @@ pub struct PendingRemoval {
     /// The records that those windows held: the ones whose rows were read, and the others.
     pub read: Records,
     pub unread: Records,
+    /// The version of the stream's head that they were found under.
+    pub version: u64,
+    /// Whether a read of a later version has been shown these windows as they were. What others did to them
+    /// cannot then be put after the change.
+    pub is_outdated: AtomicBool,
     /// Times that hold all rows that go.
     pub changed: Ranges,
     /// A range in which no row stays.
@@ -71,7 +77,7 @@ pub struct PendingRemoval {
 /// A stream's removals, oldest first. The rows that stay have the same mark as their removal.
 pub type PendingRemovals = [(Mark, PendingRemoval)];
 
-fn before(removals: &PendingRemovals, mark: Mark) -> &PendingRemovals {
+pub fn before(removals: &PendingRemovals, mark: Mark) -> &PendingRemovals {
     &removals[..removals.partition_point(|(made, _)| *made < mark)]
 }
 

@@ -9,6 +9,7 @@ use crate::read::pager::Pager;
 use crate::spool::removals::{Records, Trace, without};
 use crate::spool::{Mark, Spool};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use timecrypt_core::ids::Window;
 use timecrypt_core::link::Positions;
 use timecrypt_seal::data::points::Points;
@@ -28,6 +29,8 @@ impl Batch {
         let removals = spool.removals(stream);
         let unread = Records::joined(removals.iter().map(|(_, removal)| &removal.unread));
         let erased = union(removals.iter().filter_map(|(_, removal)| removal.erased.clone()));
+        let outdated = removals.iter().filter(|(_, removal)| removal.is_outdated.load(Relaxed));
+        let outdated = union(outdated.flat_map(|(_, removal)| &removal.stored).cloned());
         if !without(unread.clone(), &found).is_empty() {
             return Err(self.changed_meanwhile(stream));
         }
@@ -50,8 +53,10 @@ impl Batch {
             };
             let (read, removed, ours, theirs) = (at(0)?, at(1)?, at(2)?, at(3)?);
             let (gone, new) = (difference(&read, &theirs), difference(&theirs, &read));
-            let is_erased = erased.iter().any(|times| times.contains(&time));
-            if !gone.is_empty() && (is_erased || difference(&gone, &removed).len() < gone.len()) {
+            let [is_erased, is_outdated] =
+                [&erased, &outdated].map(|all| all.iter().any(|times| times.contains(&time)));
+            let is_shared = !gone.is_empty() && (is_erased || difference(&gone, &removed).len() < gone.len());
+            if is_shared || (is_outdated && gone.len() + new.len() > 0) {
                 return Err(self.changed_meanwhile(stream));
             } else if is_erased && !new.is_empty() {
                 // Their envelopes have gone with the range.
@@ -82,7 +87,7 @@ impl Batch {
     fn changed_meanwhile(&self, stream: &Stream) -> Error {
         let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
         Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", self.table.name()))
-            .with_detail(format!("Rows{of} that this change removes have been changed since it read them."))
+            .with_detail(format!("Rows{of} that this change relies on have been changed since it read them."))
             .with_hint("Nothing was changed. Try again from the start.")
     }
 }

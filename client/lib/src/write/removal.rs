@@ -105,6 +105,11 @@ impl Remover<'_> {
         self.spool.stream_like(stream, &self.definition)
     }
 
+    fn note(&mut self, target: SpoolStream, stream: StreamId, removal: PendingRemoval) {
+        let version = self.session.heads.get(&stream).and_then(Option::as_ref).map_or(0, |found| found.head.version());
+        self.spool.add_removal(target, self.mark, PendingRemoval { version, ..removal });
+    }
+
     fn pager(&self, streams: &[Arc<Stream>], times: &Range<Timestamp>) -> Pager {
         Pager::new(self.table, self.definition.stored(), streams.to_vec(), self.definition.window.touched(times))
     }
@@ -189,7 +194,7 @@ impl Remover<'_> {
             if rows > 0 || !self.state.directory.envelopes_of(stream.id).is_empty() {
                 removal.changed.extend((rows > 0).then(|| range.clone()));
                 let target = self.target(stream)?;
-                self.spool.add_removal(target, self.mark, removal);
+                self.note(target, stream.id, removal);
             }
             deleted += rows;
         }
@@ -293,7 +298,7 @@ impl Remover<'_> {
             }
         }
         matcher.finish(stream)?;
-        self.spool.add_removal(target, self.mark, removal);
+        self.note(target, stored.map_or(stream.id, |stored| stored.id), removal);
         Ok(())
     }
 
