@@ -21,7 +21,9 @@ PGSPOT_VERSION=0.9.4
 # shellcheck disable=SC2034
 PGSPOT=$CACHE/pgspot-$PGSPOT_VERSION
 # shellcheck disable=SC2034
-PYTHON_TOOLS=$CACHE/opener-$(cksum <"$ROOT/opener/requirements.txt" | cut -d' ' -f1)
+PYTHON_LISTS=("$ROOT/opener/requirements.txt" "$ROOT/client/fdw/tests/frameworks/requirements.txt")
+# shellcheck disable=SC2034
+PYTHON_TOOLS=$CACHE/python-$(cat "${PYTHON_LISTS[@]}" | cksum | cut -d' ' -f1)
 # shellcheck disable=SC2034
 PGBOUNCER=$(command -v pgbouncer || echo "$CACHE/pgbouncer/usr/sbin/pgbouncer")
 # `make env` puts a private PostgreSQL first on PATH, and nothing may be built for that copy.

@@ -6,7 +6,7 @@
 find_postgres
 cd "$ROOT"
 
-shellcheck --external-sources scripts/*.sh contrib/*.sh .ci/run
+shellcheck --external-sources scripts/*.sh .ci/run
 # PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
 # its path in each transaction.
 # It cannot read the SQL standard's form of a function's body, whose names are bound when that is created.
@@ -22,7 +22,12 @@ sed -n '/^pub const SCRIPT/,/^);/p' client/lib/src/store/stock.rs | grep -o '"[a
 check_sql <src/sql/shard.sql
 # PS002 and PS015 are CREATE OR REPLACE, which PostgreSQL allows a script only for the extension's own objects.
 find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS002 --ignore PS015 <"$script"; done
-(cd opener && "$PYTHON_TOOLS/bin/ruff" check --quiet && "$PYTHON_TOOLS/bin/ruff" format --check && "$PYTHON_TOOLS/bin/mypy" --strict)
+(
+  cd opener
+  "$PYTHON_TOOLS/bin/ruff" check --quiet --config pyproject.toml . ../client/fdw/tests/frameworks
+  "$PYTHON_TOOLS/bin/ruff" format --check --config pyproject.toml . ../client/fdw/tests/frameworks
+  "$PYTHON_TOOLS/bin/mypy" --strict
+)
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.

@@ -92,7 +92,6 @@ stage_cli "$tree/usr" vendor-completions
 gzip -9n "$tree"/usr/share/man/man1/*
 mkdir -p "$tree/usr/share/doc/timecrypt"
 cp -r --no-preserve=mode ./*.md docs contrib "$tree/usr/share/doc/timecrypt"
-chmod 755 "$tree"/usr/share/doc/timecrypt/contrib/*.sh
 pack timecrypt "$VERSION-1+pg$PG_MAJOR" timecrypt-cli timecrypt_fdw <<EOF
 Depends: @LIBRARIES@, tzdata
 Recommends: postgresql-$PG_MAJOR, $TIMESCALEDB

@@ -76,9 +76,9 @@ install_pgspot() {
 
 install_python_tools() {
   [ -e "$PYTHON_TOOLS/complete" ] && return
-  say "Installing the opener's libraries and linters in $PYTHON_TOOLS"
+  say "Installing the tests' Python packages in $PYTHON_TOOLS"
   logged "$CACHE/pip.log" python3 -m venv --clear "$PYTHON_TOOLS"
-  logged "$CACHE/pip.log" "$PYTHON_TOOLS/bin/pip" install --requirement "$ROOT/opener/requirements.txt"
+  logged "$CACHE/pip.log" "$PYTHON_TOOLS/bin/pip" install "${PYTHON_LISTS[@]/#/--requirement=}"
   touch "$PYTHON_TOOLS/complete"
 }
 

@@ -1,7 +1,7 @@
 """A table's definition, and the tags that it gives a meaning to."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import pairwise
 
@@ -26,14 +26,16 @@ class Column:
     """Set for a derived column, which has its declaration as its name and the kind of its field."""
     bins: int = 0
     lacks: tuple[range, ...] = ()
+    is_dropped: bool = False
 
     @property
     def has_chunks(self) -> bool:
-        return self.role != Role.TAG and not self.statistic
+        return self.role != Role.TAG and not self.statistic and not self.is_dropped
 
     @property
     def has_digests(self) -> bool:
-        return self.role == Role.TIME or (self.role == Role.FIELD and Kind.FLOAT8 <= self.kind <= Kind.NUMERIC)
+        is_number = self.role == Role.FIELD and Kind.FLOAT8 <= self.kind <= Kind.NUMERIC
+        return self.role == Role.TIME or (is_number and not self.is_dropped)
 
     @property
     def has_extremes(self) -> bool:
@@ -68,6 +70,11 @@ class Definition:
         require(all(ranges) and all(a.stop <= b.start for a, b in pairwise(ranges)), "ranges are out of order")
         downsampled = {times: r.u() for times in ranges}
         _retention, _append_only, _heartbeat = r.text(), r.u(), r.u()
+        if r.left():
+            dropped = r.each(r.u)
+            _former_names, _keys = r.each(lambda: (r.text(), r.u())), r.each(lambda: (r.each(r.text), r.flag()))
+            columns = [replace(column, is_dropped=column.id in dropped) for column in columns]
+            require(not any(c.is_dropped and c.role == Role.TIME for c in columns), "the time is dropped")
         return cls(window_seconds, chunk_bytes, columns, downsampled)
 
     def read_tags(self, r: Reader) -> dict[str, Value]:
@@ -80,4 +87,4 @@ class Definition:
 
         found = r.each(tag)
         require(ascending(column.id for column, _ in found), "tags are out of order")
-        return {column.name: value for column, value in found}
+        return {column.name: value for column, value in found if not column.is_dropped}

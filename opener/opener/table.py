@@ -83,7 +83,7 @@ class Table:
 
     def rows(self, stream: bytes) -> Iterator[dict[str, Value]]:
         """The points that the stream has left, with its tags, by the names of the columns."""
-        blank = {column.name: None for column in self.definition.columns if not column.statistic}
+        blank = {c.name: None for c in self.definition.columns if not c.statistic and not c.is_dropped}
         for span in self.heads[stream].spans:
             if span.form > TAIL:
                 for record in self.records(stream, span):

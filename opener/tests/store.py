@@ -15,8 +15,10 @@ from opener.identity import Identity
 from opener.table import Part, Stored, Table
 
 METERS = ["doctor", "former", "nurse"]
-TABLES = ["aged", "cardiogram", "clinic", "heart", "kinds", "ledger", *METERS]
+TABLES = ["aged", "cardiogram", "clinic", "dose", "heart", "kinds", "ledger", *METERS]
 """The owner's tables by their names, and the tables `meter` by the homes of their owners."""
+LATER = ("clinic", "dose")
+"""Those that need more than the first format."""
 
 
 def folder() -> Path:
@@ -46,8 +48,8 @@ def written_only(what: str) -> None:
 
 @cache
 def catalog(name: str) -> dict:
-    if name == "clinic":
-        written_only("table `clinic`")
+    if name in LATER:
+        written_only(f"table `{name}`")
     wanted = "meter" if name in METERS else name, owner(name).lineage.keys[0]
     (row,) = (row for row in dumped()["catalog"] if (row["name"], bytea(row["owner_key"])) == wanted)
     return row
@@ -123,7 +125,7 @@ def value(column: Column, text: str | None) -> Value:
 
 @cache
 def plaintext(name: str) -> list[dict[str, Value]]:
-    columns = [column for column in table(name).definition.columns if not column.statistic]
+    columns = [c for c in table(name).definition.columns if not c.statistic and not c.is_dropped]
     rows = dumped("plain")["public." + catalog(name)["name"].replace("cardiogram", "ecg")]
     if name in METERS:  # The three tables share one plaintext, in which their rows take turns.
         rows = rows[METERS.index(name) :: len(METERS)]

@@ -21,7 +21,7 @@ from opener.keys import CHUNKS, derive, rounded, unseal
 from opener.links import Link
 from opener.trees import Proof, hash_of
 from opener.wire import Reader, Refused, decode
-from store import TABLES, catalog, cells, dumped, folder, owner, plaintext, relation, stored, table, upgraded
+from store import LATER, TABLES, catalog, cells, dumped, folder, owner, plaintext, relation, stored, table, upgraded
 
 every_table = pytest.mark.parametrize("name", TABLES)
 
@@ -34,7 +34,7 @@ def rows_in(name, stream, windows):
     """The plaintext of a stream within some windows, in the order of time."""
     tags, size = table(name).tags[stream], table(name).definition.window_seconds * 10**6
     rows = [row for row in plaintext(name) if time_of(name, row) // size in windows]
-    names = [column.name for column in table(name).definition.columns if column.role == Role.TAG]
+    names = [c.name for c in table(name).definition.columns if c.role == Role.TAG and not c.is_dropped]
     return sorted((row for row in rows if all(row[n] == tags.get(n) for n in names)), key=partial(time_of, name))
 
 
@@ -88,7 +88,7 @@ def expected_extremes(column, found):
 
 
 def test_every_table_is_opened():
-    names = [name for name in TABLES if name != "clinic" or not upgraded()]
+    names = [name for name in TABLES if name not in LATER or not upgraded()]
     assert sorted(catalog(name)["id"] for name in names) == sorted(row["id"] for row in dumped()["catalog"])
 
 

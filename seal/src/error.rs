@@ -26,6 +26,8 @@ pub enum ErrorKind {
     AlreadyExists,
     /// A row has the stream and time of a stored row, and other values; or one to be changed is not there.
     Conflict,
+    /// Two rows would have the same unique key.
+    Duplicate,
     /// Another writer changed what a change had read. Nothing was written: read again, and try again.
     Concurrent,
     /// It would reveal more than it says. The detail explains, and the call can be confirmed.

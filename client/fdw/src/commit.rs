@@ -1,16 +1,18 @@
 //! Takes a transaction's changes and rows to the store, at pre-commit.
 
-use crate::error::{self, report, report_as};
-use crate::pg;
+use crate::declared::Declared;
+use crate::error::{self, OrRaise, report, report_as};
+use crate::label::{self, is_encrypted};
 use crate::remote::{self, DEADLINE, Remote};
-use crate::shape::{Declared, Shape, stored_table_name};
-use crate::transaction::{self, Change, Contents};
+use crate::shape::Shape;
+use crate::transaction::{self, Change, Contents, Reshaped};
+use crate::{access, ddl, keys, pg};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid, SubTransactionId, SubXactEvent, XactEvent};
 use std::ffi::c_void;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use timecrypt::{Column, Error, ErrorKind, Result, Retention, Spool, Table, TableSpec, WriteOptions};
+use timecrypt::{Column, Error, ErrorKind, Mark, Result, Retention, Spool, Table, TableSpec, WriteOptions};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -72,8 +74,10 @@ fn write(remote: &Remote, spools: &mut [(Oid, &mut Spool)], is_patient: bool) ->
         let mut attempt = || {
             let mut writes = Vec::new();
             for (relation, spool) in spools.iter_mut() {
-                let table = remote.try_table(*relation, &stored_table_name(*relation))?;
-                table.add_columns(&spool.used_columns())?;
+                let (table, mut used) = (remote.table(*relation)?, spool.used_columns());
+                // A column that has just lost its name must not be made anew.
+                used.retain(|column| table.formerly(&column.name).is_none() && !spool.is_in_doubt());
+                table.add_columns(&used)?;
                 writes.push((table, &mut **spool));
             }
             remote.client.write_together(writes, &WriteOptions::new().tail()).map(drop)
@@ -91,8 +95,8 @@ fn write(remote: &Remote, spools: &mut [(Oid, &mut Spool)], is_patient: bool) ->
 
 type Spools<'a> = Vec<(Oid, &'a mut Spool)>;
 
-/// `rows` are of one identity at one store.
-fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<'_>)>) {
+/// `rows` are of one identity at one store. Any failure is raised, but that of a unique key.
+fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<'_>)>) -> Result<()> {
     let created: Vec<_> = steps
         .iter()
         .filter_map(|(_, step)| if let Step::Create(spec) = step { Some(spec.name.clone()) } else { None })
@@ -110,7 +114,10 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
         remote.check(patiently(|is_repeat| step.take(remote, is_repeat).map_err(|error| (error, is_patient))));
     }
     if let Some((remote, spools)) = &mut rows {
-        remote.check(write(remote, spools, is_patient));
+        match write(remote, spools, is_patient) {
+            Err(error) if error.kind() == ErrorKind::Duplicate => return Err(error),
+            written => remote.check(written),
+        }
     }
     for (done, (remote, step)) in last.iter().enumerate() {
         match step.take(remote, false) {
@@ -127,10 +134,7 @@ fn run(mut steps: Vec<(Rc<Remote>, Step)>, mut rows: Option<(Rc<Remote>, Spools<
             taken => remote.check(taken),
         }
     }
-}
-
-fn exists(relation: Oid) -> bool {
-    !pg::relation_name(relation).is_empty()
+    Ok(())
 }
 
 /// The transaction must still hold the lock that the change took.
@@ -140,11 +144,12 @@ fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
         Change::FindUnused(ref remote, ref table) => Some((remote.clone(), Step::FindUnused(table.clone()))),
         // Maintenance could apply a policy that the transaction has taken back.
         Change::Retain(relation, ref policy)
-            if exists(relation) && (policy.is_none() || transaction::retention(relation).as_ref() == Some(policy)) =>
+            if is_encrypted(relation)
+                && (policy.is_none() || transaction::retention(relation).as_ref() == Some(policy)) =>
         {
-            Some((Remote::of_table(relation, user), Step::Retain(stored_table_name(relation), policy.clone())))
+            Some((Remote::of_table(relation, user), Step::Retain(label::stored_name(relation), policy.clone())))
         }
-        Change::Create(relation) if exists(relation) => {
+        Change::Create(relation) if is_encrypted(relation) => {
             let remote = Remote::of_table(relation, user);
             let spooled = transaction::pending(relation, &remote)
                 .map(|pending| pending.borrow().spool.used_columns())
@@ -152,7 +157,7 @@ fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
             let declared = Declared::load(relation, |name| spooled.iter().find(|column| column.name == name).cloned());
             Some((remote, Step::Create(declared.spec)))
         }
-        Change::Alter(relation) if exists(relation) && !transaction::creates(relation) => {
+        Change::Alter(relation) if is_encrypted(relation) && !transaction::creates(relation) => {
             let Shape { remote, table, drafts, .. } = Shape::load(relation, user);
             Some((remote, Step::Alter(table, drafts)))
         }
@@ -160,17 +165,74 @@ fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
     }
 }
 
+/// Has a table's spool take the changes of its columns and keys along.
+fn add_alteration(relation: Oid, user: Oid) {
+    let shape = Shape::load(relation, user);
+    let used = shape.pending().map(|pending| pending.borrow().spool.used_columns()).unwrap_or_default();
+    let alteration = shape.alteration(&[shape.table.columns(), shape.drafts.clone(), used].concat());
+    let is_whole = transaction::reshaped(relation).iter().any(|change| matches!(change, Reshaped::Rewritten));
+    if is_whole || alteration != Default::default() {
+        transaction::record_as(user, Change::Alter(relation));
+        let pending = shape.start_writing();
+        pending.borrow_mut().enter(pg::writing_command(), pg::subtransaction());
+        pending.borrow_mut().spool.alter(alteration, is_whole);
+    }
+}
+
+/// Finds the violation that the store's check has met, to report it under the name of its constraint.
+fn raise_duplicate(error: Error, tables: Vec<(Oid, Oid, bool)>) {
+    if tables.iter().all(|&(.., has_upserts)| has_upserts) {
+        report(error::SERIALIZATION_FAILURE, "another client has inserted a row that ON CONFLICT did not find")
+            .hint("Nothing was changed. Try again from the start.")
+            .raise();
+    }
+    for (relation, user, _) in tables {
+        let shape = Shape::load(relation, user);
+        for (index, key) in keys::all(&shape) {
+            keys::check(&shape, &shape.remote.client.snapshot(), (index.as_ref(), &key), Some(Mark::START));
+        }
+    }
+    Err(error).or_raise()
+}
+
 /// Call at pre-commit, while the catalogs can be read and an error still aborts.
 fn commit() {
+    ddl::encrypt_due();
+    access::before_commit();
     remote::release_snapshots();
-    let Some(Contents { changes, pending }) = transaction::contents() else { return };
+    let Some(Contents { changes, .. }) = transaction::contents() else { return };
     DEADLINE.set(pg::statement_time_left().map(|left| Instant::now() + left));
-    let steps = changes.iter().filter_map(|(user, change)| step(*user, change)).collect();
+    let mut done = Vec::new();
+    for (user, change) in changes {
+        if let Change::Reshape(relation, _) = change
+            && is_encrypted(relation)
+            && !done.contains(&relation)
+        {
+            done.push(relation);
+            add_alteration(relation, user);
+        }
+    }
+    let Some(Contents { mut changes, pending }) = transaction::contents() else { return };
+    // A table is created or given its drafts once, as it is now.
+    let mut known = Vec::new();
+    changes.reverse();
+    changes.retain(|(_, change)| match *change {
+        Change::Create(relation) | Change::Alter(relation) => {
+            let kind = (relation, matches!(change, Change::Create(_)));
+            !known.contains(&kind) && (known.push(kind), true).1
+        }
+        _ => true,
+    });
+    let steps = changes.iter().rev().filter_map(|(user, change)| step(*user, change)).collect();
     let mut pending: Vec<_> =
-        pending.iter().map(|pending| pending.borrow_mut()).filter(|pending| exists(pending.relation)).collect();
+        pending.iter().map(|pending| pending.borrow_mut()).filter(|pending| is_encrypted(pending.relation)).collect();
+    let tables = pending.iter().map(|pending| (pending.relation, pending.user, pending.has_upserts)).collect();
     let remote = pending.first().map(|pending| pending.remote.clone());
     let spools = pending.iter_mut().map(|pending| (pending.relation, &mut pending.spool)).collect();
-    run(steps, remote.map(|remote| (remote, spools)));
+    if let Err(error) = run(steps, remote.map(|remote| (remote, spools))) {
+        drop(pending);
+        raise_duplicate(error, tables);
+    }
 }
 
 #[pg_guard]
@@ -178,6 +240,8 @@ extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_vo
     match event {
         XactEvent::XACT_EVENT_PRE_COMMIT => commit(),
         XactEvent::XACT_EVENT_PRE_PREPARE => {
+            ddl::encrypt_due();
+            access::before_commit();
             remote::release_snapshots();
             if transaction::contents().is_some() {
                 report(error::NOT_SUPPORTED, "cannot PREPARE a transaction that has changed encrypted tables").raise();
@@ -185,6 +249,8 @@ extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_vo
         }
         _ => {
             DEADLINE.set(None);
+            access::roll_back(0);
+            ddl::roll_back(0);
             remote::forget_snapshots();
             transaction::forget();
         }
@@ -199,6 +265,8 @@ extern "C-unwind" fn on_subtransaction(
     _argument: *mut c_void,
 ) {
     if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+        access::roll_back(subtransaction);
+        ddl::roll_back(subtransaction);
         transaction::roll_back(subtransaction);
     }
 }

@@ -3,8 +3,8 @@
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::pg_sys::{self, ErrorContextCallback};
 use pgrx::{PgLogLevel, PgSqlErrorCode};
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char, c_int, c_void};
 use timecrypt::{Error, ErrorKind};
 
 pub type SqlState = &'static [u8; 5];
@@ -24,6 +24,8 @@ pub const OUT_OF_RANGE: SqlState = b"22003";
 pub const TIME_OUT_OF_RANGE: SqlState = b"22008";
 pub const INVALID_PARAMETER: SqlState = b"22023";
 pub const NOT_NULL_VIOLATION: SqlState = b"23502";
+pub const UNIQUE_VIOLATION: SqlState = b"23505";
+pub const SERIALIZATION_FAILURE: SqlState = b"40001";
 pub const CHANGED_TWICE: SqlState = b"27000";
 pub const INSUFFICIENT_PRIVILEGE: SqlState = b"42501";
 pub const DATATYPE_MISMATCH: SqlState = b"42804";
@@ -35,31 +37,37 @@ pub const INVALID_OPTION: SqlState = b"HV00D";
 
 /// An error that has not been raised yet.
 #[must_use]
-pub struct Report(c_int, ErrorReport);
+pub struct Report(c_int, ErrorReport, Vec<(u8, CString)>);
 
 pub fn report(state: SqlState, message: impl AsRef<str>) -> Report {
     let code = state.iter().rev().fold(0, |code, character| code << 6 | c_int::from(character - b'0'));
-    Report(code, ErrorReport::new(code.into(), message.as_ref().to_owned(), "timecrypt_fdw"))
+    Report(code, ErrorReport::new(code.into(), message.as_ref().to_owned(), "timecrypt_fdw"), Vec::new())
 }
 
 unsafe extern "C-unwind" {
     fn errcode(code: c_int) -> c_int;
     fn geterrcode() -> c_int;
+    fn err_generic_string(field: c_int, text: *const c_char) -> c_int;
 }
 
 thread_local! {
     /// The SQLSTATE of the last error that was raised here.
     static CODE: Cell<Option<c_int>> = const { Cell::new(None) };
+    /// Its further fields, each with its letter in the protocol.
+    static FIELDS: RefCell<Vec<(u8, CString)>> = RefCell::default();
     static CALLBACK: Cell<ErrorContextCallback> = Cell::default();
 }
 
 /// PostgreSQL calls this while it finishes an error.
 unsafe extern "C-unwind" fn set_code(_argument: *mut c_void) {
     let Some(code) = CODE.get() else { return };
-    // SAFETY: an error is being reported, which both functions need.
+    // SAFETY: an error is being reported, which these functions need.
     unsafe {
         if geterrcode() == PgSqlErrorCode::ERRCODE_INTERNAL_ERROR as c_int {
             errcode(code);
+        }
+        for (letter, text) in FIELDS.take().iter().filter(|_| geterrcode() == code) {
+            err_generic_string((*letter).into(), text.as_ptr());
         }
     }
 }
@@ -96,11 +104,17 @@ pub fn keeping_code<T>(work: impl FnOnce() -> T) -> T {
 
 impl Report {
     pub fn detail(self, detail: impl AsRef<str>) -> Self {
-        Self(self.0, self.1.set_detail(detail.as_ref().to_owned()))
+        Self(self.0, self.1.set_detail(detail.as_ref().to_owned()), self.2)
     }
 
     pub fn hint(self, hint: impl AsRef<str>) -> Self {
-        Self(self.0, self.1.set_hint(hint.as_ref().to_owned()))
+        Self(self.0, self.1.set_hint(hint.as_ref().to_owned()), self.2)
+    }
+
+    /// Names the schema, the table and the constraint, for drivers that hand those on.
+    pub fn of_constraint(self, names: [String; 3]) -> Self {
+        let names = names.map(|name| CString::new(name).unwrap_or_default());
+        Self(self.0, self.1, b"stn".iter().copied().zip(names).collect())
     }
 
     pub fn warn(self) {
@@ -114,6 +128,7 @@ impl Report {
     /// Unwinds to the guard of the current callback, which throws the error.
     pub fn raise(self) -> ! {
         CODE.set(Some(self.0));
+        FIELDS.set(self.2);
         restore_code();
         self.1.report(PgLogLevel::ERROR);
         unreachable!("an ERROR does not return")
@@ -137,7 +152,8 @@ fn raise(error: &Error) -> ! {
         ErrorKind::Overflow => OUT_OF_RANGE,
         ErrorKind::NotFound => UNDEFINED_TABLE,
         ErrorKind::AlreadyExists => DUPLICATE_TABLE,
-        ErrorKind::Concurrent => b"40001",
+        ErrorKind::Concurrent => SERIALIZATION_FAILURE,
+        ErrorKind::Duplicate => UNIQUE_VIOLATION,
         ErrorKind::NotOblivious => NOT_SUPPORTED,
         ErrorKind::Limit => b"54000",
         // Telegraf tries again after classes 53 and 57, and drops its batch after 08 and HV.

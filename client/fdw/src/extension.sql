@@ -25,24 +25,6 @@ CREATE VIEW timecrypt._encrypted_schemas AS
 SELECT n.oid AS id, s.server FROM timecrypt.encrypted_schemas s JOIN pg_catalog.pg_namespace n ON n.nspname = s.schema;
 GRANT SELECT ON timecrypt.encrypted_schemas, timecrypt._encrypted_schemas TO PUBLIC;
 
--- Fails if one of these relations is in an encrypted schema and would keep its rows elsewhere than
--- in a store.
-CREATE FUNCTION timecrypt._refuse_plaintext(relations oid[]) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    plain regclass;
-BEGIN
-    SELECT c.oid INTO plain FROM pg_class c JOIN timecrypt._encrypted_schemas s ON s.id = c.relnamespace
-    WHERE c.oid = ANY (relations) AND c.relkind IN ('r', 'p', 'm', 'f') AND NOT EXISTS (
-        SELECT FROM pg_foreign_table t JOIN pg_foreign_server v ON v.oid = t.ftserver
-        JOIN pg_foreign_data_wrapper w ON w.oid = v.srvfdw WHERE t.ftrelid = c.oid AND w.fdwname = 'timecrypt_fdw');
-    IF FOUND THEN
-        RAISE feature_not_supported USING MESSAGE = format('%s would be a plaintext table in an encrypted schema', plain),
-            HINT = 'Make an encrypted table with CREATE TABLE and fill it with INSERT, or use another schema.';
-    END IF;
-END
-$$;
-
 -- Whoever changes a schema's name or its row must see every other such change, or the two would part.
 CREATE FUNCTION timecrypt._lock_schemas() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -54,35 +36,6 @@ BEGIN
     LOCK timecrypt.encrypted_schemas IN SHARE ROW EXCLUSIVE MODE;
 END
 $$;
-
-CREATE FUNCTION timecrypt.encrypt_schema(schema regnamespace, server name) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    IF NOT EXISTS (SELECT FROM pg_foreign_server v JOIN pg_foreign_data_wrapper w ON w.oid = v.srvfdw
-                   WHERE v.srvname = encrypt_schema.server AND w.fdwname = 'timecrypt_fdw') THEN
-        RAISE undefined_object USING MESSAGE = format('timecrypt_fdw has no server "%s"', server);
-    END IF;
-    PERFORM timecrypt._lock_schemas();
-    INSERT INTO timecrypt.encrypted_schemas VALUES ((SELECT nspname FROM pg_namespace WHERE oid = schema), server)
-    ON CONFLICT ON CONSTRAINT encrypted_schemas_pkey DO UPDATE SET server = excluded.server;
-    PERFORM timecrypt._refuse_plaintext(ARRAY(SELECT oid FROM pg_class WHERE relnamespace = schema));
-END
-$$;
-COMMENT ON FUNCTION timecrypt.encrypt_schema IS 'makes CREATE TABLE in a schema create encrypted tables on a server';
-
--- The backstop for whatever the library's hook does not translate or refuse.
-CREATE FUNCTION timecrypt._after_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM timecrypt._refuse_plaintext(ARRAY(
-        SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass));
-END
-$$;
-CREATE EVENT TRIGGER timecrypt_refuse_plaintext ON ddl_command_end
-    WHEN TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW', 'CREATE FOREIGN TABLE',
-                 'IMPORT FOREIGN SCHEMA', 'ALTER TABLE', 'ALTER MATERIALIZED VIEW', 'ALTER FOREIGN TABLE')
-    EXECUTE FUNCTION timecrypt._after_ddl();
-ALTER EVENT TRIGGER timecrypt_refuse_plaintext ENABLE ALWAYS;
 
 -- A name that no schema has is forgotten before ALTER SCHEMA, so after it that can only be the old name.
 CREATE FUNCTION timecrypt._follow_schemas() RETURNS event_trigger

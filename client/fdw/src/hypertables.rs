@@ -2,15 +2,15 @@
 //!
 //! They are taken over in the function manager, so that `CALL` and every schema-qualified name come here too.
 
-use crate::ddl::{ANSWERED, is_as_new};
-use crate::error::{self, OrRaise, report, required};
+use crate::access::rewrite;
+use crate::ddl::{self, ANSWERED};
+use crate::declared::Attribute;
+use crate::error::{OrRaise, required};
 use crate::life::{current, owned};
 use crate::pg::{self, Memory, Ref};
-use crate::remote::is_encrypted;
-use crate::shape::Declared;
 use crate::transaction::{self, Change};
 use crate::types::{Codec, library_time};
-use crate::{modify, origin, version};
+use crate::{label, origin, version};
 use pgrx::PgRelation;
 use pgrx::datetime::TimestampWithTimeZone;
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
@@ -21,42 +21,22 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 use timecrypt::{Kind, Role, Timestamp, Value};
 
+/// The numbers that `show_chunks` gives are from this on, and name no relation.
+const FIRST_CHUNK: u32 = 0xf000_0000;
+
 #[pg_extern(sql = false)]
 fn columns(relation: PgRelation, role: &str) -> Vec<String> {
-    let (shape, role) = (current(&relation), if role == "time" { Role::Time } else { Role::Tag });
-    let found = shape.attributes.iter().filter(|attribute| attribute.column.role == role);
-    found.map(|attribute| pg::column_name(shape.relation, attribute.number)).collect()
+    let shape = current(&relation);
+    let is_it =
+        |of: &&Attribute| if role == "time" { of.number == shape.time_number() } else { of.column.role == Role::Tag };
+    shape.attributes.iter().filter(is_it).map(|attribute| pg::column_name(shape.relation, attribute.number)).collect()
 }
 
-/// Has the commit replace a table that nothing has used yet, since a stored table's time column never changes.
+/// The store's word for it, which nothing verifies.
 #[pg_extern(sql = false)]
-fn make_anew(relation: PgRelation) {
-    pg::check_may_write("create_hypertable()");
-    let shape = owned(&relation);
-    let (remote, table, is_stored) = (&shape.remote, &shape.table, !transaction::creates(shape.relation));
-    let is_replaceable = || {
-        let spec =
-            Declared::load(shape.relation, |name| table.columns().into_iter().find(|column| column.name == name)).spec;
-        is_as_new(remote, table, &spec)
-            && table.columns().iter().all(|stored| spec.columns.iter().any(|column| column.name == stored.name))
-            && remote.check(table.views()).is_empty()
-            && remote.check(table.writers()).is_empty()
-    };
-    if transaction::pending(shape.relation, remote).is_some() || (is_stored && !is_replaceable()) {
-        let time = pg::column_name(shape.relation, shape.time().number);
-        report(
-            error::NOT_SUPPORTED,
-            format!("encrypted table \"{}\" is in use with the time \"{time}\"", relation.name()),
-        )
-        .hint("Make a new table WITH (tsdb.partition_column = '...'), and copy the rows.")
-        .raise();
-    } else if is_stored {
-        origin::check_own(shape.relation, "replace");
-        transaction::check_may_change(remote);
-        transaction::record(Change::FindUnused(remote.clone(), table.clone()));
-        transaction::record(Change::Drop(remote.clone(), table.name().to_owned()));
-        transaction::record(Change::Create(shape.relation));
-    }
+fn stored_bytes(relation: PgRelation) -> i64 {
+    let shape = current(&relation);
+    shape.remote.check(shape.table.stored_bytes())
 }
 
 /// Unlike a DELETE, it fires no trigger.
@@ -66,8 +46,9 @@ fn drop_range(relation: PgRelation, from: TimestampWithTimeZone, to: TimestampWi
     let (shape, all) = (owned(&relation), Timestamp::STORABLE);
     let [from, to] = [from, to].map(|time| library_time(time.into_inner()).clamp(all.start, all.end));
     pg::next_command();
-    // SAFETY: a function runs with an active snapshot, which outlasts it.
-    modify::delete_times(&shape, from..to, unsafe { Ref::new(pg_sys::GetActiveSnapshot()) });
+    pg::with_active_snapshot(|local| {
+        rewrite::delete_times(&shape, &shape.remote.snapshot(local), from..to, pg::writing_command())
+    });
 }
 
 /// Like `set_retention`, but at commit.
@@ -95,10 +76,16 @@ fn is_answered(function: Oid) -> bool {
         && pg::function_of(c"timescaledb", function).is_some_and(|name| ANSWERED.contains(&name.as_str()))
 }
 
-/// `timecrypt._answer` and its arguments, unless the call is of another table than an encrypted one.
+/// `timecrypt._answer` and its arguments, unless the call is TimescaleDB's to answer.
 fn question<'a>(call: Ref<'a, FunctionCallInfoBaseData>, memory: Memory<'a>) -> Option<(Oid, [Datum; 4])> {
     let arguments = call.arguments();
-    let relation = Some(Oid::from(arguments.first()?.1?.word() as u32)).filter(|&relation| is_encrypted(relation))?;
+    let relation = Oid::from(arguments.first()?.1?.word() as u32);
+    let is_chunk = relation.to_u32() >= FIRST_CHUNK && pg::class(relation).is_none();
+    let is_known = [relation].into_iter().chain(pg::table_of_index(relation)).any(label::is_encrypted)
+        || label::is_aggregate(relation);
+    if !(is_known || is_chunk || (pg::function_name(call.function()) == "create_hypertable" && ddl::guards(relation))) {
+        return None;
+    }
     version::check();
     let text = |&(oid, datum): &(Oid, Option<pg::Datum<'a>>)| match Codec::new(oid, Kind::Text).value(datum?, memory) {
         Value::Text(text) => Some(text.into_owned()),

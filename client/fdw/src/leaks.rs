@@ -92,7 +92,16 @@ fn runs_statements() -> bool {
     let library = worker.map(|worker| unsafe { CStr::from_ptr(worker.bgw_library_name.as_ptr()) });
     matches!(kind, BackendType::B_BACKEND | BackendType::B_BG_WORKER)
         && pg::database() != pg_sys::Oid::INVALID
-        && library != Some(c"timecrypt_fdw")
+        && (library != Some(c"timecrypt_fdw") || EXPECTS_STATEMENTS.get())
+}
+
+thread_local! {
+    static EXPECTS_STATEMENTS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// For the gateway's own worker, whose reports have no values until it runs a user's statements.
+pub fn expect_statements() {
+    EXPECTS_STATEMENTS.set(true);
 }
 
 /// Logs a report's SQLSTATE and the template of its message.

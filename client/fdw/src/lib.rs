@@ -1,4 +1,5 @@
-//! The gateway: a foreign data wrapper that shows encrypted tables as ordinary ones.
+//! The gateway: a table access method whose rows are in a store, and a foreign data wrapper for that store's
+//! servers and user mappings.
 //!
 //! The gateway runs in a PostgreSQL on the user's side, and translates between that server and the client library,
 //! which does all sealing, planning of reads and verifying.
@@ -18,21 +19,31 @@ mod pg;
 
 mod error;
 
+mod sql;
+
 mod types;
 
 mod version;
 
-mod origin;
-
 mod options;
+
+mod label;
+
+mod origin;
 
 mod remote;
 
 mod transaction;
 
+mod declared;
+
 mod shape;
 
-mod commit;
+mod rows;
+
+mod keys;
+
+mod access;
 
 mod histogram;
 
@@ -42,15 +53,15 @@ mod sharing;
 
 mod ddl;
 
-mod modify;
+mod commit;
 
 mod hypertables;
 
 mod recipe;
 
-mod plan;
-
 mod exec;
+
+mod plan;
 
 mod leaks;
 
@@ -65,6 +76,10 @@ extension_sql_file!("guards.sql", name = "guards");
 extension_sql_file!("sharing.sql", name = "sharing");
 extension_sql_file!("statistics.sql", name = "statistics");
 extension_sql_file!("hypertables.sql", name = "hypertables");
+extension_sql_file!("chunks.sql", name = "chunks");
+extension_sql_file!("aggregates.sql", name = "aggregates");
+extension_sql_file!("information.sql", name = "information");
+extension_sql_file!("jobs.sql", name = "jobs");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {
@@ -74,13 +89,15 @@ extern "C-unwind" fn _PG_init() {
             .hint("Add it to shared_preload_libraries and restart the server.")
             .raise();
     }
+    label::register();
+    access::install_hooks();
     ddl::install_hooks();
     hypertables::install_hooks();
     plan::install_hooks();
     leaks::redact_log();
     leaks::keep_temporary_files_in_memory();
     commit::install_callbacks();
-    exec::register_max_age();
+    exec::register();
     worker::register();
 }
 
@@ -88,29 +105,18 @@ extern "C-unwind" fn _PG_init() {
 fn handler() -> PgBox<pg_sys::FdwRoutine> {
     // SAFETY: all zeros is a routine without callbacks.
     let mut routine = unsafe { PgBox::<pg_sys::FdwRoutine>::alloc_node(pg_sys::NodeTag::T_FdwRoutine) };
-    routine.GetForeignRelSize = Some(plan::get_rel_size);
-    routine.GetForeignPaths = Some(plan::get_paths);
-    routine.GetForeignUpperPaths = Some(plan::get_upper_paths);
-    routine.GetForeignPlan = Some(plan::get_plan);
-    routine.BeginForeignScan = Some(exec::begin);
-    routine.IterateForeignScan = Some(exec::iterate);
-    routine.ReScanForeignScan = Some(exec::rescan);
-    routine.EndForeignScan = Some(exec::end);
-    routine.ExplainForeignScan = Some(exec::explain);
-    routine.BeginForeignModify = Some(modify::begin_modify);
-    routine.BeginForeignInsert = Some(modify::begin_copy);
-    routine.ExecForeignInsert = Some(modify::insert);
-    routine.AddForeignUpdateTargets = Some(modify::add_targets);
-    routine.ExecForeignUpdate = Some(modify::update);
-    routine.ExecForeignDelete = Some(modify::delete);
-    routine.EndForeignModify = Some(modify::end);
-    routine.EndForeignInsert = Some(modify::end);
-    routine.ExecForeignTruncate = Some(modify::truncate);
-    routine.PlanDirectModify = Some(plan::plan_deletion);
-    routine.BeginDirectModify = Some(exec::begin);
-    routine.IterateDirectModify = Some(exec::iterate);
-    routine.EndDirectModify = Some(exec::end);
-    routine.ExplainDirectModify = Some(exec::explain);
+    routine.GetForeignRelSize = Some(refuse_foreign_table);
     routine.ImportForeignSchema = Some(ddl::import_schema);
     routine.into_pg_boxed()
+}
+
+/// Only a database whose extension is an earlier release's has foreign tables of this wrapper.
+#[pg_guard]
+extern "C-unwind" fn refuse_foreign_table(
+    _root: *mut pg_sys::PlannerInfo,
+    _rel: *mut pg_sys::RelOptInfo,
+    _relation: pg_sys::Oid,
+) {
+    version::check();
+    error::report(error::NOT_IN_PREREQUISITE_STATE, "timecrypt_fdw has no foreign tables").raise()
 }

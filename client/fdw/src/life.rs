@@ -1,9 +1,10 @@
 //! The functions that declare statistics, set retention, downsample ranges and maintain a table, and the
 //! functions that list what was declared, set and downsampled.
 
+use crate::declared::check_spec;
 use crate::error::{self, OrRaise, report, required};
-use crate::remote::is_encrypted;
-use crate::shape::{Shape, check_spec};
+use crate::label::is_encrypted;
+use crate::shape::Shape;
 use crate::types::{library_time, postgres_time};
 use crate::{origin, pg, transaction};
 use pgrx::PgRelation;
@@ -18,12 +19,17 @@ fn check_encrypted(relation: &PgRelation) {
     }
 }
 
-/// Fails unless the caller owns the foreign table.
+pub fn check_owner(relation: pg_sys::Oid) {
+    if !pg::owns(relation) {
+        report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", pg::relation_name(relation)))
+            .raise();
+    }
+}
+
+/// Fails unless the caller owns the table.
 pub fn owned(relation: &PgRelation) -> Shape {
     check_encrypted(relation);
-    if !pg::has_privileges_of(pg::current_user(), pg::owner(relation)) {
-        report(error::INSUFFICIENT_PRIVILEGE, format!("must be owner of table {}", relation.name())).raise();
-    }
+    check_owner(relation.oid());
     let shape = Shape::load(relation.oid(), pg::current_user());
     shape.remote.check_may_act();
     shape

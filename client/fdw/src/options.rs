@@ -4,7 +4,7 @@
 //! store, so that neither is sent the other's password.
 
 use crate::error::{self, OrRaise, report};
-use crate::{origin, pg};
+use crate::pg;
 use pgrx::prelude::*;
 use timecrypt::limits::BATCH_PAGES;
 
@@ -36,7 +36,8 @@ const SERVER: &[&str] = &[
 ];
 const USER_MAPPING: &[&str] =
     &["identity", "passphrase_file", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
-pub const TABLE: &[&str] = &[
+/// The parameters of CREATE TABLE.
+pub const PARAMETERS: &[&str] = &[
     "table_name",
     "window",
     "epoch",
@@ -45,15 +46,30 @@ pub const TABLE: &[&str] = &[
     "erasable",
     "tags",
     "time",
+    "unit",
     "statistics",
     "retention",
-    origin::OPTION,
-    "chunk_interval",
-    "compress_after",
+    "server",
 ];
-/// Those of a table's options that the gateway sets, and that are no parameters of CREATE TABLE.
-pub const NOTED: [&str; 3] = [origin::OPTION, "chunk_interval", "compress_after"];
-const COLUMN: &[&str] = &["column_name"];
+/// What the gateway notes of a table beside those.
+const NOTES: &[&str] = &[
+    "gateway",
+    "revision",
+    "origin",
+    "partial",
+    "chunk_interval",
+    "dimensions",
+    "segmentby",
+    "orderby",
+    "compress",
+    "compress_after",
+    "integer_now",
+    "drop_after",
+    "bucket",
+    "refresh",
+];
+/// The units of an integer time, each with its ticks in a second.
+pub const UNITS: [(&str, i64); 4] = [("s", 1), ("ms", 1_000), ("us", 1_000_000), ("ns", 1_000_000_000)];
 
 /// Options that name files on the gateway. Whoever could set `identity` could borrow another's keys.
 const PRIVILEGED: &[&str] =
@@ -78,13 +94,22 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
     let known = match catalog {
         pg_sys::ForeignServerRelationId => SERVER,
         pg_sys::UserMappingRelationId => USER_MAPPING,
-        pg_sys::ForeignTableRelationId => TABLE,
-        pg_sys::AttributeRelationId => COLUMN,
+        // The foreign tables of an earlier release, until the extension is updated.
+        pg_sys::ForeignTableRelationId | pg_sys::AttributeRelationId => return,
         _ => &[],
     };
+    validate(&options.iter().flatten().filter_map(|option| option.split_once('=')).collect::<Vec<_>>(), known);
+}
+
+pub fn check_table(options: &pg::Options) {
+    let is_noted = |name: &str| NOTES.contains(&name) || name.starts_with("column:");
+    let given = options.iter().filter(|(name, _)| !is_noted(name));
+    validate(&given.map(|(name, value)| (name.as_str(), value.as_str())).collect::<Vec<_>>(), PARAMETERS);
+}
+
+fn validate(options: &[(&str, &str)], known: &[&str]) {
     let is_privileged = pg::has_privileges_of(pg::current_user(), pg_sys::ROLE_PG_READ_SERVER_FILES.into());
-    let options: Vec<_> = options.iter().flatten().filter_map(|option| option.split_once('=')).collect();
-    for &(name, value) in &options {
+    for &(name, value) in options {
         let plain = of_second(name).unwrap_or(name);
         if !known.contains(&plain) || (plain != name && known != SERVER && known != USER_MAPPING) {
             let hint = if known.is_empty() {
@@ -110,6 +135,9 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
             "read_only" | "compact_chunks" | "erasable" if !matches!(value, "true" | "false") => {
                 report(error::INVALID_PARAMETER, format!("\"{name}\" must be true or false")).raise()
             }
+            "unit" if !UNITS.iter().any(|(unit, _)| *unit == value) => {
+                report(error::INVALID_PARAMETER, "\"unit\" must be s, ms, us or ns").raise()
+            }
             "chunk_bytes" => _ = chunk_bytes(value),
             "passphrase_file" if !value.starts_with('/') => {
                 report(error::INVALID_PARAMETER, "\"passphrase_file\" must be an absolute path").raise()
@@ -118,7 +146,7 @@ fn validator(options: Vec<Option<String>>, catalog: pg_sys::Oid) {
         }
     }
     if known == SERVER {
-        validate_oblivious(&options);
+        validate_oblivious(options);
     }
 }
 

@@ -4,11 +4,11 @@
 //! copy out takes its tables for copies too, so a copy may read them and add to them, and remove nothing.
 
 use crate::error::{self, report};
-use crate::pg;
+use crate::{label, pg};
 use pgrx::prelude::*;
 use std::os::unix::fs::MetadataExt;
 
-/// The option of a foreign table that names its gateway.
+/// The option of a table that names its gateway.
 pub const OPTION: &str = "gateway";
 
 /// The cluster and the database. A copy of the cluster's files has the same two, but other inodes.
@@ -18,9 +18,18 @@ pub fn gateway_id() -> String {
     format!("{:x}-{inode:x}-{:x}", pg::system_identifier(), pg::database().to_u32())
 }
 
+pub fn is_own(relation: pg_sys::Oid) -> bool {
+    label::get(relation, OPTION) == Some(gateway_id())
+}
+
+/// Whether the table is being restored from another gateway's dump, which is done without the store.
+pub fn is_restored(relation: pg_sys::Oid) -> bool {
+    pg::is_restoring() && !is_own(relation)
+}
+
 /// `action` is what would remove rows, such as "drop".
 pub fn check_own(relation: pg_sys::Oid, action: &str) {
-    if pg::option(&pg::table_options(relation), OPTION) != Some(&gateway_id()) {
+    if !is_own(relation) {
         let name = pg::relation_name(relation);
         report(error::NOT_IN_PREREQUISITE_STATE, format!("cannot {action} \"{name}\" in a copy of its gateway"))
             .detail("This database was restored or cloned, and the table's rows in the store are those of the original.")

@@ -1,5 +1,5 @@
 //! What a plan tells the executor. A recipe holds no keys, no streams and no values: the executor
-//! finds them when the plan runs. An `expression` is an index into the plan's `fdw_exprs`.
+//! finds them when the plan runs. An `expression` is an index into the plan's `custom_exprs`.
 
 use crate::pg::{self, List, Memory, Node};
 use pgrx::pg_sys::{self, AttrNumber, Oid};
@@ -93,10 +93,21 @@ pub enum Output {
     Spare(AttrNumber),
 }
 
+/// Whether a scan's rows can be fetched again by their `ctid`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Numbered {
+    No,
+    /// With the columns that it gives, for a join that is checked again.
+    Partly,
+    /// To be changed or locked.
+    Whole,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Work {
     Scan {
         columns: Vec<AttrNumber>,
+        numbered: Numbered,
         rows: Rows,
         /// Comparisons that skip rows early. PostgreSQL checks them again.
         prefilters: Vec<Comparison>,
@@ -114,6 +125,8 @@ pub enum Work {
     Delete {
         /// Whether the deleted rows are the ones that the statement reports.
         is_counted: bool,
+        /// What to do in its place if the range is shorter than a window.
+        scan: Box<Work>,
     },
 }
 
@@ -134,7 +147,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// The plan's `fdw_private`.
+    /// The plan's `custom_private`.
     pub fn to_list<'a>(&self, memory: Memory<'a>) -> List<'a> {
         let text = serde_json::to_string(self).unwrap_or_else(|_| unreachable!("a recipe has only numbers and text"));
         List::of(memory, [pg::string(memory, &text).node()])

@@ -5,7 +5,7 @@
 
 use crate::error::{self, OrRaise, report};
 use crate::pg::{self, PortalId, Ref, SnapshotId};
-use crate::{options, version};
+use crate::{label, options, version};
 use pgrx::pg_sys::{Oid, SnapshotData};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -28,12 +28,14 @@ thread_local! {
 /// One identity at one store.
 pub struct Remote {
     pub client: Client,
-    is_read_only: bool,
+    pub is_read_only: bool,
     /// Whether the last commit of rows failed.
     pub has_failed: Cell<bool>,
-    /// By foreign table and name in the store.
-    tables: RefCell<HashMap<(Oid, String), Table>>,
+    tables: RefCell<HashMap<Oid, Opened>>,
 }
+
+/// A table with its name in the store and the revision of its label.
+type Opened = (String, Option<String>, Table);
 
 /// Whether to stop waiting for the store.
 pub fn is_interrupted() -> bool {
@@ -106,7 +108,7 @@ impl Remote {
     }
 
     pub fn of_table(relation: Oid, user: Oid) -> Rc<Self> {
-        Self::of(pg::table_server(relation), user)
+        Self::of(label::server_in(&label::options(relation)), user)
     }
 
     /// Call before anything is signed, shared or listed in the identity's name.
@@ -116,19 +118,19 @@ impl Remote {
         }
     }
 
-    pub fn table(&self, relation: Oid, name: &str) -> Table {
-        self.try_table(relation, name).or_raise()
-    }
-
-    pub fn try_table(&self, relation: Oid, name: &str) -> Result<Table> {
-        let key = (relation, name.to_owned());
-        if let Some(table) = self.tables.borrow().get(&key) {
+    /// The store's table that `relation` shows.
+    pub fn table(&self, relation: Oid) -> Result<Table> {
+        let options = label::options(relation);
+        let name = pg::option(&options, "table_name").map_or_else(|| pg::relation_name(relation), str::to_owned);
+        let revision = pg::option(&options, "revision").map(str::to_owned);
+        if let Some((.., table)) = self.tables.borrow().get(&relation).filter(|(n, r, _)| (n, r) == (&name, &revision))
+        {
             return Ok(table.clone());
         }
         // A snapshot may be older than the table.
-        let seen = self.begun_snapshot().and_then(|snapshot| snapshot.table(name).ok()?);
-        let table = seen.map_or_else(|| self.client.table(name), Ok)?;
-        self.tables.borrow_mut().insert(key, table.clone());
+        let seen = self.begun_snapshot().and_then(|snapshot| snapshot.table(&name).ok()?);
+        let table = seen.map_or_else(|| self.client.table(&name), Ok)?;
+        self.tables.borrow_mut().insert(relation, (name, revision, table.clone()));
         Ok(table)
     }
 
@@ -186,16 +188,6 @@ impl Remote {
         let local = SnapshotId::active().filter(|_| !pg::has_one_snapshot());
         self.find_snapshot(local).filter(|snapshot| snapshot.has_begun() && !self.client.is_oblivious())
     }
-}
-
-/// Whether `relation` is a foreign table of this wrapper.
-pub fn is_encrypted(relation: Oid) -> bool {
-    pg::is_foreign_table(relation) && is_store(pg::table_server(relation))
-}
-
-/// Whether `server` is a server of this wrapper.
-pub fn is_store(server: Oid) -> bool {
-    pg::wrapper_name(server) == "timecrypt_fdw"
 }
 
 /// A snapshot of a store, and the snapshot of PostgreSQL's that it goes with.

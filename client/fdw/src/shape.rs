@@ -1,185 +1,143 @@
-//! How a foreign table's columns map to those of its encrypted table.
-//!
-//! A column's role is settled at its first write. Until then the role follows the foreign table: the
-//! columns in the option `tags` or with the comment `tag` are tags, and if there are none of
-//! either, the text columns are. A virtual generated column has no values, and is not in the store.
+//! A declared table together with the store's table that it shows.
 
+use crate::declared::{Attribute, Clock, Declared};
 use crate::error::{self, OrRaise, report};
+use crate::pg::{self, Index};
 use crate::remote::Remote;
-use crate::transaction::{self, Pending};
-use crate::types::{self, Codec};
-use crate::{options, pg};
-use pgrx::pg_sys::{self, AttrNumber, Oid};
+use crate::transaction::{self, Pending, Reshaped};
+use pgrx::pg_sys::{AttrNumber, Oid};
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::Duration;
-use timecrypt::{Column, Declaration, ErrorKind, Kind, Role, Table, TableSpec, View};
+use timecrypt::{Alteration, Column, Key, Role, Table, View};
 
-pub struct Attribute {
-    pub number: AttrNumber,
-    pub column: Column,
-    pub codec: Codec,
-    pub collation: Oid,
-}
-
-/// A foreign table as it is declared.
-pub struct Declared {
-    pub server: Oid,
-    pub spec: TableSpec,
-    pub attributes: Vec<Attribute>,
-}
-
-fn no_time_column(table: &str) -> ! {
-    report(error::INVALID_TABLE_DEFINITION, format!("encrypted table \"{table}\" needs a time column"))
-        .hint("Add a timestamptz, timestamp or date column. In Telegraf, set tags_as_foreign_keys = false. For a plaintext table, use a schema that is not encrypted, such as \"local\".")
-        .raise()
-}
-
-impl Declared {
-    /// The caller holds a lock on `relation`. `settled` gives the role of a column that has one.
-    pub fn load(relation: Oid, settled: impl Fn(&str) -> Option<Column>) -> Self {
-        let (server, options) = (pg::table_server(relation), pg::table_options(relation));
-        let (descriptor, table) = (pg::columns(relation), pg::relation_name(relation));
-        let live: Vec<_> =
-            descriptor.iter().filter(|attribute| !attribute.is_dropped() && !pg::is_virtual(attribute)).collect();
-        let stored_name = |attribute: &pg_sys::FormData_pg_attribute| {
-            let options = pg::column_options(relation, attribute.attnum);
-            pg::option(&options, "column_name").unwrap_or(attribute.name()).to_owned()
-        };
-        let named: Vec<_> = live
-            .iter()
-            .map(|&attribute| (attribute, stored_name(attribute)))
-            .map(|(a, name)| (a, settled(&name), name))
-            .collect();
-
-        let is_open = named.iter().any(|(_, settled, _)| settled.is_none());
-        let listed: Option<Vec<&str>> =
-            pg::option(&options, "tags").map(|tags| tags.split(',').map(str::trim).collect());
-        let is_listed =
-            |attribute: &pg_sys::FormData_pg_attribute| listed.iter().flatten().any(|&tag| tag == attribute.name());
-        let is_marked = |attribute: &pg_sys::FormData_pg_attribute| {
-            is_listed(attribute) || pg::column_comment(relation, attribute.attnum).split(' ').next() == Some("tag")
-        };
-        let marked: Vec<_> =
-            live.iter().filter(|attribute| is_open && is_marked(attribute)).map(|attribute| attribute.attnum).collect();
-        let base = |attribute: &pg_sys::FormData_pg_attribute| pg::base_type(attribute.atttypid);
-        let times = || live.iter().filter(|attribute| pg::is_time_type(base(attribute)));
-        let time = match pg::option(&options, "time") {
-            Some(name) => times().find(|attribute| attribute.name() == name),
-            None => times().min_by_key(|attribute| (base(attribute) == pg_sys::DATEOID, attribute.name() != "time")),
-        };
-        let time = named
-            .iter()
-            .find(|(_, settled, _)| settled.as_ref().is_some_and(|column| column.role == Role::Time))
-            .map(|(a, ..)| a)
-            .or(time);
-        let time = time.unwrap_or_else(|| no_time_column(&table));
-        let (time, counts_days) = (time.attnum, base(time) == pg_sys::DATEOID);
-
-        let attribute = |(attribute, settled, name): (&pg_sys::FormData_pg_attribute, Option<Column>, String)| {
-            let (number, oid) = (attribute.attnum, attribute.atttypid);
-            let sql_type = || pg::type_name(oid, attribute.atttypmod);
-            let kind = if number == time && pg::is_time_type(base(attribute)) {
-                Some(Kind::Time)
-            } else {
-                types::kind_of(oid)
-            };
-            let kind = kind.unwrap_or_else(|| {
-                report(
-                    error::NOT_SUPPORTED,
-                    format!("column \"{name}\" of an encrypted table cannot be of type {}", sql_type()),
-                )
-                .hint("Its values would mean nothing outside this database. Store their names as text.")
-                .raise()
-            });
-            let column = settled.unwrap_or_else(|| {
-                // Telegraf's `tags_as_jsonb` marks a column that can only be a field.
-                let is_tag = (marked.contains(&number) && (kind != Kind::Json || is_listed(attribute)))
-                    || (marked.is_empty() && listed.is_none() && pg::is_text_type(base(attribute)));
-                let role = if is_tag { Role::Tag } else { Role::Field };
-                let mut column = Column::new(name, kind, if kind == Kind::Time { Role::Time } else { role });
-                column.sql_type = Some(sql_type());
-                column
-            });
-            if column.kind != kind {
-                report(
-                    error::DATATYPE_MISMATCH,
-                    format!("column \"{}\" of \"{table}\" is of type {}", column.name, sql_type()),
-                )
-                .detail(format!("In the store it is of type {}.", column.kind))
-                .hint("Drop the foreign table, and make it again with IMPORT FOREIGN SCHEMA.")
-                .raise();
-            }
-            Attribute { number, column, codec: Codec::new(oid, kind), collation: attribute.attcollation }
-        };
-        let attributes: Vec<_> = named.into_iter().map(attribute).collect();
-
-        let columns: Vec<_> = attributes.iter().map(|attribute| attribute.column.clone()).collect();
-        let mut spec = TableSpec::new(stored_table_name(relation), columns).drafts();
-        let duration = |name: &str| pg::option(&options, name).map(|text| timecrypt::parse_duration(text).or_raise());
-        let usual = if counts_days { Duration::from_micros(types::DAY as u64) } else { spec.window };
-        (spec.window, spec.epoch) = (duration("window").unwrap_or(usual), duration("epoch"));
-        spec.chunk_bytes = pg::option(&options, "chunk_bytes").map(options::chunk_bytes);
-        spec.compact_chunks = pg::option(&options, "compact_chunks") == Some("true");
-        spec.erasable = pg::option(&options, "erasable") == Some("true");
-        spec.statistics = Declaration::parse_list(pg::option(&options, "statistics").unwrap_or_default()).or_raise();
-        spec.retention = pg::option(&options, "retention").map(|policy| policy.parse().or_raise());
-        Self { server, spec, attributes }
-    }
-}
-
-/// What is not found here is a column that a statistic names.
-pub fn check_spec(spec: &TableSpec) {
-    match spec.check() {
-        Err(error) if error.kind() == ErrorKind::NotFound => error::report_as(b"42703", &error).raise(),
-        checked => checked.or_raise(),
-    }
-}
-
-pub fn stored_table_name(relation: Oid) -> String {
-    let options = pg::table_options(relation);
-    pg::option(&options, "table_name").map_or_else(|| pg::relation_name(relation), str::to_owned)
-}
-
-/// A foreign table with its encrypted table, as one user sees it in this transaction.
+/// As one user sees it in this transaction.
 pub struct Shape {
     pub relation: Oid,
+    pub user: Oid,
     pub remote: Rc<Remote>,
     /// Not in the store yet, if this transaction creates it.
     pub table: Table,
     pub attributes: Vec<Attribute>,
+    time: Attribute,
+    pub clock: Option<Clock>,
+    /// The declared keys.
+    pub keys: Vec<(Index, Key)>,
     /// The columns that the store has not settled.
     pub drafts: Vec<Column>,
+    /// The tags and fields that rows may have, and that are not declared here.
+    pub hidden: Vec<Column>,
 }
 
 impl Shape {
     /// The caller holds a lock on `relation`.
     pub fn load(relation: Oid, user: Oid) -> Self {
+        let shape = Self::load_as_it_is(relation, user);
+        let name = |attribute: &Attribute| (pg::column_name(relation, attribute.number), pg::relation_name(relation));
+        if let Some(misfit) = shape.attributes.iter().find(|attribute| attribute.codec.kind() != attribute.column.kind)
+        {
+            let (column, table) = name(misfit);
+            report(
+                error::DATATYPE_MISMATCH,
+                format!("column \"{column}\" of \"{table}\" is of type {}", misfit.sql_type),
+            )
+            .detail(format!("In the store it is of type {}.", misfit.column.kind))
+            .hint("Remove the table here with DROP FOREIGN TABLE, and make it again with IMPORT FOREIGN SCHEMA.")
+            .raise();
+        } else if let Some((column, table)) =
+            shape.attributes.iter().find(|attribute| shape.is_gone(attribute)).map(name)
+        {
+            report(b"42703", format!("column \"{column}\" of \"{table}\" has been dropped in the store"))
+                .hint("Drop it here too, with ALTER TABLE.")
+                .raise();
+        }
+        shape
+    }
+
+    /// Also if another client has dropped or retyped one of its columns.
+    pub fn load_as_it_is(relation: Oid, user: Oid) -> Self {
         let remote = Remote::of_table(relation, user);
-        let stored = (!transaction::creates(relation)).then(|| remote.table(relation, &stored_table_name(relation)));
+        let stored = (!transaction::creates(relation)).then(|| remote.table(relation).or_raise());
         let pending = transaction::spooled_columns(relation, &remote);
         let load = || {
             let settled = stored.as_ref().map(Table::settled_columns).unwrap_or_default();
-            let declared = Declared::load(relation, |name| {
-                settled.iter().chain(&pending).find(|column| column.name == name).cloned()
-            });
+            let find = |name: &str| settled.iter().chain(&pending).find(|column| column.name == name).cloned();
+            // Another client may have renamed it.
+            let renamed = |name: &str| find(&stored.as_ref()?.formerly(name)??);
+            let declared = Declared::load(relation, |name| find(name).or_else(|| renamed(name)));
             let is_draft = |column: &&Column| !settled.iter().any(|other| other.name == column.name);
             let drafts: Vec<_> = declared.spec.columns.iter().filter(is_draft).cloned().collect();
-            (declared, drafts)
+            let mut hidden: Vec<Column> = Vec::new();
+            for column in settled.iter().chain(&pending).filter(|column| column.role != Role::Time) {
+                let is_known = declared.spec.columns.iter().chain(&hidden).any(|other| other.name == column.name);
+                hidden.extend((!is_known).then(|| column.clone()));
+            }
+            (declared, drafts, hidden)
         };
-        let (mut declared, mut drafts) = load();
+        let mut loaded = load();
         // Another client may have settled the drafts since. A store that is out of reach is reported by
         // whatever needs it next, which for a write is the commit.
-        if stored.as_ref().is_some_and(|table| !drafts.is_empty() && remote.refresh(table).is_ok()) {
-            (declared, drafts) = load();
+        let may_be_stale = !loaded.1.is_empty() || loaded.0.misfit().is_some();
+        if stored.as_ref().is_some_and(|table| may_be_stale && remote.refresh(table).is_ok()) {
+            loaded = load();
         }
-        let table = stored.unwrap_or_else(|| remote.client.unstored_table(&declared.spec).or_raise());
-        Self { relation, remote, table, attributes: declared.attributes, drafts }
+        let (Declared { spec, attributes, time, clock, keys, .. }, drafts, hidden) = loaded;
+        let table = stored.unwrap_or_else(|| remote.client.unstored_table(&spec).or_raise());
+        Self { relation, user, remote, table, attributes, time, clock, keys, drafts, hidden }
+    }
+
+    /// Whether another client has dropped the column.
+    pub fn is_gone(&self, attribute: &Attribute) -> bool {
+        self.table.formerly(&attribute.column.name) == Some(None)
     }
 
     /// The rows that this transaction has for the table, to add to.
     pub fn start_writing(&self) -> Rc<RefCell<Pending>> {
-        transaction::start_writing(self.relation, &self.remote, &self.table)
+        transaction::start_writing((self.relation, self.user), &self.remote, &self.table)
+    }
+
+    pub fn pending(&self) -> Option<Rc<RefCell<Pending>>> {
+        transaction::pending(self.relation, &self.remote)
+    }
+
+    /// The drafts, and the hidden columns that only pending rows have.
+    pub fn unsettled(&self) -> Vec<Column> {
+        let settled = if self.hidden.is_empty() { Vec::new() } else { self.table.settled_columns() };
+        let pending = self.hidden.iter().filter(|column| !settled.iter().any(|other| other.name == column.name));
+        self.drafts.iter().chain(pending).cloned().collect()
+    }
+
+    /// What this transaction's commit is to change of the store's table, once that has `columns`.
+    pub fn alteration(&self, columns: &[Column]) -> Alteration {
+        let mut alteration = Alteration::default();
+        for change in transaction::reshaped(self.relation) {
+            match change {
+                Reshaped::Named(number, name, _) => {
+                    let attribute = self.attribute(number).filter(|of| of.column.name == name && of.final_name != name);
+                    let renamed = attribute.map(|attribute| (name, attribute.final_name.clone()));
+                    alteration.renamed.extend(renamed.filter(|renamed| !alteration.renamed.contains(renamed)));
+                }
+                Reshaped::Redeclared(number) => {
+                    alteration
+                        .redeclared
+                        .extend(self.attribute(number).map(|of| (of.column.name.clone(), of.sql_type.clone())));
+                }
+                Reshaped::Dropped(name) => {
+                    let is_there =
+                        columns.iter().any(|column| column.name == name) && !alteration.dropped.contains(&name);
+                    alteration.dropped.extend(is_there.then_some(name));
+                }
+                Reshaped::Keyed(key, is_added) => {
+                    alteration.added_keys.retain(|other| *other != key);
+                    alteration.dropped_keys.retain(|other| *other != key);
+                    if is_added { &mut alteration.added_keys } else { &mut alteration.dropped_keys }.push(key);
+                }
+                Reshaped::Rewritten => {}
+            }
+        }
+        let (declared, stored) = (|key: &Key| self.keys.iter().any(|(_, other)| other == key), self.table.keys());
+        alteration.added_keys.retain(|key| declared(key) && !stored.contains(key));
+        alteration.dropped_keys.retain(|key| !declared(key));
+        alteration
     }
 
     /// The views that this identity reads the table through. An owner has none.
@@ -199,16 +157,21 @@ impl Shape {
     }
 
     pub fn attribute(&self, number: AttrNumber) -> Option<&Attribute> {
-        self.attributes.iter().find(|attribute| attribute.number == number)
+        self.attributes.iter().chain([&self.time]).find(|attribute| attribute.number == number)
     }
 
     pub fn role(&self, number: AttrNumber) -> Option<Role> {
         self.attribute(number).map(|attribute| attribute.column.role)
     }
 
+    /// The store's time. Beside an integer time, no column here shows it.
     pub fn time(&self) -> &Attribute {
-        let time = self.attributes.iter().find(|attribute| attribute.column.role == Role::Time);
-        time.unwrap_or_else(|| no_time_column(self.table.name()))
+        &self.time
+    }
+
+    /// The column that a statement knows as the time.
+    pub fn time_number(&self) -> AttrNumber {
+        self.clock.map_or(self.time.number, |clock| clock.number)
     }
 
     /// The column that a plan refers to, which must still have one of the roles that it relied on.
@@ -216,7 +179,7 @@ impl Shape {
         self.attribute(number).filter(|attribute| roles.contains(&attribute.column.role)).unwrap_or_else(|| {
             pg::invalidate_all_plans();
             report(
-                b"40001",
+                error::SERIALIZATION_FAILURE,
                 format!("a column of \"{}\" changed its role after the query was planned", self.table.name()),
             )
             .hint("Run the query again.")

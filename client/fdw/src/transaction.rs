@@ -6,11 +6,10 @@
 use crate::error::{self, OrRaise, report};
 use crate::pg;
 use crate::remote::Remote;
-use crate::types::Codec;
-use pgrx::pg_sys::{CommandId, Oid, SubTransactionId};
+use pgrx::pg_sys::{AttrNumber, CommandId, Oid, SubTransactionId};
 use std::cell::RefCell;
 use std::rc::Rc;
-use timecrypt::{Column, Edit, ErrorKind, Mark, Retention, Snapshot, Spool, Table};
+use timecrypt::{Column, ErrorKind, Key, Mark, Retention, Role, Spool, Table};
 
 /// A change to the tables of a store.
 #[derive(Clone)]
@@ -18,10 +17,24 @@ pub enum Change {
     Create(Oid),
     /// The table's columns or their comments changed.
     Alter(Oid),
+    Reshape(Oid, Reshaped),
     Drop(Rc<Remote>, String),
     /// The commit fails if the table has been given a stream.
     FindUnused(Rc<Remote>, Table),
     Retain(Oid, Option<Retention>),
+}
+
+/// A change that the store's table gets with the rows. Until then its columns keep the names that they have there.
+#[derive(Clone)]
+pub enum Reshaped {
+    /// A column's name in the store until the commit, and the role that it must have.
+    Named(AttrNumber, String, Option<Role>),
+    Redeclared(AttrNumber),
+    Dropped(String),
+    /// A key, and whether it is added.
+    Keyed(Key, bool),
+    /// All rows have been deleted and added again.
+    Rewritten,
 }
 
 /// One table's rows.
@@ -29,10 +42,12 @@ pub struct Pending {
     pub relation: Oid,
     pub remote: Rc<Remote>,
     pub spool: Spool,
-    /// Where in the spool each command's rows begin.
-    commands: Vec<(CommandId, SubTransactionId, Mark)>,
-    /// The changes of the statements that are running.
-    pub edits: Vec<Rc<RefCell<OpenEdit>>>,
+    /// Who wrote first.
+    pub user: Oid,
+    /// Where in the spool each command's rows begin, with the latest command so far.
+    commands: Vec<(CommandId, SubTransactionId, Mark, CommandId)>,
+    /// Whether ON CONFLICT has relied on the absence of a row, so that a duplicate at commit is another client's.
+    pub has_upserts: bool,
     /// How many of the spool's streams are known to be writable.
     checked: usize,
 }
@@ -41,10 +56,16 @@ impl Pending {
     /// Call before each row.
     #[inline]
     pub fn enter(&mut self, command: CommandId, subtransaction: SubTransactionId) {
-        if self.commands.last().is_none_or(|&(c, s, _)| (c, s) != (command, subtransaction)) {
+        if self.commands.last().is_none_or(|&(c, s, ..)| (c, s) != (command, subtransaction)) {
             let mark = if self.commands.is_empty() { Mark::START } else { self.spool.mark() };
-            self.commands.push((command, subtransaction, mark));
+            let latest = self.commands.last().map_or(command, |&(.., latest)| latest.max(command));
+            self.commands.push((command, subtransaction, mark, latest));
         }
+    }
+
+    /// A number that changes whenever another command begins to write.
+    pub fn turn(&self) -> usize {
+        self.commands.len()
     }
 
     /// Call when a statement has given its rows, so that it fails where the commit would for good.
@@ -63,58 +84,8 @@ impl Pending {
 
     /// The end of the rows that a snapshot taken at `command` sees.
     pub fn visible_at(&self, command: CommandId) -> Mark {
-        self.commands.iter().find(|&&(later, ..)| later >= command).map_or(Mark::END, |&(.., mark)| mark)
-    }
-}
-
-/// The rows that a running statement has changed, and that are not in the spool yet.
-pub struct OpenEdit {
-    command: CommandId,
-    subtransaction: SubTransactionId,
-    table: Table,
-    /// By the names of the columns in the store.
-    codecs: Vec<(String, Codec)>,
-    snapshot: Rc<Snapshot>,
-    pub edit: Edit,
-    /// Stays set if applying the edit fails, since a trigger might catch that error.
-    is_broken: bool,
-}
-
-impl OpenEdit {
-    pub fn new(table: Table, codecs: Vec<(String, Codec)>, snapshot: Rc<Snapshot>, edit: Edit) -> Self {
-        let (command, subtransaction) = (pg::writing_command(), pg::subtransaction());
-        Self { command, subtransaction, table, codecs, snapshot, edit, is_broken: false }
-    }
-
-    fn check(&self) {
-        if self.is_broken {
-            report(error::NOT_IN_PREREQUISITE_STATE, "an earlier error has left this statement's change incomplete")
-                .raise();
-        }
-    }
-
-    pub fn apply(&mut self, pending: &mut Pending) {
-        self.check();
-        if self.edit.old.rows() == 0 {
-            return;
-        }
-        let (table, codecs) = (&self.table, &self.codecs);
-        let shown =
-            |column: &Column, text: &str| codecs.iter().find(|(name, _)| *name == column.name)?.1.reprinted(text);
-        pending.enter(self.command, self.subtransaction);
-        self.is_broken = true;
-        match self.edit.apply_as_shown(&self.snapshot, table, &mut pending.spool, &shown) {
-            Err(error) if error.kind() == ErrorKind::Conflict => {
-                report(error::CHANGED_TWICE, format!("a row of \"{}\" is changed twice in one statement", table.name()))
-                    .hint("Make sure that its WITH queries, triggers and functions change different rows.")
-                    .raise()
-            }
-            Err(error) if error.kind() == ErrorKind::Usage => {
-                Err(error.with_hint("Drop the foreign table, and make it again with IMPORT FOREIGN SCHEMA.")).or_raise()
-            }
-            applied => pending.remote.check(applied),
-        }
-        self.is_broken = false;
+        let first = self.commands.partition_point(|&(.., latest)| latest < command);
+        self.commands.get(first).map_or(Mark::END, |&(_, _, mark, _)| mark)
     }
 }
 
@@ -148,8 +119,12 @@ pub fn check_may_change(remote: &Remote) {
 }
 
 pub fn record(change: Change) {
+    record_as(pg::current_user(), change);
+}
+
+pub fn record_as(user: Oid, change: Change) {
     let subtransaction = pg::subtransaction();
-    TRANSACTION.with_borrow_mut(|transaction| transaction.changes.push((subtransaction, pg::current_user(), change)));
+    TRANSACTION.with_borrow_mut(|transaction| transaction.changes.push((subtransaction, user, change)));
 }
 
 /// For a function that takes effect in the store at once, and so could not be rolled back.
@@ -192,13 +167,31 @@ pub fn pending(relation: Oid, remote: &Rc<Remote>) -> Option<Rc<RefCell<Pending>
     })
 }
 
-/// Lets a trigger's or a function's `command` see what the statements around it have changed so far.
-pub fn catch_up(pending: &RefCell<Pending>, command: CommandId) {
-    // The spool is in use while a filter on tags runs, and then the scan that borrowed it has caught up.
-    let Ok(mut pending) = pending.try_borrow_mut() else { return };
-    for edit in pending.edits.clone().iter().filter(|edit| edit.borrow().command < command) {
-        edit.borrow_mut().apply(&mut pending);
-    }
+/// What this transaction has changed of a table's columns and keys, in order.
+pub fn reshaped(relation: Oid) -> Vec<Reshaped> {
+    let of_table = |(.., change): &(_, _, Change)| match change {
+        Change::Reshape(of, reshaped) if *of == relation => Some(reshaped.clone()),
+        _ => None,
+    };
+    TRANSACTION.with_borrow(|transaction| transaction.changes.iter().filter_map(of_table).collect())
+}
+
+/// Forgets the rows of a table that is no longer encrypted.
+pub fn discard(relation: Oid) {
+    TRANSACTION.with_borrow_mut(|transaction| {
+        let is_reshaped = |(.., change): &(_, _, Change)| matches!(change, Change::Reshape(of, _) if *of == relation);
+        let is_touched =
+            transaction.pending.iter().any(|(of, ..)| *of == relation) || transaction.changes.iter().any(is_reshaped);
+        if is_touched && pg::is_in_subtransaction() {
+            report(
+                error::NOT_SUPPORTED,
+                "cannot make a table that this transaction has changed an ordinary one after a savepoint",
+            )
+            .raise();
+        }
+        transaction.pending.retain(|(of, ..)| *of != relation);
+        transaction.changes.retain(|change| !is_reshaped(change));
+    });
 }
 
 pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
@@ -206,7 +199,7 @@ pub fn spooled_columns(relation: Oid, remote: &Rc<Remote>) -> Vec<Column> {
 }
 
 /// The rows that this transaction has for a table, to add to.
-pub fn start_writing(relation: Oid, remote: &Rc<Remote>, table: &Table) -> Rc<RefCell<Pending>> {
+pub fn start_writing((relation, user): (Oid, Oid), remote: &Rc<Remote>, table: &Table) -> Rc<RefCell<Pending>> {
     // A write names its streams to the store.
     if remote.client.is_oblivious() {
         report(error::NOT_SUPPORTED, format!("cannot change \"{}\" through an oblivious server", table.name()))
@@ -226,7 +219,8 @@ pub fn start_writing(relation: Oid, remote: &Rc<Remote>, table: &Table) -> Rc<Re
             remote: remote.clone(),
             spool: Spool::new(&[]).or_raise(),
             commands: Vec::new(),
-            edits: Vec::new(),
+            user,
+            has_upserts: false,
             checked: 0,
         };
         let pending = Rc::new(RefCell::new(pending));
@@ -265,14 +259,13 @@ pub fn roll_back(aborted: SubTransactionId) {
         for (.., pending) in &transaction.pending {
             // The spool is in use if a filter on tags catches an error, and then it has no rows to undo.
             let Ok(mut pending) = pending.try_borrow_mut() else { continue };
-            pending.edits.retain(|edit| edit.borrow().subtransaction < aborted);
             let kept = pending
                 .commands
                 .iter()
-                .rposition(|&(_, subtransaction, _)| subtransaction < aborted)
+                .rposition(|&(_, subtransaction, ..)| subtransaction < aborted)
                 .map_or(0, |last| last + 1);
             match pending.commands.get(kept) {
-                Some(&(.., mark)) if kept > 0 => pending.spool.undo(mark),
+                Some(&(_, _, mark, _)) if kept > 0 => pending.spool.undo(mark),
                 Some(_) => pending.spool.clear(),
                 None => {}
             }

@@ -87,7 +87,7 @@ pub fn kind_of(oid: Oid) -> Option<Kind> {
 }
 
 /// Converts the values of one column or result.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Codec {
     sql_type: Type,
     kind: Kind,
@@ -104,6 +104,10 @@ impl Codec {
     /// Whether a tag's values are equal only where the library finds them the same, given a deterministic collation.
     pub fn is_exact(&self) -> bool {
         !self.kind.is_textual() || has_one_spelling(pg::base_type(self.oid()))
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub fn oid(&self) -> Oid {
@@ -166,9 +170,20 @@ impl Codec {
         })
     }
 
-    /// Stored text as it is after PostgreSQL has parsed and printed it, if this type does that.
-    pub fn reprinted(&self, text: &str) -> Option<String> {
-        let sql_type = Some(self.sql_type).filter(Type::is_printed)?;
-        Some(pg::in_temporary_memory(|memory| sql_type.print(sql_type.parse(text, memory), memory).into_owned()))
+    /// Whether two values of a column with this collation are equal just where the library finds them so.
+    pub fn can_be_in_key(&self, modifier: i32, collation: Oid) -> bool {
+        use pg_sys::{BPCHAROID, BYTEAOID, NAMEOID, OIDOID, TIMEOID};
+        let base = pg::base_type(self.oid());
+        let is_plain = matches!(base, BYTEAOID | NAMEOID | OIDOID | TIMEOID) || (base == BPCHAROID && modifier >= 0);
+        (self.is_exact() || is_plain || self.kind == Kind::Numeric)
+            && pg::valid(collation).is_none_or(pg::is_deterministic)
+    }
+
+    /// A value as this session prints it.
+    pub fn shown(&self, value: &Value<'_>) -> String {
+        let print = |memory: Memory<'_>| {
+            Some(Type::of_text(self.oid(), &[]).print(self.datum(value, memory)?, memory).into_owned())
+        };
+        pg::in_temporary_memory(print).unwrap_or_else(|| "null".into())
     }
 }

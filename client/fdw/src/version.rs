@@ -15,6 +15,14 @@ pub fn is_current() -> bool {
     pg::extension_in_creation().is_none() && of_catalog().as_deref() == Some(LIBRARY)
 }
 
+/// For an event trigger, which thereby also fails if the library is not preloaded.
+#[pgrx::pg_extern(sql = false)]
+fn check_library() {
+    if pg::extension_in_creation().is_none() && !pg::is_binary_upgrade() {
+        check();
+    }
+}
+
 /// Raises an error that says whether to upgrade the extension or the library.
 pub fn check() {
     let Some(catalog) = of_catalog().filter(|catalog| catalog != LIBRARY) else { return };

@@ -1,10 +1,10 @@
-//! Maintenance in the background: a round of the library's for each table that a mapping reaches.
+//! Maintenance in the background: a round of the library's for each table that a mapping reaches, and then the
+//! database's own jobs.
 //!
 //! A launcher starts a short-lived worker for each database in turn, so none is held open.
 
-use crate::pg;
 use crate::remote::{self, Remote, Settings};
-use crate::shape;
+use crate::{label, leaks, pg, sql, version};
 use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
 use pgrx::pg_sys::{Datum, Oid};
 use pgrx::prelude::*;
@@ -73,17 +73,19 @@ fn round() {
 
 /// The names of the encrypted tables that this database shows, by the mappings that reach them.
 fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
-    let sql = "SELECT t.ftrelid, t.ftserver, m.umuser FROM pg_foreign_table t JOIN pg_user_mapping m ON m.umserver = t.ftserver \
-               JOIN pg_foreign_server s ON s.oid = t.ftserver JOIN pg_foreign_data_wrapper w ON w.oid = s.srvfdw \
-               WHERE w.fdwname = 'timecrypt_fdw'";
+    let sql =
+        "SELECT t.id, t.server, m.umuser FROM timecrypt._tables t JOIN pg_user_mapping m ON m.umserver = t.server";
     let mut tables = BTreeMap::<_, BTreeSet<_>>::new();
+    if !version::is_current() {
+        return tables;
+    }
     let listed = Spi::connect_mut(|spi| {
         // The database's owner may have set a path, and this runs as a superuser.
         spi.update("SET search_path = pg_catalog, pg_temp", None, &[])?;
         for row in spi.select(sql, None, &[])? {
             let [relation, server, user] =
                 [1, 2, 3].map(|column| row.get::<Oid>(column).ok().flatten().unwrap_or(Oid::INVALID));
-            tables.entry(remote::settings(server, user)).or_default().insert(shape::stored_table_name(relation));
+            tables.entry(remote::settings(server, user)).or_default().insert(label::stored_name(relation));
         }
         Ok::<_, pgrx::spi::Error>(())
     });
@@ -117,5 +119,24 @@ pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
                 warning!("could not maintain encrypted table \"{name}\": {}", error.message());
             }
         }
+    }
+    run_jobs();
+}
+
+/// Runs the statements that `jobs.sql` finds due, each as its owner and in a transaction of its own.
+fn run_jobs() {
+    let due = || match version::is_current() {
+        true => {
+            sql::query::<String>("SELECT owner || ' ' || statement FROM timecrypt._due_jobs() ORDER BY random()", &[])
+        }
+        false => Vec::new(),
+    };
+    leaks::expect_statements();
+    for job in BackgroundWorker::transaction(due).into_iter().take_while(|_| !remote::is_interrupted()) {
+        let Some((Ok(owner), statement)) = job.split_once(' ').map(|(owner, rest)| (owner.parse::<u32>(), rest)) else {
+            continue;
+        };
+        let run = || sql::run("SELECT timecrypt._run_job($1)", &[statement.into()]);
+        BackgroundWorker::transaction(|| pg::as_user(owner.into(), run));
     }
 }

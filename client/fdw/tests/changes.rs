@@ -137,7 +137,7 @@ fn constraints_hold_and_what_cannot_be_done_is_refused() {
     twin.refuses("UPDATE t SET time = NULL", "23502", "\"time\"");
     twin.refuses("UPDATE t SET time = 'infinity'", "22008", "years 1 to 9998");
     twin.refuses("DELETE FROM t WHERE ctid IN (SELECT ctid FROM t WHERE n = 50)", "0A000", "ctid");
-    twin.refuses("WITH one AS (DELETE FROM t WHERE n = 50) UPDATE t SET n = 0", "27000", "twice");
+    assert_eq!(twin.change("WITH one AS (UPDATE t SET n = 0 WHERE n = 50) UPDATE t SET n = n"), 95);
     twin.refuses("BEGIN; DELETE FROM t; PREPARE TRANSACTION 'p'", "0A000", "encrypted tables");
     assert_eq!(rows(&mut twin), 95);
 
@@ -149,7 +149,7 @@ fn constraints_hold_and_what_cannot_be_done_is_refused() {
         spool.push(time.parse().unwrap(), &[], &[time.into()]).unwrap();
     }
     table.write(&mut spool).unwrap();
-    twin.refuses("UPDATE t SET n = 1 WHERE n = 50", "22023", "\"note\"");
+    twin.run("UPDATE t SET n = 1, host = 'b' WHERE time > '2030-01-01Z'");
     twin.run("DROP FOREIGN TABLE t; CREATE TABLE IF NOT EXISTS t (time timestamptz, host text, n int)");
     assert_eq!(twin.sql.execute("DELETE FROM t WHERE time < '2030-01-01 00:15Z'", &[]).unwrap(), 96);
     let mut scan = table.scan(&timecrypt::Selection::all(), &["note"], timecrypt::Order::Any).unwrap();
@@ -190,13 +190,14 @@ fn an_encrypted_partition_is_changed_through_its_parent() {
              ALTER TABLE of_{schema}.whole ATTACH PARTITION {schema}.t FOR VALUES FROM (0) TO (1000);
              INSERT INTO of_{schema}.whole VALUES ('2025-01-01Z', 'a', -4);
              UPDATE of_{schema}.whole SET n = n + 1 WHERE n < 20;
+             UPDATE of_{schema}.whole SET n = -1 WHERE n = 30;
              DELETE FROM of_{schema}.whole WHERE n % 7 = 0;
              DELETE FROM of_{schema}.whole WHERE time > '2025-01-02Z'"
         ));
     }
-    twin.refuses("UPDATE of_encrypted.whole SET n = -1 WHERE n = 30", "23514", "partition constraint");
+    assert_eq!(twin.listed("TABLE of_encrypted.rest ORDER BY 2, 3"), twin.listed("TABLE of_plain.rest ORDER BY 2, 3"));
     twin.refuses("DELETE FROM of_encrypted.whole WHERE ctid = '(0,1)'", "0A000", "ctid");
-    assert_eq!(rows(&mut twin), 496);
+    assert_eq!(rows(&mut twin), 494);
 }
 
 #[test]
@@ -220,7 +221,7 @@ fn only_a_change_of_the_same_row_conflicts() {
     let mut twin = Twin::with_rows().unpartitioned();
     twin.on_both("INSERT INTO t SELECT '2025-01-01 20:01Z', 'a', n FROM generate_series(9001, 9004) n");
     twin.run("CREATE TABLE u (time timestamptz); SELECT timecrypt.maintain('t')");
-    let (mut other, mut commits) = (twin.gateway.sql(), 0);
+    let (mut other, mut commits) = (twin.far(), 0);
     let (range, compact) = ("time < '2025-01-01 03:00Z'", "SELECT timecrypt.maintain('encrypted.t')");
     let cases: [(&str, &str, bool); _] = [
         ("UPDATE t SET n = -n WHERE n = 30", "UPDATE t SET n = -n WHERE n IN (23, 31)", false),
@@ -242,8 +243,8 @@ fn only_a_change_of_the_same_row_conflicts() {
             false,
         ),
         ("UPDATE t SET n = n + 1 WHERE n = 40", "UPDATE t SET n = n + 2000 WHERE n = 40", true),
-        ("UPDATE t SET n = n + 1 WHERE n > 9000", "UPDATE t SET n = 20 WHERE n = 9004", true),
-        ("UPDATE t SET n = n WHERE n = 70", "DELETE FROM t WHERE n = 70", true),
+        ("UPDATE t SET n = n + 10 WHERE n > 9000", "UPDATE t SET n = 20 WHERE n = 9004", true),
+        ("UPDATE t SET n = -n WHERE n = 70", "DELETE FROM t WHERE n = 70", true),
         ("DELETE FROM t WHERE time = '2025-01-01 06:40Z'", "UPDATE t SET n = 0 WHERE n = 80", true),
         (&format!("DELETE FROM t WHERE {range}"), "UPDATE t SET n = 7 WHERE n = 5", true),
         ("UPDATE t SET n = 0 WHERE n = 1", &format!("DELETE FROM t WHERE {range}"), true),
@@ -254,7 +255,6 @@ fn only_a_change_of_the_same_row_conflicts() {
         if !conflicts {
             twin.run(&ours.replace(" t ", " plain.t "));
         }
-        // PostgreSQL would wait here for a row that both change.
         other.batch_execute(theirs).unwrap();
         other.batch_execute(&theirs.replace(" t ", " plain.t ")).unwrap();
         if conflicts {
@@ -267,14 +267,21 @@ fn only_a_change_of_the_same_row_conflicts() {
         assert_eq!(twin.text("SELECT count(*) FROM u"), commits.to_string());
     }
 
-    // A later statement would have to see the new row, in a window that the transaction has hidden.
-    for later in ["TRUNCATE t", "UPDATE t SET n = 0 WHERE n = 201", "SELECT count(*) FROM t"] {
+    // A later statement sees the new row, in a window that the transaction has changed.
+    for later in [
+        "UPDATE t SET n = -n WHERE n = 201",
+        "DELETE FROM t WHERE time BETWEEN '2025-01-01 16:00Z' AND '2025-01-01 18:00Z'",
+    ] {
         twin.run("BEGIN; UPDATE t SET n = n WHERE n = 200");
-        other.batch_execute(&insert("a", 201, 201)).unwrap();
-        twin.run(later);
-        twin.refuses("COMMIT", "40001", "concurrent");
+        for table in [" t ", " plain.t "] {
+            other.batch_execute(&insert("a", 201, 201).replace(" t ", table)).unwrap();
+        }
+        rows(&mut twin);
+        twin.change(later);
+        twin.run("COMMIT");
+        rows(&mut twin);
     }
-    twin.run("BEGIN; UPDATE t SET n = n WHERE n = 200");
+    twin.run("BEGIN; UPDATE t SET n = n WHERE n = 250");
     other.batch_execute(compact).unwrap();
     twin.run("SELECT count(*) FROM t; COMMIT");
 

@@ -32,11 +32,3 @@ fn rows_of_another_client_are_found_whatever_the_constraints_say() {
     }
     assert_eq!(twin.text("SHOW constraint_exclusion"), "on");
 }
-
-#[test]
-fn on_conflict_does_not_store_a_row_twice() {
-    let mut twin = Twin::with_table();
-    twin.on_both("INSERT INTO t VALUES ('2025-03-01Z', 'a', 1)");
-    twin.refuses("INSERT INTO t VALUES ('2025-03-01Z', 'a', 1) ON CONFLICT DO NOTHING", "0A000", "ON CONFLICT");
-    assert_eq!(twin.agree("TABLE t"), 1);
-}

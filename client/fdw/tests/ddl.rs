@@ -37,64 +37,48 @@ fn tables_and_columns_reach_the_store_at_commit() {
 }
 
 #[test]
-fn nothing_in_an_encrypted_schema_becomes_a_plaintext_table() {
+fn no_series_in_an_encrypted_schema_stays_in_plaintext() {
     let mut twin = Twin::with_table();
-    twin.run("CREATE TABLE plain.p (time timestamptz) PARTITION BY RANGE (time); CREATE MATERIALIZED VIEW plain.m AS SELECT 1");
-    for (sql, mention) in [
-        ("CREATE TABLE x AS SELECT now()", "plaintext"),
-        ("SELECT now() INTO x", "plaintext"),
-        ("EXPLAIN ANALYZE CREATE TABLE x AS SELECT now()", "plaintext"),
-        ("EXPLAIN ANALYZE SELECT now() INTO x", "plaintext"),
-        ("PREPARE q AS SELECT now(); CREATE TABLE x AS EXECUTE q", "plaintext"),
-        ("DO $$ BEGIN CREATE TABLE encrypted.x AS SELECT now(); END $$", "plaintext"),
-        ("CREATE MATERIALIZED VIEW x AS TABLE t", "plaintext"),
-        ("ALTER TABLE plain.p SET SCHEMA encrypted", "plaintext"),
-        ("ALTER MATERIALIZED VIEW plain.m SET SCHEMA encrypted", "plaintext"),
-        ("CREATE UNLOGGED TABLE x (time timestamptz)", "unlogged"),
-        ("CREATE TABLE x (time timestamptz) PARTITION BY RANGE (time)", "partitioned"),
-        ("CREATE TABLE x PARTITION OF plain.p DEFAULT", "partitioned"),
-        ("CREATE TABLE x () INHERITS (t)", "inherit"),
-        ("CREATE TABLE x (time timestamptz PRIMARY KEY)", "keys"),
-        ("CREATE TABLE x (LIKE plain.t)", "LIKE"),
-        ("CREATE TABLE x (time timestamptz, v regclass[])", "regclass[]"),
+    twin.run("CREATE TABLE plain.p AS SELECT now(); CREATE MATERIALIZED VIEW plain.x AS SELECT now()");
+    for (sql, kind) in [
+        ("CREATE TABLE x AS SELECT now()", "TABLE"),
+        ("SELECT now() INTO x", "TABLE"),
+        ("EXPLAIN ANALYZE CREATE TABLE x AS SELECT now()", "TABLE"),
+        ("EXPLAIN ANALYZE SELECT now() INTO x", "TABLE"),
+        ("PREPARE q AS SELECT now(); CREATE TABLE x AS EXECUTE q", "TABLE"),
+        ("DO $$ BEGIN CREATE TABLE encrypted.x AS SELECT now(); END $$", "TABLE"),
+        ("CREATE MATERIALIZED VIEW x AS SELECT now()", "MATERIALIZED VIEW"),
+        ("ALTER TABLE plain.p SET SCHEMA encrypted; ALTER TABLE p RENAME TO x", "TABLE"),
+        ("ALTER MATERIALIZED VIEW plain.x SET SCHEMA encrypted", "MATERIALIZED VIEW"),
+        ("CREATE UNLOGGED TABLE x (now timestamptz); INSERT INTO x VALUES (now())", "TABLE"),
+        (
+            "CREATE TABLE x (now timestamptz PRIMARY KEY) USING heap WITH (fillfactor = 50); INSERT INTO x VALUES (now())",
+            "TABLE",
+        ),
     ] {
-        twin.refuses(sql, "0A000", mention);
+        twin.run(sql);
+        assert_eq!(twin.listed("SELECT count(*), pg_table_size('x') FROM x"), "1|0", "{sql}");
+        assert_eq!(twin.stored(), "t(time, #host, n) x(now)", "{sql}");
+        twin.run(&format!("DROP {kind} x"));
     }
-    twin.refuses("CREATE TABLE x (n int)", "42P16", "time column");
-    twin.refuses("CREATE TABLE x (time timestamptz) WITH (fillfactor = 50)", "22023", "timecrypt.window");
+    twin.refuses("ALTER TABLE t SET ACCESS METHOD heap", "0A000", "access method");
+    twin.refuses("ALTER TABLE plain.t RENAME TO h; ALTER TABLE plain.h SET SCHEMA encrypted", "0A000", "plaintext");
+    twin.refuses("CREATE TABLE x (time timestamptz, v regclass[])", "0A000", "regclass[]");
+    twin.refuses("CREATE TABLE x (n int) WITH (timecrypt.window = '1h')", "42P16", "time column");
     twin.refuses("CREATE TABLE x (time timestamptz) WITH (timecrypt.window = 'soon')", "22023", "soon");
     twin.refuses("CREATE TABLE x (time timestamptz) WITH (timecrypt.tags = 'nope')", "42703", "nope");
     twin.refuses("CREATE TABLE x (time timestamptz, v float8) WITH (timecrypt.tags = 'v')", "22023", "tag");
     twin.refuses("CREATE TABLE x (time timestamptz, d jsonb) WITH (timecrypt.tags = 'd')", "22023", "tag");
-    // Newer versions of TimescaleDB take these parameters out before the gateway sees them.
-    let hypertable = "CREATE TABLE x (time timestamptz) WITH (tsdb.hypertable, tsdb.partition_column = 'time')";
-    if twin.sql.batch_execute(hypertable).is_ok() {
-        assert_eq!(twin.stored(), "t(time, #host, n) x(time)");
-        twin.run("DROP TABLE x; CREATE TABLE plain.next (time timestamptz)");
-        assert_eq!(twin.text("SELECT string_agg(hypertable_name, ' ') FROM timescaledb_information.hypertables"), "t");
-    }
-
-    twin.run("CREATE TEMPORARY TABLE scratch AS TABLE t; CREATE VIEW v AS TABLE t");
-    let kinds = "SELECT string_agg(relname || ' ' || relkind::text, ', ' ORDER BY relname) FROM pg_class WHERE relnamespace = 'encrypted'::regnamespace";
-    assert_eq!((twin.text(kinds), twin.stored()), ("t f, v v".into(), "t(time, #host, n)".into()));
     let occupied = twin.gateway.database.admin().batch_execute("SELECT timecrypt.encrypt_schema('plain', 'store')");
     assert_fails(occupied, "0A000", "plaintext");
 }
 
 #[test]
-fn changes_that_the_store_cannot_follow_are_refused() {
+fn a_table_in_the_store_is_shown_once_and_only_when_asked_for() {
     let mut twin = Twin::with_table();
-    for change in
-        ["DROP COLUMN n", "ALTER COLUMN n TYPE bigint", "RENAME n TO m", "ADD m int DEFAULT 1", "ADD m serial"]
-    {
-        twin.refuses(&format!("ALTER TABLE t {change}"), "0A000", "of an encrypted table");
-    }
     // Two names for one table would let DROP TABLE of one take the rows of the other.
-    twin.run("ALTER TABLE t RENAME TO old");
-    twin.refuses("CREATE TABLE t (time timestamptz, host text, n int)", "42P07", "encrypted.old");
-    twin.run(
-        "CREATE TABLE t (time timestamptz) WITH (timecrypt.table_name = 't2'); INSERT INTO old VALUES (now(), 'a', 1)",
-    );
+    twin.run("ALTER TABLE t RENAME TO old; INSERT INTO old VALUES (now(), 'a', 1)");
+    twin.refuses("CREATE TABLE t (time timestamptz) WITH (timecrypt.table_name = 't')", "42P07", "encrypted.old");
 
     twin.run("DROP FOREIGN TABLE old");
     twin.refuses(
@@ -214,4 +198,64 @@ fn a_temporary_table_can_take_the_comments_of_an_encrypted_one() {
     twin.run("CREATE TABLE source (time timestamptz, host text); COMMENT ON COLUMN source.host IS 'tag'");
     twin.run("CREATE TEMP TABLE copy (LIKE source INCLUDING COMMENTS)");
     assert_eq!(twin.text("SELECT col_description('copy'::regclass, 2)"), "tag");
+}
+
+#[test]
+fn a_renamed_server_keeps_its_tables() {
+    let mut twin = Twin::with_table();
+    twin.gateway.database.admin().batch_execute("ALTER SERVER store RENAME TO vault").unwrap();
+    twin.on_both("INSERT INTO t VALUES ('2025-01-01Z', 'a', 1)");
+    assert_eq!(twin.agree("TABLE t"), 1);
+}
+
+#[test]
+fn a_statement_that_has_waited_follows_the_table_that_has_its_name_by_then() {
+    let mut twin = Twin::with_table();
+    twin.run("CREATE TABLE new (time timestamptz); INSERT INTO new VALUES (now())");
+    twin.run("BEGIN; ALTER TABLE t RENAME TO old; ALTER TABLE new RENAME TO t");
+    let mut other = twin.gateway.sql();
+    let alter = std::thread::spawn(move || other.batch_execute("ALTER TABLE t ADD c int DEFAULT 5").unwrap());
+    wait_until(|| twin.text("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'old'::regclass") == "1");
+    twin.run("COMMIT");
+    alter.join().unwrap();
+    assert_eq!(twin.text("SELECT c FROM t"), "5");
+}
+
+#[test]
+fn no_key_or_type_takes_a_table_s_rows_or_their_meaning() {
+    let mut twin = Twin::empty();
+    twin.run(
+        "CREATE TYPE reading AS (time timestamptz, id int); CREATE TABLE t OF reading; INSERT INTO t VALUES (now(), 1)",
+    );
+    twin.refuses("ALTER TYPE reading RENAME ATTRIBUTE id TO other CASCADE", "0A000", "encrypted table");
+    twin.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY");
+    twin.refuses("CREATE UNIQUE INDEX ON t (id)", "TS103", "time");
+    // Without SELECT, PostgreSQL checks a new foreign key row by row.
+    twin.run("CREATE TABLE ids (id int PRIMARY KEY); INSERT INTO ids VALUES (2)");
+    twin.gateway
+        .database
+        .admin()
+        .batch_execute("ALTER TABLE ids OWNER TO postgres; GRANT REFERENCES ON ids TO PUBLIC")
+        .unwrap();
+    twin.refuses("ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES ids", "23503", "t_id_fkey");
+    twin.run("DROP TYPE reading CASCADE");
+    assert_eq!(twin.stored(), "");
+}
+
+#[test]
+fn another_role_s_label_cannot_turn_a_drop_against_the_caller_s_tables() {
+    let mut twin = Twin::with_table();
+    twin.run("CREATE MATERIALIZED VIEW daily WITH (tsdb.continuous) AS SELECT time_bucket('1 day', time), sum(n) FROM t GROUP BY 1");
+    let (role, url) = twin.gateway.add_role(&twin.gateway.store.add_user());
+    twin.gateway.database.admin().batch_execute(&format!("GRANT {role} TO {}", twin.gateway.role)).unwrap();
+    let mut other = timecrypt_testkit::connect(&url);
+    other.batch_execute("CREATE FOREIGN TABLE _timecrypt_internal.x (time timestamptz) SERVER store OPTIONS (table_name 't', bucket '{}')").unwrap();
+    let label = twin.text("SELECT label FROM pg_seclabel WHERE objoid = 'daily'::regclass");
+    assert_fails(
+        other.batch_execute(&format!("CREATE VIEW v AS SELECT; SECURITY LABEL FOR timecrypt ON VIEW v IS '{label}'")),
+        "22023",
+        "label",
+    );
+    twin.run("DROP TABLE plain.t");
+    assert_eq!(twin.stored(), "daily(time_bucket, sum) t(time, #host, n)");
 }

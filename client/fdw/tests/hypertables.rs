@@ -21,13 +21,11 @@ fn no_parameter_is_accepted_and_ignored() {
     let mut twin = Twin::with_table();
     for (clause, state, mention) in [
         ("WITH (tsdb.hypertable, tsdb.segmentby = 'nope')", "42703", "nope"),
-        ("WITH (tsdb.hypertable, tsdb.associated_schema = 'public')", "0A000", "associated_schema"),
+        ("WITH (tsdb.hypertable, tsdb.nope = 1)", "0A000", "nope"),
         ("WITH (timescaledb.chunk_interval = '-1 day')", "22023", "positive"),
         ("WITH (timecrypt.chunk_interval = '1 day')", "22023", "unrecognized"),
         ("WITH (tsdb.partition_column = 'time', timecrypt.time = 'other')", "22023", "more than once"),
         ("WITH (timecrypt.window = '1h', timecrypt.window = '1d')", "22023", "more than once"),
-        ("USING heap", "0A000", "access method"),
-        ("TABLESPACE pg_default", "0A000", "tablespace"),
     ] {
         twin.refuses(&format!("CREATE TABLE u (time timestamptz, other timestamptz, n int) {clause}"), state, mention);
     }
@@ -82,11 +80,6 @@ fn create_hypertable_chooses_the_time_and_the_tags() {
         "SELECT create_hypertable('c', 'seen', migrate_data => true)",
         "0A000",
         "in use with the time \"born\"",
-    );
-    twin.refuses(
-        "SELECT create_hypertable('c', 'born', associated_table_prefix => 'x')",
-        "0A000",
-        "associated_table_prefix",
     );
     twin.run("ALTER TABLE b SET (timescaledb.compress, timescaledb.compress_segmentby = '\"device\"', timescaledb.compress_orderby = 'born')");
     twin.run("ALTER TABLE c SET (timescaledb.compress, timescaledb.compress_segmentby = 'device')");
@@ -194,7 +187,7 @@ fn a_policy_takes_effect_at_commit_and_only_for_the_owner() {
         "SELECT drop_chunks('t', now())",
         "SELECT timecrypt._drop_range('t', '-infinity', 'infinity')",
         "SELECT timecrypt._retain('t', 'points 1d')",
-        "SELECT timecrypt._make_anew('t')",
+        "SELECT timecrypt._encrypt_by('t', 'time', NULL)",
         "ALTER TABLE t SET (timescaledb.compress)",
     ] {
         assert_fails(admin.batch_execute(sql), "42501", "must be owner");
@@ -203,17 +196,21 @@ fn a_policy_takes_effect_at_commit_and_only_for_the_owner() {
 }
 
 #[test]
-fn a_size_function_never_answers_for_an_encrypted_table_with_zero_or_null() {
-    let mut twin = Twin::with_table();
-    twin.on_both("INSERT INTO t VALUES ('2025-01-01Z', 'a', 1)");
-    for function in ["hypertable_size", "show_chunks", "hypertable_detailed_size", "chunks_detailed_size"] {
-        for sql in [
-            "SELECT f(t) FROM (VALUES ('t'::regclass)) v (t)",
-            "SELECT * FROM pg_class, f(oid) WHERE oid = 't'::regclass",
-            "SELECT (SELECT count(*) FROM f(('t' || left(now()::text, 0))::regclass))",
-        ] {
-            twin.refuses(&sql.replace("f(", &format!("{function}(")), "0A000", "does not apply to encrypted table");
-        }
-    }
-    assert_eq!(twin.text("SELECT hypertable_size(t) > 0 FROM (VALUES ('plain.t'::regclass)) v (t)"), "t");
+fn sizes_chunks_and_listings_are_those_of_a_hypertable() {
+    let mut twin = Twin::empty();
+    twin.script(
+        "CREATE TABLE t (time timestamptz, device int, n int);
+         SELECT created FROM create_hypertable('t', 'time', chunk_time_interval => interval '1 day');
+         INSERT INTO t SELECT timestamptz '2025-01-01Z' + n * interval '5 hours', n % 2, n FROM generate_series(0, 40) n WHERE n NOT BETWEEN 9 AND 20;
+         SELECT count(DISTINCT c) FROM show_chunks('t') c;
+         SELECT count(*) FROM show_chunks('t', older_than => date '2025-01-08', newer_than => date '2025-01-02');
+         SELECT hypertable_size(t) > 0, (hypertable_detailed_size(t)).total_bytes > 0 FROM (VALUES ('t'::regclass)) v (t);
+         SELECT count(*), min(total_bytes) > 0 FROM chunks_detailed_size('t');
+         SELECT range_start, range_end, primary_dimension FROM timescaledb_information.chunks WHERE hypertable_schema = current_schema();
+         SELECT hypertable_name, num_dimensions, num_chunks, compression_enabled FROM timescaledb_information.hypertables WHERE hypertable_schema = current_schema();
+         SELECT column_name, column_type, dimension_type, time_interval FROM timescaledb_information.dimensions WHERE hypertable_schema = current_schema();
+         SELECT indexname FROM pg_indexes WHERE schemaname = current_schema();",
+    );
+    assert_eq!(twin.text("SELECT count(compress_chunk(c)) FROM show_chunks('t') c"), "7");
+    twin.refuses("SELECT show_tablespaces('t')", "0A000", "does not apply to encrypted table");
 }

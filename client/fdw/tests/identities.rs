@@ -102,7 +102,7 @@ fn no_catalog_plan_dump_or_log_holds_a_key() {
         ("plans", plans.concat().into_bytes(), "Pushed Aggregates"),
         ("dump", dump, "identity '"),
         ("catalogs", files.flat_map(|file| std::fs::read(file.path()).unwrap_or_default()).collect(), "identity=/"),
-        ("log", std::fs::read(folder.join("../log")).unwrap(), "FOREIGNSCAN"),
+        ("log", std::fs::read(folder.join("../log")).unwrap(), "CUSTOMSCAN"),
     ];
 
     let file = std::fs::read_to_string(twin.gateway.store.owner.home().join("identity")).unwrap();

@@ -1,18 +1,21 @@
 //! The gateway against a real store. Answers are compared with those of a plaintext hypertable.
 
 mod age;
+mod aggregates;
 mod changes;
+mod columns;
 mod commits;
 mod constraints;
 mod copies;
 mod ddl;
+mod frameworks;
 mod generated;
 mod grafana;
 mod hypertables;
 mod identities;
 mod keys;
 mod leaks;
-mod migration;
+mod locks;
 mod oblivious;
 mod outages;
 mod retention;
@@ -24,5 +27,6 @@ mod statistics;
 mod telegraf;
 mod twin;
 mod types;
+mod unique;
 mod versions;
 mod writing;

@@ -111,7 +111,7 @@ fn it_is_told_to_retry_an_outage_and_to_drop_a_bad_value() {
 }
 
 #[test]
-fn its_other_templates_work_or_say_what_to_change() {
+fn its_other_templates_work() {
     let mut twin = Twin::with_table();
     for template in [
         "SELECT create_hypertable('\"encrypted\".\"t\"', 'time', chunk_time_interval => INTERVAL '7d')",
@@ -121,11 +121,7 @@ fn its_other_templates_work_or_say_what_to_change() {
     ] {
         twin.run(template);
     }
-    twin.refuses(
-        "CREATE TABLE m_tag (tag_id bigint, host text, PRIMARY KEY (tag_id))",
-        "0A000",
-        "tags_as_foreign_keys",
-    );
+    twin.run("CREATE TABLE m_tag (tag_id bigint, host text, PRIMARY KEY (tag_id))");
 
     // With tags_as_jsonb and fields_as_jsonb
     twin.run("CREATE TABLE j (time timestamp, tags jsonb, note text, fields jsonb); COMMENT ON COLUMN j.tags IS 'tag'");

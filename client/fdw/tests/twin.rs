@@ -159,6 +159,42 @@ impl Twin {
         }
     }
 
+    pub fn session(&self, schema: &str) -> postgres::Client {
+        let mut sql = self.gateway.sql();
+        sql.batch_execute(&format!("SET search_path = {schema}, public")).unwrap();
+        sql
+    }
+
+    /// A session with other tables for the same rows, which shares no lock with these, as another gateway's would not.
+    pub fn far(&self) -> postgres::Client {
+        let mut sql = self.session("far");
+        sql.batch_execute("CREATE SCHEMA far; IMPORT FOREIGN SCHEMA timecrypt FROM SERVER store INTO far").unwrap();
+        sql
+    }
+
+    /// Runs statements in a new session for each schema, and asserts that both give the same rows, in any order. A
+    /// statement ends with its line. It must succeed, or fail with the SQLSTATE in a comment after it.
+    #[track_caller]
+    pub fn script(&self, script: &str) {
+        let (mut sessions, mut statement) = (["plain", "encrypted"].map(|schema| self.session(schema)), String::new());
+        for line in script.lines() {
+            let (line, state) = line.split_once(" -- ").map_or((line, None), |(line, state)| (line, Some(state)));
+            statement = format!("{statement}\n{line}");
+            if !line.ends_with(';') {
+                continue;
+            }
+            let [expected, actual] = sessions.each_mut().map(|sql| {
+                let mut rows = try_text_rows(sql, &statement).inspect_err(|error| println!("{error:?}"));
+                rows.iter_mut().for_each(|rows| rows.sort());
+                rows.map_err(|error| error.code().unwrap().code().to_owned())
+            });
+            assert_eq!(expected.as_ref().err().map(String::as_str), state, "in plaintext: {statement}");
+            assert_eq!(actual, expected, "{statement}");
+            statement.clear();
+        }
+        assert_eq!(statement, "");
+    }
+
     pub fn explain(&mut self, options: &str, sql: &str) -> String {
         text_rows(&mut self.sql, &format!("EXPLAIN ({options}) {sql}"))
             .into_iter()

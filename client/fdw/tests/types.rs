@@ -116,13 +116,13 @@ fn a_type_cannot_change_under_stored_values() {
         "ALTER TYPE reading ADD ATTRIBUTE more int",
         "ALTER TYPE reading DROP ATTRIBUTE cost",
         "ALTER TYPE reading ALTER ATTRIBUTE at TYPE text",
-        "ALTER DOMAIN percent ADD CHECK (VALUE < 50)",
-        "ALTER DOMAIN percent SET NOT NULL",
-        "ALTER TABLE t ADD x given",
-        "ALTER TABLE t ADD x usual",
     ] {
         twin.refuses(change, "0A000", "encrypted table");
     }
+    twin.refuses("ALTER DOMAIN percent ADD CHECK (VALUE < 50)", "23514", "share");
+    twin.refuses("ALTER TABLE t ADD x given", "23502", "given");
+    twin.run("ALTER DOMAIN percent SET NOT NULL; ALTER DOMAIN percent DROP NOT NULL; ALTER TABLE t ADD y usual");
+    assert_eq!(twin.text("SELECT y FROM t"), "1");
     twin.run("ALTER TYPE quality ADD VALUE 'best' BEFORE 'good'; ALTER DOMAIN label SET NOT NULL; ALTER TABLE t ADD x percent");
     assert_eq!(twin.text("SELECT readings[1].q FROM t"), "good");
     twin.run("DROP TABLE t; ALTER TYPE quality RENAME VALUE 'good' TO 'fine'");

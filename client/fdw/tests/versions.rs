@@ -45,7 +45,7 @@ fn a_branch_of_a_union_is_read_in_order() {
 }
 
 #[test]
-fn merge_reads_an_encrypted_table_and_cannot_change_one() {
+fn merge_reads_and_changes_an_encrypted_table() {
     let mut twin = Twin::with_table();
     twin.on_both(ROWS);
     twin.run("CREATE TABLE public.totals (host text, total bigint)");
@@ -54,7 +54,8 @@ fn merge_reads_an_encrypted_table_and_cannot_change_one() {
          WHEN NOT MATCHED THEN INSERT VALUES (s.host, s.sum)",
     );
     assert_eq!(twin.text("SELECT sum(total) FROM totals"), twin.text("SELECT sum(n) FROM plain.t"));
-    twin.refuses("MERGE INTO t USING totals ON t.host = totals.host WHEN MATCHED THEN DELETE", "0A000", "MERGE");
+    twin.on_both("MERGE INTO t USING totals ON t.host = totals.host WHEN MATCHED AND n % 2 = 0 THEN DELETE");
+    assert!(twin.agree("TABLE t") > 0);
 }
 
 #[test]

@@ -28,6 +28,7 @@
 //! | write many rows at once | [`Spool`], [`Table::write`] |
 //! | write rows as they come | [`Table::live_writer`] |
 //! | delete or change rows | [`Table::delete`], [`Edit`], [`Snapshot::deletion`] |
+//! | drop or rename columns, add unique keys | [`Alteration`], [`Table::alter`] |
 //! | destroy the keys of some rows | [`TableSpec::erasable`], [`Table::erase`] |
 //! | compute statistics | [`Query`], [`Table::query`] |
 //! | read points | [`Table::scan`] |
@@ -139,6 +140,8 @@ pub use share::policy::Policy;
 pub use share::reset::Restored;
 pub use share::views::{Grant, View};
 pub use share::writers::Writer;
+#[cfg(feature = "internals")]
+pub use spool::log::RowLog;
 pub use spool::{Mark, Spool, SpoolStream, Written};
 pub use store::Access;
 pub use store::conninfo::StoreAddress;
@@ -153,6 +156,7 @@ pub use timecrypt_seal::directory::leaks::Leaks;
 pub use timecrypt_seal::directory::listing::Listing;
 pub use timecrypt_seal::directory::terms::Filter;
 pub use timecrypt_seal::error::{Error, ErrorKind, Result};
+pub use timecrypt_seal::schema::alteration::{Alteration, Key};
 pub use timecrypt_seal::schema::condition::Condition;
 pub use timecrypt_seal::schema::downsampling::{Decayed, Retention};
 pub use timecrypt_seal::schema::histogram::{Bin, Bins, Histogram, Quantile};
@@ -163,6 +167,8 @@ pub use timecrypt_seal::verify::ReadCounts;
 pub use upgrade::Upgraded;
 pub use write::envelopes::Closing;
 pub use write::existing::Existing;
+#[cfg(feature = "internals")]
+pub use write::keys::Duplicate;
 pub use write::live::{LiveOptions, LiveWriter};
 pub use write::removal::{Deletion, Edit};
 pub use write::upkeep::{Compacted, Due};

@@ -26,8 +26,8 @@ use crate::data::time::Timestamp;
 use crate::data::value::Value;
 use crate::error::{Error, ErrorKind, Result, verify};
 use crate::record::cipher::{Kept, StreamCipher};
-use crate::schema::Definition;
 use crate::schema::stream::{Stream, TagColumns, TagIndex, Tags};
+use crate::schema::{Attribute, Definition, Role};
 use columns::Columns;
 use keyring::{Keyring, lacks_erasure_key};
 use ledger::{Holder, Ledger, OWNER, Resolution};
@@ -375,6 +375,22 @@ impl Directory {
         reader.finish().map(|()| Arc::new(definition)).map_err(unknown)
     }
 
+    /// Gives the tags of the known streams the names that they have `now`.
+    fn follow_names(&mut self, before: &Definition, now: &Definition) {
+        let renamed = |old: &Attribute| {
+            let new = now.attributes.iter().find(|new| new.id == old.id && new.column.name != old.column.name)?;
+            Some((old.column.name.clone(), Arc::<str>::from(new.column.name.as_str())))
+        };
+        let tags = before.settled().into_iter().filter(|old| old.column.role == Role::Tag);
+        let names: HashMap<_, _> = tags.filter_map(renamed).collect();
+        if !names.is_empty() {
+            for (name, _) in self.streams.iter_mut().flat_map(|stream| &mut Arc::make_mut(stream).tags) {
+                *name = names.get(&**name).unwrap_or(name).clone();
+            }
+            self.by_tag = TagIndex::default();
+        }
+    }
+
     /// Gives the definition those statistics whose keys have come since it was read.
     fn open_declarations(&mut self) -> Result<()> {
         if !self.encoded_definition.is_empty() && !self.definition()?.unopened.is_empty() {
@@ -408,7 +424,9 @@ impl Directory {
                 let definition = self.read_definition()?;
                 let keeps_promises = definition.keeps_promises(self.definition.as_deref());
                 verify(keeps_promises, "A definition goes back on being append-only.")?;
-                self.definition = Some(definition);
+                if let Some(before) = self.definition.replace(definition.clone()) {
+                    self.follow_names(&before, &definition);
+                }
             }
             _ => {}
         }

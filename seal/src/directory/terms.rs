@@ -9,6 +9,7 @@ use crate::data::buckets::Cut;
 use crate::data::time::{Timestamp, describe_ranges};
 use crate::data::value::{Kind, Value};
 use crate::error::{Error, ErrorKind, Result};
+use crate::schema::alteration::Alteration;
 use crate::schema::stream::{Stream, TagColumns, Tags};
 use crate::schema::{Definition, Role};
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,7 +23,10 @@ pub fn times(view: &ViewTerms) -> Range<Timestamp> {
 }
 
 pub fn trees(view: &ViewTerms, definition: &Definition) -> Vec<(Salted, Purpose)> {
-    let attributes = definition.numbered().into_iter().filter(|attribute| attribute.column.role != Role::Tag);
+    let attributes = definition
+        .numbered()
+        .into_iter()
+        .filter(|attribute| attribute.column.role != Role::Tag && !attribute.is_dropped);
     let all = attributes.flat_map(|attribute| attribute.purposes().map(move |purpose| (attribute, purpose)));
     all.filter(|(attribute, purpose)| attribute.is_open_to(view, *purpose))
         .map(|(attribute, purpose)| (attribute.salted(), purpose))
@@ -64,7 +68,7 @@ impl Directory {
     /// Such as "count, sum, avg of bpm per 1h from A to B".
     pub fn describe(&self, view: &ViewTerms) -> Result<String> {
         let fields = self.names(view.fields.as_deref())?.map_or("all fields".into(), |names| names.join(", "));
-        let (times, mut has_tags) = (describe_ranges(&[times(view)]), self.definition()?.attributes.iter());
+        let (times, mut has_tags) = (describe_ranges(&[times(view)]), self.definition()?.live());
         let hides_some = has_tags.any(|tag| tag.column.role == Role::Tag && !view.shows(tag.id));
         let tags = match self.names(view.tags.as_deref())?.filter(|_| hides_some) {
             None => String::new(),
@@ -194,6 +198,28 @@ impl Directory {
             Ok(Stream::read_tags(reader, &columns)?.pop().map_or(Value::Null, |(_, value)| value))
         };
         Ok(Filter(Reader::new(&plain).list(|reader| Ok((reader.text()?.to_owned(), reader.list(value)?)))?))
+    }
+}
+
+impl Directory {
+    /// Fails if a view or a writer would lose what it was given. A filter is sealed with the names of its tags.
+    pub fn check_alteration(&self, alteration: &Alteration) -> Result<()> {
+        let names = alteration.dropped.iter().chain(alteration.renamed.iter().map(|(name, _)| name));
+        for attribute in names.filter_map(|name| self.definition().ok()?.attribute(name).ok()) {
+            let (name, is_tag) = (&attribute.column.name, attribute.column.role == Role::Tag);
+            let is_listed =
+                |view: &ViewTerms| view.fields.iter().chain(&view.tags).any(|ids| ids.contains(&attribute.id));
+            for holder in self.ledger.holders() {
+                let is_lost =
+                    alteration.dropped.contains(name) && holder.is_live() && holder.view().is_some_and(is_listed);
+                if is_lost || (is_tag && self.filter(holder).is_ok_and(|filter| filter.0.contains_key(name))) {
+                    return Err(Error::usage(format!(
+                        "cannot change the column {name:?}, which a view or a writer names"
+                    )));
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -56,13 +56,14 @@ impl Directory {
             plain.put_unsigned(id.0.into());
             plain.extend(self.columns.key(id, &self.keys)?.expose());
         }
+        let shown = view.map(|view| view.tags.clone().unwrap_or_else(|| definition.live().map(|of| of.id).collect()));
         let (mut taken, mut pools) = (0, HashSet::new());
         while let Some(&id) = streams.get(taken).filter(|_| taken == 0 || plain.len() < TOKEN_BYTES) {
             taken += 1;
             plain.push(if ledger.is_pool(id) { POOL } else { STREAM });
             plain.extend(id.0);
             if let Some(stream) = self.stream(id) {
-                plain.extend(stream.encode_some_tags(definition, view.and_then(|view| view.tags.as_deref()))?);
+                plain.extend(stream.encode_some_tags(definition, shown.as_deref())?);
             }
             let resolution = view.and_then(|view| view.resolution);
             let pool = resolution.and_then(|resolution| ledger.pool_of(id, resolution));

@@ -1,6 +1,6 @@
 //! Append-only tables: once a window is older than a grace period, its records never change.
 
-use super::Definition;
+use super::{Attribute, Definition};
 use crate::data::buckets::describe_seconds;
 use crate::data::time::{SECOND, Timestamp};
 use crate::error::{Error, ErrorKind, Result};
@@ -53,10 +53,14 @@ impl Definition {
     /// Whether this definition keeps the promise of `earlier`, and makes none that it contradicts.
     pub fn keeps_promises(&self, earlier: Option<&Self>) -> bool {
         let promised = earlier.and_then(|earlier| earlier.append_only);
-        self.append_only.map_or(promised.is_none(), |seconds| {
-            promised.is_none_or(|promised| seconds <= promised)
-                && self.retention.is_none()
-                && earlier.is_none_or(|earlier| earlier.downsampled == self.downsampled)
-        })
+        let keeps_name = |old: &Attribute| self.attribute(&old.column.name).is_ok_and(|new| new.id == old.id);
+        let keeps_names = promised.is_none()
+            || earlier.into_iter().flat_map(Self::settled).all(|old| old.is_dropped || keeps_name(old));
+        keeps_names
+            && self.append_only.map_or(promised.is_none(), |seconds| {
+                promised.is_none_or(|promised| seconds <= promised)
+                    && self.retention.is_none()
+                    && earlier.is_none_or(|earlier| earlier.downsampled == self.downsampled)
+            })
     }
 }

@@ -1,5 +1,6 @@
 //! What a table is: its columns, its window and its epoch. The owner signs this.
 
+pub mod alteration;
 pub mod append_only;
 pub mod condition;
 pub mod downsampling;
@@ -13,6 +14,7 @@ use crate::data::time::WindowLength;
 use crate::data::value::{Kind, Value};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
+use alteration::Key;
 use downsampling::{DownsampledRange, Retention};
 use statistics::{Declaration, Derivation, Known};
 use std::sync::Arc;
@@ -134,6 +136,8 @@ pub struct TableSpec {
     /// Whether the keys of its streams and times can be destroyed. It then needs an erasure key in each home
     /// that owns or writes it, and that must be backed up.
     pub erasable: bool,
+    /// Every write is checked against these.
+    pub keys: Vec<Key>,
     drafts: bool,
 }
 
@@ -150,6 +154,7 @@ impl TableSpec {
             statistics: Vec::new(),
             retention: None,
             erasable: false,
+            keys: Vec::new(),
             drafts: false,
         }
     }
@@ -215,6 +220,7 @@ pub struct Attribute {
     /// It gets one when it is signed into the directory.
     pub salt: Option<[u8; 16]>,
     pub derivation: Option<Arc<Derivation>>,
+    pub is_dropped: bool,
 }
 
 /// A draft is in no schema version, and has an id that the store does not know.
@@ -258,6 +264,9 @@ pub struct Definition {
     /// The grace period, and the time between signatures of an idle stream, in seconds.
     pub append_only: Option<u32>,
     pub heartbeat: Option<u32>,
+    pub keys: Vec<Key>,
+    /// The latest names that columns have lost, for clients that still use them.
+    pub former_names: Vec<(String, ColumnId)>,
 }
 
 impl Definition {
@@ -298,10 +307,13 @@ impl Definition {
             retention,
             append_only,
             heartbeat,
+            keys: spec.keys.clone(),
+            former_names: Vec::new(),
         };
         // A policy must fit the window.
         empty.aged(Timestamp::STORABLE.end)?;
-        empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)
+        let definition = empty.with(&spec.columns, spec.drafts)?.with_statistics(&spec.statistics)?;
+        definition.check_keys().map(|()| definition)
     }
 
     /// This definition with `columns` added. A column that it has must match, unless it is a draft.
@@ -315,6 +327,9 @@ impl Definition {
                 .position(|attribute| attribute.column.name == column.name)
                 .unwrap_or(next.attributes.len());
             if let Some(known) = next.attributes.get(at).filter(|attribute| !attribute.is_draft()) {
+                if known.is_dropped {
+                    return Err(Error::usage(format!("the name {:?} is reserved", column.name)));
+                }
                 known.expect(column)?;
                 continue;
             }
@@ -327,7 +342,7 @@ impl Definition {
             next.schema = if since == NEVER { next.schema } else { since };
             next.attributes.splice(
                 at..next.attributes.len().min(at + 1),
-                [Attribute { column: column.clone(), id, since, salt: None, derivation: None }],
+                [Attribute { column: column.clone(), id, since, salt: None, derivation: None, is_dropped: false }],
             );
             for (role, what, limit) in [(Role::Tag, "tags", limits::TAGS), (Role::Field, "fields", limits::FIELDS)] {
                 if next.attributes.iter().filter(|attribute| attribute.column.role == role).count() > limit {
@@ -335,6 +350,7 @@ impl Definition {
                 }
             }
         }
+        next.forget_taken_names();
         next.check_room().map(|()| next)
     }
 
@@ -376,8 +392,7 @@ impl Definition {
 
     pub fn attribute(&self, name: &str) -> Result<&Attribute> {
         self.attributes.iter().find(|attribute| attribute.column.name == name).ok_or_else(|| {
-            let names: Vec<_> =
-                self.attributes.iter().map(|attribute| format!("{:?}", attribute.column.name)).collect();
+            let names: Vec<_> = self.live().map(|attribute| format!("{:?}", attribute.column.name)).collect();
             Error::new(ErrorKind::NotFound, format!("the table has no column {name:?}"))
                 .with_hint(format!("It has {}.", names.join(", ")))
         })
@@ -416,6 +431,7 @@ impl Definition {
         [self.append_only, self.heartbeat]
             .iter()
             .for_each(|seconds| out.put_unsigned(seconds.map_or(0, |n| u64::from(n) + 1)));
+        self.write_alterations(out);
     }
 
     pub fn read(reader: &mut Reader<'_>, known: &Known) -> codec::Result<Self> {
@@ -432,7 +448,7 @@ impl Definition {
             let sql_type = Some(reader.text()?.to_owned()).filter(|text| !text.is_empty());
             let (column, id) = (Column { name, kind, role, sql_type }, ColumnId(reader.number()?));
             let (since, salt) = (reader.number()?, known.salts.get(&id).copied());
-            let attribute = Attribute { column, id, since, salt, derivation: None };
+            let attribute = Attribute { column, id, since, salt, derivation: None, is_dropped: false };
             let has_its_id = (role == Role::Time) == (attribute.id == ColumnId::TIME)
                 && attribute.is_draft() == (attribute.id.0 >= 0x8000);
             require(attribute.column.check().is_ok() && has_its_id, "definition").map(|()| attribute)
@@ -452,17 +468,16 @@ impl Definition {
             retention,
             append_only,
             heartbeat,
+            keys: Vec::new(),
+            former_names: Vec::new(),
         };
         definition.read_derived(reader, known)?;
         definition.read_downsampled(reader)?;
         let retention = Some(reader.text()?).filter(|text| !text.is_empty()).map(str::parse);
         let mut seconds = || reader.unsigned()?.checked_sub(1).map(u32::try_from).transpose().map_err(|_| invalid);
-        Ok(Self {
-            append_only: seconds()?,
-            heartbeat: seconds()?,
-            retention: retention.transpose().map_err(|_| invalid)?,
-            ..definition
-        })
+        (definition.append_only, definition.heartbeat) = (seconds()?, seconds()?);
+        definition.retention = retention.transpose().map_err(|_| invalid)?;
+        definition.read_alterations(reader).map(|()| definition)
     }
 }
 

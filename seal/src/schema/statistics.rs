@@ -155,7 +155,7 @@ impl Definition {
             Form::Filter(_) => "filter",
         };
         let column = Column::field(format!("{}_{form}", source.name), source.kind);
-        Attribute { column, id, since, salt: None, derivation: Some(Arc::new(derivation)) }
+        Attribute { column, id, since, salt: None, derivation: Some(Arc::new(derivation)), is_dropped: false }
     }
 
     /// The derived column for a declaration. If the table has none, it is one without digests.

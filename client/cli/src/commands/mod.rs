@@ -11,6 +11,7 @@ mod history;
 mod identity;
 mod import;
 mod maintain;
+mod migrate;
 #[cfg(feature = "oblivious")]
 mod oblivious;
 mod query;
@@ -121,6 +122,10 @@ pub enum Command {
     Reset(history::Reset),
     /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
     Gateway(gateway::Gateway),
+    /// Move a TimescaleDB database to the gateway, and compare both sides
+    ///
+    /// It can be stopped and run again. It needs psql, pg_dump and pg_restore.
+    Migrate(migrate::Migrate),
     /// Print a script that completes these commands in a shell
     Completions(help_files::Completions),
     /// Write a manual page for each of these commands
@@ -169,6 +174,7 @@ impl Command {
             Self::Maintain(command) => command.run(context),
             Self::Upgrade(command) => command.run(context),
             Self::Reset(command) => command.run(context),
+            Self::Migrate(command) => command.run(),
             Self::Gateway(command) => command.run(context),
             Self::Completions(command) => command.run(),
             Self::ManPages(command) => command.run(),

@@ -118,16 +118,20 @@ fn it_keeps_no_series_in_plaintext_unasked_and_its_reader_cannot_act_as_the_owne
     let state = |sql: &mut timecrypt_testkit::postgres::Client, statement: &str| {
         sql.batch_execute(statement).err().map(|error| error.code().unwrap().code().to_owned())
     };
-    for statement in [
-        "CREATE TABLE public.copy AS TABLE public.cpu",
-        "SELECT * INTO public.copy FROM public.cpu",
-        "CREATE MATERIALIZED VIEW public.copy AS TABLE public.cpu",
-        "CREATE TABLE public.copy (LIKE local.plain)",
-        "CREATE TABLE public.copy (time timestamptz PRIMARY KEY)",
-        "ALTER TABLE public.hosts ADD seen timestamptz",
-        "ALTER TABLE local.plain SET SCHEMA public",
-    ] {
+    sql.batch_execute("CREATE TABLE public.copy (LIKE local.plain); ALTER TABLE public.hosts ADD seen timestamptz")
+        .unwrap();
+    let listed = machine.user.run("tables").ok();
+    assert!(listed.contains("copy") && listed.contains("hosts"), "{listed}");
+    for statement in ["ALTER TABLE local.plain SET SCHEMA public", "ALTER SCHEMA local RENAME TO other"] {
         assert_eq!(state(&mut sql, statement).as_deref(), Some("0A000"), "{statement}");
+    }
+
+    // What the command makes appears by itself.
+    admin.batch_execute("ALTER SYSTEM SET timecrypt.maintenance_interval = 1").unwrap();
+    admin.batch_execute("SELECT pg_reload_conf()").unwrap();
+    for (rows, column) in [("time,n\n2025-01-01,7\n", "n"), ("time,more\n2025-01-02,7\n", "more")] {
+        machine.user.pipe(rows, "import fresh -").ok();
+        wait_until("the column appears", || sql.batch_execute(&format!("SELECT {column} FROM fresh")).is_ok());
     }
 
     // Whatever the gateway's own privileges allow it, the reader signs nothing.

@@ -12,6 +12,7 @@ mod import;
 mod keys;
 mod layers;
 mod locks;
+mod migrate;
 mod oblivious;
 mod passphrase;
 mod public_key;

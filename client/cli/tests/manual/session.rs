@@ -124,7 +124,7 @@ pub fn run(page: Page) -> Vec<String> {
     };
     let (store, second, machine) = (Store::new(), uses("SECOND_STORE").then(Store::new), Machine::new());
     let mut script = String::from("trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\ntimecrypt keygen\n");
-    script += if uses("GATEWAY") || uses("migrate.sh") { UP_GATEWAY } else { "" };
+    script += if uses("GATEWAY") || uses("timecrypt migrate") { UP_GATEWAY } else { "" };
     script += &format!("printf %s '{DONE}'\n");
 
     for (number, block) in blocks.iter().enumerate() {

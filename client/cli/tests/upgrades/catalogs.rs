@@ -132,7 +132,7 @@ fn an_incomplete_script_for_the_gateway_is_caught() {
         "CREATE OR REPLACE FUNCTION timecrypt._fdw_handler() RETURNS fdw_handler
              AS 'MODULE_PATHNAME', 'validator_wrapper' LANGUAGE c STRICT",
         "ALTER FOREIGN DATA WRAPPER timecrypt_fdw NO VALIDATOR",
-        "ALTER EVENT TRIGGER timecrypt_refuse_plaintext ENABLE",
+        "ALTER EVENT TRIGGER timecrypt_need_library ENABLE",
         "ALTER VIEW timecrypt.grants SET (security_barrier)",
         "ALTER EXTENSION timecrypt_fdw DROP VIEW timecrypt.views",
     ];

@@ -213,6 +213,11 @@ fn gateway(scene: &Scene) {
          CREATE VIEW daily AS SELECT date_trunc('day', time) AS day, patient, max(bpm), sum(steps) FROM heart GROUP BY 1, 2"
     );
     scene.gateway(&script).ok();
+    let altered = "CREATE TABLE dose (time timestamptz, ward text, bed text, mg int, old float8, PRIMARY KEY (ward, bed, time));
+        INSERT INTO dose SELECT timestamptz '2025-03-01Z' + n * interval '1 hour', 'east', n % 2, n, n FROM generate_series(1, 5) n;
+        ALTER TABLE dose DROP old; ALTER TABLE dose RENAME mg TO milligrams; ALTER TABLE dose DROP ward, ADD UNIQUE (bed, time);";
+    scene.plain(altered);
+    scene.gateway(&format!("{altered} SELECT timecrypt.maintain('dose')")).ok();
 }
 
 fn written() -> Scene {

@@ -225,7 +225,8 @@ fn a_gateway_of_the_first_set_up_gets_the_guards_of_the_present_one() {
 
     machine.run("--detach --port 0").ok();
     machine.sql("CREATE TABLE local.kept AS TABLE public.old").ok();
-    machine.sql("CREATE TABLE public.copy AS TABLE public.old").says(3, &["in plaintext"]);
+    machine.sql("CREATE TABLE public.copy AS TABLE public.old").ok();
+    assert_eq!(machine.sql("SELECT name FROM timecrypt._tables").ok(), "name\ncopy\n");
     assert!(
         machine.sql("SELECT umoptions FROM pg_user_mappings WHERE usename = 'reader'").ok().contains("read_only=true")
     );

@@ -133,6 +133,7 @@ fn read_erasable(scene: &Scene) {
     assert_query(scene, "doctor", "query clinic --field bpm --stat avg --every 1d --where patient=p1", &sql);
     scene.run("owner", "receipt receipt").ok();
     scene.run("owner", "audit clinic").ok();
+    assert_rows(scene, &scene.run("owner", "export dose --exact").ok(), "dose", "true");
 }
 
 /// Asks for everything, as everyone, and compares the answers with those of the plaintext tables.

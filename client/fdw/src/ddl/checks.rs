@@ -1,11 +1,12 @@
 //! Checks that what a statement declares of a table is true of the table in the store.
 //!
 //! A table's parameters say how to create it, so a table that the store already has must agree with them.
-//! A new constraint must hold for the rows, which PostgreSQL does not check for a foreign table.
+//! Its constraints must hold for the rows, which PostgreSQL has not seen.
 
+use crate::access::reshape;
 use crate::error::{self, OrRaise, report};
 use crate::shape::Shape;
-use crate::{options, pg, version};
+use crate::{declared, label, options, pg};
 use pgrx::pg_sys::Oid;
 use pgrx::prelude::*;
 use pgrx::spi::quote_identifier;
@@ -15,7 +16,7 @@ use timecrypt::{Declaration, Retention, Role, Timestamp, parse_duration};
 pub const STORE_PARAMETERS: [&str; 7] =
     ["window", "epoch", "chunk_bytes", "compact_chunks", "erasable", "statistics", "retention"];
 
-/// Fails if one of the foreign table's options that `is_given` differs from the table that it shows.
+/// Fails if one of a table's options that `is_given` differs from the table that it shows.
 pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
     let table = &shape.table;
     shape.remote.check(shape.remote.refresh(table));
@@ -23,7 +24,7 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
         let columns = shape.attributes.iter().filter(|attribute| attribute.column.role == role);
         columns.map(|attribute| pg::column_name(shape.relation, attribute.number)).collect()
     };
-    for (name, value) in pg::table_options(shape.relation).into_iter().filter(|(name, _)| is_given(name)) {
+    for (name, value) in label::options(shape.relation).into_iter().filter(|(name, _)| is_given(name)) {
         let holds = match name.as_str() {
             "window" => parse_duration(&value).or_raise() == table.window(),
             "epoch" => Some(parse_duration(&value).or_raise()) == table.epoch(),
@@ -34,10 +35,9 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
                 Declaration::parse_list(&value).or_raise().iter().all(|one| table.statistics().contains(one))
             }
             "retention" => Some(value.parse::<Retention>().or_raise()) == table.retention(),
-            "time" => named(Role::Time) == [value.clone()],
+            "time" => pg::column_name(shape.relation, shape.time_number()) == value,
             "tags" => {
-                let (listed, tags): (Vec<_>, _) =
-                    (value.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect(), named(Role::Tag));
+                let (listed, tags): (Vec<_>, _) = (declared::listed(&value).collect(), named(Role::Tag));
                 // An empty list leaves the tags to comments.
                 listed.is_empty()
                     || (listed.len() == tags.len() && tags.iter().all(|tag| listed.contains(&tag.as_str())))
@@ -53,23 +53,38 @@ pub fn check_parameters(shape: &Shape, is_given: impl Fn(&str) -> bool) {
     }
 }
 
-/// What one of the extension's functions says of an object.
-pub fn ask<T: FromDatum + IntoDatum>(function: &str, object: Oid) -> Option<T> {
-    version::check();
-    let sql = format!("SELECT timecrypt.{function}($1)");
-    let answer = Spi::connect(|spi| spi.select(&sql, None, &[object.into()])?.first().get_one());
-    answer.unwrap_or_else(|cause| error!("cannot call timecrypt.{function}: {cause}"))
+/// Has the store's table get the keys that it lacks.
+pub fn check_keys(shape: &Shape) {
+    super::encrypt::check_keys(shape.relation, &pg::column_name(shape.relation, shape.time_number()));
+    reshape::check(shape, &[]);
+}
+
+/// For a table that CREATE TABLE has found in the store.
+pub fn check_attached(relation: Oid, is_time_given: bool) {
+    let shape = Shape::load(relation, pg::current_user());
+    check_parameters(&shape, |name| name != "time" || is_time_given);
+    let time = pg::column_name(relation, shape.time_number());
+    let partial = shape.table.columns().len() > shape.attributes.len() + usize::from(shape.clock.is_some());
+    label::change(
+        relation,
+        [
+            ("time", Some(time)),
+            ("origin", None),
+            ("partial", (partial || !shape.hidden.is_empty()).then(|| "true".into())),
+        ],
+    );
+    check_keys(&shape);
+    check_constraints(&shape);
 }
 
 /// Something that PostgreSQL takes to hold for every row.
-#[derive(PartialEq, Eq)]
-pub struct Constraint {
+struct Constraint {
     kind: String,
     name: String,
     condition: String,
 }
 
-pub fn constraints_of(relation: Oid) -> Vec<Constraint> {
+fn constraints_of(relation: Oid) -> Vec<Constraint> {
     let read = || -> pgrx::spi::Result<Vec<Constraint>> {
         Spi::connect_mut(|spi| {
             let rows = spi.update("SELECT * FROM timecrypt._constraints($1)", None, &[relation.into()])?;
@@ -80,12 +95,14 @@ pub fn constraints_of(relation: Oid) -> Vec<Constraint> {
             rows.map(constraint).collect()
         })
     };
-    version::check();
     read().unwrap_or_else(|cause| error!("cannot list the constraints: {cause}"))
 }
 
 /// Conditions that between them select the times which still have their rows.
 fn intact(shape: &Shape) -> Vec<String> {
+    if shape.clock.is_some() {
+        return vec!["true".into()];
+    }
     let time = quote_identifier(pg::column_name(shape.relation, shape.time().number));
     let downsampled = shape.table.decayed();
     let starts = [Timestamp::STORABLE.start].into_iter().chain(downsampled.iter().map(|range| range.times.end));
@@ -94,23 +111,19 @@ fn intact(shape: &Shape) -> Vec<String> {
     ranges.map(|(start, end)| format!("{time} >= '{start}' AND {time} < '{end}'")).collect()
 }
 
-/// Checks the constraints that are not among `known` against the rows. The caller holds a lock on `relation`.
-pub fn check_constraints(relation: Oid, known: &[Constraint]) {
+fn check_constraints(shape: &Shape) {
+    let relation = shape.relation;
     let (name, table) = (pg::relation_name(relation), pg::qualified_name(relation));
-    for Constraint { kind, name: constraint, condition } in
-        constraints_of(relation).into_iter().filter(|new| !known.contains(new))
-    {
-        let shape = Shape::load(relation, pg::current_user());
+    for Constraint { kind, name: constraint, condition } in constraints_of(relation) {
         // Every row has a time, and a reader of statistics could not look.
-        if kind == "not null" && constraint == pg::column_name(relation, shape.time().number) {
+        if kind == "not null" && constraint == pg::column_name(relation, shape.time_number()) {
             continue;
         }
-        shape.remote.check(shape.remote.refresh(&shape.table));
         let is_violated = |times: &String| {
             let sql = format!("SELECT EXISTS (SELECT FROM ONLY {table} WHERE {times} AND ({condition}) IS FALSE)");
             Spi::get_one::<bool>(&sql).unwrap_or_else(|cause| error!("cannot check the rows: {cause}")) == Some(true)
         };
-        if intact(&shape).iter().any(is_violated) {
+        if intact(shape).iter().any(is_violated) {
             match kind.as_str() {
                 "not null" => report(
                     error::NOT_NULL_VIOLATION,

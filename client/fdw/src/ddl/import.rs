@@ -1,13 +1,16 @@
-//! IMPORT FOREIGN SCHEMA: a foreign table for each table that the identity can read.
+//! IMPORT FOREIGN SCHEMA: a table here for each that the identity can read, and what those have gained since.
 
+use crate::access::rewrite::NEW;
+use crate::declared::UNIT_COMMENT;
 use crate::error::{self, OrRaise, report};
 use crate::pg::{self, Memory, Ref};
 use crate::remote::Remote;
-use crate::types;
+use crate::shape::Shape;
+use crate::{label, life, types};
 use pgrx::prelude::*;
 use pgrx::spi::{quote_identifier, quote_literal};
 use std::collections::HashSet;
-use timecrypt::{Column, ErrorKind, Kind, Role, Table};
+use timecrypt::{Column, ErrorKind, Key, Kind, Role, Table};
 
 /// A name that fits PostgreSQL's 63 bytes and is not among `taken`.
 fn local_name(name: &str, taken: &mut HashSet<String>) -> String {
@@ -26,33 +29,112 @@ fn sql_type(column: &Column) -> String {
     declared.filter(fits).map_or_else(|| column.kind.name().to_owned(), |(oid, modifier)| pg::type_name(oid, modifier))
 }
 
-fn definition(table: &Table, name: &str, server: &str) -> String {
-    let mut taken = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"].map(String::from).into();
-    let (mut columns, mut tags, mut time) = (Vec::new(), Vec::new(), String::new());
-    for column in table.readable_columns() {
-        let local = local_name(&column.name, &mut taken);
-        let options = if local == column.name {
-            String::new()
-        } else {
-            format!(" OPTIONS (column_name {})", quote_literal(&column.name))
-        };
-        let not_null = if column.role == Role::Time { " NOT NULL" } else { "" };
-        columns.push(format!("{} {}{options}{not_null}", quote_identifier(&local), sql_type(&column)));
-        match column.role {
-            Role::Time => time = local,
-            Role::Tag => tags.push(local),
-            Role::Field => {}
-        }
-    }
-    let options = [table.name(), &time, &tags.join(",")].map(quote_literal);
-    let (name, server, [stored, time, tags]) = (quote_identifier(name), quote_identifier(server), options);
-    format!(
-        "CREATE FOREIGN TABLE {name} ({}) SERVER {server} OPTIONS (table_name {stored}, time {time}, tags {tags})",
-        columns.join(", ")
-    )
+const SYSTEM_COLUMNS: [&str; 6] = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
+
+fn column_definition(column: &Column, local: &str) -> String {
+    let options = if local == column.name {
+        String::new()
+    } else {
+        format!(" OPTIONS (column_name {})", quote_literal(&column.name))
+    };
+    format!("{} {}{options}", quote_identifier(local), sql_type(column))
 }
 
-/// The statements that create the foreign tables.
+/// `names` has each column's name in the store and here. `None` if a column of the key is not among them.
+fn key_definition(key: &Key, time: &str, names: &[(String, String)]) -> Option<String> {
+    let local = |name: &String| names.iter().find(|(stored, _)| stored == name).map(|(_, local)| local.as_str());
+    let mut columns: Vec<_> = key.columns().iter().map(local).collect::<Option<_>>()?;
+    columns.retain(|name| *name != time);
+    let columns: Vec<_> = columns.into_iter().chain([time]).map(quote_identifier).collect();
+    Some(format!("UNIQUE {}({})", if key.has_equal_nulls() { "NULLS NOT DISTINCT " } else { "" }, columns.join(", ")))
+}
+
+/// The unit of a field that is an integer time.
+fn unit_of(column: &Column) -> Option<&str> {
+    column.sql_type.as_deref()?.split_once(UNIT_COMMENT)?.1.strip_suffix(" */").filter(|_| column.kind.is_integer())
+}
+
+/// A column that is still to be given its name is left out.
+fn shown_columns(table: &Table) -> Vec<Column> {
+    let (mut columns, all) = (table.readable_columns(), table.columns());
+    let has_clock = columns.iter().any(|column| unit_of(column).is_some());
+    let is_passing =
+        |name: &str| name.split_once(NEW).is_some_and(|(stem, _)| all.iter().any(|other| other.name == stem));
+    columns.retain(|column| !(is_passing(&column.name) || has_clock && column.role == Role::Time));
+    columns
+}
+
+fn definition(table: &Table, name: &str, server: &str) -> String {
+    let mut taken = SYSTEM_COLUMNS.map(String::from).into();
+    let (mut parts, mut names, mut tags, mut time) = (Vec::new(), Vec::new(), Vec::new(), String::new());
+    let mut options =
+        vec![("table_name", table.name().to_owned()), ("revision", label::revision().1.unwrap_or_default())];
+    for column in shown_columns(table) {
+        let (local, is_time) =
+            (local_name(&column.name, &mut taken), column.role == Role::Time || unit_of(&column).is_some());
+        parts.push(column_definition(&column, &local) + if is_time { " NOT NULL" } else { "" });
+        options.extend(unit_of(&column).map(|unit| ("unit", unit.to_owned())));
+        tags.extend((column.role == Role::Tag).then(|| local.clone()));
+        time = if is_time { local.clone() } else { time };
+        names.push((column.name, local));
+    }
+    parts.extend(table.keys().iter().filter_map(|key| key_definition(key, &time, &names)));
+    options.extend([("time", time), ("tags", tags.join(","))]);
+    let options: Vec<_> = options.iter().map(|(name, value)| format!("{name} {}", quote_literal(value))).collect();
+    let (name, server) = (quote_identifier(name), quote_identifier(server));
+    format!("CREATE FOREIGN TABLE {name} ({}) SERVER {server} OPTIONS ({})", parts.join(", "), options.join(", "))
+}
+
+/// The commands of ALTER TABLE that bring a table up to what other clients have made of the store's.
+#[pg_extern(sql = false)]
+fn differences(relation: pgrx::PgRelation) -> Vec<String> {
+    life::check_owner(relation.oid());
+    let shape = Shape::load_as_it_is(relation.oid(), pg::current_user());
+    shape.remote.check(shape.remote.refresh(&shape.table));
+    let shape = Shape::load_as_it_is(shape.relation, shape.user);
+    let (mut commands, mut names, mut taken) =
+        (Vec::new(), Vec::new(), HashSet::from(SYSTEM_COLUMNS.map(String::from)));
+    taken.extend(pg::columns(shape.relation).iter().map(|column| column.name().to_owned()));
+    // The table cannot be used until all of these are made, so they are one statement.
+    let mut overdue = Vec::new();
+    for attribute in &shape.attributes {
+        let (column, mut local) = (&attribute.column, pg::column_name(shape.relation, attribute.number));
+        if shape.is_gone(attribute) {
+            overdue.push(format!("DROP {}", quote_identifier(&local)));
+        } else if attribute.codec.kind() != column.kind {
+            overdue.push(format!("ALTER {} TYPE {} USING NULL", quote_identifier(&local), sql_type(column)));
+        } else if attribute.final_name == local && column.name != local {
+            let old = std::mem::replace(&mut local, local_name(&column.name, &mut taken));
+            commands.extend(
+                (local == column.name)
+                    .then(|| format!("RENAME {} TO {}", quote_identifier(old), quote_identifier(&local))),
+            );
+        }
+        names.push((column.name.clone(), local));
+    }
+    if pg::family(shape.relation).len() > 1 && !overdue.is_empty() {
+        // Its children would lose the columns' values.
+        return Vec::new();
+    }
+    commands.splice(..0, (!overdue.is_empty()).then(|| overdue.join(", ")));
+    if !label::has(shape.relation, "partial") {
+        for column in shown_columns(&shape.table) {
+            if column.role != Role::Time && !names.iter().any(|(stored, _)| *stored == column.name) {
+                let local = local_name(&column.name, &mut taken);
+                commands.push(format!("ADD {}", column_definition(&column, &local)));
+                names.push((column.name, local));
+            }
+        }
+    }
+    let time = shape
+        .attribute(shape.time_number())
+        .and_then(|time| names.iter().find(|(stored, _)| *stored == time.column.name));
+    let keys = shape.table.keys().into_iter().filter(|key| shape.keys.iter().all(|(_, declared)| declared != key));
+    commands.extend(keys.filter_map(|key| key_definition(&key, &time?.1, &names)).map(|key| format!("ADD {key}")));
+    commands
+}
+
+/// The statements that create the tables.
 fn commands(statement: Ref<'_, pg_sys::ImportForeignSchemaStmt>, server: pg_sys::Oid) -> Vec<String> {
     if statement.remote_schema() != "timecrypt" || !statement.options().is_empty() {
         report(b"HV00Q", "a store has one schema, \"timecrypt\", and its import takes no options").raise();

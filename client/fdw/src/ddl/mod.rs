@@ -1,21 +1,24 @@
 //! Makes ordinary DDL act on encrypted tables, and refuses what would silently do something else.
+//!
+//! Each statement gets a [`Plan`]: what PostgreSQL is to run in its place, and what is to follow.
 
+mod aggregates;
 mod alter;
 mod checks;
 mod create;
+mod drop;
+mod encrypt;
 mod import;
 mod timescale;
 
-pub use create::is_as_new;
+pub use encrypt::{encrypt_due, guards};
 pub use import::import_schema;
 pub use timescale::{ANSWERED, guard_hypertable_calls};
 
 use crate::pg::{self, Memory, Name, Node, Ref};
-use crate::remote::{Remote, is_encrypted};
-use crate::transaction::{self, Change};
-use crate::{origin, shape};
+use crate::{access, label, version};
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
-use pgrx::pg_sys::{CopyStmt, DropStmt, ObjectType, Oid, PlannedStmt};
+use pgrx::pg_sys::{CopyStmt, DeclareCursorStmt, Oid, PlannedStmt, SubTransactionId};
 use pgrx::prelude::*;
 use pgrx::spi::quote_identifier;
 use std::ffi::c_char;
@@ -23,57 +26,46 @@ use std::sync::OnceLock;
 
 static PREVIOUS: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 
-/// Runs statements in place of the user's. A function that takes a runner says whether it has dealt with
-/// the user's statement.
-#[derive(Clone, Copy)]
-struct Runner<'a> {
-    /// Where to make the statements.
-    memory: Memory<'a>,
-    next: &'a dyn Fn(Node<'_>),
+type Sequel = Option<Box<dyn FnOnce()>>;
+
+struct Plan<'a> {
+    statement: Option<Node<'a>>,
+    sequel: Sequel,
 }
 
-impl Runner<'_> {
-    fn run(self, statement: Ref<'_, impl pg::Tagged>) {
-        (self.next)(statement.node());
+impl<'a> Plan<'a> {
+    fn run(statement: Ref<'a, impl pg::Tagged>) -> Self {
+        Self { statement: Some(statement.node()), sequel: None }
+    }
+
+    const NOTHING: Self = Self { statement: None, sequel: None };
+
+    fn then(self, sequel: impl FnOnce() + 'static) -> Option<Self> {
+        Some(Self { sequel: Some(Box::new(sequel)), ..self })
     }
 }
 
 /// The encrypted table of this name. This takes no lock: the statement does, once it has checked its rights.
 fn encrypted_table(name: Name<'_>) -> Option<Oid> {
-    name.look_up().filter(|&relation| is_encrypted(relation))
+    name.look_up().filter(|&relation| label::is_encrypted(relation))
 }
 
-/// Where CREATE TABLE encrypts, DROP TABLE drops the data too. DROP FOREIGN TABLE never does.
-fn drop_tables<'a>(statement: Ref<'a, DropStmt>, runner: Runner<'a>) -> bool {
-    let (mut encrypted, mut others, mut changes) = (Vec::new(), Vec::new(), Vec::new());
-    for name in statement.objects().iter() {
-        let table = encrypted_table(Name::of_parts(runner.memory, &name.name_parts()));
-        let Some(relation) = table.filter(|&relation| create::guards(relation)) else {
-            others.push(name);
-            continue;
-        };
-        if !transaction::creates(relation) {
-            let remote = Remote::of_table(relation, pg::current_user());
-            transaction::check_may_change(&remote);
-            origin::check_own(relation, "drop");
-            changes.push(Change::Drop(remote, shape::stored_table_name(relation)));
-        }
-        encrypted.push(name);
+/// The rows are in the store, and restoring them would add them to it again.
+fn is_left_out_of_dump(relation: Oid) -> bool {
+    let is_left_out = pg::is_dumping() && label::is_encrypted(relation);
+    if is_left_out {
+        notice!("the rows of encrypted table {} stay in the store, and are not dumped", pg::qualified_name(relation));
     }
-    if encrypted.is_empty() {
-        return false;
-    }
-    for (names, kind) in [(encrypted, ObjectType::OBJECT_FOREIGN_TABLE), (others, ObjectType::OBJECT_TABLE)] {
-        if !names.is_empty() {
-            runner.run(statement.of_relations(runner.memory, kind, names));
-        }
-    }
-    changes.into_iter().for_each(transaction::record);
-    true
+    is_left_out
 }
 
-/// PostgreSQL copies from a foreign table only through a query.
-fn copy_out<'a>(statement: Ref<'a, CopyStmt>, relation: Oid, memory: Memory<'a>) -> Node<'a> {
+/// COPY TO gets the plan of a query.
+fn copy<'a>(statement: Ref<'a, CopyStmt>, memory: Memory<'a>) -> Option<Plan<'a>> {
+    if statement.is_from() {
+        let first = pg::current_command();
+        return Plan::run(statement).then(move || access::end_statements_from(first));
+    }
+    let relation = encrypted_table(statement.relation()?)?;
     let mut columns: Vec<_> = statement.attlist().iter().map(|name| quote_identifier(name.sval())).collect();
     if columns.is_empty() {
         let _lock = pg::open(relation);
@@ -81,55 +73,51 @@ fn copy_out<'a>(statement: Ref<'a, CopyStmt>, relation: Oid, memory: Memory<'a>)
         let given = pg::columns(relation).into_iter().filter(|column| !column.is_dropped() && column.attgenerated == 0);
         columns.extend(given.map(|column| quote_identifier(column.name())));
     }
-    statement.of_query(memory, &format!("SELECT {} FROM {}", columns.join(", "), pg::qualified_name(relation))).node()
+    let condition = if is_left_out_of_dump(relation) { " WHERE false" } else { "" };
+    let query = format!("SELECT {} FROM ONLY {}{condition}", columns.join(", "), pg::qualified_name(relation));
+    Some(Plan::run(statement.of_query(memory, &query)))
 }
 
-/// Gives the statement that is still to be run.
-fn translate<'a>(statement: Node<'a>, runner: Runner<'a>) -> Option<Node<'a>> {
-    if !matters(statement) {
-        return Some(statement);
-    }
-    alter::refuse_changed_type(statement);
-    let is_done = if let Some(create) = statement.cast() {
-        create::table(create, runner)
-    } else if let Some(create) = statement.cast() {
-        create::foreign_table(create, runner)
-    } else if let Some(drop) = statement.cast::<DropStmt>() {
-        drop.removeType() == ObjectType::OBJECT_TABLE && drop_tables(drop, runner)
-    } else if let Some(alter) = statement.cast() {
-        alter::table(alter, runner)
-    } else if let Some(comment) = statement.cast() {
-        alter::comment(comment, runner)
-    } else if let Some(copy) = statement.cast::<CopyStmt>().filter(|copy| !copy.is_from()) {
-        let relation = copy.relation().and_then(encrypted_table);
-        return Some(relation.map_or(statement, |relation| copy_out(copy, relation, runner.memory)));
-    } else {
-        alter::refuse_renamed_column(statement);
-        create::refuse_table_as(statement);
-        false
-    };
-    (!is_done).then_some(statement)
+/// With `--inserts`, pg_dump reads through a cursor.
+fn cursor<'a>(statement: Ref<'a, DeclareCursorStmt>, memory: Memory<'a>) -> Option<Plan<'a>> {
+    let table = statement.query().rtable().get(0).filter(|_| statement.portalname() == "_pg_dump_cursor")?;
+    let copy = is_left_out_of_dump(table.relid()).then(|| statement.copy(memory))?;
+    copy.query().make_false(memory);
+    Some(Plan::run(copy))
 }
 
-fn matters(statement: Node<'_>) -> bool {
+fn plan<'a>(statement: Node<'a>, is_part: bool, memory: Memory<'a>) -> Option<Plan<'a>> {
     use pg_sys::NodeTag::*;
     // Any other statement may come in a failed transaction, where the catalogs cannot be read.
-    let kinds = [
-        T_CreateStmt,
-        T_CreateForeignTableStmt,
-        T_CreateTableAsStmt,
-        T_ExplainStmt,
-        T_DropStmt,
-        T_AlterTableStmt,
-        T_AlterEnumStmt,
-        T_AlterDomainStmt,
-        T_RenameStmt,
-        T_CommentStmt,
-        T_CopyStmt,
-    ];
-    kinds.contains(&statement.type_())
-        && !pg::is_binary_upgrade()
-        && pg::extension(c"timecrypt_fdw").is_some_and(|extension| pg::extension_in_creation() != Some(extension))
+    let plan: fn(Node<'a>, bool, Memory<'a>) -> Option<Plan<'a>> = match statement.type_() {
+        T_CreateStmt => |statement, _, memory| create::table(statement.cast()?, memory),
+        T_CreateForeignTableStmt => |statement, _, memory| create::foreign_table(statement.cast()?, memory),
+        T_CreateTableAsStmt | T_ExplainStmt => |statement, _, memory| {
+            statement
+                .cast()
+                .and_then(|create| aggregates::create(create, memory))
+                .or_else(|| create::table_as(statement, memory))
+        },
+        T_RefreshMatViewStmt => |statement, _, memory| create::refresh(statement.cast()?, memory),
+        T_DropStmt => |statement, _, memory| drop::objects(statement.cast()?, memory),
+        T_AlterTableStmt => |statement, is_part, memory| alter::table(statement.cast()?, is_part, memory),
+        T_IndexStmt => |statement, _, memory| alter::index(statement.cast()?, memory),
+        T_RenameStmt => |statement, _, memory| alter::rename(statement.cast()?, memory),
+        T_AlterObjectSchemaStmt => |statement, _, memory| alter::schema(statement.cast()?, memory),
+        T_AlterEnumStmt => |statement, _, _| alter::labels(statement.cast()?),
+        T_CommentStmt => |statement, _, memory| alter::comment(statement.cast()?, memory),
+        T_CopyStmt => |statement, _, memory| copy(statement.cast()?, memory),
+        T_DeclareCursorStmt => |statement, _, memory| cursor(statement.cast()?, memory),
+        _ => return None,
+    };
+    (!pg::is_binary_upgrade() && version::is_current()).then(|| plan(statement, is_part, memory))?
+}
+
+/// Undoes a subtransaction and all within it. 0 forgets the whole transaction, however it has ended.
+pub fn roll_back(aborted: SubTransactionId) {
+    encrypt::roll_back(aborted);
+    create::EXPECTED.take();
+    drop::DROPPING.take();
 }
 
 unsafe extern "C-unwind" {
@@ -145,7 +133,16 @@ unsafe extern "C-unwind" {
     );
 }
 
-/// Only the translation is guarded, so the errors of all other statements pass through unchanged.
+/// The statement to run or NULL, and its sequel or NULL.
+fn prepare<'a>(original: Node<'a>, is_part: bool, memory: Memory<'a>) -> (*mut pg_sys::Node, *mut Sequel) {
+    let Some(Plan { statement, sequel }) = plan(original, is_part, memory) else {
+        return (original.as_ptr(), std::ptr::null_mut());
+    };
+    // SAFETY: a sequel borrows nothing.
+    (statement.map_or(std::ptr::null_mut(), Node::as_ptr), unsafe { memory.keep(sequel) }.cast())
+}
+
+/// The statement itself runs without a guard, so that its errors pass through unchanged.
 #[allow(clippy::too_many_arguments)]
 unsafe extern "C-unwind" fn process_utility(
     planned: *mut PlannedStmt,
@@ -158,22 +155,26 @@ unsafe extern "C-unwind" fn process_utility(
     completion: *mut pg_sys::QueryCompletion,
 ) {
     let next = PREVIOUS.get().copied().flatten().unwrap_or(standard_ProcessUtility);
-    // SAFETY: the statement and the portal's memory outlast the hook, even if the statement commits.
-    let (original, memory) = unsafe { (Node::new((*planned).utilityStmt), Memory::current()) };
-    // SAFETY: the hook's arguments are passed on, with the user's statement or another that is valid.
-    let run = |statement: Node<'_>| unsafe {
-        let mut replaced = PlannedStmt { utilityStmt: statement.as_ptr(), ..*planned };
-        let planned = if statement.as_ptr() == original.as_ptr() { planned } else { &raw mut replaced };
-        next(planned, source, is_read_only, context, parameters, environment, destination, completion);
-    };
-    // SAFETY: `run` has nothing to drop.
-    let guarded = |statement: Node<'_>| unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| run(statement)) };
-    let runner = Runner { memory, next: &guarded };
-    // SAFETY: this frame has nothing to drop when an error is thrown. The statement is the one above.
-    let left = unsafe { pgrx_extern_c_guard(|| translate(Node::new(original.as_ptr()), runner)) };
-    if let Some(statement) = left {
-        run(statement);
+    let is_part = context == pg_sys::ProcessUtilityContext::PROCESS_UTILITY_SUBCOMMAND;
+    // SAFETY: the statement and the portal's memory outlast the hook, even if the statement commits. The arguments
+    // are passed on, with the user's statement or another that is valid. This frame has nothing to drop.
+    unsafe {
+        let original = (*planned).utilityStmt;
+        let (statement, sequel) = pgrx_extern_c_guard(|| prepare(Node::new(original), is_part, Memory::current()));
+        let mut replaced = PlannedStmt { utilityStmt: statement, ..*planned };
+        if !statement.is_null() {
+            let planned = if statement == original { planned } else { &raw mut replaced };
+            next(planned, source, is_read_only, context, parameters, environment, destination, completion);
+        }
+        if !sequel.is_null() {
+            pgrx_extern_c_guard(|| (*sequel).take().into_iter().for_each(follow));
+        }
     }
+}
+
+fn follow(sequel: Box<dyn FnOnce()>) {
+    pg::next_command();
+    sequel();
 }
 
 /// Call once, while the library is preloaded.
@@ -181,4 +182,5 @@ pub fn install_hooks() {
     // SAFETY: only this thread uses the variable.
     PREVIOUS.get_or_init(|| unsafe { (&raw mut pg_sys::ProcessUtility_hook).replace(Some(process_utility)) });
     timescale::install_hook();
+    drop::install_hook();
 }

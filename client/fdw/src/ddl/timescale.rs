@@ -4,29 +4,55 @@
 //! Parameters are seen to after parsing, since TimescaleDB is the first to see a statement that is
 //! run, and takes its own parameters out of the statement.
 
-use super::create;
+use super::{aggregates, create, encrypted_table};
 use crate::error::{self, report};
-use crate::pg::{self, Memory, Node, Ref};
-use crate::remote::is_encrypted;
-use crate::version;
-use pgrx::pg_sys::{DefElem, FuncExpr, Oid, REGCLASSOID};
+use crate::pg::{self, Memory, Node, Options, Ref};
+use crate::{label, sql, version};
+use pgrx::pg_sys::{DefElem, FuncExpr, Oid, REGCLASSOID, RangeTblEntry};
 use pgrx::prelude::*;
 use std::sync::OnceLock;
 
 /// The functions that the module `hypertables` answers for an encrypted table.
-pub const ANSWERED: [&str; 12] = [
+pub const ANSWERED: [&str; 28] = [
     "create_hypertable",
     "add_dimension",
     "set_chunk_time_interval",
     "set_partitioning_interval",
+    "set_number_partitions",
+    "set_integer_now_func",
+    "show_chunks",
     "drop_chunks",
+    "compress_chunk",
+    "decompress_chunk",
+    "convert_to_columnstore",
+    "convert_to_rowstore",
     "add_retention_policy",
     "remove_retention_policy",
     "add_compression_policy",
     "remove_compression_policy",
     "add_columnstore_policy",
     "remove_columnstore_policy",
+    "add_continuous_aggregate_policy",
+    "remove_continuous_aggregate_policy",
+    "refresh_continuous_aggregate",
     "approximate_row_count",
+    "hypertable_size",
+    "hypertable_approximate_size",
+    "hypertable_detailed_size",
+    "hypertable_approximate_detailed_size",
+    "hypertable_index_size",
+    "chunks_detailed_size",
+];
+/// The views of `timescaledb_information` that list encrypted tables too.
+const LISTINGS: [&str; 8] = [
+    "hypertables",
+    "dimensions",
+    "chunks",
+    "continuous_aggregates",
+    "jobs",
+    "compression_settings",
+    "hypertable_compression_settings",
+    "hypertable_columnstore_settings",
 ];
 /// Where TimescaleDB's parameters are put, so that it leaves them in their statement.
 pub const NAMESPACE: &str = "timecrypt_hypertable";
@@ -38,14 +64,11 @@ static PREVIOUS: OnceLock<pg_sys::post_parse_analyze_hook_type> = OnceLock::new(
 /// Gives back `relation`, unless TimescaleDB's `function` must not have that table.
 #[pg_extern(sql = false)]
 fn for_timescaledb(relation: Oid, function: &str) -> Oid {
-    let name = pg::relation_name(relation);
-    if is_encrypted(relation) && !ANSWERED.contains(&function) {
-        let is_of_size = function.contains("size") || function.ends_with("_stats");
+    if (label::is_encrypted(relation) || label::is_aggregate(relation)) && !ANSWERED.contains(&function) {
+        let name = pg::relation_name(relation);
         report(error::NOT_SUPPORTED, format!("{function}() does not apply to encrypted table \"{name}\""))
-            .hint(if is_of_size { "The store's view timecrypt.tables has its sizes." } else { NEEDLESS })
+            .hint(NEEDLESS)
             .raise();
-    } else if function == "create_hypertable" && !is_encrypted(relation) && create::guards(relation) {
-        create::refuse_series(&name);
     }
     relation
 }
@@ -65,71 +88,93 @@ fn guard_call<'a>(call: Ref<'a, FuncExpr>, memory: Memory<'a>) {
     });
 }
 
-/// Applies `guard_call` to a query that is about to be planned.
+/// Adds the rows of `information.sql` to one of TimescaleDB's views, whatever columns its version has.
+fn extend_listing<'a>(entry: Ref<'a, RangeTblEntry>, memory: Memory<'a>) {
+    let Some(view) = entry.view().filter(|&view| pg::schema_name(pg::schema_of(view)) == "timescaledb_information")
+    else {
+        return;
+    };
+    let name = pg::relation_name(view);
+    if LISTINGS.contains(&name.as_str()) && version::is_current() {
+        let view = format!("timescaledb_information.{name}");
+        let own = format!("pg_catalog.jsonb_populate_recordset(NULL::{view}, timecrypt._information('{name}'))");
+        entry.replace_subquery(memory, &format!("TABLE {view} UNION ALL SELECT * FROM {own}"));
+    }
+}
+
+/// Applies `guard_call` and `extend_listing` to a query that is about to be planned.
 #[pg_guard]
 pub unsafe extern "C-unwind" fn guard_hypertable_calls(query: *mut pg_sys::Query) {
     // SAFETY: the planner may change its query, and keeps what it adds in the current memory.
     let (query, memory) = unsafe { (Ref::new(query), Memory::current()) };
     query.walk_all(|node| {
         node.cast().into_iter().for_each(|call| guard_call(call, memory));
+        node.cast().into_iter().for_each(|entry| extend_listing(entry, memory));
         true
     });
 }
 
-fn is_of_timescaledb(option: &Ref<'_, DefElem>) -> bool {
+pub fn is_of_timescaledb(option: &Ref<'_, DefElem>) -> bool {
     matches!(&*option.defnamespace(), "tsdb" | "timescaledb")
 }
 
-/// Turns TimescaleDB's parameters of a table that is to be encrypted into the gateway's.
-fn translate_parameters<'a>(statement: Ref<'a, pg_sys::CreateStmt>, memory: Memory<'a>) {
-    let options: Vec<_> = statement.options().iter().filter(is_of_timescaledb).collect();
+/// The parameters that were TimescaleDB's.
+pub fn parameters<'a>(all: impl Iterator<Item = Ref<'a, DefElem>>) -> Options {
+    let value = |parameter: Ref<'_, DefElem>| parameter.arg().map_or_else(|| "true".into(), |_| parameter.value());
+    all.filter(|parameter| parameter.defnamespace() == NAMESPACE)
+        .map(|parameter| (parameter.defname(), value(parameter)))
+        .collect()
+}
+
+pub fn set_parameters(relation: Oid, parameters: Options) {
+    let (names, values): (Vec<_>, Vec<_>) = parameters.into_iter().unzip();
+    if !names.is_empty() {
+        sql::run(
+            "SELECT timecrypt._set_parameters($1::pg_catalog.regclass, $2, $3)",
+            &[relation.into(), names.into(), values.into()],
+        );
+    }
+}
+
+/// Turns TimescaleDB's parameters of a table that is or will be encrypted into the gateway's.
+fn check_statement<'a>(statement: Node<'a>, memory: Memory<'a>) {
+    let (table, table_as, alter) = (
+        statement.cast::<pg_sys::CreateStmt>(),
+        statement.cast::<pg_sys::CreateTableAsStmt>(),
+        statement.cast::<pg_sys::AlterTableStmt>(),
+    );
+    let commands = alter.iter().flat_map(|alter| alter.cmds().iter());
+    let commands = commands.filter(|command| command.subtype() == pg_sys::AlterTableType::AT_SetRelOptions);
+    let mut given: Vec<_> =
+        commands.filter_map(|command| command.def()).flat_map(Node::items).filter_map(Node::cast).collect();
+    given.extend(
+        table
+            .map(|table| table.options())
+            .or(table_as.map(|table| table.into().options()))
+            .iter()
+            .flat_map(|list| list.iter()),
+    );
+    given.retain(is_of_timescaledb);
     // A utility statement is parsed without a snapshot.
-    if options.is_empty() || !version::is_current() || pg::with_snapshot(|| create::server_for(statement)).is_none() {
+    let is_ours = || {
+        let is_altered =
+            |name: pg::Name<'_>| encrypted_table(name).is_some() || name.look_up().is_some_and(label::is_aggregate);
+        alter.is_some_and(|alter| is_altered(alter.relation()))
+            || table_as.is_some_and(|table| aggregates::source_of(table).is_some())
+            || table.is_some_and(|table| pg::with_snapshot(|| create::guards(table.relation())))
+    };
+    if given.is_empty() || !version::is_current() || !is_ours() {
         return;
     }
-    for option in options {
+    for option in given {
         match option.defname().as_str() {
-            "partition_column" | "partitioning_column" => option.rename(memory, "timecrypt", "time"),
+            "partition_column" | "partitioning_column" if table.is_some() => option.rename(memory, "timecrypt", "time"),
             "hypertable" if !option.is_true() => {
                 report(error::NOT_SUPPORTED, "an encrypted table is always a hypertable").hint(NEEDLESS).raise()
             }
             name => option.rename(memory, NAMESPACE, name),
         }
     }
-}
-
-/// Those that a command of ALTER TABLE sets.
-pub fn parameters(command: Ref<'_, pg_sys::AlterTableCmd>) -> Vec<Ref<'_, DefElem>> {
-    let list = command.def().filter(|_| command.subtype() == pg_sys::AlterTableType::AT_SetRelOptions);
-    list.into_iter().flat_map(Node::items).filter_map(Node::cast).collect()
-}
-
-/// Applies the parameters that were TimescaleDB's.
-pub fn set_parameters<'a>(relation: Oid, parameters: impl Iterator<Item = Ref<'a, DefElem>>) {
-    let own = parameters.filter(|parameter| parameter.defnamespace() == NAMESPACE);
-    let value = |parameter: Ref<'_, DefElem>| parameter.arg().map_or_else(|| "true".into(), |_| parameter.value());
-    let (names, values): (Vec<_>, Vec<_>) = own.map(|parameter| (parameter.defname(), value(parameter))).unzip();
-    if !names.is_empty() {
-        let arguments = [relation.into(), names.into(), values.into()];
-        Spi::run_with_args("SELECT timecrypt._set_parameters($1::pg_catalog.regclass, $2, $3)", &arguments)
-            .unwrap_or_else(|cause| error!("cannot set the parameters: {cause}"));
-    }
-}
-
-fn check_statement<'a>(statement: Node<'a>, memory: Memory<'a>) {
-    if let Some(create) = statement.cast() {
-        return translate_parameters(create, memory);
-    }
-    let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() else { return };
-    let given: Vec<_> = alter.cmds().iter().flat_map(parameters).collect();
-    if given.is_empty() || super::encrypted_table(alter.relation()).is_none() {
-        return;
-    } else if alter.cmds().get(1).is_some() || !given.iter().all(is_of_timescaledb) {
-        report(error::NOT_SUPPORTED, "cannot set storage parameters of an encrypted table")
-            .hint("Only TimescaleDB's can be set, in a statement of their own.")
-            .raise();
-    }
-    given.into_iter().for_each(|parameter| parameter.rename(memory, NAMESPACE, &parameter.defname()));
 }
 
 unsafe extern "C-unwind" fn after_analysis(

@@ -1,12 +1,13 @@
 //! What both kinds of scan need when they start: parameters, the range, the streams and a snapshot.
 
+use crate::access::rewrite;
 use crate::error::{self, report};
 use crate::pg::{self, Comparator, Datum, Memory, Ref, ScanNode, ThreadBound};
 use crate::recipe::{Comparison, Listed, Operator, Recipe};
+use crate::rows;
 use crate::shape::Shape;
 use crate::types::{self, Codec};
-use crate::{modify, transaction};
-use pgrx::pg_sys::{self, AttrNumber, ForeignScanState};
+use pgrx::pg_sys::{self, AttrNumber, CustomScanState};
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::cell::RefCell;
 use std::cmp::Ordering;
@@ -53,8 +54,8 @@ pub struct Context<'q> {
 }
 
 impl<'q> Context<'q> {
-    pub fn new(node: Ref<'q, ForeignScanState>) -> Self {
-        let recipe = Recipe::from_list(node.plan().fdw_private());
+    pub fn new(node: Ref<'q, CustomScanState>) -> Self {
+        let recipe = Recipe::from_list(node.plan().custom_private());
         let shape = Shape::load(recipe.relation, recipe.user.unwrap_or_else(pg::current_user));
         let node = ScanNode::new(node);
         let snapshot = shape.remote.snapshot(node.estate().es_snapshot());
@@ -98,6 +99,17 @@ impl<'q> Context<'q> {
     fn times(&self, bound: &Comparison, must_be_exact: bool, memory: Memory<'_>) -> Range<i64> {
         let all = Timestamp::STORABLE.start.micros()..Timestamp::STORABLE.end.micros();
         let Some(value) = self.node.evaluate(bound.expression, memory) else { return all.start..all.start };
+        if let Some(clock) = self.shape.clock {
+            // PostgreSQL checks the bound again, so the range may be wider.
+            let codec = types::kind_of(value.oid()).map(|kind| Codec::new(value.oid(), kind));
+            let Some(Value::Int(ticks)) = codec.map(|codec| codec.value(value, memory)) else { return all };
+            let time = clock.time(ticks).micros();
+            return match bound.operator {
+                Operator::Less | Operator::LessOrEqual => all.start..time + 1,
+                Operator::Equal => time..time + 1,
+                Operator::Greater | Operator::GreaterOrEqual => time..all.end,
+            };
+        }
         let (mut comparator, codec) = (Comparator::new(bound.function, memory), self.shape.time().codec);
         let mut compare = |time: i64| {
             let time = Timestamp::from_micros(time);
@@ -193,7 +205,7 @@ impl<'q> Context<'q> {
     ) -> T {
         let filter = ThreadBound::new(filter);
         let filter = |stream: &Stream| filter.get()(stream);
-        let mut selection = limit_age(Selection::all()).whole().with_drafts(&self.shape.drafts);
+        let mut selection = limit_age(Selection::all()).whole();
         if !self.recipe.tag_filters.is_empty() {
             let used = self.recipe.filter_tags.iter().map(|&tag| &self.shape.planned(tag, &[Role::Tag]).column.name);
             selection = selection.streams(&filter).showing(used);
@@ -208,13 +220,8 @@ impl<'q> Context<'q> {
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }
         let command = self.node.estate().es_snapshot().curcid();
-        let pending = transaction::pending(self.shape.relation, &self.shape.remote);
-        pending.iter().for_each(|pending| transaction::catch_up(pending, command));
-        let pending = pending.as_ref().map(|pending| pending.borrow());
-        if let Some(pending) = &pending {
-            selection = selection.with_pending(&pending.spool, pending.visible_at(command));
-        }
-        self.shape.remote.check(read(&self.snapshot, selection))
+        let read = |selection: Selection<'_>| read(&self.snapshot, selection);
+        rows::with_pending((&self.shape, &self.snapshot), selection, |pending| pending.visible_at(command), read)
     }
 
     /// Where the tags that the filters use are, in a row with the table's columns.
@@ -222,11 +229,30 @@ impl<'q> Context<'q> {
         self.recipe.filter_tags.iter().map(|&number| (number as usize - 1, number)).collect()
     }
 
+    /// Whether the bounds leave less than a window, of a table that has all its rows.
+    pub fn is_narrow(&self) -> bool {
+        self.node.run_subqueries();
+        let times = self.recipe.bounds.iter().map(|bound| self.node.briefly(|memory| self.times(bound, true, memory)));
+        let times = times.reduce(|a, b| a.start.max(b.start)..a.end.min(b.end));
+        let table = &self.shape.table;
+        times.is_some_and(|times| times.end - times.start < table.window().as_micros() as i64)
+            && table.decayed().is_empty()
+    }
+
     /// Deletes what the plan selects.
     pub fn delete(&self, is_counted: bool) {
         let (tags, estate) = (self.filter_tags(), self.node.estate());
         let deletion = self.select(&tags, true, |snapshot, selection| snapshot.deletion(&self.shape.table, &selection));
-        let rows = modify::delete_range(&self.shape, deletion, estate.es_output_cid());
+        let command = estate.es_output_cid();
+        if self.shape.pending().is_some_and(|pending| pending.borrow().visible_at(command) != timecrypt::Mark::END) {
+            report(
+                error::CHANGED_TWICE,
+                format!("a function in this DELETE has changed \"{}\"", self.shape.table.name()),
+            )
+            .hint("Call it in a statement of its own.")
+            .raise();
+        }
+        let rows = rewrite::delete_range(&self.shape, deletion, command);
         estate.count_processed(if is_counted { rows } else { 0 });
     }
 }

@@ -7,14 +7,12 @@ mod context;
 mod groups;
 mod rows;
 
-pub use context::register_max_age;
-
 use crate::error;
-use crate::pg::{self, DatumCache, Memory, Node, Ref, Row};
-use crate::recipe::{Comparison, Output, Recipe, Rows, Work};
+use crate::pg::{self, DatumCache, Memory, Methods, Node, Ref, Row};
+use crate::recipe::{Comparison, Numbered, Output, Recipe, Rows, Work};
 use context::Context;
 use groups::Groups;
-use pgrx::pg_sys::{AttrNumber, ExplainState, ForeignScan, ForeignScanState, TupleTableSlot};
+use pgrx::pg_sys::{AttrNumber, CustomScan, CustomScanState, ExplainState, TupleTableSlot};
 use pgrx::prelude::*;
 use pgrx::spi::quote_identifier;
 use rows::RowScan;
@@ -38,22 +36,21 @@ struct Execution<'q> {
 }
 
 impl<'q> Execution<'q> {
-    fn new(node: Ref<'q, ForeignScanState>) -> Self {
-        Self {
-            context: Context::new(node),
-            running: None,
-            tags: DatumCache::new(node.state()),
-            read: ReadCounts::default(),
+    fn new(node: Ref<'q, CustomScanState>) -> Self {
+        let mut context = Context::new(node);
+        if !matches!(context.recipe.work, Work::Scan { numbered: Numbered::No, .. } | Work::Aggregate { .. }) {
+            context.node.take_conditions();
         }
+        Self { context, running: None, tags: DatumCache::new(node.state()), read: ReadCounts::default() }
     }
 
     #[cold]
-    fn start(&self) -> Running {
+    fn start(&self, work: &Work) -> Running {
         let shape = &self.context.shape;
         let are_tags = |columns: &[AttrNumber]| {
             !columns.is_empty() && columns.iter().all(|&column| shape.role(column) == Some(Role::Tag))
         };
-        match &self.context.recipe.work {
+        match work {
             // The query can use only which tags occur, and statistics show that too.
             Work::Scan { columns, rows: Rows::Latest, .. } if are_tags(columns) && shape.lacks_points() => {
                 let width = self.context.node.column_types().len() as AttrNumber;
@@ -61,13 +58,15 @@ impl<'q> Execution<'q> {
                     |column| if columns.contains(&column) { Output::Tag(column) } else { Output::Spare(column) };
                 Running::Groups(Groups::start(&self.context, &(1..=width).map(output).collect::<Vec<_>>(), None, None))
             }
-            Work::Scan { columns, rows, prefilters, .. } => {
-                Running::Rows(Box::new(RowScan::start(&self.context, columns, *rows, prefilters)))
+            Work::Scan { columns, numbered, rows, prefilters, .. } => {
+                Running::Rows(Box::new(RowScan::start(&self.context, (columns, *numbered), *rows, prefilters)))
             }
             Work::Aggregate { outputs, required, latest } => {
                 Running::Groups(Groups::start(&self.context, outputs, required.as_ref(), *latest))
             }
-            Work::Delete { is_counted } => {
+            // Its rows are read anyway, and can be locked.
+            Work::Delete { scan, .. } if self.context.is_narrow() => self.start(scan),
+            Work::Delete { is_counted, .. } => {
                 self.context.delete(*is_counted);
                 Running::Deleted
             }
@@ -77,7 +76,7 @@ impl<'q> Execution<'q> {
     /// Kept out of the code that runs for each row.
     #[cold]
     fn run(&mut self) {
-        self.running = Some(error::keeping_code(|| self.start()));
+        self.running = Some(error::keeping_code(|| self.start(&self.context.recipe.work)));
     }
 
     #[inline]
@@ -90,6 +89,20 @@ impl<'q> Execution<'q> {
             Some(Running::Groups(groups)) => groups.next(&self.context, output),
             Some(Running::Deleted) | None => {}
         }
+    }
+
+    /// Says whether the row that has just been made is to be returned, or the scan has ended.
+    #[inline]
+    fn accept(&mut self) -> bool {
+        let node = &self.context.node;
+        if !node.has_row() {
+            return true;
+        } else if !node.passes(None) {
+            return false;
+        }
+        let number = if let Some(Running::Rows(rows)) = &mut self.running { rows.number(&self.context) } else { 0 };
+        node.set_place(self.context.shape.relation, number);
+        true
     }
 
     fn rewind(&mut self) {
@@ -110,8 +123,8 @@ impl<'q> Execution<'q> {
 }
 
 /// What EXPLAIN says of a scan's plan.
-fn explain_plan<'a>(plan: Ref<'a, ForeignScan>, state: Ref<'a, ExplainState>, memory: Memory<'a>) {
-    let (recipe, expressions) = (Recipe::from_list(plan.fdw_private()), plan.fdw_exprs().to_vec());
+fn explain_plan<'a>(plan: Ref<'a, CustomScan>, state: Ref<'a, ExplainState>, memory: Memory<'a>) {
+    let (recipe, expressions) = (Recipe::from_list(plan.custom_private()), plan.custom_exprs().to_vec());
     let show = |expression: Node<'a>| state.deparse(memory, plan, expression);
     let name = |column: AttrNumber| quote_identifier(pg::column_name(recipe.relation, column));
     let comparison = |c: &Comparison| {
@@ -125,7 +138,7 @@ fn explain_plan<'a>(plan: Ref<'a, ForeignScan>, state: Ref<'a, ExplainState>, me
     };
 
     match &recipe.work {
-        Work::Scan { columns, rows, prefilters, refusal } => {
+        Work::Scan { columns, rows, prefilters, refusal, .. } => {
             let rows = match rows {
                 Rows::All => "rows",
                 Rows::Ascending => "rows by time",
@@ -140,7 +153,7 @@ fn explain_plan<'a>(plan: Ref<'a, ForeignScan>, state: Ref<'a, ExplainState>, me
         }
         Work::Delete { .. } => say(c"Deletes", vec!["a range".into()], ""),
         Work::Aggregate { outputs, required, latest } => {
-            let targets = plan.fdw_scan_tlist().to_vec();
+            let targets = plan.custom_scan_tlist().to_vec();
             let shown = |is_wanted: fn(&Output) -> bool| {
                 outputs
                     .iter()
@@ -188,19 +201,57 @@ fn explain_counts(read: ReadCounts, state: Ref<'_, ExplainState>) {
     }
 }
 
-/// The outer `None` is for EXPLAIN alone, and the inner for a scan that has ended.
+pub const NAME: &CStr = c"Encrypted";
+
+pub static METHODS: Methods<pg_sys::CustomScanMethods> =
+    Methods(pg_sys::CustomScanMethods { CustomName: NAME.as_ptr(), CreateCustomScanState: Some(create) });
+
+static CALLBACKS: Methods<pg_sys::CustomExecMethods> = Methods(pg_sys::CustomExecMethods {
+    CustomName: NAME.as_ptr(),
+    BeginCustomScan: Some(begin),
+    ExecCustomScan: Some(execute),
+    EndCustomScan: Some(end),
+    ReScanCustomScan: Some(rescan),
+    ExplainCustomScan: Some(explain),
+    // SAFETY: all zeros is a table without callbacks.
+    ..unsafe { std::mem::zeroed() }
+});
+
+#[repr(C)]
+struct State {
+    node: CustomScanState,
+    /// An `Option<Execution>`, or NULL for EXPLAIN alone.
+    execution: *mut std::ffi::c_void,
+}
+
+/// Call once, while the library is preloaded.
+pub fn register() {
+    context::register_max_age();
+    // SAFETY: the methods are static.
+    unsafe { pg_sys::RegisterCustomScanMethods(&METHODS.0) };
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn create(_plan: *mut CustomScan) -> *mut pg_sys::Node {
+    // SAFETY: all zeros is a state that the executor has yet to fill in.
+    let mut state = unsafe { PgBox::<State>::alloc0() };
+    (state.node.ss.ps.type_, state.node.methods) = (pg_sys::NodeTag::T_CustomScanState, &CALLBACKS.0);
+    state.into_pg().cast()
+}
+
+/// `None` for EXPLAIN alone, and for a scan that has ended.
 ///
 /// # Safety
 /// `node` must be what PostgreSQL passed to the current callback, and the result must end with the callback.
 /// The executor never calls back for a node while another of that node's callbacks runs.
 #[inline]
-unsafe fn execution<'a>(node: *mut ForeignScanState) -> Option<&'a mut Option<Execution<'a>>> {
-    // SAFETY: the caller's promise. Only `begin` sets the state.
-    unsafe { (*node).fdw_state.cast::<Option<Execution<'a>>>().as_mut() }
+unsafe fn execution<'a, T>(node: *mut T) -> Option<&'a mut Execution<'a>> {
+    // SAFETY: the caller's promise. `create` has made the node, and only `begin` sets its execution.
+    unsafe { (*node.cast::<State>()).execution.cast::<Option<Execution<'a>>>().as_mut()?.as_mut() }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, flags: i32) {
+unsafe extern "C-unwind" fn begin(node: *mut CustomScanState, _estate: *mut pg_sys::EState, flags: i32) {
     if flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32 != 0 {
         return;
     }
@@ -209,43 +260,73 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, flags: i32) {
     let execution = Some(Execution::new(node));
     // After an error `end` is not called, and the query's memory is what frees the connection.
     // SAFETY: dropping an `Execution` follows none of its handles.
-    unsafe { (*node.as_ptr()).fdw_state = node.state().query_memory().keep(execution) };
+    unsafe { (*node.as_ptr().cast::<State>()).execution = node.state().query_memory().keep(execution) };
+}
+
+// Called without pgrx's guard, so that the errors of conditions and of results pass through unchanged.
+unsafe extern "C-unwind" {
+    fn ExecScan(
+        node: *mut pg_sys::ScanState,
+        next: pg_sys::ExecScanAccessMtd,
+        check: pg_sys::ExecScanRecheckMtd,
+    ) -> *mut TupleTableSlot;
+}
+
+unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut TupleTableSlot {
+    // SAFETY: this is the callback's argument, and this frame has nothing to drop.
+    unsafe { ExecScan(node.cast(), Some(iterate), Some(check_again)) }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn iterate(node: *mut ForeignScanState) -> *mut TupleTableSlot {
-    // SAFETY: this is the callback's argument.
-    let (execution, slot) = unsafe { (execution(node), (*node).ss.ss_ScanTupleSlot) };
-    if let Some(Some(execution)) = execution {
-        // SAFETY: the row is read until the next callback. The current memory and the execution stay until then.
-        execution.next(unsafe { Row::new(slot, Memory::current()) });
+unsafe extern "C-unwind" fn iterate(node: *mut pg_sys::ScanState) -> *mut TupleTableSlot {
+    // SAFETY: this is the callback's argument. The row is read until the next callback, and its memory stays until then.
+    let (slot, memory) =
+        unsafe { ((*node).ss_ScanTupleSlot, Memory::new((*(*node).ps.ps_ExprContext).ecxt_per_tuple_memory)) };
+    // SAFETY: as above.
+    while let Some(execution) = unsafe { execution(node) } {
+        // SAFETY: as above.
+        memory.run(|| execution.next(unsafe { Row::new(slot, memory) }));
+        if execution.accept() {
+            break;
+        }
+        check_for_interrupts!();
     }
     slot
 }
 
+/// A row that another transaction has updated keeps its time and tags, so the pushed conditions still hold.
 #[pg_guard]
-pub unsafe extern "C-unwind" fn rescan(node: *mut ForeignScanState) {
+unsafe extern "C-unwind" fn check_again(node: *mut pg_sys::ScanState, slot: *mut TupleTableSlot) -> bool {
+    // SAFETY: these are the callback's arguments.
+    unsafe { execution(node).is_some_and(|execution| execution.context.node.passes(Some(Ref::new(slot)))) }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
     // SAFETY: this is the callback's argument.
-    if let Some(Some(execution)) = unsafe { execution(node) } {
-        execution.rewind();
+    unsafe {
+        execution(node).map(Execution::rewind);
+        pg_sys::ExecScanReScan(node.cast());
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
-    // SAFETY: this is the callback's argument.
-    if let Some(execution) = unsafe { execution(node) } {
-        *execution = None;
-    }
+unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+    // SAFETY: as in `execution`.
+    unsafe { (*node.cast::<State>()).execution.cast::<Option<Execution<'_>>>().as_mut().map(Option::take) };
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn explain(node: *mut ForeignScanState, state: *mut ExplainState) {
+unsafe extern "C-unwind" fn explain(
+    node: *mut CustomScanState,
+    _ancestors: *mut pg_sys::List,
+    state: *mut ExplainState,
+) {
     // SAFETY: the arguments and the current memory outlast the callback.
     let (execution, node, state, memory) =
         unsafe { (execution(node), Ref::new(node), Ref::new(state), Memory::current()) };
     explain_plan(node.plan(), state, memory);
-    if let Some(Some(execution)) = execution.filter(|_| state.analyze() && node.plan().resultRelation() == 0) {
+    if let Some(execution) = execution.filter(|of| state.analyze() && !matches!(of.running, Some(Running::Deleted))) {
         explain_counts(execution.read(), state);
     }
 }

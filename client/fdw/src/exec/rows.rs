@@ -1,28 +1,40 @@
 //! Returns verified rows.
 
 use super::context::Context;
-use crate::modify;
+use crate::access::log::{self, Fingerprint, Origin};
 use crate::pg::{DatumCache, Memory, Row};
-use crate::recipe::{Comparison, Operator, Rows};
+use crate::recipe::{Comparison, Numbered, Operator, Rows};
+use crate::rows::{Layout, Record, time_of};
 use crate::types::{self, Codec};
 use pgrx::pg_sys::AttrNumber;
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
-use timecrypt::{Column, Condition, Kind, Order, Role, Scan, Stream, Value};
+use timecrypt::{Column, Condition, Kind, Order, Role, Scan, Stream, Timestamp, Value};
 
 pub struct RowScan {
     pub scan: Scan,
     /// The columns to fill, each with its index in the row.
     time: Option<(usize, Codec)>,
     tags: Vec<(usize, String, Codec)>,
-    fields: Vec<(usize, Codec)>,
+    /// Each also with its index among the scan's fields.
+    fields: Vec<(usize, usize, Codec)>,
     /// The stream of the last row, and where in the cache of datums its tags start.
     current: *const Stream,
     start: usize,
     /// The same for all streams so far. Holding the streams keeps their addresses unique.
     known: HashMap<*const Stream, (Arc<Stream>, usize)>,
-    /// How many rows the scan has returned. A rescan gives them in the same order.
     returned: u64,
+    recorder: Option<Recorder>,
+}
+
+/// Logs the rows that a scan returns.
+struct Recorder {
+    layout: Rc<Layout>,
+    is_whole: bool,
+    last: (Record<'static>, Origin),
+    /// How often each row of the latest time has been returned. A rescan counts alike, and so names the same rows.
+    copies: (Timestamp, HashMap<Fingerprint, u32>),
 }
 
 /// A condition that holds wherever `comparison` does. A bound that `field` cannot hold is moved to
@@ -51,7 +63,12 @@ fn early_filter(
 }
 
 impl RowScan {
-    pub fn start(context: &Context<'_>, columns: &[AttrNumber], rows: Rows, prefilters: &[Comparison]) -> Self {
+    pub fn start(
+        context: &Context<'_>,
+        (columns, numbered): (&[AttrNumber], Numbered),
+        rows: Rows,
+        prefilters: &[Comparison],
+    ) -> Self {
         let attributes =
             columns.iter().map(|&number| context.shape.planned(number, &[Role::Time, Role::Tag, Role::Field]));
         let with = |role: Role| {
@@ -60,15 +77,20 @@ impl RowScan {
                 .filter(move |attribute| attribute.column.role == role)
                 .map(|a| (a.number as usize - 1, a))
         };
-        let fields: Vec<_> = with(Role::Field).map(|(index, attribute)| (index, attribute.codec)).collect();
+        let (shape, is_whole) = (&context.shape, numbered == Numbered::Whole);
+        let layout = if is_whole { Layout::whole(shape) } else { Layout::of(shape, |of| columns.contains(&of), &[]) };
+        let names = layout.fields();
+        let place = |name: &str| names.iter().take_while(|other| **other != name).count();
+        let fields: Vec<_> = with(Role::Field).map(|(index, of)| (place(&of.column.name), index, of.codec)).collect();
         let loosened = |comparison: &Comparison| {
             let (_, field) = with(Role::Field).find(|(_, attribute)| attribute.number == comparison.column)?;
             context.node.briefly(|memory| early_filter(context, comparison, &field.column, memory))
         };
         let condition = prefilters.iter().filter_map(loosened).reduce(Condition::and);
 
-        let names: Vec<_> = with(Role::Field).map(|(_, attribute)| attribute.column.name.as_str()).collect();
         let order = match rows {
+            // Equal rows are counted an instant at a time.
+            Rows::All if is_whole => Order::Ascending,
             Rows::All => Order::Any,
             Rows::Ascending => Order::Ascending,
             Rows::Descending => Order::Descending,
@@ -78,15 +100,20 @@ impl RowScan {
         let filter_tags = context.filter_tags();
         let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
         let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| {
-            let selection = selection.showing(with(Role::Tag).map(|(_, attribute)| &attribute.column.name));
+            let selection = selection.showing(layout.columns[..layout.tags].iter().map(|tag| &tag.name));
             match &condition {
                 Some(condition) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
                 None => snapshot.scan(&context.shape.table, &selection, &names, order),
             }
         });
+        if is_whole && layout.is_outdated(shape) {
+            return Self::start(context, (columns, numbered), rows, prefilters);
+        }
         context.tell(scan.notes());
+        let (last, copies) = ((Vec::new(), Origin::Partial), (Timestamp::STORABLE.end, HashMap::new()));
         Self {
             scan,
+            recorder: (numbered != Numbered::No).then(|| Recorder { layout: Rc::new(layout), is_whole, last, copies }),
             time: with(Role::Time).map(|(index, attribute)| (index, attribute.codec)).next(),
             tags: with(Role::Tag)
                 .map(|(index, attribute)| (index, attribute.column.name.clone(), attribute.codec))
@@ -126,11 +153,28 @@ impl RowScan {
         if let Some((index, codec)) = &self.time {
             output.set(*index, Some(codec.time(row.time())));
         }
-        for (field, (index, codec)) in self.fields.iter().enumerate() {
-            output.set(*index, codec.datum(&row.field(field), output.memory()));
+        for (field, index, codec) in &self.fields {
+            output.set(*index, codec.datum(&row.field(*field), output.memory()));
         }
-        output.set_ctid(modify::row_pointer(self.returned));
+        if let Some(Recorder { layout, is_whole, last, .. }) = &mut self.recorder {
+            let origin = if row.is_pending() { Origin::Pending } else { Origin::Stored };
+            *last = (layout.record_of(&row), if *is_whole { origin } else { Origin::Partial });
+        }
         output.store();
+    }
+
+    /// The number for the `ctid` of the last row, which is about to be returned.
+    #[inline]
+    pub fn number(&mut self, context: &Context<'_>) -> u64 {
         self.returned += 1;
+        let Some(Recorder { layout, last: (record, origin), copies: (time, copies), .. }) = &mut self.recorder else {
+            return self.returned;
+        };
+        if std::mem::replace(time, time_of(record)) != *time {
+            copies.clear();
+        }
+        let copy = copies.entry(log::fingerprint(context.shape.relation, record, 0)).or_default();
+        *copy += 1;
+        log::add(layout, record, *origin, (*copy - 1, context.node.estate().es_snapshot().curcid()))
     }
 }

@@ -38,6 +38,9 @@ state! {
     fn subtransaction() -> SubTransactionId = pg_sys::GetCurrentSubTransactionId();
     /// The current command, marked as one that writes.
     fn writing_command() -> CommandId = pg_sys::GetCurrentCommandId(true);
+    fn current_command() -> CommandId = pg_sys::GetCurrentCommandId(false);
+    fn is_in_subtransaction() -> bool = pg_sys::IsSubTransaction();
+    fn transaction_id() -> pg_sys::TransactionId = pg_sys::GetCurrentTransactionId();
     fn next_command() = pg_sys::CommandCounterIncrement();
     fn is_in_transaction_block() -> bool = pg_sys::IsTransactionBlock();
     fn is_serializable() -> bool = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32;
@@ -52,12 +55,52 @@ pub fn session_zone() -> String {
     unsafe { text(pg_sys::pg_get_timezone_name(pg_sys::session_timezone)) }
 }
 
+pub fn default_access_method() -> String {
+    // SAFETY: the setting is a string.
+    unsafe { text(pg_sys::default_table_access_method) }
+}
+
 /// Changes a setting until the current level of settings ends.
 pub fn set_for_this_level(name: &CStr, value: &CStr) {
     let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
     let action = pg_sys::GucAction::GUC_ACTION_SAVE;
     // SAFETY: both strings end in a NUL, and PostgreSQL copies what it keeps.
     unsafe { pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false) };
+}
+
+/// Whether the session has the settings that pg_dump gives it, and that no other client has a use for together.
+pub fn is_dumping() -> bool {
+    // SAFETY: the name ends in a NUL, and the value is copied.
+    let setting = |name: &CStr| unsafe { text(pg_sys::GetConfigOption(name.as_ptr(), false, false)) };
+    let wanted = [(c"synchronize_seqscans", "off"), (c"transaction_read_only", "on"), (c"search_path", "")];
+    wanted.into_iter().all(|(name, value)| setting(name) == value)
+}
+
+/// Runs `work` with the rights of `user`, who cannot get back those of the session. After an error, the abort
+/// restores them.
+pub fn as_user<T>(user: Oid, work: impl FnOnce() -> T) -> T {
+    let (mut outer, mut context) = (Oid::INVALID, 0);
+    let restricted = (pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION) as i32;
+    // SAFETY: the first call writes to the variables that it is given, and the others take no pointer.
+    let level = unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut outer, &mut context);
+        pg_sys::SetUserIdAndSecContext(user, context | restricted);
+        pg_sys::NewGUCNestLevel()
+    };
+    let result = work();
+    // SAFETY: takes back what was set above, and whatever `work` has set.
+    unsafe {
+        pg_sys::AtEOXact_GUC(false, level);
+        pg_sys::SetUserIdAndSecContext(outer, context);
+    }
+    result
+}
+
+/// Lends `work` the snapshot of the statement that is running.
+pub fn with_active_snapshot<T>(work: impl FnOnce(Ref<'_, SnapshotData>) -> T) -> T {
+    // SAFETY: an active snapshot outlasts whatever its statement calls.
+    let active = || unsafe { Ref::new(pg_sys::GetActiveSnapshot()) };
+    if SnapshotId::active().is_some() { work(active()) } else { with_snapshot(|| work(active())) }
 }
 
 /// The names and values of some settings.

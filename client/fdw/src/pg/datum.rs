@@ -44,7 +44,7 @@ impl Memory<'_> {
 
     /// Has `work` palloc here. After an error, PostgreSQL chooses the current context anew.
     #[inline]
-    pub(super) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         // SAFETY: this context is valid.
         let outer = unsafe { pg_sys::MemoryContextSwitchTo(self.0) };
         let result = work();
@@ -94,7 +94,7 @@ impl<'a> Datum<'a> {
     /// # Safety
     /// `raw` must be a value of the type `oid` that lasts for `'a`.
     #[inline]
-    pub(super) unsafe fn new(raw: pg_sys::Datum, oid: Oid) -> Self {
+    pub unsafe fn new(raw: pg_sys::Datum, oid: Oid) -> Self {
         Self { raw, oid, memory: PhantomData }
     }
 
@@ -134,16 +134,10 @@ impl<'a> Datum<'a> {
         })
     }
 
-    /// `None` for another type, here and in the next four.
+    /// `None` for another type, here and in the next three.
     pub fn interval(self) -> Option<pg_sys::Interval> {
         // SAFETY: a datum of this type points to this struct.
         (self.oid == pg_sys::INTERVALOID).then(|| unsafe { *self.raw.cast_mut_ptr::<pg_sys::Interval>() })
-    }
-
-    pub fn row_pointer(self) -> Option<pg_sys::ItemPointerData> {
-        let pointer = self.raw.cast_mut_ptr::<pg_sys::ItemPointerData>();
-        // SAFETY: a datum of this type points to this struct.
-        (self.oid == pg_sys::TIDOID).then(|| unsafe { pointer.read_unaligned() })
     }
 
     pub fn string(self) -> Option<String> {
@@ -181,7 +175,7 @@ impl<'a> Datum<'a> {
 }
 
 /// A type, and how its datums are made and read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Type {
     oid: Oid,
     form: Form,
@@ -229,11 +223,6 @@ impl Type {
     #[inline]
     pub fn oid(&self) -> Oid {
         self.oid
-    }
-
-    /// Whether values pass through the type's own functions, which may respell them.
-    pub fn is_printed(&self) -> bool {
-        matches!(self.form, Form::Printed { .. })
     }
 
     /// The datum with these bits, of a type that is passed by value.

@@ -3,8 +3,8 @@
 use super::node::{Exactly, fields};
 use super::{Datum, Memory, Node, Ref, c_string, major, text};
 use pgrx::pg_sys::{
-    self, AttrNumber, CmdType, CommandId, EState, ExplainState, ExprState, ForeignScan, ForeignScanState,
-    FormData_pg_attribute, ItemPointerData, ModifyTableState, Oid, ParamKind, TupleTableSlot,
+    self, AttrNumber, CmdType, CommandId, CustomScan, CustomScanState, EState, ExplainState, ExprState,
+    FormData_pg_attribute, Oid, ParamKind, TupleTableSlot,
 };
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -12,14 +12,14 @@ use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
 
 fields! {
-    EState { es_snapshot: Ref<'a, pg_sys::SnapshotData>, es_output_cid: CommandId }
+    EState { es_snapshot: Ref<'a, pg_sys::SnapshotData>, es_output_cid: CommandId, es_opened_result_relations: super::List<'a, pg_sys::ResultRelInfo> }
     ExplainState { analyze: bool }
-    ForeignScanState { state in ss.ps: Ref<'a, EState>, plan in ss.ps: Ref<'a, ForeignScan> }
-    ModifyTableState { state in ps: Ref<'a, EState>, plan in ps: Option<Node<'a>>, operation: CmdType::Type }
-    RelationData { rd_id: Oid, rd_att: Ref<'a, pg_sys::TupleDescData>, rd_rel: Ref<'a, pg_sys::FormData_pg_class> }
-    FormData_pg_class { relispartition: bool }
+    CustomScanState { state in ss.ps: Ref<'a, EState>, plan in ss.ps: Ref<'a, CustomScan> }
+    QueryDesc { operation: CmdType::Type, plannedstmt: Ref<'a, pg_sys::PlannedStmt>, estate: Ref<'a, EState> }
+    RelationData { rd_id: Oid, rd_tableam: *const pg_sys::TableAmRoutine, rd_rel: Ref<'a, pg_sys::FormData_pg_class>, trigdesc: Option<Ref<'a, pg_sys::TriggerDesc>> }
+    FormData_pg_class { relrewrite: Oid, reltuples: f32 }
     ResultRelInfo { ri_RelationDesc: Ref<'a, pg_sys::RelationData> }
-    TupleDescData { constr: Option<Ref<'a, pg_sys::TupleConstr>> }
+    TriggerDesc { trig_insert_after_row: bool, trig_update_after_row: bool }
 }
 
 impl<'a> Ref<'a, EState> {
@@ -34,13 +34,6 @@ impl<'a> Ref<'a, EState> {
         unsafe { (*self.as_ptr()).es_processed += rows };
     }
 
-    /// An empty slot with the columns of `relation`.
-    pub fn new_slot(self, relation: Ref<'a, pg_sys::RelationData>) -> Ref<'a, TupleTableSlot> {
-        let (descriptor, kind) = (relation.rd_att().as_ptr(), &raw const pg_sys::TTSOpsVirtual);
-        // SAFETY: the slot is in the query's memory, and pins the descriptor.
-        self.query_memory().run(|| unsafe { Ref::new(pg_sys::ExecInitExtraTupleSlot(self.as_ptr(), descriptor, kind)) })
-    }
-
     /// The context lasts until the query ends.
     fn new_expression_context(self) -> *mut pg_sys::ExprContext {
         // SAFETY: the state is valid.
@@ -48,47 +41,7 @@ impl<'a> Ref<'a, EState> {
     }
 }
 
-impl Memory<'_> {
-    /// What a modification frees before its next row.
-    ///
-    /// # Safety
-    /// The state must be valid, and the handle must not outlive the callback for this row.
-    #[inline]
-    pub unsafe fn per_row(estate: *mut EState) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let context = (*estate).es_per_tuple_exprcontext;
-            let context = if context.is_null() { pg_sys::MakePerTupleExprContext(estate) } else { context };
-            Self::new((*context).ecxt_per_tuple_memory)
-        }
-    }
-}
-
-/// The junk columns by which an UPDATE or DELETE knows a row: its `ctid`, and all its old values.
-const JUNK: [&CStr; 2] = [c"ctid", c"wholerow"];
 pub const CTID: AttrNumber = pg_sys::SelfItemPointerAttributeNumber as AttrNumber;
-
-impl<'a> Ref<'a, pg_sys::PlannerInfo> {
-    /// Has the plan of an UPDATE or DELETE give each row's `ctid` and old values.
-    pub fn add_junk_columns(self, memory: Memory<'a>, target: pg_sys::Index) {
-        self.add_row_identity(memory, target, CTID, pg_sys::TIDOID, JUNK[0]);
-        // PostgreSQL does this itself for an UPDATE.
-        if self.parse().commandType() == CmdType::CMD_DELETE {
-            self.add_row_identity(memory, target, 0, pg_sys::RECORDOID, JUNK[1]);
-        }
-    }
-}
-
-impl Ref<'_, ModifyTableState> {
-    /// Where the plan's rows have the `ctid` and the old values.
-    pub fn junk_columns(self) -> [usize; 2] {
-        // SAFETY: the state is valid, and so is its child if it has one.
-        let targets = unsafe { (*(*Ref::new((*self.as_ptr()).ps.lefttree).as_ptr()).plan).targetlist };
-        // SAFETY: the list is a plan's targets, and the name ends in a NUL.
-        let numbers = JUNK.map(|name| unsafe { pg_sys::ExecFindJunkAttributeInTlist(targets, name.as_ptr()) });
-        numbers.map(|number| (number as usize).checked_sub(1).expect("the plan lacks the old row"))
-    }
-}
 
 /// The arrays of a slot, each of `width` items.
 #[derive(Clone, Copy)]
@@ -137,18 +90,6 @@ impl<'a> Tuple<'a> {
             }
             Self(columns, PhantomData)
         }
-    }
-
-    /// Stores a whole-row value in a slot.
-    ///
-    /// # Safety
-    /// The slot must have the columns of `row`, and stay unchanged for `'a`.
-    pub unsafe fn unpack(row: Datum<'a>, slot: *mut TupleTableSlot, memory: Memory<'a>) -> Self {
-        // SAFETY: the caller's promise.
-        memory.run(|| unsafe {
-            pg_sys::ExecStoreHeapTupleDatum(row.raw(), slot);
-            Self::new(slot)
-        })
     }
 
     /// `None` for NULL.
@@ -205,10 +146,18 @@ impl<'a> Row<'a> {
         unsafe { (*self.columns.nulls.add(index), *self.columns.values.add(index)) = (false, datum.raw()) };
     }
 
-    #[inline]
-    pub fn set_ctid(&mut self, ctid: ItemPointerData) {
-        // SAFETY: the slot is valid.
-        unsafe { (*self.slot).tts_tid = ctid };
+    /// `None` past its last column. A dropped column's type is invalid.
+    pub fn type_at(&self, index: usize) -> Option<Oid> {
+        (index < self.columns.width).then(|| self.columns.type_at(index))
+    }
+
+    /// Sets a column to the default that it was added with.
+    pub fn set_missing(&mut self, index: usize) {
+        let (oid, mut is_null) = (self.columns.type_at(index), true);
+        // SAFETY: the descriptor has the column, and lasts as long as the slot.
+        let raw = unsafe { pg_sys::getmissingattr((*self.slot).tts_tupleDescriptor, index as i32 + 1, &mut is_null) };
+        // SAFETY: the value is of the column's type.
+        self.set(index, (!is_null).then(|| unsafe { Datum::new(raw, oid) }));
     }
 
     #[inline]
@@ -257,19 +206,20 @@ struct Expression {
     has_columns: bool,
 }
 
-/// A running scan, with the expressions of its plan. Each is known by its index in `fdw_exprs`.
+/// A running scan, with the expressions of its plan. Each is known by its index in `custom_exprs`.
 pub struct ScanNode<'q> {
-    node: Ref<'q, ForeignScanState>,
+    node: Ref<'q, CustomScanState>,
     slot: *mut TupleTableSlot,
     expressions: Vec<Expression>,
     /// The expressions' parameters that may be the result of a subquery.
     subqueries: Vec<Expression>,
     scratch: *mut pg_sys::ExprContext,
     is_scratch_lent: Cell<bool>,
+    conditions: *mut ExprState,
 }
 
 impl<'q> ScanNode<'q> {
-    pub fn new(node: Ref<'q, ForeignScanState>) -> Self {
+    pub fn new(node: Ref<'q, CustomScanState>) -> Self {
         let prepare = |expression: Node<'q>| {
             let mut has_columns = false;
             expression.walk(|part| {
@@ -281,7 +231,7 @@ impl<'q> ScanNode<'q> {
             Expression { state: node.state().query_memory().run(init), oid: expression.result_type(), has_columns }
         };
         let (mut expressions, mut subqueries) = (Vec::new(), Vec::new());
-        for expression in node.plan().fdw_exprs().iter() {
+        for expression in node.plan().custom_exprs().iter() {
             expressions.push(prepare(expression));
             expression.walk(|part| {
                 let parameter = part.cast::<pg_sys::Param>().filter(|param| param.paramkind() == ParamKind::PARAM_EXEC);
@@ -295,7 +245,7 @@ impl<'q> ScanNode<'q> {
             (*scratch).ecxt_scantuple = (*node.as_ptr()).ss.ss_ScanTupleSlot;
             (*scratch).ecxt_scantuple
         };
-        Self { node, slot, expressions, subqueries, scratch, is_scratch_lent: Cell::new(false) }
+        Self { node, slot, expressions, subqueries, scratch, is_scratch_lent: Cell::new(false), conditions: null_mut() }
     }
 
     pub fn estate(&self) -> Ref<'q, EState> {
@@ -307,6 +257,41 @@ impl<'q> ScanNode<'q> {
         // SAFETY: the slot lasts as long as the node.
         let columns = unsafe { Columns::of(self.slot) };
         (0..columns.width).map(|index| columns.type_at(index)).collect()
+    }
+
+    #[inline]
+    pub fn has_row(&self) -> bool {
+        // SAFETY: the slot is this scan's.
+        u32::from(unsafe { (*self.slot).tts_flags }) & pg_sys::TTS_FLAG_EMPTY == 0
+    }
+
+    pub fn set_place(&self, relation: Oid, number: u64) {
+        // SAFETY: the slot is this scan's, and the handle ends here.
+        unsafe { super::Slot::new(self.slot) }.set_place(relation, number);
+    }
+
+    /// Leaves the plan's conditions to [`Self::passes`].
+    pub fn take_conditions(&mut self) {
+        // SAFETY: the node is valid, and NULL stands for no condition.
+        self.conditions = unsafe { std::mem::replace(&mut (*self.node.as_ptr()).ss.ps.qual, null_mut()) };
+    }
+
+    /// Whether the conditions that were taken hold for the scan's row, or for the one that is `checked_again`.
+    pub fn passes(&self, checked_again: Option<Ref<'_, TupleTableSlot>>) -> bool {
+        // SAFETY: the conditions are this node's, and either slot has a row of its table. A row that fails is not
+        // read again, so its memory can go.
+        self.conditions.is_null()
+            || unsafe {
+                let context = (*self.node.as_ptr()).ss.ps.ps_ExprContext;
+                let memory = (*context).ecxt_per_tuple_memory;
+                (*context).ecxt_scantuple = checked_again.map_or(self.slot, Ref::as_ptr);
+                let holds =
+                    Memory::new(memory).run(|| pg_sys::ExecEvalExpr(self.conditions, context, &mut false)).value() != 0;
+                if !holds {
+                    pg_sys::MemoryContextReset(memory);
+                }
+                holds
+            }
     }
 
     pub fn clear_row(&self) {
@@ -385,8 +370,8 @@ impl<'q> ScanNode<'q> {
 
 impl<'a> Ref<'a, ExplainState> {
     /// An expression of `plan` as SQL.
-    pub fn deparse(self, memory: Memory<'a>, plan: Ref<'a, ForeignScan>, expression: Node<'a>) -> String {
-        // Naming a parameter of an outer node takes the plan's ancestors, which a wrapper is not given.
+    pub fn deparse(self, memory: Memory<'a>, plan: Ref<'a, CustomScan>, expression: Node<'a>) -> String {
+        // Naming a parameter of an outer node takes the plan's ancestors, which are not kept here.
         let expression = expression.copy(memory);
         expression.walk(|node| {
             if let Some(parameter) = node.cast::<pg_sys::Param>() {

@@ -102,3 +102,72 @@ impl Ref<'_, RelOptInfo> {
         }
     }
 }
+
+cfg_select! {
+    feature = "pg15" => {
+        pub type Storage = pg_sys::RelFileNode;
+        /// Which indexes are to get an updated row. Zero says none.
+        pub type Updated = bool;
+    }
+    _ => {
+        pub type Storage = pg_sys::RelFileLocator;
+        /// Which indexes are to get an updated row. Zero says none.
+        pub type Updated = pg_sys::TU_UpdateIndexes::Type;
+    }
+}
+
+type NewStorage = unsafe extern "C-unwind" fn(
+    pg_sys::Relation,
+    *const Storage,
+    std::ffi::c_char,
+    *mut pg_sys::TransactionId,
+    *mut pg_sys::MultiXactId,
+);
+
+/// Has an access method give ANALYZE and bitmaps no blocks, and call `new_storage`. Gives the callback that this replaces.
+pub fn fill_routine(routine: &mut pg_sys::TableAmRoutine, new_storage: NewStorage) -> Option<NewStorage> {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    extern "C-unwind" fn no_block(
+        _: pg_sys::TableScanDesc,
+        _: pg_sys::BlockNumber,
+        _: pg_sys::BufferAccessStrategy,
+    ) -> bool {
+        false
+    }
+    #[cfg(not(any(feature = "pg15", feature = "pg16")))]
+    extern "C-unwind" fn no_block(_: pg_sys::TableScanDesc, _: *mut pg_sys::ReadStream) -> bool {
+        false
+    }
+    routine.scan_analyze_next_block = Some(no_block);
+    routine.scan_bitmap_next_tuple = None;
+    #[cfg(not(feature = "pg18"))]
+    routine.scan_bitmap_next_block.take();
+    cfg_select! {
+        feature = "pg15" => routine.relation_set_new_filenode.replace(new_storage),
+        _ => routine.relation_set_new_filelocator.replace(new_storage),
+    }
+}
+
+/// From version 17, a slot says itself whether its row is this transaction's.
+pub(super) fn with_own_rows(operations: pg_sys::TupleTableSlotOps) -> pg_sys::TupleTableSlotOps {
+    cfg_select! {
+        any(feature = "pg15", feature = "pg16") => operations,
+        _ => {
+            extern "C-unwind" fn always(_: *mut pg_sys::TupleTableSlot) -> bool {
+                true
+            }
+            pg_sys::TupleTableSlotOps { is_current_xact_tuple: Some(always), ..operations }
+        }
+    }
+}
+
+impl Ref<'_, pg_sys::RangeTblEntry> {
+    /// The view that this subquery was.
+    pub fn view(self) -> Option<Oid> {
+        let query = self.subquery()?;
+        // Version 15 keeps the view as the subquery's first entry.
+        let first = query.rtable().get(0).filter(|first| first.rtekind() == pg_sys::RTEKind::RTE_RELATION);
+        let entry = if cfg!(feature = "pg15") { first? } else { self };
+        Some(entry.relid()).filter(|_| entry.relkind() as u8 == pg_sys::RELKIND_VIEW)
+    }
+}

@@ -19,9 +19,12 @@ mod catalog;
 mod datum;
 mod executor;
 mod function;
+mod index;
 mod major;
 mod node;
 mod planner;
+mod row_locks;
+mod slot;
 mod statement;
 
 pub use backend::*;
@@ -29,9 +32,12 @@ pub use catalog::*;
 pub use datum::*;
 pub use executor::*;
 pub use function::*;
-pub use major::{SET_EXPRESSION, is_virtual, parse_type};
+pub use index::*;
+pub use major::{SET_EXPRESSION, Storage, Updated, fill_routine, is_virtual, parse_type};
 pub use node::*;
 pub use planner::*;
+pub use row_locks::*;
+pub use slot::*;
 pub use statement::*;
 
 use std::ffi::{CStr, CString, c_char};

@@ -71,15 +71,19 @@ macro_rules! tagged {
 }
 
 tagged! {
-    Aggref = T_Aggref, AlterDomainStmt = T_AlterDomainStmt, AlterEnumStmt = T_AlterEnumStmt,
+    Aggref = T_Aggref, AlterEnumStmt = T_AlterEnumStmt,
     AlterTableStmt = T_AlterTableStmt, BoolExpr = T_BoolExpr, BooleanTest = T_BooleanTest,
     CaseTestExpr = T_CaseTestExpr, ColumnDef = T_ColumnDef, CommentStmt = T_CommentStmt, Const = T_Const,
     Constraint = T_Constraint, CopyStmt = T_CopyStmt, CreateForeignTableStmt = T_CreateForeignTableStmt,
     CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt, DefElem = T_DefElem, DropStmt = T_DropStmt,
-    ExplainStmt = T_ExplainStmt, ForeignPath = T_ForeignPath, ForeignScan = T_ForeignScan, FromExpr = T_FromExpr,
+    ExplainStmt = T_ExplainStmt, CustomPath = T_CustomPath, CustomScan = T_CustomScan,
+    AlterObjectSchemaStmt = T_AlterObjectSchemaStmt, AlterTableCmd = T_AlterTableCmd, IndexStmt = T_IndexStmt,
+    CustomScanState = T_CustomScanState, DeclareCursorStmt = T_DeclareCursorStmt, ExecuteStmt = T_ExecuteStmt,
+    RangeTblEntry = T_RangeTblEntry, RefreshMatViewStmt = T_RefreshMatViewStmt,
+    FromExpr = T_FromExpr,
     FuncExpr = T_FuncExpr, List = T_List, MinMaxAggPath = T_MinMaxAggPath, ModifyTable = T_ModifyTable,
     NamedArgExpr = T_NamedArgExpr, NullTest = T_NullTest, OpExpr = T_OpExpr, Param = T_Param,
-    PartitionCmd = T_PartitionCmd, Query = T_Query, RangeVar = T_RangeVar, RelabelType = T_RelabelType,
+    Query = T_Query, RangeVar = T_RangeVar, RelabelType = T_RelabelType,
     RenameStmt = T_RenameStmt, ScalarArrayOpExpr = T_ScalarArrayOpExpr, String = T_String,
     TargetEntry = T_TargetEntry, Var = T_Var,
 }
@@ -232,7 +236,7 @@ fields! {
     RelabelType { arg: Node<'a> }
     ScalarArrayOpExpr { opno: Oid, inputcollid: Oid, useOr: bool, args: List<'a> }
     String { sval: String }
-    TargetEntry { expr: Node<'a>, resjunk: bool }
+    TargetEntry { expr: Node<'a>, resjunk: bool, resno: AttrNumber, ressortgroupref: u32 }
     Var { varno: i32, varattno: AttrNumber, vartype: Oid, vartypmod: i32, varlevelsup: u32 }
 }
 
@@ -259,7 +263,11 @@ unsafe extern "C-unwind" fn query_walker(node: *mut pg_sys::Node, visit: *mut c_
     unsafe {
         let Some(handle) = Node::nullable(node) else { return false };
         if handle.type_() == NodeTag::T_Query {
-            return pg_sys::query_tree_walker(node.cast(), Some(query_walker), visit, 0);
+            let with_entries = pg_sys::QTW_EXAMINE_RTES_AFTER as i32;
+            return pg_sys::query_tree_walker(node.cast(), Some(query_walker), visit, with_entries);
+        } else if handle.type_() == NodeTag::T_RangeTblEntry {
+            (*visit.cast::<Visit<'_, '_>>())(handle);
+            return false;
         }
         (*visit.cast::<Visit<'_, '_>>())(handle) && pg_sys::expression_tree_walker(node, Some(query_walker), visit)
     }
@@ -397,7 +405,8 @@ impl<'a> Ref<'a, pg_sys::FuncExpr> {
 }
 
 impl<'a> Ref<'a, pg_sys::Query> {
-    /// Like [`Node::walk`], through all parts of the query and its subqueries.
+    /// Like [`Node::walk`], through all parts of the query and its subqueries. An entry of a range table comes after
+    /// its parts.
     pub fn walk_all(self, mut descend: impl FnMut(Node<'a>) -> bool) {
         let mut visit: Visit<'_, 'a> = &mut descend;
         // SAFETY: the tree is valid for `'a`, and `visit` outlives the walk.

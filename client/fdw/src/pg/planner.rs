@@ -1,23 +1,21 @@
-//! The planner's nodes, and the paths and plans that a wrapper makes.
+//! The planner's nodes, and the paths and plans of a custom scan.
 //!
 //! `add_path` frees the paths that lose, so no handle to a path leaves this file.
 
 use super::node::{fields, or_null};
 use super::{List, Memory, Node, Ref};
 use pgrx::pg_sys::{
-    self, AttrNumber, CmdType, ForeignScan, Index, MinMaxAggInfo, Oid, PathKey, PlannerInfo, RelOptInfo, RestrictInfo,
+    self, AttrNumber, CmdType, CustomScan, Index, MinMaxAggInfo, Oid, PathKey, PlannerInfo, RelOptInfo, RestrictInfo,
     SortGroupClause, TargetEntry,
 };
-use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 fields! {
     Query {
         commandType: CmdType::Type,
         utilityStmt: Option<Node<'a>>,
-        resultRelation: i32,
+        rtable: List<'a, pg_sys::RangeTblEntry>,
         hasAggs: bool,
-        hasModifyingCTE: bool,
         hasTargetSRFs: bool,
         hasWindowFuncs: bool,
         jointree: Ref<'a, pg_sys::FromExpr>,
@@ -31,7 +29,17 @@ fields! {
         limitCount: Option<Node<'a>>,
     }
     SortGroupClause { tleSortGroupRef: Index, sortop: Oid }
-    PlannerInfo { parse: Ref<'a, pg_sys::Query>, parent_root: Option<Self>, query_pathkeys: List<'a, PathKey> }
+    PlannerInfo { parse: Ref<'a, pg_sys::Query>, query_pathkeys: List<'a, PathKey>, rowMarks: List<'a, pg_sys::PlanRowMark> }
+    PlanRowMark { rti: Index, markType: pg_sys::RowMarkType::Type }
+    PlannedStmt { planTree: Option<Node<'a>>, hasModifyingCTE: bool, rowMarks: List<'a> }
+    RangeTblEntry {
+        rtekind: pg_sys::RTEKind::Type,
+        relid: Oid,
+        relkind: std::ffi::c_char,
+        inh: bool,
+        tablesample: Option<Node<'a>>,
+        subquery: Option<Ref<'a, pg_sys::Query>>,
+    }
     RelOptInfo {
         reloptkind: pg_sys::RelOptKind::Type,
         relid: Index,
@@ -40,28 +48,26 @@ fields! {
         reltarget: Ref<'a, pg_sys::PathTarget>,
         baserestrictinfo: List<'a, RestrictInfo>,
         baserestrict_min_security: Index,
-        fdwroutine: Option<Ref<'a, pg_sys::FdwRoutine>>,
-        fdw_private: *mut c_void,
+        tuples: f64,
     }
     PathTarget { exprs: List<'a> }
     PathKey { pk_opfamily: Oid }
     RestrictInfo { clause: Node<'a>, leakproof: bool, security_level: Index, pseudoconstant: bool }
     MinMaxAggPath { mmaggregates: List<'a, MinMaxAggInfo> }
     MinMaxAggInfo { target: Node<'a> }
-    ForeignScan {
-        scanrelid in scan: Index,
+    CustomScan {
         qual in scan.plan: List<'a>,
-        resultRelation: Index,
-        fdw_exprs: List<'a>,
-        fdw_private: List<'a>,
-        fdw_scan_tlist: List<'a, TargetEntry>,
+        custom_exprs: List<'a>,
+        custom_private: List<'a>,
+        custom_scan_tlist: List<'a, TargetEntry>,
+        methods: *const pg_sys::CustomScanMethods,
     }
     ModifyTable {
         lefttree in plan: Node<'a>,
         operation: CmdType::Type,
         canSetTag: bool,
+        rootRelation: Index,
         returningLists: List<'a>,
-        onConflictAction: pg_sys::OnConflictAction::Type,
     }
 }
 
@@ -79,18 +85,31 @@ impl<'a> Ref<'a, PlannerInfo> {
         unsafe { pg_sys::bms_num_members((*self.as_ptr()).all_baserels) }
     }
 
-    /// Has the plan of an UPDATE or DELETE give a column of its target as the junk column `name`.
-    pub(super) fn add_row_identity(self, memory: Memory<'a>, target: Index, column: AttrNumber, oid: Oid, name: &CStr) {
-        // SAFETY: the planner keeps the variable, which is in its memory, and copies the name.
+    /// Whether the statement changes or locks the rows of this entry of its range table.
+    pub fn claims(self, entry: Index) -> bool {
+        let locks = |mark: Ref<'_, pg_sys::PlanRowMark>| mark.markType() <= pg_sys::RowMarkType::ROW_MARK_KEYSHARE;
+        // SAFETY: the struct and its set are valid.
+        let is_changed = unsafe { pg_sys::bms_is_member(entry as i32, (*self.as_ptr()).all_result_relids) };
+        is_changed || self.rowMarks().iter().any(|mark| mark.rti() == entry && locks(mark))
+    }
+}
+
+impl<'a> Ref<'a, pg_sys::RangeTblEntry> {
+    /// Puts the query `sql` in the place of this subquery, whose columns it must have.
+    pub fn replace_subquery(self, memory: Memory<'a>, sql: &str) {
+        let sql = memory.c_text(sql);
+        // SAFETY: the parser gives `RawStmt`s and the rewriter `Query`s, all in `memory`, or they raise an error.
         memory.run(|| unsafe {
-            let var = pg_sys::makeVar(target as _, column, oid, -1, Oid::INVALID, 0);
-            pg_sys::add_row_identity_var(self.as_ptr(), var, target, name.as_ptr());
+            let parsed = List::<pg_sys::RawStmt>::new(pg_sys::pg_parse_query(sql)).get(0).expect("the query is empty");
+            let queries = pg_sys::pg_analyze_and_rewrite_fixedparams(parsed.as_ptr(), sql, null_mut(), 0, null_mut());
+            (*self.as_ptr()).subquery = or_null(List::new(queries).get(0));
         });
     }
 }
 
-/// A way to scan a foreign table or to compute its groups.
+/// A way to scan a table or to compute its groups.
 pub struct Path<'a> {
+    pub methods: &'static pg_sys::CustomPathMethods,
     pub rows: f64,
     pub startup_cost: f64,
     pub total_cost: f64,
@@ -143,8 +162,8 @@ impl<'a> Ref<'a, RelOptInfo> {
     pub fn add_path(self, memory: Memory<'a>, path: Path<'a>) {
         // Built by hand, since the functions for it take other arguments in each major version.
         let base = pg_sys::Path {
-            type_: pg_sys::NodeTag::T_ForeignPath,
-            pathtype: pg_sys::NodeTag::T_ForeignScan,
+            type_: pg_sys::NodeTag::T_CustomPath,
+            pathtype: pg_sys::NodeTag::T_CustomScan,
             parent: self.as_ptr(),
             pathtarget: self.reltarget().as_ptr(),
             param_info: or_null(path.parameters),
@@ -154,17 +173,33 @@ impl<'a> Ref<'a, RelOptInfo> {
             pathkeys: List::of(memory, path.order).as_ptr(),
             ..Default::default()
         };
-        let node = Ref::<pg_sys::ForeignPath>::zeroed(memory).as_ptr();
+        let node = Ref::<pg_sys::CustomPath>::zeroed(memory).as_ptr();
         // SAFETY: the path is complete and in the planner's memory, and is not used after it is given away.
         memory.run(|| unsafe {
-            (*node).path = base;
+            ((*node).path, (*node).methods) = (base, path.methods);
+            (*node).flags = pg_sys::CUSTOMPATH_SUPPORT_PROJECTION;
             pg_sys::add_path(self.as_ptr(), node.cast());
         });
     }
 
+    /// Also keeps it out of parallel workers.
     pub fn drop_paths(self) {
+        let rel = self.as_ptr();
         // SAFETY: the struct is valid, and NULL is the empty list.
-        unsafe { (*self.as_ptr()).pathlist = null_mut() };
+        unsafe {
+            ((*rel).pathlist, (*rel).partial_pathlist, (*rel).consider_parallel) = (null_mut(), null_mut(), false)
+        };
+    }
+
+    pub fn forget_indexes(self) {
+        // SAFETY: the struct is valid, and NULL is the empty list.
+        unsafe { ((*self.as_ptr()).indexlist, (*self.as_ptr()).rel_parallel_workers) = (null_mut(), 0) };
+    }
+
+    /// Whether the planner has found that it has no rows.
+    pub fn is_empty(self) -> bool {
+        // SAFETY: the struct is valid.
+        unsafe { pg_sys::is_dummy_rel(self.as_ptr()) }
     }
 
     /// If a path answers min() and max() from sorted scans and `is_wanted`, this drops all others and says so.
@@ -183,7 +218,7 @@ impl<'a> Ref<'a, RelOptInfo> {
     }
 }
 
-/// The parts of a `ForeignScan`.
+/// The parts of a `CustomScan`.
 pub struct ScanPlan<'a> {
     pub targets: List<'a, TargetEntry>,
     /// The conditions that PostgreSQL checks.
@@ -198,7 +233,7 @@ pub struct ScanPlan<'a> {
 }
 
 impl<'a> ScanPlan<'a> {
-    pub fn build(self, memory: Memory<'a>, outer: Option<Ref<'a, pg_sys::Plan>>) -> Ref<'a, ForeignScan> {
+    pub fn build(self, memory: Memory<'a>, methods: &'static pg_sys::CustomScanMethods) -> Ref<'a, CustomScan> {
         let entry = |(output, number): (&Node<'a>, i16)| {
             let output = output.copy(memory).as_ptr();
             // SAFETY: the entry and its expression are in `memory`.
@@ -207,32 +242,29 @@ impl<'a> ScanPlan<'a> {
         let outputs = List::of(memory, self.outputs.iter().zip(1..).map(entry)).as_ptr();
         let expressions = List::of(memory, self.expressions.iter().map(|expression| expression.copy(memory))).as_ptr();
         let conditions = List::of(memory, self.conditions).as_ptr();
-        let (targets, private, outer) = (self.targets.as_ptr(), self.private.as_ptr(), or_null(outer));
-        // SAFETY: this only puts the pointers in a new node, and all are valid for `'a`.
-        memory.run(|| unsafe {
-            Ref::new(pg_sys::make_foreignscan(
-                targets,
-                conditions,
-                self.relation,
-                expressions,
-                private,
-                outputs,
-                null_mut(),
-                outer,
-            ))
-        })
+        let node = Ref::<CustomScan>::zeroed(memory);
+        // SAFETY: the node is new, and all that it gets is valid for `'a`. The planner fills in the rest.
+        let scan = unsafe { &mut *node.as_ptr() };
+        (scan.scan.plan.targetlist, scan.scan.plan.qual, scan.scan.scanrelid) =
+            (self.targets.as_ptr(), conditions, self.relation);
+        (scan.custom_exprs, scan.custom_private, scan.custom_scan_tlist) =
+            (expressions, self.private.as_ptr(), outputs);
+        (scan.flags, scan.methods) = (pg_sys::CUSTOMPATH_SUPPORT_PROJECTION, methods);
+        node
     }
 }
 
-impl<'a> Ref<'a, ForeignScan> {
-    /// Makes this scan delete from its own table.
-    pub fn make_direct_delete(self, private: List<'a>) {
-        let scan = self.as_ptr();
+impl<'a> Ref<'a, CustomScan> {
+    pub fn set_private(self, private: List<'a>) {
         // SAFETY: the node is valid, and the list lasts as long.
-        unsafe {
-            (*scan).operation = CmdType::CMD_DELETE;
-            (*scan).resultRelation = self.scanrelid();
-            (*scan).fdw_private = private.as_ptr();
-        }
+        unsafe { (*self.as_ptr()).custom_private = private.as_ptr() };
     }
 }
+
+/// A table of callbacks, which never changes.
+pub struct Methods<T>(pub T);
+
+// SAFETY: such a table points only to functions and to a static name.
+unsafe impl<T> Sync for Methods<T> {}
+// SAFETY: likewise.
+unsafe impl<T> Send for Methods<T> {}

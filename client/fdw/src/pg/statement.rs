@@ -2,9 +2,7 @@
 
 use super::node::fields;
 use super::{List, Memory, Node, Options, Ref, c_string, string, text, valid};
-use pgrx::pg_sys::{
-    self, CommentStmt, CopyStmt, CreateForeignTableStmt, CreateStmt, DefElem, DropStmt, ObjectType, Oid, RangeVar,
-};
+use pgrx::pg_sys::{self, CopyStmt, CreateForeignTableStmt, CreateStmt, DefElem, ObjectType, Oid, RangeVar};
 use std::ffi::c_char;
 use std::ptr::null_mut;
 
@@ -12,37 +10,91 @@ use std::ptr::null_mut;
 pub type Name<'a> = Ref<'a, RangeVar>;
 
 fields! {
-    AlterDomainStmt { subtype: c_char, typeName: List<'a, pg_sys::String> }
     AlterEnumStmt { oldVal: String, typeName: List<'a, pg_sys::String> }
-    AlterTableCmd { subtype: pg_sys::AlterTableType::Type, def: Option<Node<'a>> }
-    AlterTableStmt { relation: Name<'a>, cmds: List<'a, pg_sys::AlterTableCmd> }
-    ColumnDef { typeName: Option<Ref<'a, pg_sys::TypeName>>, constraints: List<'a> }
+    AlterTableCmd { subtype: pg_sys::AlterTableType::Type, name: String, def: Option<Node<'a>> }
+    AlterObjectSchemaStmt { objectType: ObjectType::Type, relation: Option<Name<'a>> }
+    AlterTableStmt { objtype: ObjectType::Type, relation: Name<'a>, cmds: List<'a, pg_sys::AlterTableCmd> }
+    ColumnDef { colname: String, fdwoptions: List<'a, DefElem> }
     CommentStmt { objtype: ObjectType::Type, object: Node<'a>, comment: String }
     Constraint { contype: pg_sys::ConstrType::Type }
     CopyStmt { relation: Option<Name<'a>>, attlist: List<'a, pg_sys::String>, is_from: bool }
-    CreateForeignTableStmt { relation in base: Name<'a>, servername: String, options: List<'a, DefElem> }
+    CreateForeignTableStmt { servername: String, options: List<'a, DefElem> }
     CreateStmt {
         relation: Name<'a>,
         tableElts: List<'a>,
-        inhRelations: List<'a>,
         partspec: Option<Node<'a>>,
-        ofTypename: Option<Node<'a>>,
         options: List<'a, DefElem>,
-        tablespacename: String,
         accessMethod: String,
         if_not_exists: bool,
     }
-    CreateTableAsStmt { query: Node<'a>, into: Ref<'a, pg_sys::IntoClause> }
-    DefElem { defnamespace: String, defname: String, arg: Option<Node<'a>> }
+    CreateTableAsStmt { query: Node<'a>, into: Ref<'a, pg_sys::IntoClause>, if_not_exists: bool }
+    DeclareCursorStmt { portalname: String, query: Ref<'a, pg_sys::Query> }
+    DefElem { defaction: pg_sys::DefElemAction::Type, defnamespace: String, defname: String, arg: Option<Node<'a>> }
     DropStmt { removeType: ObjectType::Type, objects: List<'a> }
     ExplainStmt { query: Node<'a> }
     ImportForeignSchemaStmt { server_name: String, remote_schema: String, options: List<'a, DefElem> }
-    IntoClause { rel: Name<'a> }
-    PartitionCmd { name: Name<'a> }
+    IndexStmt { concurrent: bool, relation: Name<'a>, options: List<'a, DefElem> }
+    IntoClause { rel: Name<'a>, options: List<'a, DefElem>, colNames: List<'a, pg_sys::String>, skipData: bool, accessMethod: String }
     RangeVar { relname: String, relpersistence: c_char }
     RawStmt { stmt: Node<'a> }
-    RenameStmt { renameType: ObjectType::Type, relation: Option<Name<'a>> }
-    TypeName { names: List<'a, pg_sys::String> }
+    RefreshMatViewStmt { relation: Name<'a> }
+    RenameStmt { renameType: ObjectType::Type, relationType: ObjectType::Type, relation: Option<Name<'a>>, object: Option<Node<'a>>, newname: String }
+}
+
+/// Gives handles a method that sets a field in place. Only a copy of a user's statement may be changed.
+macro_rules! setters {
+    ($($node:ident { $($setter:ident = $field:ident: $type:ty),* })*) => { $(
+        impl<'a> Ref<'a, pg_sys::$node> { $(
+            pub fn $setter(self, value: $type) {
+                // SAFETY: the node is valid, and the value is what the field holds and lasts as long.
+                unsafe { (*self.as_ptr()).$field = Raw::raw(value) };
+            }
+        )* }
+    )* };
+}
+
+trait Raw<T> {
+    fn raw(self) -> T;
+}
+
+impl<T: Copy> Raw<T> for T {
+    fn raw(self) -> T {
+        self
+    }
+}
+
+impl<T> Raw<*mut pg_sys::List> for List<'_, T> {
+    fn raw(self) -> *mut pg_sys::List {
+        self.as_ptr()
+    }
+}
+
+impl<T> Raw<*mut pg_sys::Node> for List<'_, T> {
+    fn raw(self) -> *mut pg_sys::Node {
+        self.as_ptr().cast()
+    }
+}
+
+/// A string in PostgreSQL's memory.
+impl Raw<*mut c_char> for (Memory<'_>, &str) {
+    fn raw(self) -> *mut c_char {
+        self.0.c_text(self.1)
+    }
+}
+
+setters! {
+    AlterObjectSchemaStmt { set_kind = objectType: ObjectType::Type }
+    AlterTableCmd { set_parameters = def: List<'a, DefElem> }
+    AlterTableStmt { set_kind = objtype: ObjectType::Type, set_commands = cmds: List<'a, pg_sys::AlterTableCmd> }
+    ColumnDef { set_options = fdwoptions: List<'a, DefElem> }
+    CommentStmt { set_kind = objtype: ObjectType::Type }
+    Constraint { set_unvalidated = skip_validation: bool }
+    CreateStmt { set_options = options: List<'a, DefElem>, set_method = accessMethod: (Memory<'a>, &str) }
+    DropStmt { set_kind = removeType: ObjectType::Type, set_concurrent = concurrent: bool }
+    IndexStmt { set_concurrent = concurrent: bool, set_options = options: List<'a, DefElem> }
+    IntoClause { set_options = options: List<'a, DefElem>, set_method = accessMethod: (Memory<'a>, &str) }
+    RefreshMatViewStmt { set_concurrent = concurrent: bool }
+    RenameStmt { set_kind = renameType: ObjectType::Type, set_relation_kind = relationType: ObjectType::Type }
 }
 
 impl Node<'_> {
@@ -67,22 +119,46 @@ impl<'a> Name<'a> {
         valid(unsafe { pg_sys::RangeVarGetRelidExtended(self.as_ptr(), lock, flags, None, null_mut()) })
     }
 
+    /// The relation of this name, with a lock that keeps the name its own. Fails unless the user owns it.
+    pub fn lock_as_owner(self, mode: u32) -> Option<Oid> {
+        unsafe extern "C-unwind" {
+            fn RangeVarCallbackOwnsRelation(
+                name: *const RangeVar,
+                found: Oid,
+                earlier: Oid,
+                argument: *mut std::ffi::c_void,
+            );
+        }
+        let flags = pg_sys::RVROption::RVR_MISSING_OK;
+        // SAFETY: the name is valid, and the callback does not use its argument.
+        valid(unsafe {
+            pg_sys::RangeVarGetRelidExtended(
+                self.as_ptr(),
+                mode as i32,
+                flags,
+                Some(RangeVarCallbackOwnsRelation),
+                null_mut(),
+            )
+        })
+    }
+
     /// The schema in which a relation of this name would be created.
     pub fn creation_schema(self) -> Oid {
         // SAFETY: the name is valid.
         unsafe { pg_sys::RangeVarGetCreationNamespace(self.as_ptr()) }
     }
+}
 
-    pub fn in_creation_schema(self, memory: Memory<'a>) -> Self {
-        let copy = self.copy(memory);
-        // SAFETY: the copy is valid, and the schema's name is NULL or in `memory`.
-        memory.run(|| unsafe { (*copy.as_ptr()).schemaname = pg_sys::get_namespace_name(self.creation_schema()) });
-        copy
+impl Ref<'_, pg_sys::AlterTableStmt> {
+    /// The lock that PostgreSQL takes for it.
+    pub fn lock_mode(self) -> u32 {
+        // SAFETY: the list holds the statement's commands.
+        unsafe { pg_sys::AlterTableGetLockLevel(self.cmds().as_ptr()) as u32 }
     }
 }
 
 impl Ref<'_, pg_sys::TypeName> {
-    pub fn look_up(self) -> Option<Oid> {
+    fn look_up(self) -> Option<Oid> {
         // SAFETY: the name is valid, and the parser's state may be NULL.
         valid(unsafe { pg_sys::LookupTypeNameOid(null_mut(), self.as_ptr(), true) })
     }
@@ -113,68 +189,59 @@ impl<'a> Ref<'a, DefElem> {
     }
 }
 
-fn new_option<'a>(memory: Memory<'a>, name: &str, value: &str) -> Ref<'a, DefElem> {
-    let (name, value) = (memory.c_text(name), string(memory, value).as_ptr());
-    // SAFETY: the option, its name and its value are all in `memory`.
-    memory.run(|| unsafe { Ref::new(pg_sys::makeDefElem(name, value.cast(), -1)) })
-}
-
 impl List<'_, DefElem> {
     pub fn to_options(self) -> Options {
         self.iter().map(|option| (option.defname(), option.value())).collect()
     }
 }
 
-impl<'a> Ref<'a, CreateStmt> {
-    pub fn without_options(self, memory: Memory<'a>) -> Self {
-        let copy = self.copy(memory);
-        // SAFETY: the copy is valid, and NULL is the empty list.
-        unsafe { (*copy.as_ptr()).options = null_mut() };
-        copy
-    }
-
-    /// The CREATE FOREIGN TABLE with the same name, columns and constraints.
-    pub fn on_server(self, memory: Memory<'a>, server: &str, options: &Options) -> Ref<'a, CreateForeignTableStmt> {
-        let options = List::of(memory, options.iter().map(|(name, value)| new_option(memory, name, value)));
-        let (base, foreign) = (self.without_options(memory), Ref::<CreateForeignTableStmt>::zeroed(memory));
-        // SAFETY: both nodes are valid, and all that the new one points to is in `memory`.
+impl Ref<'_, CreateForeignTableStmt> {
+    /// The CREATE TABLE with the same name, columns and constraints.
+    pub fn base<'m>(self, memory: Memory<'m>) -> Ref<'m, CreateStmt> {
+        let copy = self.copy(memory).as_ptr().cast::<CreateStmt>();
+        // SAFETY: the copy begins with a `CreateStmt`, which lacks only its own tag.
         unsafe {
-            (*foreign.as_ptr()).base = CreateStmt { type_: foreign.node().type_(), ..*base.as_ptr() };
-            (*foreign.as_ptr()).servername = memory.c_text(server);
-            (*foreign.as_ptr()).options = options.as_ptr();
+            (*copy).type_ = pg_sys::NodeTag::T_CreateStmt;
+            Ref::new(copy)
         }
-        foreign
     }
 }
 
-impl<'a> Ref<'a, CreateForeignTableStmt> {
-    pub fn with_option(self, memory: Memory<'a>, name: &str, value: &str) -> Self {
-        let copy = self.copy(memory);
-        let options = List::of(memory, copy.options().iter().chain([new_option(memory, name, value)]));
-        // SAFETY: the copy is valid, and the list lasts as long.
-        unsafe { (*copy.as_ptr()).options = options.as_ptr() };
-        copy
+impl<'a> Ref<'a, pg_sys::Query> {
+    /// The types of its result, also if it executes a prepared statement.
+    pub fn result_types(self) -> Vec<Oid> {
+        let targets = match self.utilityStmt().and_then(Node::cast::<pg_sys::ExecuteStmt>) {
+            // SAFETY: the look-up gives a statement or raises an error, and the list is a copy of its targets.
+            Some(execute) => unsafe {
+                let prepared = pg_sys::FetchPreparedStatement((*execute.as_ptr()).name, true);
+                List::new(pg_sys::FetchPreparedStatementTargetList(prepared))
+            },
+            None => self.targetList(),
+        };
+        targets.iter().filter(|entry| !entry.resjunk()).map(|entry| entry.expr().result_type()).collect()
+    }
+
+    /// As SQL that means the same under any `search_path`.
+    pub fn to_sql(self, memory: Memory<'a>) -> String {
+        let copy = self.copy(memory).as_ptr();
+        // SAFETY: the query is valid, and the result is a string.
+        super::with_settings(&[(c"search_path", c"pg_catalog")], || unsafe {
+            text(pg_sys::pg_get_querydef(copy, false))
+        })
+    }
+
+    /// Gives it the condition `WHERE false`.
+    pub fn make_false(self, memory: Memory<'a>) {
+        // SAFETY: the query is valid, and gets a constant that lasts as long.
+        memory.run(|| unsafe { (*self.jointree().as_ptr()).quals = pg_sys::makeBoolConst(false, false) });
     }
 }
 
-impl<'a> Ref<'a, DropStmt> {
-    /// The same DROP of other relations. Each name is a list of strings, as in `objects`.
-    pub fn of_relations(self, memory: Memory<'a>, kind: ObjectType::Type, names: Vec<Node<'a>>) -> Self {
-        let (copy, names) = (self.copy(memory), List::of(memory, names));
-        // SAFETY: the copy is valid, and the list lasts as long.
-        unsafe { ((*copy.as_ptr()).removeType, (*copy.as_ptr()).objects) = (kind, names.as_ptr()) };
-        copy
-    }
-}
-
-impl<'a> Ref<'a, CommentStmt> {
-    /// For a COMMENT ON TABLE, the COMMENT ON FOREIGN TABLE.
-    pub fn on_foreign_table(self, memory: Memory<'a>) -> Self {
-        assert_eq!(self.objtype(), ObjectType::OBJECT_TABLE);
-        let copy = self.copy(memory);
-        // SAFETY: the copy is valid, and both kinds of table are named alike.
-        unsafe { (*copy.as_ptr()).objtype = ObjectType::OBJECT_FOREIGN_TABLE };
-        copy
+impl Node<'_> {
+    /// An expression without columns as SQL.
+    pub fn to_sql(self) -> String {
+        // SAFETY: the node is valid, and the result is a string. A column would raise an error.
+        unsafe { text(pg_sys::deparse_expression(self.as_ptr(), null_mut(), false, false)) }
     }
 }
 

@@ -109,6 +109,9 @@ impl<'a> Filters<'a> {
                     return !bound.is_zoned && bound.bucket.is_none();
                 }
                 prefilter => {
+                    let is_of_clock =
+                        |bound: &Comparison| shape.clock.is_some_and(|clock| clock.number == bound.column);
+                    self.bounds.extend(prefilter.filter(is_of_clock));
                     self.prefilters.extend(prefilter);
                     self.on_values.push(clause);
                 }

@@ -3,9 +3,10 @@
 use super::bucket::is_epoch;
 use super::expression::{Expressions, is_constant};
 use super::filters::Filters;
+use crate::declared::Attribute;
 use crate::pg::{self, Node, Ref};
 use crate::recipe::{Measure, Output};
-use crate::shape::{Attribute, Shape};
+use crate::shape::Shape;
 use crate::types::{self, Codec};
 use pgrx::pg_sys::{self, Aggref, AttrNumber, BoolExprType, BoolTestType, Oid};
 use timecrypt::{Condition, Declaration, Role, Statistic, Value};

@@ -1,4 +1,4 @@
-//! The planner's callbacks and hooks.
+//! The planner's hooks, which give an encrypted table and its groups paths of their own and no other.
 
 mod bucket;
 mod expression;
@@ -6,27 +6,25 @@ mod filters;
 mod measure;
 mod pushdown;
 
-use crate::ddl;
-use crate::pg::{self, List, Memory, Node, Path, Ref, ScanPlan};
-use crate::recipe::{Recipe, Rows, Work};
-use crate::remote::is_encrypted;
+use crate::access::reshape;
+use crate::error::{self, report};
+use crate::pg::{self, List, Memory, Methods, Node, Path, Ref, ScanPlan};
+use crate::recipe::{Numbered, Recipe, Rows, Work};
 use crate::shape::Shape;
+use crate::{ddl, exec, label};
 use filters::Filters;
 use measure::Refusal;
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
 use pgrx::pg_sys::{
-    AttrNumber, CmdType, ForeignPath, ForeignScan, Index, ModifyTable, Oid, PathKey, Plan, PlannedStmt, PlannerInfo,
-    Query, RelOptInfo, RestrictInfo, TargetEntry,
+    AttrNumber, CmdType, CustomPath, CustomScan, Index, ModifyTable, Oid, PathKey, Plan, PlannedStmt, PlannerInfo,
+    Query, RangeTblEntry, RelOptInfo, RestrictInfo, TargetEntry, UpperRelationKind,
 };
 use pgrx::prelude::*;
 use pushdown::Pushdown;
 use std::cell::RefCell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-/// The store does not know how many rows a table has. This number is large enough for PostgreSQL to
-/// prefer hashing and a LIMIT to matter, and small enough not to call for JIT compilation.
-const ASSUMED_ROWS: f64 = 1e6;
 /// The least estimate, however selective a table's conditions look. Less would call for nested loops that
 /// ask the store for each row, and for reading a range whole where its ends would do.
 const FEWEST_ROWS: f64 = 2e4;
@@ -45,9 +43,27 @@ struct Planning<'a> {
     pushdown: RefCell<Option<Result<Pushdown<'a>, Refusal>>>,
 }
 
+thread_local! {
+    /// The tables that are being planned, each with its `Planning`. A relation's own field for that is TimescaleDB's.
+    static PLANNINGS: RefCell<Vec<(*mut RelOptInfo, *const c_void)>> = RefCell::default();
+}
+
+impl Drop for Planning<'_> {
+    fn drop(&mut self) {
+        PLANNINGS.with_borrow_mut(|all| all.retain(|&(_, planning)| planning != (&raw const *self).cast()));
+    }
+}
+
+static METHODS: Methods<pg_sys::CustomPathMethods> = Methods(pg_sys::CustomPathMethods {
+    CustomName: exec::NAME.as_ptr(),
+    PlanCustomPath: Some(make_plan),
+    ReparameterizeCustomPathByChild: None,
+});
+
 /// A path of `rows` rows, each of which costs `row_cost`.
 fn path<'a>(rows: f64, row_cost: f64) -> Path<'a> {
     Path {
+        methods: &METHODS.0,
         rows,
         startup_cost: ROUND_TRIP_COST,
         total_cost: ROUND_TRIP_COST + rows * row_cost,
@@ -64,7 +80,7 @@ impl<'a> Planning<'a> {
         let edge = pushdown::edge(root, &shape, &filters).filter(|_| rel.is_base());
         // Without points, the ends of a stream are statistics like any other.
         let edge = edge.filter(|_| !root.parse().hasAggs() || !shape.lacks_points());
-        let tuples = if edge.is_some() { ASSUMED_STREAMS } else { ASSUMED_ROWS };
+        let tuples = if edge.is_some() { ASSUMED_STREAMS } else { rel.tuples() };
         rel.estimate_rows(root, tuples, tuples.min(FEWEST_ROWS));
         Self { root, rel, memory, shape, filters, edge, pushdown: RefCell::default() }
     }
@@ -72,13 +88,15 @@ impl<'a> Planning<'a> {
     /// The query's first sort key, if that is the time.
     fn time_key(&self) -> Option<Ref<'a, PathKey>> {
         let key = self.root.query_pathkeys().get(0)?;
-        let is_of_time = self.rel.is_column_of_key(self.shape.relation, self.shape.time().number, key);
+        let is_of_time =
+            self.shape.clock.is_none() && self.rel.is_column_of_key(self.shape.relation, self.shape.time().number, key);
         (is_of_time && key.pk_opfamily() == expression::DATETIME_OPS).then_some(key)
     }
 
     fn add_paths(&self) {
         let Self { root, rel, memory, .. } = *self;
         let parameters = rel.lateral_parameters(memory, root);
+        rel.drop_paths();
         rel.add_path(memory, Path { parameters, ..path(rel.rows(), ROW_COST) });
         if let Some(key) = self.time_key().filter(|_| self.edge.is_none()) {
             rel.add_path(memory, Path { parameters, order: Some(key), ..path(rel.rows(), 1.5 * ROW_COST) });
@@ -126,8 +144,8 @@ impl<'a> Planning<'a> {
         })
     }
 
-    /// The columns that a scan must fill, if PostgreSQL checks `conditions`.
-    fn needed_columns(&self, conditions: &[Node<'a>]) -> Vec<AttrNumber> {
+    /// The columns that a scan must give, if PostgreSQL checks `conditions`. Also those of the system, and 0 for all.
+    fn used_columns(&self, conditions: &[Node<'a>]) -> Vec<AttrNumber> {
         let mut used = Vec::new();
         for expression in self.rel.reltarget().exprs().iter().chain(conditions.iter().copied()) {
             expression.walk(|node| {
@@ -136,8 +154,7 @@ impl<'a> Planning<'a> {
                 true
             });
         }
-        let all = self.shape.attributes.iter().map(|attribute| attribute.number);
-        all.filter(|number| used.contains(number) || used.contains(&0)).collect()
+        used
     }
 
     fn plan_rows(
@@ -153,8 +170,15 @@ impl<'a> Planning<'a> {
         let conditions: Vec<_> = local.filter(|local| !local.pseudoconstant()).map(|local| local.clause()).collect();
         let order = self.time_key().filter(|_| is_sorted);
         let order = order.map(|key| if key.is_ascending() { Rows::Ascending } else { Rows::Descending });
+        let (used, all) =
+            (self.used_columns(&conditions), self.shape.attributes.iter().map(|attribute| attribute.number));
         let work = Work::Scan {
-            columns: self.needed_columns(&conditions),
+            columns: all.filter(|number| used.contains(number) || used.contains(&0)).collect(),
+            numbered: match () {
+                () if self.root.claims(self.rel.relid()) => Numbered::Whole,
+                () if used.contains(&pg::CTID) && !self.root.rowMarks().is_empty() => Numbered::Partly,
+                () => Numbered::No,
+            },
             rows: order.or(self.edge).unwrap_or(Rows::All),
             prefilters: self.filters.prefilters.clone(),
             refusal: match &*self.pushdown.borrow() {
@@ -176,103 +200,129 @@ impl<'a> Planning<'a> {
     }
 }
 
-/// Turns a DELETE that takes a whole range of some streams, and so needs no rows, into a direct one.
-fn delete_directly<'a>(
-    root: Ref<'a, PlannerInfo>,
-    plan: Ref<'a, ModifyTable>,
-    target: Index,
-    memory: Memory<'a>,
-) -> bool {
+/// Lets the scan of a DELETE that takes a whole range of some streams delete that itself, and give no rows.
+fn delete_directly<'a>(planned: Ref<'a, PlannedStmt>, memory: Memory<'a>) -> Option<()> {
     // Another part of the statement might add rows to the range, which must stay.
-    let is_alone = root.parent_root().is_none() && !root.parse().hasModifyingCTE();
-    let Some(scan) = plan.lefttree().cast::<ForeignScan>() else { return false };
-    let is_whole = scan.scanrelid() == target && scan.qual().is_empty();
-    if plan.operation() != CmdType::CMD_DELETE || !plan.returningLists().is_empty() || !is_alone || !is_whole {
-        return false;
-    }
-    let recipe = Recipe::from_list(scan.fdw_private());
-    if pg::has_triggers(recipe.relation) {
-        return false;
-    }
-    scan.make_direct_delete(Recipe { work: Work::Delete { is_counted: plan.canSetTag() }, ..recipe }.to_list(memory));
-    true
+    let plan = planned.planTree()?.cast::<ModifyTable>().filter(|_| !planned.hasModifyingCTE())?;
+    let scan = plan.lefttree().cast::<CustomScan>().filter(|scan| std::ptr::eq(scan.methods(), &exec::METHODS.0))?;
+    let recipe = Recipe::from_list(scan.custom_private());
+    let is_whole = matches!(recipe.work, Work::Scan { numbered: Numbered::Whole, .. }) && scan.qual().is_empty();
+    let is_plain = plan.operation() == CmdType::CMD_DELETE && plan.returningLists().is_empty();
+    (is_whole && is_plain && !pg::has_delete_triggers(recipe.relation) && plan.rootRelation() == 0).then(|| {
+        let work = Work::Delete { is_counted: plan.canSetTag(), scan: Box::new(recipe.work) };
+        scan.set_private(Recipe { work, ..recipe }.to_list(memory));
+    })
+}
+
+/// `WHERE ctid IN (SELECT ctid …)` would choose other rows than it means to.
+fn refuse_choice_by_ctid(root: Ref<'_, PlannerInfo>, relation: Oid) {
+    let has_rows_of_it = |var: Ref<'_, pg_sys::Var>| {
+        let entry = root.parse().rtable().get((var.varno() as usize).wrapping_sub(1));
+        entry.and_then(|entry| pg::valid(entry.relid())).is_some_and(|table| pg::family(table).contains(&relation))
+    };
+    root.parse().jointree().node().walk(|node| {
+        if node.cast::<pg_sys::Var>().is_some_and(|var| var.varattno() == pg::CTID && has_rows_of_it(var)) {
+            report(error::NOT_SUPPORTED, "rows of an encrypted table cannot be chosen by ctid")
+                .hint("Choose them by their time, tags and fields.")
+                .raise();
+        }
+        true
+    });
 }
 
 /// `None` for a relation that is not planned here, such as a join.
 ///
 /// # Safety
-/// PostgreSQL must have passed `rel` to a callback of this wrapper, and the result must end with that callback.
+/// PostgreSQL must have passed `rel` to the current hook or callback, and the result must end with that.
 unsafe fn planning<'a>(rel: *mut RelOptInfo) -> Option<&'a Planning<'a>> {
-    // SAFETY: the wrapper's relations have a `Planning` or NULL here. All that it has handles to is the planner's.
-    unsafe { (*rel).fdw_private.cast::<Planning<'a>>().as_ref() }
+    let found = PLANNINGS.with_borrow(|all| all.iter().rfind(|(of, _)| *of == rel).map(|&(_, planning)| planning));
+    // SAFETY: a `Planning` is listed until it is dropped. All that it has handles to is the planner's.
+    found.map(|planning| unsafe { &*planning.cast::<Planning<'a>>() })
 }
 
-const NOT_SIZED: &str = "a table is planned before its size is estimated";
-
-#[pg_guard]
-pub unsafe extern "C-unwind" fn get_rel_size(root: *mut PlannerInfo, rel: *mut RelOptInfo, relation: Oid) {
-    // SAFETY: the planner's structs and its memory last until the query is planned.
-    let (root, rel, memory) = unsafe { (Ref::new(root), Ref::new(rel), Memory::current()) };
-    let planning = Planning::new(root, rel, relation, memory);
+fn plan_table<'a>(
+    root: Ref<'a, PlannerInfo>,
+    rel: Ref<'a, RelOptInfo>,
+    entry: Ref<'a, RangeTblEntry>,
+    memory: Memory<'a>,
+) {
+    if entry.rtekind() != pg_sys::RTEKind::RTE_RELATION
+        || entry.inh()
+        || !label::is_encrypted(entry.relid())
+        || rel.is_empty()
+    {
+        return;
+    } else if entry.tablesample().is_some() {
+        report(error::NOT_SUPPORTED, "an encrypted table has no TABLESAMPLE").hint("Use WHERE random() < ....").raise();
+    }
+    refuse_choice_by_ctid(root, entry.relid());
+    reshape::settle(entry.relid());
+    let planning = Planning::new(root, rel, entry.relid(), memory);
+    planning.add_paths();
     // SAFETY: dropping a `Planning` follows none of its handles.
-    unsafe { (*rel.as_ptr()).fdw_private = memory.keep(planning) };
+    let kept = unsafe { memory.keep(planning) };
+    PLANNINGS.with_borrow_mut(|all| all.push((rel.as_ptr(), kept)));
 }
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn get_paths(_root: *mut PlannerInfo, rel: *mut RelOptInfo, _relation: Oid) {
-    // SAFETY: this is the callback's argument.
-    unsafe { planning(rel) }.expect(NOT_SIZED).add_paths();
+unsafe extern "C-unwind" fn add_paths(
+    root: *mut PlannerInfo,
+    rel: *mut RelOptInfo,
+    index: Index,
+    entry: *mut RangeTblEntry,
+) {
+    // SAFETY: the arguments are passed on as they came, and last until the query is planned. This frame has nothing
+    // to drop.
+    unsafe {
+        PREVIOUS.get().and_then(|hooks| hooks.paths).inspect(|hook| hook(root, rel, index, entry));
+        pgrx_extern_c_guard(|| plan_table(Ref::new(root), Ref::new(rel), Ref::new(entry), Memory::current()));
+    }
 }
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn get_upper_paths(
-    _root: *mut PlannerInfo,
-    stage: pg_sys::UpperRelationKind::Type,
+unsafe extern "C-unwind" fn add_upper_paths(
+    root: *mut PlannerInfo,
+    stage: UpperRelationKind::Type,
     input: *mut RelOptInfo,
     grouped: *mut RelOptInfo,
-    _extra: *mut std::ffi::c_void,
+    extra: *mut c_void,
 ) {
-    // SAFETY: these are the callback's arguments, and both relations last until the query is planned.
-    let (planning, input, grouped) = unsafe { (planning(input), Ref::new(input), Ref::new(grouped)) };
-    let is_of_whole_table = stage == pg_sys::UpperRelationKind::UPPERREL_GROUP_AGG && input.is_base();
-    if is_of_whole_table && planning.is_some_and(|planning| planning.add_grouped_path(grouped)) {
-        // SAFETY: the struct is valid. The groups share their table's `Planning`.
-        unsafe { (*grouped.as_ptr()).fdw_private = input.fdw_private() };
+    // SAFETY: as in `add_paths`. The groups share their table's `Planning`.
+    unsafe {
+        if stage == UpperRelationKind::UPPERREL_GROUP_AGG && Ref::new(input).is_base() {
+            pgrx_extern_c_guard(|| {
+                let planning = planning(input).filter(|planning| planning.add_grouped_path(Ref::new(grouped)));
+                PLANNINGS.with_borrow_mut(|all| all.extend(planning.map(|of| (grouped, (&raw const *of).cast()))));
+            });
+        }
+        PREVIOUS.get().and_then(|hooks| hooks.upper_paths).inspect(|hook| hook(root, stage, input, grouped, extra));
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn get_plan(
+unsafe extern "C-unwind" fn make_plan(
     _root: *mut PlannerInfo,
     rel: *mut RelOptInfo,
-    _relation: Oid,
-    path: *mut ForeignPath,
+    path: *mut CustomPath,
     targets: *mut pg_sys::List,
     conditions: *mut pg_sys::List,
-    outer: *mut Plan,
-) -> *mut ForeignScan {
+    _children: *mut pg_sys::List,
+) -> *mut Plan {
     // SAFETY: these are the callback's arguments, which last until the query is planned.
-    let (planning, rel, outer) = unsafe { (planning(rel).expect(NOT_SIZED), Ref::new(rel), Ref::nullable(outer)) };
+    let (planning, rel) = unsafe { (planning(rel).expect("a path has outlived its planning"), Ref::new(rel)) };
     // SAFETY: as above. The lists hold `TargetEntry`s and `RestrictInfo`s.
     let (targets, conditions, is_sorted) =
         unsafe { (List::new(targets), List::new(conditions), !(*path).path.pathkeys.is_null()) };
     let plan = planning.plan_groups(rel, targets).unwrap_or_else(|| planning.plan_rows(targets, conditions, is_sorted));
-    plan.build(planning.memory, outer).as_ptr()
+    plan.build(planning.memory, &exec::METHODS.0).as_ptr().cast()
 }
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn plan_deletion(
-    root: *mut PlannerInfo,
-    plan: *mut ModifyTable,
-    target: Index,
-    _index: i32,
-) -> bool {
-    // SAFETY: the planner's structs and its memory outlast the callback.
-    let (root, plan, memory) = unsafe { (Ref::new(root), Ref::new(plan), Memory::current()) };
-    delete_directly(root, plan, target, memory)
+struct Hooks {
+    planner: pg_sys::planner_hook_type,
+    relation_info: pg_sys::get_relation_info_hook_type,
+    paths: pg_sys::set_rel_pathlist_hook_type,
+    upper_paths: pg_sys::create_upper_paths_hook_type,
 }
 
-static PREVIOUS: OnceLock<(pg_sys::planner_hook_type, pg_sys::get_relation_info_hook_type)> = OnceLock::new();
+static PREVIOUS: OnceLock<Hooks> = OnceLock::new();
 
 unsafe extern "C-unwind" {
     fn standard_planner(
@@ -292,34 +342,32 @@ unsafe extern "C-unwind" fn plan(
     options: c_int,
     parameters: pg_sys::ParamListInfo,
 ) -> *mut PlannedStmt {
-    let next = PREVIOUS.get().and_then(|hooks| hooks.0).unwrap_or(standard_planner);
+    let next = PREVIOUS.get().and_then(|hooks| hooks.planner).unwrap_or(standard_planner);
     // SAFETY: the arguments are passed on as they came, and this frame has nothing to drop.
     unsafe {
         ddl::guard_hypertable_calls(query);
         let level = NewGUCNestLevel();
         let planned = next(query, source, options, parameters);
         AtEOXact_GUC(true, level);
+        pgrx_extern_c_guard(|| delete_directly(Ref::new(planned), Memory::current()).is_some());
         planned
     }
 }
 
 unsafe extern "C-unwind" fn describe(root: *mut PlannerInfo, relation: Oid, is_parent: bool, rel: *mut RelOptInfo) {
-    if let Some(hook) = PREVIOUS.get().and_then(|hooks| hooks.1) {
+    if let Some(hook) = PREVIOUS.get().and_then(|hooks| hooks.relation_info) {
         // SAFETY: the arguments are passed on as they came, and this frame has nothing to drop.
         unsafe { hook(root, relation, is_parent, rel) };
     }
-    // SAFETY: the planner's struct outlasts the hook.
-    let rel = unsafe { Ref::new(rel) };
-    if rel.fdwroutine().is_some() {
-        // SAFETY: this frame has nothing to drop when the guard throws an error.
-        unsafe { pgrx_extern_c_guard(|| distrust_constraints(relation, rel)) };
-    }
+    // SAFETY: the planner's struct outlasts the hook, and this frame has nothing to drop when the guard throws an error.
+    unsafe { pgrx_extern_c_guard(|| distrust_constraints(relation, Ref::new(rel))) };
 }
 
 /// Other clients write to the table too, and know nothing of this gateway's constraints. So no row
-/// may be skipped on a constraint's word, for as long as this query is being planned.
+/// may be skipped on a constraint's word, for as long as this query is being planned. Its indexes are empty.
 fn distrust_constraints(relation: Oid, rel: Ref<'_, RelOptInfo>) {
-    if is_encrypted(relation) {
+    if label::is_encrypted(relation) {
+        rel.forget_indexes();
         pg::set_for_this_level(c"constraint_exclusion", c"off");
         rel.forget_not_null();
     }
@@ -329,9 +377,11 @@ fn distrust_constraints(relation: Oid, rel: Ref<'_, RelOptInfo>) {
 pub fn install_hooks() {
     // SAFETY: only this thread uses the variables.
     PREVIOUS.get_or_init(|| unsafe {
-        (
-            (&raw mut pg_sys::planner_hook).replace(Some(plan)),
-            (&raw mut pg_sys::get_relation_info_hook).replace(Some(describe)),
-        )
+        Hooks {
+            planner: (&raw mut pg_sys::planner_hook).replace(Some(plan)),
+            relation_info: (&raw mut pg_sys::get_relation_info_hook).replace(Some(describe)),
+            paths: (&raw mut pg_sys::set_rel_pathlist_hook).replace(Some(add_paths)),
+            upper_paths: (&raw mut pg_sys::create_upper_paths_hook).replace(Some(add_upper_paths)),
+        }
     });
 }

@@ -171,8 +171,10 @@ fn holder(directory: &Directory, number: u32) -> String {
 /// Whether `after` gives the stored records the meaning that they had.
 pub fn keeps_meaning(before: &Definition, after: &Definition) -> bool {
     let is_alike = |a: &Attribute, b: &Attribute| a.id != b.id || a == b;
+    let meaning = |of: &Attribute| (of.id, of.column.kind, of.column.role, of.since, of.salt);
+    let is_kept = |old: &Attribute, new: &Attribute| meaning(old) == meaning(new) && new.is_dropped >= old.is_dropped;
     (before.window, before.epoch) == (after.window, after.epoch)
-        && before.settled().into_iter().all(|attribute| after.attributes.contains(attribute))
+        && before.settled().into_iter().all(|old| after.attributes.iter().any(|new| is_kept(old, new)))
         && before.derived.iter().all(|old| after.derived.iter().all(|new| is_alike(old, new)))
 }
 
@@ -189,7 +191,16 @@ fn policies(before: Option<&Definition>, after: &Definition, time: Timestamp) ->
     });
     let grace = after.append_only.filter(|_| before.and_then(|before| before.append_only) != after.append_only);
     let grace = grace.map(|seconds| format!("made the table append-only after {}", describe_seconds(seconds.into())));
-    [retention, downsampled, grace].into_iter().flatten().reduce(|a, b| format!("{a}, and {b}"))
+    let altered = before.into_iter().flat_map(Definition::settled).filter_map(|old| {
+        let new = after.attributes.iter().find(|new| new.id == old.id && new.column.name != old.column.name)?;
+        let (old, name) = (&old.column.name, &new.column.name);
+        Some(if new.is_dropped {
+            format!("dropped the column {old:?}")
+        } else {
+            format!("renamed the column {old:?} to {name:?}")
+        })
+    });
+    [retention, downsampled, grace].into_iter().flatten().chain(altered).reduce(|a, b| format!("{a}, and {b}"))
 }
 
 /// `directory` has the fact, and `before` is the definition without it.

@@ -12,6 +12,7 @@ use timecrypt_core::ids::Hash;
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::directory::Directory;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::alteration::Key;
 use timecrypt_seal::schema::statistics::Declaration;
 use timecrypt_seal::schema::{Column, Definition};
 use timecrypt_seal::sync::lock;
@@ -142,13 +143,38 @@ impl Table {
 
     /// Its columns as of the last exchange with the store, in the order of their declaration.
     pub fn columns(&self) -> Vec<Column> {
-        self.state().definition.attributes.iter().map(|attribute| attribute.column.clone()).collect()
+        self.state().definition.live().map(|attribute| attribute.column.clone()).collect()
+    }
+
+    /// Its unique keys, as of the last exchange with the store.
+    pub fn keys(&self) -> Vec<Key> {
+        self.state().definition.keys.clone()
+    }
+
+    /// If a column has lost this name: the one that it has now, unless it has been dropped.
+    #[cfg(feature = "internals")]
+    pub fn formerly(&self, name: &str) -> Option<Option<String>> {
+        let definition = self.state().definition;
+        definition.formerly(name).map(|attribute| (!attribute.is_dropped).then(|| attribute.column.name.clone()))
+    }
+
+    /// How many streams this identity knows of.
+    #[cfg(feature = "internals")]
+    pub fn count_streams(&self) -> usize {
+        self.state().directory.streams.len()
+    }
+
+    /// The bytes that the store says it takes for the table.
+    #[cfg(feature = "internals")]
+    pub fn stored_bytes(&self) -> Result<i64> {
+        if self.is_stored() { Session::new(self.client()).store.size(self.id()) } else { Ok(0) }
     }
 
     /// Those of [`Self::columns`] that are not drafts, and so keep their kind and role.
     #[cfg(feature = "internals")]
     pub fn settled_columns(&self) -> Vec<Column> {
-        self.state().definition.settled().into_iter().map(|attribute| attribute.column.clone()).collect()
+        let definition = self.state().definition;
+        definition.live().filter(|attribute| !attribute.is_draft()).map(|attribute| attribute.column.clone()).collect()
     }
 
     /// Fetches new columns and streams. Queries, scans and writes do that themselves.

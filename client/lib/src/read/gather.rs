@@ -147,8 +147,7 @@ impl<'a> Gathering<'a> {
 
     pub fn add_pending(&mut self) -> Result<()> {
         let selection = &self.query.selection;
-        let Some((spool, mark)) = selection.pending else { return Ok(()) };
-        for (stream, mut reader) in spool.readers(&self.columns.chunks, mark, |stream| selection.matches(stream))? {
+        for (stream, mut reader) in selection.pending_rows(&self.columns.chunks)? {
             let group = self.group(&stream);
             while let Some(points) = reader.next()? {
                 self.add_points(group, &points, &selection.range)?;

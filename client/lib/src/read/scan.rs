@@ -76,6 +76,12 @@ impl<'a> ScanRow<'a> {
         &self.block.stream
     }
 
+    /// Whether it is from a spool, and not from the store.
+    #[doc(hidden)]
+    pub fn is_pending(&self) -> bool {
+        self.block.source.is_some()
+    }
+
     /// The value of the field at `index` among those that were asked for.
     #[inline]
     pub fn field(&self, index: usize) -> Value<'a> {
@@ -127,9 +133,9 @@ impl Cursor {
             }
             Self::start(table, session, state, streams, selection, fields, order)
         })?;
-        if let Some((spool, mark)) = selection.pending {
+        if selection.pending.is_some() {
             let columns = cursor.pagers[0].columns.clone();
-            for (stream, mut reader) in spool.readers(&columns, mark, |stream| selection.matches(stream))? {
+            for (stream, mut reader) in selection.pending_rows(&columns)? {
                 if order == Order::Descending {
                     reader.reverse();
                 }

@@ -5,6 +5,7 @@ use super::subread::{Subread, without_removed};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
 use crate::spool::removals::before;
+use crate::spool::spill::SpoolReader;
 use crate::spool::{Mark, Spool};
 use crate::store::transaction::Mode;
 use std::ops::Range;
@@ -18,7 +19,7 @@ use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::condition::Condition;
 use timecrypt_seal::schema::stream::Stream;
-use timecrypt_seal::schema::{Column, Definition};
+use timecrypt_seal::schema::{Attribute, Column, Definition};
 
 /// A range of time and a set of streams. The default is everything.
 #[derive(Clone)]
@@ -29,7 +30,7 @@ pub struct Selection<'a> {
     filter: Option<&'a (dyn Fn(&Stream) -> bool + Sync)>,
     /// Other tags that the caller goes by.
     shown: Vec<String>,
-    drafts: &'a [Column],
+    pub(crate) drafts: &'a [Column],
     /// Only for a scan.
     pub(super) condition: Option<&'a Condition>,
     pub(super) is_whole: bool,
@@ -132,6 +133,17 @@ impl<'a> Selection<'a> {
             && self.filter.is_none_or(|filter| filter(stream))
     }
 
+    /// The selected rows that are pending, by stream.
+    pub(crate) fn pending_rows<'s>(
+        &'s self,
+        attributes: &'s [Attribute],
+    ) -> Result<impl Iterator<Item = (Arc<Stream>, SpoolReader)>> {
+        let read = |(spool, mark): (&'s Spool, Mark)| {
+            spool.readers_within(attributes, (Mark::START..mark, self.range.clone()), |stream| self.matches(stream))
+        };
+        Ok(self.pending.map(read).transpose()?.into_iter().flatten())
+    }
+
     /// `subreads` without the stored rows that pending changes have taken away.
     pub(crate) fn unremoved(&self, subreads: Vec<Subread>, state: &State) -> Vec<Subread> {
         without_removed(subreads, self.pending, &state.directory.ledger)
@@ -154,7 +166,7 @@ impl<'a> Selection<'a> {
     }
 
     /// Marks the pending changes that hide selected windows of a stream that has been written since.
-    fn note_outdated(&self, table: &Table, session: &mut Session, streams: &[Arc<Stream>]) -> Result<()> {
+    pub(crate) fn note_outdated(&self, table: &Table, session: &mut Session, streams: &[Arc<Stream>]) -> Result<()> {
         let Some((spool, mark)) = self.pending.filter(|(spool, _)| spool.has_removals()) else { return Ok(()) };
         let hiding = |stream: &Stream| {
             let is_selected = |times: &Range<Timestamp>| !intersect(times, &self.range).is_empty();

@@ -299,7 +299,7 @@ impl Table {
                 || attribute.column.role == Role::Time
                 || holders.iter().any(|holder| holder.view().is_none_or(has))
         };
-        state.definition.attributes.iter().filter(is_readable).map(|attribute| attribute.column.clone()).collect()
+        state.definition.live().filter(is_readable).map(|attribute| attribute.column.clone()).collect()
     }
 
     /// Gives a view's keys to a reader or a group. Gives what the owner should be told: all that the

@@ -64,8 +64,7 @@ fn list_named_streams(amendment: &mut Amendment, filter: &Filter) -> Result<()> 
     let directory = amendment.directory.clone();
     let definition = directory.definition()?;
     let tags = definition
-        .attributes
-        .iter()
+        .live()
         .filter(|attribute| attribute.column.role == Role::Tag)
         .map(|attribute| attribute.column.name.as_str());
     let unnamed: Vec<_> = tags.filter(|tag| filter.tags().all(|(named, _)| named != *tag)).collect();

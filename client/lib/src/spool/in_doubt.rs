@@ -22,7 +22,7 @@ pub struct Change {
 
 impl Change {
     /// Whether `now` descends from this change, if that can be told.
-    fn is_in(&self, now: Option<&VerifiedHead>) -> Option<bool> {
+    pub fn is_in(&self, now: Option<&VerifiedHead>) -> Option<bool> {
         let Some(VerifiedHead { head, batch, .. }) = now else { return Some(false) };
         if head.counter(self.counter.0) < self.counter.1 {
             Some(false)
@@ -72,6 +72,19 @@ impl SentBatches {
         self.open = Some(attempt);
     }
 
+    fn refute(&mut self) {
+        self.refuted.extend(self.open.take());
+    }
+
+    /// For an attempt that changed no head, the directory has shown that it has not taken effect.
+    pub fn refute_if_headless(&mut self) {
+        self.refuted.extend(self.open.take_if(|attempt| attempt.changes.is_empty()));
+    }
+
+    pub fn attempts(&self) -> impl Iterator<Item = &Attempt> {
+        self.open.iter().chain(&self.refuted)
+    }
+
     pub fn is_open(&self) -> bool {
         self.open.is_some()
     }
@@ -85,7 +98,7 @@ impl SentBatches {
             (_, Some(index)) => Ok(self.refuted.get(index)),
             (Some(true), _) => Ok(self.open.as_ref()),
             (Some(false), _) => {
-                self.refuted.extend(self.open.take());
+                self.refute();
                 Ok(None)
             }
             (None, _) => Err(in_doubt("Other writes with this identity have changed its streams since.")),

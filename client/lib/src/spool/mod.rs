@@ -1,9 +1,13 @@
 //! Rows that wait to be written: any number, in any order, in bounded memory.
 
+mod deferred;
 pub mod in_doubt;
+#[cfg(feature = "internals")]
+pub mod log;
 pub mod removals;
 pub mod spill;
 
+use deferred::Deferred;
 use in_doubt::SentBatches;
 use removals::{Overlay, PendingRemoval, PendingRemovals, Trace};
 use spill::{Block, Projection, SpillFile, SpoolReader};
@@ -52,11 +56,12 @@ struct Buffer {
     blocks: Vec<Block>,
     rows: u64,
     removals: Vec<(Mark, PendingRemoval)>,
+    has_taken: bool,
 }
 
 impl Buffer {
     fn is_filled(&self) -> bool {
-        self.rows > 0 || !self.removals.is_empty()
+        self.rows > 0 || !self.removals.is_empty() || self.has_taken
     }
 
     fn reader(&self, projection: Arc<Projection>, removals_before: Mark) -> SpoolReader {
@@ -96,7 +101,8 @@ pub struct Spool {
     /// For each removal, in order: its mark and its buffer.
     with_removals: Vec<(Mark, usize)>,
     /// Their rows have the marks of the changes that met them.
-    traces: [Option<Box<Spool>>; 2],
+    traces: [Option<Box<Spool>>; 3],
+    pub(super) deferred: Deferred,
     pub(super) sent_batches: Option<SentBatches>,
 }
 
@@ -154,7 +160,8 @@ impl Spool {
             started: Vec::new(),
             extent: [i64::MAX, i64::MIN],
             with_removals: Vec::new(),
-            traces: [None, None],
+            traces: [None, None, None],
+            deferred: Deferred::default(),
             sent_batches: None,
         };
         columns.iter().try_for_each(|column| spool.add_column(column)).map(|()| spool)
@@ -220,6 +227,12 @@ impl Spool {
         self.buffers.len()
     }
 
+    /// Those combinations.
+    #[cfg(feature = "internals")]
+    pub fn tag_sets(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.buffers.iter().map(|buffer| &buffer.stream)
+    }
+
     /// The stream with these tags, for [`Self::push_to`].
     #[inline]
     pub fn stream(&mut self, tags: &[Value<'_>]) -> Result<SpoolStream> {
@@ -271,6 +284,7 @@ impl Spool {
             blocks: Vec::new(),
             rows: 0,
             removals: Vec::new(),
+            has_taken: false,
         });
         Ok(self.stream_at(self.buffers.len() - 1))
     }
@@ -366,7 +380,8 @@ impl Spool {
     }
 
     /// The microseconds from the earliest row that was pushed to the latest.
-    pub(super) fn reach(&self) -> i64 {
+    #[doc(hidden)]
+    pub fn reach(&self) -> i64 {
         self.extent[1].saturating_sub(self.extent[0])
     }
 
@@ -389,7 +404,8 @@ impl Spool {
         }
         let rows = 0..points.len();
         let used = attributes.iter().zip(&points.columns).skip(1);
-        let used: Vec<_> = used.filter(|(_, series)| series.present(rows.clone()).next().is_some()).collect();
+        let used: Vec<_> =
+            used.filter(|(of, series)| !of.is_dropped && series.present(rows.clone()).next().is_some()).collect();
         used.iter().try_for_each(|(attribute, _)| self.adopt(attribute))?;
         let now = self.now();
         let columns = &mut self.buffers[stream.index].points.columns;
@@ -443,7 +459,13 @@ impl Spool {
 
     /// A number that grows with all that it is given.
     pub(super) fn size(&self) -> u64 {
-        self.rows + self.with_removals.len() as u64
+        self.rows + self.with_removals.len() as u64 + self.trace(Trace::Taken).map_or(0, Self::size)
+    }
+
+    /// Undoes what a write has added after `mark`, when the spool had `rows`, so that its size is as before.
+    pub(super) fn restore(&mut self, mark: Mark, rows: u64) {
+        self.undo(mark);
+        self.rows = rows;
     }
 
     fn spill(&mut self) -> Result<()> {
@@ -489,6 +511,7 @@ impl Spool {
             self.buffers[buffer].removals.pop();
         }
         self.traces.iter_mut().flatten().for_each(|trace| trace.undo(mark));
+        self.undo_deferred(mark);
         // A column or a stream that had only such rows must not reach the table.
         self.fields.iter_mut().for_each(|(.., used)| *used = used.filter(|used| *used < mark));
         while let Some((_, buffer)) = self.started.pop_if(|(first, _)| *first >= mark) {
@@ -515,6 +538,7 @@ impl Spool {
             columns: attributes.iter().map(source).collect::<Result<_>>()?,
             marks: self.marks.map(|(index, _)| index),
             hidden: self.undone.iter().cloned().chain(std::iter::once(mark.0..i64::MAX)).collect(),
+            times: Timestamp::STORABLE,
         })
     }
 
@@ -537,9 +561,21 @@ impl Spool {
         mark: Mark,
         filter: impl Fn(&Stream) -> bool,
     ) -> Result<impl Iterator<Item = (Arc<Stream>, SpoolReader)>> {
-        let projection = Arc::new(self.projection(attributes, mark)?);
+        self.readers_within(attributes, (Mark::START..mark, Timestamp::STORABLE), filter)
+    }
+
+    /// Like [`Self::readers`], of the rows that came between two marks and lie in a range of time.
+    pub(crate) fn readers_within(
+        &self,
+        attributes: &[Attribute],
+        (marks, times): (Range<Mark>, Range<Timestamp>),
+        filter: impl Fn(&Stream) -> bool,
+    ) -> Result<impl Iterator<Item = (Arc<Stream>, SpoolReader)>> {
+        let mut projection = Projection { times, ..self.projection(attributes, marks.end)? };
+        projection.hidden.push(0..marks.start.0);
+        let projection = Arc::new(projection);
         let buffers = self.buffers.iter().filter(move |buffer| buffer.is_filled() && filter(&buffer.stream));
-        Ok(buffers.map(move |buffer| (buffer.stream.clone(), buffer.reader(projection.clone(), mark))))
+        Ok(buffers.map(move |buffer| (buffer.stream.clone(), buffer.reader(projection.clone(), marks.end))))
     }
 
     /// The streams that have had rows or removals, in the order of [`Self::readers`].

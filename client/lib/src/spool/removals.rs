@@ -51,6 +51,8 @@ pub enum Trace {
     Read,
     /// Those that edits took out, stored or pending.
     Removed,
+    /// Those that are [taken out](super::deferred).
+    Taken,
 }
 
 /// What one change takes from one stream.

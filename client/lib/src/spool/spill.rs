@@ -73,23 +73,28 @@ impl SpillFile {
             out.put_bytes(series.text.as_bytes());
             out.put_list(&series.nulls, |out, &null| out.push(null.into()));
         });
+        let (offset, length) = self.put(&plain)?;
+        Ok(Block { offset, length, first_time: points.times()[0], last_time: points.times()[points.len() - 1] })
+    }
+
+    /// Gives the offset and the length that the bytes have in the file.
+    pub fn put(&self, plain: &[u8]) -> Result<(u64, u32)> {
         let mut next = lock(&self.next);
-        let (offset, sealed) = (*next, aead::seal(&self.key(*next), &[], &plain)?);
+        let (offset, sealed) = (*next, aead::seal(&self.key(*next), &[], plain)?);
         *next += sealed.len() as u64;
         self.file.write_all_at(&sealed, offset).map_err(failed)?;
-        Ok(Block {
-            offset,
-            length: sealed.len() as u32,
-            first_time: points.times()[0],
-            last_time: points.times()[points.len() - 1],
-        })
+        Ok((offset, sealed.len() as u32))
+    }
+
+    pub fn get(&self, (offset, length): (u64, u32)) -> Result<Vec<u8>> {
+        let mut sealed = vec![0; length as usize];
+        self.file.read_exact_at(&mut sealed, offset).map_err(failed)?;
+        aead::open(&self.key(offset), &[], &sealed).map_err(|_| failed("it is damaged"))
     }
 
     /// A block's rows with the columns of `like`. One that was added since is NULL.
     pub fn read(&self, block: &Block, like: &Points) -> Result<Points> {
-        let mut sealed = vec![0; block.length as usize];
-        self.file.read_exact_at(&mut sealed, block.offset).map_err(failed)?;
-        let plain = aead::open(&self.key(block.offset), &[], &sealed).map_err(|_| failed("it is damaged"))?;
+        let plain = self.get((block.offset, block.length))?;
         let mut reader = Reader::new(&plain);
         let (rows, written): (usize, usize) = (reader.number()?, reader.number()?);
         let series = |(index, like): (usize, &Series)| {
@@ -116,17 +121,22 @@ pub struct Projection {
     pub marks: Option<usize>,
     /// Marks whose rows are left out.
     pub hidden: Vec<Range<i64>>,
+    pub times: Range<Timestamp>,
 }
 
 impl Projection {
     fn apply(&self, points: &Points, overlay: &Overlay) -> Points {
-        let series = |&(kind, index): &(Kind, Option<usize>)| {
-            index.map_or_else(|| Series::of_nulls(kind, points.len()), |index| points.columns[index].clone())
+        let project = |points: &Points| {
+            let series = |&(kind, index): &(Kind, Option<usize>)| {
+                index.map_or_else(|| Series::of_nulls(kind, points.len()), |index| points.columns[index].clone())
+            };
+            Points { columns: self.columns.iter().map(series).collect() }
         };
-        let wanted = Points { columns: self.columns.iter().map(series).collect() };
-        let Some(marks) = self.marks.map(|index| &points.columns[index].words) else {
-            return if self.hidden.iter().any(|hidden| hidden.contains(&0)) { wanted.emptied() } else { wanted };
-        };
+        let marks = self.marks.map(|index| &points.columns[index].words);
+        if marks.is_none() && self.times == Timestamp::STORABLE && !self.hidden.iter().any(|hidden| hidden.contains(&0))
+        {
+            return project(points);
+        }
         let mut last = (-1, false);
         let mut is_visible = |mark: i64| {
             if mark != last.0 {
@@ -134,9 +144,12 @@ impl Projection {
             }
             last.1
         };
-        let is_left = |row: usize| Mark(marks[row]) >= overlay.at(points.times()[row]);
-        let visible: Vec<usize> = (0..points.len()).filter(|&row| is_visible(marks[row]) && is_left(row)).collect();
-        if visible.len() == points.len() { wanted } else { wanted.pick(&visible) }
+        let is_wanted = |&row: &usize| {
+            let (time, mark) = (points.times()[row], marks.map_or(0, |marks| marks[row]));
+            self.times.contains(&Timestamp(time)) && is_visible(mark) && Mark(mark) >= overlay.at(time)
+        };
+        let wanted: Vec<usize> = (0..points.len()).filter(is_wanted).collect();
+        if wanted.len() == points.len() { project(points) } else { project(&points.pick(&wanted)) }
     }
 }
 
@@ -158,7 +171,8 @@ impl SpoolReader {
     pub(super) fn new(projection: Arc<Projection>, overlay: Overlay, blocks: &[Block], recent: &Points) -> Self {
         let mut recent = projection.apply(recent, &overlay);
         recent.sort();
-        let mut blocks = blocks.to_vec();
+        let (mut blocks, times) = (blocks.to_vec(), &projection.times);
+        blocks.retain(|block| block.first_time < times.end.0 && times.start.0 <= block.last_time);
         blocks.sort_by_key(|block| block.first_time);
         blocks.reverse();
         Self {

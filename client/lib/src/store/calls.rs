@@ -137,6 +137,12 @@ impl Store {
         self.0.one(Statement::new(sql), |row| row.get(0))
     }
 
+    #[cfg(feature = "internals")]
+    pub fn size(&mut self, table: Hash) -> Result<i64> {
+        let sql = "SELECT coalesce((SELECT total_bytes FROM timecrypt.tables WHERE id = $1), 0)";
+        self.0.one(Statement::new(sql).bytes(table), |row| row.get(0))
+    }
+
     /// Fails unless the role owns the table.
     #[cfg(feature = "internals")]
     pub fn check_owner(&mut self, table: Hash) -> Result<()> {

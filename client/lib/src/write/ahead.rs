@@ -22,6 +22,9 @@ impl Table {
             let (ledger, signer) = (&directory.ledger, directory.signer(Timestamp::now())?);
             if !self.is_own() {
                 self.check_columns(&spool.used_columns(), false)?;
+                self.rivals(spool, &[])?;
+            } else if !self.keys().is_empty() {
+                self.check_writers_can_go_on(&self.state().definition.with(&spool.used_columns(), false)?)?;
             }
             self.check_not_erased(spool)?;
             if signer == timecrypt_seal::directory::ledger::OWNER

@@ -26,6 +26,7 @@ use timecrypt_seal::limits;
 use timecrypt_seal::record::cipher::Scratch;
 use timecrypt_seal::record::padding::Widths;
 use timecrypt_seal::schema::Attribute;
+use timecrypt_seal::schema::alteration::Alteration;
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::verify::{SeenState, needs_upgrade};
 
@@ -69,13 +70,15 @@ pub struct Batch {
     /// The streams in the order in which they are likely to get records.
     pub(super) order: Vec<StreamId>,
     pub(super) growing: Option<Growing>,
+    /// What it changes of the table, once it has listed its streams under the names from before.
+    pub(super) alteration: Option<Alteration>,
 }
 
 /// A batch that is signed and about to be committed.
 pub struct Signed {
     pub session: Session,
     table: Table,
-    directory: Arc<Directory>,
+    pub directory: Arc<Directory>,
     seen_states: Vec<(Option<StreamId>, SeenState)>,
     pub changes: Vec<Change>,
     pub new_streams: u64,
@@ -152,6 +155,7 @@ impl Batch {
             widths,
             order,
             growing,
+            alteration: None,
         })
     }
 
@@ -220,7 +224,9 @@ impl Batch {
     }
 
     pub fn is_changed(&self) -> bool {
-        !self.amendment.is_empty() || self.locked.streams.values().any(|chains| chains.is_changed)
+        self.alteration.is_some()
+            || !self.amendment.is_empty()
+            || self.locked.streams.values().any(|chains| chains.is_changed)
     }
 
     /// Signs the batch, unless it changes nothing. From here on it may take effect.
@@ -232,6 +238,9 @@ impl Batch {
         self.pieces.finish(&mut self.session.store)?;
         let new_streams = self.list_new_streams()?;
         self.count_in_pools();
+        if let Some(alteration) = &self.alteration {
+            self.amendment.define(&self.state.definition.altered(alteration)?)?;
+        }
         self.table.queue_amendment(&mut self.amendment, &mut self.session)?;
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();

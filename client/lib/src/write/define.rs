@@ -56,6 +56,7 @@ impl Table {
                 return Ok(());
             }
             self.check_own(action)?;
+            self.check_writers_can_go_on(&definition)?;
             if !definition.keeps_promises(Some(&before)) {
                 let message =
                     "an append-only table cannot have a retention policy, be downsampled or get a longer grace period";

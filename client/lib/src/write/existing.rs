@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::Writer;
-use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::points::{Points, Series};
 use timecrypt_seal::data::time::{Timestamp, common};
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::schema::Attribute;
 use timecrypt_seal::schema::stream::Stream;
-use timecrypt_seal::schema::{Attribute, Column};
 
 /// What a write does about rows that the table has already.
 ///
@@ -148,9 +148,6 @@ impl Comparison {
 
 // Takes one stream's old rows out of the rows that it has. Of equal rows, each takes one.
 
-/// The other form that a field's text may have in an old row.
-pub type Shown<'a> = &'a dyn Fn(&Column, &str) -> Option<String>;
-
 /// A spool's rows, given out up to a time.
 pub struct Queue {
     reader: SpoolReader,
@@ -184,19 +181,17 @@ impl Queue {
 pub struct Matcher<'a> {
     old: Queue,
     attributes: &'a [Attribute],
-    shown: Shown<'a>,
     /// The old rows that have been read and not met yet, with the number of their repeats.
     waiting: BTreeMap<(i64, Vec<u8>), usize>,
 }
 
 /// Unlike SQL's equality, it tells 0 from -0 and 1.0 from 1.00. Columns that `points` lacks are NULL.
-fn key(points: &Points, row: usize, shown: impl Fn(usize, &str) -> Option<String>) -> (i64, Vec<u8>) {
+fn key(points: &Points, row: usize) -> (i64, Vec<u8>) {
     let mut key = Vec::new();
     for (column, series) in points.columns.iter().enumerate().skip(1).filter(|(_, series)| !series.is_null(row)) {
         key.put_unsigned(column as u64);
         match series.get(row) {
-            Value::Text(text) => key.put_bytes(shown(column, &text).as_deref().unwrap_or(&text).as_bytes()),
-            Value::Numeric(text) => key.put_bytes(text.as_bytes()),
+            Value::Text(text) | Value::Numeric(text) => key.put_bytes(text.as_bytes()),
             Value::Float(x) if x.is_nan() => key.extend(f64::NAN.to_le_bytes()),
             _ => key.extend(series.words[row].to_le_bytes()),
         }
@@ -207,21 +202,20 @@ fn key(points: &Points, row: usize, shown: impl Fn(usize, &str) -> Option<String
 /// The rows of `points` that are left once each of `taken` has taken one that is the same.
 pub fn difference(points: &Points, taken: &Points) -> Points {
     let mut counts = BTreeMap::<_, isize>::new();
-    (0..taken.len()).for_each(|row| *counts.entry(key(taken, row, |_, _| None)).or_default() += 1);
-    let mut is_left = |row: usize| {
-        counts.get_mut(&key(points, row, |_, _| None)).is_none_or(|count| std::mem::replace(count, *count - 1) <= 0)
-    };
+    (0..taken.len()).for_each(|row| *counts.entry(key(taken, row)).or_default() += 1);
+    let mut is_left =
+        |row: usize| counts.get_mut(&key(points, row)).is_none_or(|count| std::mem::replace(count, *count - 1) <= 0);
     points.pick(&(0..points.len()).filter(|&row| is_left(row)).collect::<Vec<_>>())
 }
 
 impl<'a> Matcher<'a> {
-    pub fn new(old: SpoolReader, attributes: &'a [Attribute], shown: Shown<'a>) -> Self {
-        Self { old: Queue::new(old), attributes, shown, waiting: BTreeMap::new() }
+    pub fn new(old: SpoolReader, attributes: &'a [Attribute]) -> Self {
+        Self { old: Queue::new(old), attributes, waiting: BTreeMap::new() }
     }
 
     fn read_until(&mut self, end: Timestamp) -> Result<()> {
         while let Some(old) = self.old.next_before(end)? {
-            (0..old.len()).for_each(|row| *self.waiting.entry(key(&old, row, |_, _| None)).or_default() += 1);
+            (0..old.len()).for_each(|row| *self.waiting.entry(key(&old, row)).or_default() += 1);
         }
         Ok(())
     }
@@ -236,15 +230,17 @@ impl<'a> Matcher<'a> {
     }
 
     /// The rows of `points` that stay, and those that go.
-    pub fn sift(&mut self, points: Points) -> Result<(Points, Points)> {
+    pub fn sift(&mut self, mut points: Points) -> Result<(Points, Points)> {
         let Some(&last) = points.times().last() else { return Ok((points.emptied(), points)) };
         self.read_until(Timestamp(last + 1))?;
-        let (attributes, shown) = (self.attributes, self.shown);
+        let rows = points.len();
+        for (series, _) in points.columns.iter_mut().zip(self.attributes).filter(|(_, of)| of.is_dropped) {
+            *series = Series::of_nulls(series.kind, rows);
+        }
         let mut goes = |row: usize| {
             let time = points.times()[row];
             self.waiting.range((time, Vec::new())..).next().is_some_and(|((next, _), _)| *next == time)
-                && (self.take(&key(&points, row, |_, _| None))
-                    || self.take(&key(&points, row, |column, text| shown(&attributes[column].column, text))))
+                && self.take(&key(&points, row))
         };
         let (gone, kept): (Vec<usize>, Vec<usize>) = (0..points.len()).partition(|&row| goes(row));
         let gone = points.pick(&gone);

@@ -2,12 +2,14 @@
 
 #[cfg(feature = "internals")]
 mod ahead;
+mod alter;
 pub mod batch;
 pub mod chains;
 pub mod define;
 mod downsample;
 pub mod envelopes;
 pub mod existing;
+pub mod keys;
 pub mod live;
 pub mod locks;
 pub mod pieces;
@@ -16,5 +18,6 @@ pub mod removal;
 pub mod rewrite;
 mod room;
 mod sealing;
+mod taken;
 pub mod upkeep;
 pub mod writer;

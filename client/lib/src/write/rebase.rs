@@ -5,6 +5,8 @@
 
 use super::batch::Batch;
 use super::existing::{Queue, difference};
+use super::keys::{keys_for, spans_streams};
+use crate::handle::Table;
 use crate::read::pager::Pager;
 use crate::spool::removals::{Records, Trace, without};
 use crate::spool::{Mark, Spool};
@@ -32,12 +34,15 @@ impl Batch {
         let outdated = removals.iter().filter(|(_, removal)| removal.is_outdated.load(Relaxed));
         let outdated = union(outdated.flat_map(|(_, removal)| &removal.stored).cloned());
         if !without(unread.clone(), &found).is_empty() {
-            return Err(self.changed_meanwhile(stream));
+            return Err(changed_meanwhile(&self.table, Some(stream)));
         }
         let stored = self.read_records(stream, without(found, &unread))?;
         let (columns, target) = (self.columns.clone(), rebased.stream_like(stream, &self.state.definition)?);
         let none = Points::new(columns[1..].iter().map(|attribute| attribute.column.kind));
 
+        let keys = keys_for(&self.state.definition, spool);
+        let (is_keyed, is_keyed_across) =
+            (!keys.is_empty(), keys.iter().any(|key| spans_streams(key, &self.state.definition)));
         let mut queues = Vec::new();
         for of in [spool.trace(Trace::Read), spool.trace(Trace::Removed), Some(spool), Some(&stored)] {
             let reader = of.and_then(|of| Some(of.reader(of.find(stream)?, &columns, Mark::END)));
@@ -56,8 +61,11 @@ impl Batch {
             let [is_erased, is_outdated] =
                 [&erased, &outdated].map(|all| all.iter().any(|times| times.contains(&time)));
             let is_shared = !gone.is_empty() && (is_erased || difference(&gone, &removed).len() < gone.len());
-            if is_shared || (is_outdated && gone.len() + new.len() > 0) {
-                return Err(self.changed_meanwhile(stream));
+            // The check of keys does not see these windows.
+            let is_unchecked =
+                !new.is_empty() && (is_keyed_across || (is_keyed && !difference(&ours, &read).is_empty()));
+            if is_shared || is_unchecked || ((is_outdated || spool.deferred.is_whole) && gone.len() + new.len() > 0) {
+                return Err(changed_meanwhile(&self.table, Some(stream)));
             } else if is_erased && !new.is_empty() {
                 // Their envelopes have gone with the range.
                 self.note_change(stream.id, [instant]);
@@ -72,7 +80,7 @@ impl Batch {
     fn read_records(&mut self, stream: &Arc<Stream>, records: Vec<Positions>) -> Result<Spool> {
         let mut spans = self.locked.chains(stream.id).base.iter().flat_map(|base| &base.head.spans);
         if spans.any(|span| span.downsampled_width > 0 && records.iter().any(|(chain, ..)| *chain == span.last.chain)) {
-            return Err(self.changed_meanwhile(stream));
+            return Err(changed_meanwhile(&self.table, Some(stream)));
         }
         let (mut rows, columns) = (Spool::new(&[])?, self.columns.clone());
         if !records.is_empty() {
@@ -83,11 +91,11 @@ impl Batch {
         }
         Ok(rows)
     }
+}
 
-    fn changed_meanwhile(&self, stream: &Stream) -> Error {
-        let of = if stream.tags.is_empty() { String::new() } else { format!(" of {stream}") };
-        Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", self.table.name()))
-            .with_detail(format!("Rows{of} that this change relies on have been changed since it read them."))
-            .with_hint("Nothing was changed. Try again from the start.")
-    }
+pub(super) fn changed_meanwhile(table: &Table, stream: Option<&Stream>) -> Error {
+    let of = stream.filter(|stream| !stream.tags.is_empty()).map(|stream| format!(" of {stream}")).unwrap_or_default();
+    Error::new(ErrorKind::Concurrent, format!("could not change {:?} due to a concurrent write", table.name()))
+        .with_detail(format!("Rows{of} that this change relies on have been changed since it read them."))
+        .with_hint("Nothing was changed. Try again from the start.")
 }

@@ -1,8 +1,9 @@
 //! Updating and deleting: reads the rows that go and those beside them, and notes the outcome in a spool.
 
 use super::batch::{Batch, not_authorised};
-use super::existing::{Matcher, Queue, Shown};
+use super::existing::{Matcher, Queue};
 use super::rewrite::{count_and_find, whole_and_edges};
+use super::taken::apply_taken;
 use super::upkeep::STREAMS_AT_ONCE;
 use super::writer::{WriteOptions, fill};
 use crate::handle::session::{Session, Snapshot};
@@ -50,7 +51,7 @@ pub struct Deletion {
 }
 
 /// One change, on its way into a spool.
-struct Remover<'a> {
+pub(super) struct Remover<'a> {
     table: &'a Table,
     session: &'a mut Session,
     state: State,
@@ -60,6 +61,16 @@ struct Remover<'a> {
     definition: Definition,
     /// The columns of stored records, and then the fields that are drafts.
     attributes: Vec<Attribute>,
+    /// Whether the write may find the spool's windows changed. Under the streams' locks, only earlier changes can.
+    traces: bool,
+}
+
+/// `definition` with the columns that only pending rows have, as drafts, and the columns of a spool's rows under it.
+pub(super) fn with_pending(definition: &Definition, columns: &[Column]) -> Result<(Definition, Vec<Attribute>)> {
+    let definition = definition.with(columns, true)?;
+    let drafts = definition.live().filter(|attribute| attribute.is_draft() && attribute.column.role == Role::Field);
+    let attributes = definition.stored().into_iter().chain(drafts.cloned()).collect();
+    Ok((definition, attributes))
 }
 
 /// The whole windows around `changed`, as at most [`MAX_RANGES`] ranges unless `downsampled` part them.
@@ -70,19 +81,17 @@ fn windows_around(changed: &Ranges, window: WindowLength, downsampled: &Ranges) 
 
 impl Remover<'_> {
     /// Unless `work` succeeds, the spool stays as it was.
-    fn run<T>(
+    pub(super) fn run<T>(
         (table, state, session): (&Table, State, &mut Session),
         spool: &mut Spool,
         more_columns: &[Column],
         work: impl FnOnce(&mut Remover<'_>) -> Result<T>,
     ) -> Result<T> {
-        let definition = state.definition.with(&spool.used_columns(), true)?.with(more_columns, true)?;
-        let drafts = definition
-            .attributes
-            .iter()
-            .filter(|attribute| attribute.is_draft() && attribute.column.role == Role::Field);
-        let (attributes, mark) = (definition.stored().into_iter().chain(drafts.cloned()).collect(), spool.mark());
-        let mut removal = Remover { table, session, state, spool, mark, definition, attributes };
+        let (definition, attributes) =
+            with_pending(&state.definition, &[&spool.used_columns(), more_columns].concat())?;
+        spool.deferred.read_as.extend(state.definition.settled().into_iter().map(|of| (of.column.name.clone(), of.id)));
+        let (traces, mark) = (session.store.mode() != Mode::Writing || spool.has_removals(), spool.mark());
+        let mut removal = Remover { table, session, state, spool, mark, definition, attributes, traces };
         let result = work(&mut removal);
         if result.is_ok() {
             spool.mark();
@@ -114,9 +123,9 @@ impl Remover<'_> {
         Pager::new(self.table, self.definition.stored(), streams.to_vec(), self.definition.window.touched(times))
     }
 
-    /// Keeps rows for a write that finds their windows changed. Under the streams' locks, none will.
+    /// Keeps rows for a write that finds their windows changed.
     fn trace(&mut self, trace: Trace, stream: &Stream, points: &Points) -> Result<()> {
-        if self.session.store.mode() == Mode::Writing || points.is_empty() {
+        if !self.traces || points.is_empty() {
             return Ok(());
         }
         let spool = self.spool.trace_mut(trace)?;
@@ -245,7 +254,6 @@ impl Remover<'_> {
         old: &Spool,
         (source, stream): (SpoolStream, &Stream),
         stored: Option<&Arc<Stream>>,
-        shown: Shown<'_>,
     ) -> Result<()> {
         let (window, mut removal) = (self.definition.window, PendingRemoval::default());
         let mut times = old.reader(source, &self.attributes[..1], Mark::END)?;
@@ -267,7 +275,7 @@ impl Remover<'_> {
         let (target, attributes) = (self.target(stream)?, self.attributes.clone());
         let mut pending =
             Queue::new(self.spool.reader(target, &attributes, self.mark)?.within(&(first.start..last.end)));
-        let mut matcher = Matcher::new(old.reader(source, &attributes, Mark::END)?, &attributes, shown);
+        let mut matcher = Matcher::new(old.reader(source, &attributes, Mark::END)?, &attributes);
         let mut keep = |this: &mut Self, points: Points| {
             let (kept, removed) = matcher.sift(points)?;
             this.trace(Trace::Removed, stream, &removed)?;
@@ -302,11 +310,11 @@ impl Remover<'_> {
         Ok(())
     }
 
-    fn edit(&mut self, Edit { old, new }: &Edit, shown: Shown<'_>) -> Result<()> {
+    pub(super) fn edit(&mut self, Edit { old, new }: &Edit) -> Result<()> {
         let lacks = |attribute: &&Attribute| {
             attribute.column.role != Role::Time && !old.columns().any(|column| column.name == attribute.column.name)
         };
-        if let Some(attribute) = self.state.definition.settled().into_iter().find(lacks) {
+        if let Some(attribute) = self.state.definition.live().filter(|attribute| !attribute.is_draft()).find(lacks) {
             let (table, column) = (self.table.name(), &attribute.column.name);
             return Err(Error::usage(format!("cannot change rows of {table:?} without its column {column:?}"))
                 .with_detail("The store's table has this column, and its values would be lost."));
@@ -315,7 +323,7 @@ impl Remover<'_> {
         let stored: BTreeMap<_, _> = stored.collect();
         self.check_authorised(stored.values())?;
         for (source, stream) in old.occupied() {
-            self.remove_rows(old, (source, stream), stored.get(&source), shown)?;
+            self.remove_rows(old, (source, stream), stored.get(&source))?;
         }
         self.spool.mark();
         for (stream, mut reader) in new.readers(&self.attributes.clone(), Mark::END, |_| true)? {
@@ -337,27 +345,10 @@ impl Edit {
     /// Notes this edit in `spool`, and empties it. The old rows must be in `snapshot` or pending in
     /// `spool`, or it fails with [`ErrorKind::Conflict`]. The table changes once `spool` is written.
     pub fn apply(&mut self, snapshot: &Snapshot, table: &Table, spool: &mut Spool) -> Result<()> {
-        self.note(snapshot, table, spool, &|_, _| None)
-    }
-
-    /// Like [`Self::apply`], for a caller that has not seen text as it is stored, such as JSON that
-    /// was parsed and printed. Where `shown` gives a field's text another form, old rows may have that.
-    #[cfg(feature = "internals")]
-    pub fn apply_as_shown(
-        &mut self,
-        snapshot: &Snapshot,
-        table: &Table,
-        spool: &mut Spool,
-        shown: &dyn Fn(&Column, &str) -> Option<String>,
-    ) -> Result<()> {
-        self.note(snapshot, table, spool, shown)
-    }
-
-    fn note(&mut self, snapshot: &Snapshot, table: &Table, spool: &mut Spool, shown: Shown<'_>) -> Result<()> {
         let (session, columns) =
             (&mut *snapshot.session(), [self.old.used_columns(), self.new.used_columns()].concat());
         session.heads(table, Vec::new())?;
-        Remover::run((table, table.state(), session), spool, &columns, |removal| removal.edit(self, shown))?;
+        Remover::run((table, table.state(), session), spool, &columns, |removal| removal.edit(self))?;
         self.old.clear();
         self.new.clear();
         Ok(())
@@ -384,6 +375,7 @@ impl Deletion {
         if range.is_empty() {
             return Ok(0);
         }
+        apply_taken((table, table.state(), &mut snapshot.session()), spool)?;
         Remover::run((table, table.state(), &mut snapshot.session()), spool, &[], |removal| {
             let rows = pending.iter().map(|stream| removal.delete_pending(stream, range)).sum::<Result<u64>>()?;
             Ok(rows + removal.delete_stored(stored, range)?)

@@ -1,7 +1,11 @@
 //! The bulk writer: all rows of a spool, as one batch.
 
+use super::alter::is_altered;
 use super::batch::{Batch, MISNAMED, not_authorised};
 use super::existing::{Comparison, Existing};
+use super::keys::{Check, keys_for};
+use super::rebase::changed_meanwhile;
+use super::taken::apply_taken;
 use super::upkeep::Due;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
@@ -14,8 +18,8 @@ use std::sync::Arc;
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, hull};
 use timecrypt_seal::error::{Error, ErrorKind, Result};
-use timecrypt_seal::schema::Column;
 use timecrypt_seal::schema::stream::Stream;
+use timecrypt_seal::schema::{Column, Definition};
 
 /// A digest for a single point costs many times the point. Fewer rows than this can go to the tail.
 const TAIL_ROWS: u64 = 64;
@@ -234,7 +238,39 @@ struct Job<'a> {
     table: &'a Table,
     spool: &'a mut Spool,
     streams: Vec<Arc<Stream>>,
+    /// The one that the streams were named under.
+    definition: Arc<Definition>,
     may_use_tail: bool,
+}
+
+impl Job<'_> {
+    /// Applies the rows that the spool has taken out, checks its keys, and puts it in `batch`.
+    fn fill(&mut self, batch: &mut Batch, options: &WriteOptions<'_>) -> Result<Written> {
+        let (table, spool) = (self.table, &mut *self.spool);
+        table.check_not_erased(spool)?;
+        // A column that has lost its name since would be left out without a word.
+        spool
+            .used_columns()
+            .iter()
+            .try_for_each(|column| batch.state.definition.attribute(&column.name)?.expect(column))?;
+        let is_renamed =
+            |(name, id): &(String, _)| batch.state.definition.attribute(name).map_or(true, |now| now.id != *id);
+        if spool.deferred.read_as.iter().any(is_renamed) {
+            return Err(changed_meanwhile(table, None));
+        }
+        let before = spool.taken(Mark::END).is_some().then(|| (spool.mark(), spool.rows()));
+        let written = apply_taken((table, batch.state.clone(), &mut batch.session), spool).and_then(|()| {
+            for key in &keys_for(&batch.state.definition, spool) {
+                let since = batch.state.definition.keys.contains(key).then_some(Mark::START);
+                let check = Check { table, key, spool, since, existing: options.existing };
+                check.run(&mut batch.session)?.map_or(Ok(()), |duplicate| Err(Error::from(duplicate)))?;
+            }
+            batch.alter(spool)?;
+            fill(batch, spool, &self.streams, options)
+        });
+        before.inspect(|&(mark, rows)| spool.restore(mark, rows));
+        written
+    }
 }
 
 /// Every job's streams, locked. The batches are without the transaction, which they share.
@@ -253,8 +289,10 @@ impl Locks {
                 Err(error) if error.message() == MISNAMED && attempts > 0 => attempts -= 1,
                 taken => return taken,
             }
-            jobs.iter_mut()
-                .try_for_each(|job| job.table.name_streams(job.spool).map(|streams| job.streams = streams))?;
+            for job in jobs.iter_mut() {
+                job.definition = job.table.state().definition;
+                job.streams = job.table.name_streams(job.spool)?;
+            }
         }
     }
 
@@ -270,7 +308,18 @@ impl Locks {
             let is_extended =
                 |&(_, rows): &(_, u64)| job.spool.sent_batches.is_none() && (!job.may_use_tail || rows >= TAIL_ROWS);
             let extended: Vec<_> = sizes.filter(is_extended).map(|(id, _)| id).collect();
-            let mut batch = Batch::begin_in(locks.session.take(), job.table, job.streams.iter().cloned(), &extended)?;
+            if job.spool.deferred.alteration.is_some() {
+                locks.session.store.queue_directory_lock(job.table.id())?;
+                locks.session.heads(job.table, Vec::new())?;
+            }
+            let (listed, rivals) = (job.table.state().directory.len(), job.table.rivals(job.spool, &job.streams)?);
+            let streams = job.streams.iter().chain(&rivals).cloned();
+            let mut batch = Batch::begin_in(locks.session.take(), job.table, streams, &extended)?;
+            let has_more = || job.table.rivals(job.spool, &job.streams).map(|now| now.len() > rivals.len());
+            let is_renamed = batch.state.definition != job.definition && !job.table.is_altered_by(job.spool);
+            if is_renamed || (batch.state.directory.len() > listed && has_more()?) {
+                return Err(Error::new(ErrorKind::Unavailable, MISNAMED));
+            }
             locks.session = batch.session.take();
             locks.batches.push(batch);
         }
@@ -278,8 +327,12 @@ impl Locks {
     }
 
     /// Calls `work` with each job and its batch, which has the transaction meanwhile.
-    fn each(&mut self, jobs: &[Job<'_>], mut work: impl FnMut(&Job<'_>, &mut Batch) -> Result<()>) -> Result<()> {
-        for (job, batch) in jobs.iter().zip(&mut self.batches) {
+    fn each(
+        &mut self,
+        jobs: &mut [Job<'_>],
+        mut work: impl FnMut(&mut Job<'_>, &mut Batch) -> Result<()>,
+    ) -> Result<()> {
+        for (job, batch) in jobs.iter_mut().zip(&mut self.batches) {
             batch.session = self.session.take();
             let done = work(job, batch);
             self.session = batch.session.take();
@@ -290,6 +343,13 @@ impl Locks {
 
     /// What an earlier transaction of these spools did, if it took effect after all.
     fn resolve_sent_batches(&self, jobs: &mut [Job<'_>]) -> Result<Option<Written>> {
+        if is_altered(jobs.iter().map(|job| (job.table, &*job.spool)))? {
+            for (job, batch) in jobs.iter().zip(&self.batches) {
+                job.table.check_rows_came(job.spool, |stream| batch.locked.streams.get(&stream)?.base.as_deref())?;
+            }
+            return Ok(Some(Written::default()));
+        }
+        jobs.iter_mut().flat_map(|job| &mut job.spool.sent_batches).for_each(SentBatches::refute_if_headless);
         let (mut kept, mut is_refuted, mut unknown) = (None, false, None);
         for (job, batch) in jobs.iter_mut().zip(&self.batches) {
             let rows = job.spool.size();
@@ -337,8 +397,7 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     // Whatever can refuse one table's rows comes before another's batch is signed.
     let (mut written, mut upkeep) = (Written::default(), Vec::new());
     locks.each(jobs, |job, batch| {
-        job.table.check_not_erased(job.spool)?;
-        written += fill(batch, job.spool, &job.streams, options)?;
+        written += job.fill(batch, options)?;
         upkeep.push((batch.closing_streams(), batch.crowded_streams()));
         Ok(())
     })?;
@@ -346,10 +405,12 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     for (job, mut batch) in jobs.iter_mut().zip(std::mem::take(&mut locks.batches)) {
         if batch.is_changed() {
             batch.session = locks.session.take();
+            let alters = batch.alteration.is_some();
             let mut batch = batch.sign()?.unwrap_or_else(|| unreachable!("a batch with changes is signed"));
             (locks.session, written.new_streams) = (batch.session.take(), written.new_streams + batch.new_streams);
             let attempt = Attempt { changes: std::mem::take(&mut batch.changes), rows: job.spool.size(), written };
             job.spool.sent_batches.get_or_insert_default().add(attempt);
+            job.spool.deferred.altered_at.extend(alters.then(|| (batch.directory.len(), batch.directory.tip())));
             signed.push(batch);
         }
     }
@@ -359,7 +420,7 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     locks.session.commit()?;
     signed.into_iter().try_for_each(|batch| batch.acknowledged())?;
     for (job, (closing, crowded)) in jobs.iter().zip(upkeep) {
-        if job.spool.has_removals() {
+        if job.spool.has_removals() || job.spool.taken(Mark::END).is_some() {
             job.table.compact_after_change(&crowded);
         }
         job.table.seal_after_write(closing);
@@ -389,17 +450,32 @@ pub(super) fn write_spools<'a>(
     writes: impl Iterator<Item = (&'a Table, &'a mut Spool)>,
     options: &WriteOptions<'_>,
 ) -> Result<Written> {
-    let (mut jobs, mut listed) = (Vec::new(), 0);
+    let (mut writes, mut jobs, mut listed) = (Vec::from_iter(writes), Vec::new(), 0);
+    // After an alteration, the names in the spools mean other columns.
+    writes
+        .iter()
+        .filter(|(_, spool)| !spool.deferred.altered_at.is_empty())
+        .try_for_each(|(table, _)| table.refresh())?;
+    if is_altered(writes.iter().map(|(table, spool)| (*table, &**spool)))? {
+        for (table, spool) in &writes {
+            let mut session = Session::writing(table.client());
+            session.heads(table, table.sent_streams(spool))?;
+            table.check_rows_came(spool, |stream| session.heads.get(&stream)?.as_deref())?;
+        }
+        writes.iter_mut().for_each(|(_, spool)| spool.clear());
+        return Ok(Written::default());
+    }
     for (table, spool) in writes {
         let streams = table.prepare(spool)?;
-        if streams.is_empty() {
+        let definition = table.state().definition;
+        if streams.is_empty() && spool.deferred.alteration.is_none() {
             spool.clear();
             continue;
         } else if spool.sent_batches.is_none() {
             listed += table.make_room(spool, &streams)?;
         }
         let may_use_tail = options.tail && table.chunk_bytes().is_none();
-        jobs.push(Job { table, spool, streams, may_use_tail });
+        jobs.push(Job { table, spool, streams, definition, may_use_tail });
     }
     // Tables, like streams, are locked in the order of their ids.
     jobs.sort_by_key(|job| job.table.id());

@@ -1,5 +1,6 @@
 //! The library against a real store. Answers are compared with those of a plaintext table.
 
+mod alterations;
 mod audits;
 mod backup;
 mod changes;

@@ -16,7 +16,10 @@ use crate::error::{Error, Result};
 use crate::oblivious::Oblivious;
 use crate::output::print;
 use crate::terminal::{note, warn};
+pub use cluster::with_tail;
 use cluster::{Cluster, Login};
+
+const FOLDER: &str = "gateway";
 
 #[derive(clap::Args)]
 pub struct Gateway {
@@ -43,10 +46,15 @@ pub struct Gateway {
     oblivious: Oblivious,
 }
 
+/// The URL of the role `gateway`, on the gateway in the default folder.
+pub fn default_url() -> Result<String> {
+    cluster::url(&Home::default_folder()?.join(FOLDER), Login::Gateway)
+}
+
 impl Gateway {
     pub fn run(self, context: &Context) -> Result<()> {
         let home = cluster::absolute(&Home::default_folder()?)?;
-        let folder = cluster::absolute(&self.folder.clone().unwrap_or_else(|| home.join("gateway")))?;
+        let folder = cluster::absolute(&self.folder.clone().unwrap_or_else(|| home.join(FOLDER)))?;
         if !self.stop {
             setup::check_version(&folder)?;
         }

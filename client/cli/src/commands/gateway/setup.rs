@@ -29,10 +29,13 @@ pub fn check_version(folder: &Path) -> Result<()> {
     }
 }
 
-/// Leaves one way to keep a time series in plaintext.
+/// Leaves one way to keep a time series in plaintext, lets a migration pass over triggers, and has tables that
+/// other clients make appear.
 const ENCRYPT_ALL: &str = "
     CREATE SCHEMA IF NOT EXISTS local AUTHORIZATION gateway;
-    SELECT timecrypt.encrypt_database('store');";
+    SELECT timecrypt.encrypt_database('store');
+    GRANT SET ON PARAMETER session_replication_role TO gateway;
+    SET ROLE gateway; SELECT timecrypt.follow('store', 'encrypted'); RESET ROLE;";
 
 /// What version 1 of the set-up lacks besides.
 const LIMIT_READER: &str = "
@@ -164,12 +167,9 @@ pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress, second: Second)
 
 /// Shows the store's tables in the schema `encrypted`, but for those that are shown anywhere, under any name.
 pub fn import(cluster: &Cluster) -> Result<()> {
-    let script = "
-        SELECT concat('IMPORT FOREIGN SCHEMA timecrypt ', 'EXCEPT (' || string_agg(quote_ident(name), ', ') || ')',
-                      ' FROM SERVER store INTO encrypted')
-        FROM pg_class c LEFT JOIN pg_foreign_table t ON t.ftrelid = c.oid, LATERAL (
-            SELECT relname::text WHERE relnamespace = 'encrypted'::regnamespace UNION SELECT option_value FROM pg_options_to_table(ftoptions) WHERE option_name = 'table_name'
-        ) AS names(name)
-        WHERE c.relnamespace = 'encrypted'::regnamespace OR t.ftserver = (SELECT oid FROM pg_foreign_server WHERE srvname = 'store') \\gexec\n";
-    cluster.run(Login::Gateway, DATABASE, script)
+    cluster.run(
+        Login::Gateway,
+        DATABASE,
+        "SELECT timecrypt._follow_tables('store', 'encrypted', shows_hidden => true);",
+    )
 }

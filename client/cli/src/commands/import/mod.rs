@@ -160,6 +160,8 @@ impl Import {
         }
         if kind == ErrorKind::Conflict {
             error = error.hint("--replace swaps the file's range for the file's rows. --append keeps both rows.");
+        } else if kind == ErrorKind::Duplicate {
+            error = error.hint("Unless the file has both rows, --replace swaps the file's range for the file's rows.");
         }
         Err(error)
     }
