@@ -78,6 +78,23 @@ impl Dice<'_> {
         format!("{} AND hostname = '{}'", self.busy(), streams[host])
     }
 
+    fn rack(&mut self) -> String {
+        format!(
+            "SELECT time_bucket('3600 seconds', time), avg(usage_user) FROM cpu JOIN racks ON name = hostname
+             WHERE rack = {} AND {} GROUP BY 1 ORDER BY 1",
+            self.random.random_range(0..self.grid.streams.len().div_ceil(10)),
+            self.times(12)
+        )
+    }
+
+    fn changes(&mut self) -> String {
+        format!(
+            "SELECT max(usage_user - (SELECT usage_user FROM cpu WHERE hostname = o.hostname AND time < o.time ORDER BY time DESC LIMIT 1))
+             FROM cpu o WHERE {}",
+            self.hosts(1)
+        )
+    }
+
     fn last_minutes(&mut self) -> String {
         format!(
             "SELECT time_bucket('60 seconds', time) AS minute, max(usage_user) FROM cpu WHERE time < '{}'
@@ -102,6 +119,12 @@ const QUERIES: [(&str, usize, Draw); 11] = [
     ("high-cpu-all", FEW, |dice| dice.busy()),
     ("groupby-orderby-limit", MANY / 4, |dice| dice.last_minutes()),
     ("lastpoint", FEW, |_| LASTPOINT.into()),
+];
+
+/// Not TSBS's. Each comes with its target.
+const JOINS: [(&str, Draw, f64); 2] = [
+    ("an aggregate joined to 10 hosts in a table of racks", |dice| dice.rack(), 1.0),
+    ("each row's previous row, by a correlated subquery", |dice| dice.changes(), 3.0),
 ];
 
 /// Each query's name, and the cases that are drawn of it.
@@ -131,5 +154,19 @@ pub fn run(bench: &mut Bench) -> Result {
     let cases = vec![(); 1 + bench.scaled(MANY / 10)];
     let times = in_turn(&cases, |()| encrypted.answer(LASTPOINT), |()| plain.answer(LASTPOINT_BY_JOIN))?;
     bench.report(Row::within("DevOps: lastpoint, against a lateral join from a table of hosts", times, 3.0));
+
+    let racks = format!(
+        "CREATE TABLE racks (name text PRIMARY KEY, rack int);
+         INSERT INTO racks SELECT name, (at - 1) / 10 FROM unnest('{{{}}}'::text[]) WITH ORDINALITY AS hosts (name, at); ANALYZE racks",
+        grid.streams.join(",")
+    );
+    plain.execute(&racks)?;
+    encrypted.gateway.sql().batch_execute(&racks)?;
+    let (mut dice, count) = (Dice { grid: &grid, random: StdRng::seed_from_u64(7) }, 1 + bench.scaled(MANY / 10));
+    for (name, draw, target) in JOINS {
+        let cases: Vec<_> = (0..count).map(|_| draw(&mut dice)).collect();
+        let times = in_turn(&cases, |sql| encrypted.answer(sql), |sql| plain.answer(sql))?;
+        bench.report(Row::within(&format!("DevOps: {name}"), times, target));
+    }
     Ok(())
 }

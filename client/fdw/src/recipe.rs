@@ -45,6 +45,8 @@ pub struct Listed {
     pub tag: AttrNumber,
     pub expression: usize,
     pub is_array: bool,
+    /// The whole condition.
+    pub filter: usize,
 }
 
 /// Which rows a scan returns.

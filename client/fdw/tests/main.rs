@@ -13,6 +13,7 @@ mod generated;
 mod grafana;
 mod hypertables;
 mod identities;
+mod joins;
 mod keys;
 mod leaks;
 mod locks;

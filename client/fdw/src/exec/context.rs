@@ -94,6 +94,19 @@ impl<'q> Context<'q> {
         values.filter(|value| kind.accept(value).is_ok()).collect()
     }
 
+    /// The values that each of the plan's conditions lists now.
+    pub fn listed(&self) -> Vec<Vec<Value<'static>>> {
+        let kind = |listed: &Listed| self.shape.planned(listed.tag, &[Role::Tag]).column.kind;
+        self.node
+            .briefly(|memory| self.recipe.listed.iter().map(|of| self.listed_values(of, kind(of), memory)).collect())
+    }
+
+    /// The times that the plan's bounds leave now, or for a zoned bound some more.
+    pub fn bounded(&self) -> Range<i64> {
+        let times = self.recipe.bounds.iter().map(|bound| self.node.briefly(|memory| self.times(bound, false, memory)));
+        times.fold(i64::MIN..i64::MAX, |a, b| a.start.max(b.start)..a.end.min(b.end))
+    }
+
     /// The times that satisfy a bound. This asks PostgreSQL's own comparison, by bisection, so every
     /// pairing of types means what it means there.
     fn times(&self, bound: &Comparison, must_be_exact: bool, memory: Memory<'_>) -> Range<i64> {
@@ -158,6 +171,23 @@ impl<'q> Context<'q> {
         must_be_exact: bool,
         read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>,
     ) -> T {
+        self.select_within(tags, (&self.recipe.bounds, must_be_exact), read)
+    }
+
+    /// Like [`Self::select`], without the bounds that differ between runs of the scan.
+    pub fn select_for_all_runs<T>(&self, read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>) -> T {
+        let is_steady =
+            |bound: &Comparison| !bound.bucket.into_iter().chain([bound.expression]).any(|at| self.node.varies(at));
+        let bounds: Vec<_> = self.recipe.bounds.iter().copied().filter(is_steady).collect();
+        self.select_within(&self.filter_tags(), (&bounds, false), read)
+    }
+
+    fn select_within<T>(
+        &self,
+        tags: &[(usize, AttrNumber)],
+        (bounds, must_be_exact): (&[Comparison], bool),
+        read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>,
+    ) -> T {
         // A subquery runs at its first use. Within a filter, it would wait for the snapshot that this read holds.
         self.node.run_subqueries();
         let tags: Vec<(usize, &str, Codec)> = tags
@@ -179,28 +209,27 @@ impl<'q> Context<'q> {
         let Recipe { tag_filters, fallible, .. } = &self.recipe;
         // A second query would show the store what an oblivious one is about.
         if fallible.is_empty() || self.shape.remote.client.is_oblivious() {
-            return self.read(&|stream| hold_for(tag_filters, stream), Some(must_be_exact), read);
+            return self.read(&|stream| hold_for(tag_filters, stream), (bounds, must_be_exact), read);
         }
 
         // A stream stays listed when its rows are gone, and a plaintext table would not try a condition on it.
         let infallible: Vec<_> = tag_filters.iter().copied().filter(|filter| !fallible.contains(filter)).collect();
-        let (probes, bounds) = (probes(&self.shape), self.shape.table.decayed().is_empty().then_some(false));
-        let present = self.read(&|stream| hold_for(&infallible, stream), bounds, |snapshot, selection| {
+        let (probes, probed) = (probes(&self.shape), if self.shape.table.decayed().is_empty() { bounds } else { &[] });
+        let present = self.read(&|stream| hold_for(&infallible, stream), (probed, false), |snapshot, selection| {
             let query = tags.iter().fold(Query::new(selection), |query, (_, name, _)| query.by(name));
             ask_with_probes(&probes, &query, |query| snapshot.query(&self.shape.table, query))
         });
         let groups = present.rows.into_iter().map(|row| row.tags);
         let passed: BTreeSet<_> = groups.filter(|values| hold(fallible, &mut values.iter())).collect();
         let values = |stream: &Stream| -> Vec<_> { tags.iter().map(|(_, name, _)| stream.tag(name).clone()).collect() };
-        self.read(&|stream| passed.contains(&values(stream)), Some(must_be_exact), read)
+        self.read(&|stream| passed.contains(&values(stream)), (bounds, must_be_exact), read)
     }
 
-    /// Calls `read` with the streams that pass `filter`. `bounds` says whether the range must be
-    /// exact, and `None` selects all time.
+    /// Calls `read` with the streams that pass `filter`, and the times within `bounds`.
     fn read<T>(
         &self,
         filter: &dyn Fn(&Stream) -> bool,
-        bounds: Option<bool>,
+        (bounds, must_be_exact): (&[Comparison], bool),
         read: impl FnOnce(&Snapshot, Selection<'_>) -> Result<T>,
     ) -> T {
         let filter = ThreadBound::new(filter);
@@ -210,12 +239,10 @@ impl<'q> Context<'q> {
             let used = self.recipe.filter_tags.iter().map(|&tag| &self.shape.planned(tag, &[Role::Tag]).column.name);
             selection = selection.streams(&filter).showing(used);
         }
-        for listed in &self.recipe.listed {
-            let tag = &self.shape.planned(listed.tag, &[Role::Tag]).column;
-            selection =
-                selection.tag(&tag.name, self.node.briefly(|memory| self.listed_values(listed, tag.kind, memory)));
+        for (listed, values) in self.recipe.listed.iter().zip(self.listed()) {
+            selection = selection.tag(&self.shape.planned(listed.tag, &[Role::Tag]).column.name, values);
         }
-        for (bound, must_be_exact) in self.recipe.bounds.iter().filter_map(|bound| Some((bound, bounds?))) {
+        for bound in bounds {
             let times = self.node.briefly(|memory| self.times(bound, must_be_exact, memory));
             selection = selection.from(Timestamp::from_micros(times.start)).to(Timestamp::from_micros(times.end));
         }

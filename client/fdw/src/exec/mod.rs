@@ -5,6 +5,7 @@
 
 mod context;
 mod groups;
+mod kept;
 mod rows;
 
 use crate::error;
@@ -12,16 +13,19 @@ use crate::pg::{self, DatumCache, Memory, Methods, Node, Ref, Row};
 use crate::recipe::{Comparison, Numbered, Output, Recipe, Rows, Work};
 use context::Context;
 use groups::Groups;
+use kept::{Kept, KeptScan};
 use pgrx::pg_sys::{AttrNumber, CustomScan, CustomScanState, ExplainState, TupleTableSlot};
 use pgrx::prelude::*;
 use pgrx::spi::quote_identifier;
 use rows::RowScan;
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ffi::CStr;
 use timecrypt::{ReadCounts, Role};
 
 enum Running {
     Rows(Box<RowScan>),
+    Kept(KeptScan),
     Groups(Groups),
     Deleted,
 }
@@ -33,6 +37,8 @@ struct Execution<'q> {
     tags: DatumCache<'q>,
     /// What the runs before this one read.
     read: ReadCounts,
+    /// Looked into once the scan has been repeated.
+    kept: OnceCell<Option<Kept>>,
 }
 
 impl<'q> Execution<'q> {
@@ -41,7 +47,13 @@ impl<'q> Execution<'q> {
         if !matches!(context.recipe.work, Work::Scan { numbered: Numbered::No, .. } | Work::Aggregate { .. }) {
             context.node.take_conditions();
         }
-        Self { context, running: None, tags: DatumCache::new(node.state()), read: ReadCounts::default() }
+        Self {
+            context,
+            running: None,
+            tags: DatumCache::new(node.state()),
+            read: ReadCounts::default(),
+            kept: OnceCell::new(),
+        }
     }
 
     #[cold]
@@ -76,7 +88,13 @@ impl<'q> Execution<'q> {
     /// Kept out of the code that runs for each row.
     #[cold]
     fn run(&mut self) {
-        self.running = Some(error::keeping_code(|| self.start(&self.context.recipe.work)));
+        self.running =
+            Some(error::keeping_code(|| self.look_up().unwrap_or_else(|| self.start(&self.context.recipe.work))));
+    }
+
+    fn look_up(&mut self) -> Option<Running> {
+        let Work::Scan { rows, .. } = self.context.recipe.work else { return None };
+        self.kept.get_mut()?.as_mut()?.look_up(&self.context, rows).map(Running::Kept)
     }
 
     #[inline]
@@ -86,6 +104,7 @@ impl<'q> Execution<'q> {
         }
         match &mut self.running {
             Some(Running::Rows(rows)) => rows.next(&self.context, &mut self.tags, output),
+            Some(Running::Kept(rows)) => rows.next(output),
             Some(Running::Groups(groups)) => groups.next(&self.context, output),
             Some(Running::Deleted) | None => {}
         }
@@ -106,6 +125,13 @@ impl<'q> Execution<'q> {
     }
 
     fn rewind(&mut self) {
+        if let Work::Scan {
+            columns, numbered: Numbered::No, rows: Rows::All | Rows::Ascending | Rows::Descending, ..
+        } = &self.context.recipe.work
+            && self.running.is_some()
+        {
+            self.kept.get_or_init(|| Kept::new(&self.context, columns));
+        }
         (self.read, self.running) = (self.read(), None);
         self.context.node.clear_row();
         self.tags.clear();
@@ -116,7 +142,7 @@ impl<'q> Execution<'q> {
         match &self.running {
             Some(Running::Rows(rows)) => read += rows.scan.read(),
             Some(Running::Groups(groups)) => read += groups.read,
-            Some(Running::Deleted) | None => {}
+            Some(Running::Kept(_) | Running::Deleted) | None => {}
         }
         read
     }

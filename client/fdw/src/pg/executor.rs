@@ -204,6 +204,7 @@ struct Expression {
     state: *mut ExprState,
     oid: Oid,
     has_columns: bool,
+    has_parameters: bool,
 }
 
 /// A running scan, with the expressions of its plan. Each is known by its index in `custom_exprs`.
@@ -221,14 +222,21 @@ pub struct ScanNode<'q> {
 impl<'q> ScanNode<'q> {
     pub fn new(node: Ref<'q, CustomScanState>) -> Self {
         let prepare = |expression: Node<'q>| {
-            let mut has_columns = false;
+            let (mut has_columns, mut has_parameters) = (false, false);
             expression.walk(|part| {
+                has_parameters |=
+                    part.cast::<pg_sys::Param>().is_some_and(|param| param.paramkind() == ParamKind::PARAM_EXEC);
                 has_columns |= part.cast::<pg_sys::Var>().is_some();
                 true
             });
             // SAFETY: the expression is of this node's plan, and its state is in the query's memory.
             let init = || unsafe { pg_sys::ExecInitExpr(expression.as_ptr().cast(), node.as_ptr().cast()) };
-            Expression { state: node.state().query_memory().run(init), oid: expression.result_type(), has_columns }
+            Expression {
+                state: node.state().query_memory().run(init),
+                oid: expression.result_type(),
+                has_columns,
+                has_parameters,
+            }
         };
         let (mut expressions, mut subqueries) = (Vec::new(), Vec::new());
         for expression in node.plan().custom_exprs().iter() {
@@ -311,6 +319,11 @@ impl<'q> ScanNode<'q> {
             self.is_scratch_lent.set(false);
         }
         result
+    }
+
+    /// Whether an expression may have another value after a rescan.
+    pub fn varies(&self, expression: usize) -> bool {
+        self.expressions[expression].has_parameters
     }
 
     pub fn type_of(&self, expression: usize) -> Oid {

@@ -51,6 +51,7 @@ fields! {
         tuples: f64,
     }
     PathTarget { exprs: List<'a> }
+    ParamPathInfo { ppi_clauses: List<'a, RestrictInfo> }
     PathKey { pk_opfamily: Oid }
     RestrictInfo { clause: Node<'a>, leakproof: bool, security_level: Index, pseudoconstant: bool }
     MinMaxAggPath { mmaggregates: List<'a, MinMaxAggInfo> }
@@ -144,6 +145,54 @@ impl<'a> Ref<'a, RelOptInfo> {
         memory.run(|| unsafe {
             Ref::nullable(pg_sys::get_baserel_parampathinfo(root.as_ptr(), rel, (*rel).lateral_relids))
         })
+    }
+
+    /// For each other table of the query, what a path of this one gets if it is run for each row of that.
+    pub fn join_parameters(
+        self,
+        memory: Memory<'a>,
+        root: Ref<'a, PlannerInfo>,
+    ) -> Vec<Ref<'a, pg_sys::ParamPathInfo>> {
+        let (rel, root) = (self.as_ptr(), root.as_ptr());
+        // SAFETY: both structs and their sets are valid, and each result is in the planner's memory.
+        memory.run(|| unsafe {
+            let is_outer = |other: &i32| {
+                pg_sys::bms_is_member(*other, (*root).all_baserels)
+                    && ![(*rel).relids, (*rel).lateral_referencers]
+                        .into_iter()
+                        .any(|set| pg_sys::bms_is_member(*other, set))
+            };
+            let needs = |other| pg_sys::bms_add_member(pg_sys::bms_copy((*rel).lateral_relids), other);
+            let others = (1..(*root).simple_rel_array_size).filter(is_outer);
+            others.map(|other| Ref::new(pg_sys::get_baserel_parampathinfo(root, rel, needs(other)))).collect()
+        })
+    }
+
+    /// A copy of `clause` with parameters in the place of other tables' columns. With `root`, while the plan is made, they
+    /// are those of the nested loop above. Without, they are only to be looked at.
+    pub fn bind(self, clause: Node<'a>, root: Option<Ref<'a, PlannerInfo>>, memory: Memory<'a>) -> Node<'a> {
+        unsafe extern "C-unwind" {
+            fn replace_nestloop_param_var(root: *mut PlannerInfo, var: *mut pg_sys::Var) -> *mut pg_sys::Param;
+        }
+        const { assert!(size_of::<pg_sys::Param>() <= size_of::<pg_sys::Var>()) };
+        let copy = clause.copy(memory);
+        copy.walk(|node| {
+            if let Some(var) = node.cast::<pg_sys::Var>().filter(|var| var.varno() as Index != self.relid()) {
+                let (type_, paramtype, var) = (pg_sys::NodeTag::T_Param, var.vartype(), var.as_ptr());
+                let stand_in = pg_sys::Param { xpr: pg_sys::Expr { type_ }, paramtype, ..Default::default() };
+                // SAFETY: the column is valid, and PostgreSQL copies what it keeps of it. Its node is the copy's own and has
+                // room for a parameter, and no handle to it is used as a column's again.
+                unsafe {
+                    let real = |root: *mut PlannerInfo| {
+                        pg_sys::ffi::pg_guard_ffi_boundary(|| replace_nestloop_param_var(root, var)).read()
+                    };
+                    var.cast::<pg_sys::Param>().write(root.map_or(stand_in, |root| memory.run(|| real(root.as_ptr()))));
+                }
+            }
+            // A placeholder is computed elsewhere, and makes its condition of no use to a scan.
+            node.type_() != pg_sys::NodeTag::T_PlaceHolderVar
+        });
+        copy
     }
 
     /// Whether `key` sorts by a column of this table, whose OID is `relation`. This finds a partition's column

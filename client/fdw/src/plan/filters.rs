@@ -86,6 +86,25 @@ impl<'a> Filters<'a> {
         filters
     }
 
+    /// Adds the conditions of a join that list a tag's values or bound the time. `bind` makes parameters of the other
+    /// tables' columns. PostgreSQL checks these conditions again.
+    pub fn joined(
+        &self,
+        (rel, conditions): (Ref<'a, RelOptInfo>, impl Iterator<Item = Ref<'a, RestrictInfo>>),
+        bind: impl Fn(Node<'a>) -> Node<'a>,
+        shape: &Shape,
+        memory: Memory<'a>,
+    ) -> Self {
+        let may_lead =
+            |of: &Ref<'_, RestrictInfo>| of.leakproof() || of.security_level() <= rel.baserestrict_min_security();
+        conditions.filter(may_lead).fold(self.clone(), |filters, condition| {
+            let mut more = filters.clone();
+            more.take(bind(condition.clause()), true, shape, memory);
+            let is_useful = more.listed.len() > filters.listed.len() || more.bounds.len() > filters.bounds.len();
+            if is_useful && more.fallible == filters.fallible { more } else { filters }
+        })
+    }
+
     /// Says whether a scan can rely on the library for all of `clause`.
     fn take(&mut self, clause: Node<'a>, may_lead: bool, shape: &Shape, memory: Memory<'a>) -> bool {
         if may_lead && uses_only_tags(clause, shape) {
@@ -93,7 +112,7 @@ impl<'a> Filters<'a> {
             let filter = self.expressions.add(clause);
             self.tag_filters.push(filter);
             self.fallible.extend((!is_infallible(clause)).then_some(filter));
-            let listed = self.listed(clause, shape);
+            let listed = self.listed((clause, filter), shape);
             self.listed.extend(listed);
             return true;
         }
@@ -121,7 +140,7 @@ impl<'a> Filters<'a> {
     }
 
     /// A tag that must have the same bytes or number as a constant, or as an element of one.
-    fn listed(&mut self, clause: Node<'a>, shape: &Shape) -> Option<Listed> {
+    fn listed(&mut self, (clause, filter): (Node<'a>, usize), shape: &Shape) -> Option<Listed> {
         let (operator, collation, arguments, is_array) = match clause.cast::<pg_sys::ScalarArrayOpExpr>() {
             Some(any) => any.useOr().then_some((any.opno(), any.inputcollid(), any.args(), true))?,
             None => {
@@ -141,6 +160,7 @@ impl<'a> Filters<'a> {
             tag: tag.number,
             expression: self.expressions.add(constant),
             is_array,
+            filter,
         })
     }
 

@@ -9,7 +9,7 @@ mod pushdown;
 use crate::access::reshape;
 use crate::error::{self, report};
 use crate::pg::{self, List, Memory, Methods, Node, Path, Ref, ScanPlan};
-use crate::recipe::{Numbered, Recipe, Rows, Work};
+use crate::recipe::{Numbered, Operator, Recipe, Rows, Work};
 use crate::shape::Shape;
 use crate::{ddl, exec, label};
 use filters::Filters;
@@ -28,6 +28,9 @@ use std::sync::OnceLock;
 /// The least estimate, however selective a table's conditions look. Less would call for nested loops that
 /// ask the store for each row, and for reading a range whole where its ends would do.
 const FEWEST_ROWS: f64 = 2e4;
+/// In a join, a scan of all streams is taken to give at least this many rows of each, or it would look cheaper than
+/// asking for a few.
+const FEWEST_ROWS_PER_STREAM: f64 = 200.0;
 const ASSUMED_STREAMS: f64 = 100.0;
 const ROUND_TRIP_COST: f64 = 50.0;
 const ROW_COST: f64 = 0.01;
@@ -81,7 +84,9 @@ impl<'a> Planning<'a> {
         // Without points, the ends of a stream are statistics like any other.
         let edge = edge.filter(|_| !root.parse().hasAggs() || !shape.lacks_points());
         let tuples = if edge.is_some() { ASSUMED_STREAMS } else { rel.tuples() };
-        rel.estimate_rows(root, tuples, tuples.min(FEWEST_ROWS));
+        let is_joined = root.count_base_relations() > 1 && filters.tag_filters.is_empty();
+        let streams = if is_joined { shape.table.count_streams() } else { 0 };
+        rel.estimate_rows(root, tuples, tuples.min(FEWEST_ROWS.max(streams as f64 * FEWEST_ROWS_PER_STREAM)));
         Self { root, rel, memory, shape, filters, edge, pushdown: RefCell::default() }
     }
 
@@ -101,6 +106,32 @@ impl<'a> Planning<'a> {
         if let Some(key) = self.time_key().filter(|_| self.edge.is_none()) {
             rel.add_path(memory, Path { parameters, order: Some(key), ..path(rel.rows(), 1.5 * ROW_COST) });
         }
+        // An oblivious scan is slow, and their number would tell of the other table.
+        if rel.is_base() && !self.shape.remote.client.is_oblivious() {
+            rel.join_parameters(memory, root).into_iter().for_each(|parameters| self.add_joined_path(parameters));
+        }
+    }
+
+    /// A scan for each row of another table, if that row names streams or an instant.
+    fn add_joined_path(&self, parameters: Ref<'a, pg_sys::ParamPathInfo>) {
+        let Self { rel, memory, filters, .. } = self;
+        let joined = filters.joined(
+            (*rel, parameters.ppi_clauses().iter()),
+            |clause| rel.bind(clause, None, *memory),
+            &self.shape,
+            *memory,
+        );
+        let streams = if filters.listed.is_empty() { self.shape.table.count_streams().max(1) as f64 } else { 1.0 };
+        let is_instant = joined.bounds[filters.bounds.len()..]
+            .iter()
+            .any(|bound| bound.operator == Operator::Equal && bound.bucket.is_none());
+        let rows = match (joined.listed.len() > filters.listed.len(), is_instant) {
+            (true, true) => 1.0,
+            (true, false) => (rel.rows() / streams).max(1.0),
+            (false, true) => streams,
+            (false, false) => return,
+        };
+        rel.add_path(*memory, Path { parameters: Some(parameters), ..path(rows.min(rel.rows()), ROW_COST) });
     }
 
     /// Says whether the library is to compute the groups of `grouped`.
@@ -124,8 +155,8 @@ impl<'a> Planning<'a> {
         is_pushed
     }
 
-    fn recipe(&self, rel: Ref<'a, RelOptInfo>, work: Work) -> List<'a> {
-        let Filters { bounds, tag_filters, fallible, filter_tags, listed, .. } = self.filters.clone();
+    fn recipe(&self, rel: Ref<'a, RelOptInfo>, filters: &Filters<'a>, work: Work) -> List<'a> {
+        let Filters { bounds, tag_filters, fallible, filter_tags, listed, .. } = filters.clone();
         let (relation, user) = (self.shape.relation, pg::valid(rel.userid()));
         Recipe { relation, user, bounds, tag_filters, fallible, filter_tags, listed, work }.to_list(self.memory)
     }
@@ -140,7 +171,7 @@ impl<'a> Planning<'a> {
             relation: 0,
             outputs: pushdown.targets.clone(),
             expressions: pushdown.expressions.0.clone(),
-            private: self.recipe(rel, pushdown.work.clone()),
+            private: self.recipe(rel, &self.filters, pushdown.work.clone()),
         })
     }
 
@@ -164,6 +195,9 @@ impl<'a> Planning<'a> {
         is_sorted: bool,
     ) -> ScanPlan<'a> {
         let own = self.rel.baserestrictinfo().to_vec();
+        let of_join = conditions.iter().filter(|condition| !own.contains(condition));
+        let bind = |clause| self.rel.bind(clause, Some(self.root), self.memory);
+        let filters = self.filters.joined((self.rel, of_join), bind, &self.shape, self.memory);
         let local =
             conditions.iter().filter(|condition| self.filters.local.contains(condition) || !own.contains(condition));
         // PostgreSQL checks a pseudoconstant once, above the scan.
@@ -194,8 +228,8 @@ impl<'a> Planning<'a> {
             conditions,
             relation: self.rel.relid(),
             outputs: Vec::new(),
-            expressions: self.filters.expressions.0.clone(),
-            private: self.recipe(self.rel, work),
+            private: self.recipe(self.rel, &filters, work),
+            expressions: filters.expressions.0,
         }
     }
 }
