@@ -91,7 +91,9 @@ fn question<'a>(call: Ref<'a, FunctionCallInfoBaseData>, memory: Memory<'a>) -> 
         Value::Text(text) => Some(text.into_owned()),
         _ => None,
     };
-    let (texts, types): (Vec<_>, Vec<_>) = arguments.iter().map(|argument| (text(argument), argument.0)).unzip();
+    // So that the name of a function has its schema.
+    let printed = || arguments.iter().map(|argument| (text(argument), argument.0)).unzip();
+    let (texts, types): (Vec<_>, Vec<_>) = pg::with_settings(&[(c"search_path", c"pg_catalog")], printed);
     let signature = [pg_sys::OIDOID, pg_sys::REGCLASSOID, pg_sys::TEXTARRAYOID, pg_sys::OIDARRAYOID];
     let datums = [call.function().into(), relation.into(), texts.into_datum()?, types.into_datum()?];
     Some((pg::function_named(memory, ["timecrypt", "_answer"], &signature), datums))

@@ -65,3 +65,21 @@ fn a_policy_refreshes_an_encrypted_table_that_outlives_the_rows() {
         "0"
     );
 }
+
+#[test]
+fn the_policies_of_an_integer_time_go_by_its_clock() {
+    let mut twin = Twin::empty();
+    twin.run(
+        "CREATE TABLE t (time bigint, n int); SELECT create_hypertable('t', by_range('time', 100));
+         INSERT INTO t SELECT n, 1 FROM generate_series(0, 999) n;
+         CREATE MATERIALIZED VIEW sums WITH (tsdb.continuous) AS SELECT time_bucket(50, time) AS start, sum(n) FROM t GROUP BY 1 WITH NO DATA",
+    );
+    twin.refuses("SELECT add_retention_policy('t', 250)", "22023", "set_integer_now_func");
+    twin.run(
+        "CREATE FUNCTION clock() RETURNS bigint LANGUAGE sql STABLE RETURN 1000; SELECT set_integer_now_func('t', 'clock');
+         SELECT add_continuous_aggregate_policy('sums', 220, 60, interval '1 hour'), add_retention_policy('t', 250)",
+    );
+    twin.run("SELECT timecrypt.catch_up()");
+    assert_eq!(twin.listed("SELECT * FROM sums ORDER BY 1"), "800|50; 850|50");
+    assert_eq!(twin.listed("SELECT min(time), count(*) FROM t"), "700|300");
+}

@@ -191,6 +191,8 @@ fn what_other_clients_make_appears() {
         "new|time timestamptz; t|time timestamptz, host text, rack text, n int4, x float8, more float8"
     );
 
+    twin.run("IMPORT FOREIGN SCHEMA timecrypt LIMIT TO (new) FROM SERVER store INTO encrypted");
+
     let mut far = twin.far();
     far.batch_execute(
         "ALTER TABLE t RENAME n TO m; ALTER TABLE t DROP rack, ALTER x TYPE numeric; ALTER TABLE t ADD UNIQUE (time)",
@@ -232,4 +234,13 @@ fn a_later_view_gets_no_value_of_a_dropped_tag() {
     ));
     let streams = format!("{:?}", client.table("t").unwrap().streams());
     assert!(streams.contains("rack") && !streams.contains("h1"), "{streams}");
+}
+
+#[test]
+fn a_parameter_changes_the_tags_of_a_table_with_rows() {
+    let mut twin = Twin::empty();
+    twin.script(TABLE);
+    twin.run("ALTER TABLE t SET (timecrypt.tags = 'rack, n')");
+    assert_eq!(twin.stored(), "t(time, #rack, x, host, #n)");
+    assert_eq!(twin.agree("TABLE t"), 200);
 }

@@ -6,7 +6,7 @@ use crate::error::{self, OrRaise, report};
 use crate::pg::{self, Memory, Ref};
 use crate::remote::Remote;
 use crate::shape::Shape;
-use crate::{label, life, types};
+use crate::{label, life, sql, types};
 use pgrx::prelude::*;
 use pgrx::spi::{quote_identifier, quote_literal};
 use std::collections::HashSet;
@@ -142,9 +142,15 @@ fn commands(statement: Ref<'_, pg_sys::ImportForeignSchemaStmt>, server: pg_sys:
     let (remote, mut taken, mut commands) = (Remote::of(server, pg::current_user()), HashSet::new(), Vec::new());
     let mut names: Vec<_> = remote.client.tables().or_raise().into_iter().map(|listing| listing.name).collect();
     names.dedup();
+    // Its lock waits for the worker's import.
+    sql::run("SELECT timecrypt._hide('', '', false)", &[]);
+    let schema = statement.target_schema();
     for name in names {
         let local = local_name(&name, &mut taken);
-        if statement.includes(&local) {
+        // The worker may have been quicker.
+        let shown = pg::relation_named(schema, &local).map(label::options).unwrap_or_default();
+        let is_shown = pg::option(&shown, "table_name") == Some(&name) && label::server_in(&shown) == server;
+        if statement.includes(&local) && !is_shown {
             match remote.client.table(&name) {
                 Err(error) if error.kind() == ErrorKind::NotGranted => {
                     notice!("skipping \"{local}\": {}", error.message())

@@ -261,6 +261,11 @@ impl<'a> Ref<'a, CopyStmt> {
 }
 
 impl Ref<'_, pg_sys::ImportForeignSchemaStmt> {
+    pub fn target_schema(self) -> Oid {
+        // SAFETY: the statement is valid, and names a schema.
+        unsafe { pg_sys::get_namespace_oid((*self.as_ptr()).local_schema, false) }
+    }
+
     /// Whether LIMIT TO and EXCEPT let a table of this name pass.
     pub fn includes(self, table: &str) -> bool {
         let table = c_string(table);
