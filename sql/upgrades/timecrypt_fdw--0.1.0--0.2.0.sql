@@ -569,7 +569,7 @@ CREATE FUNCTION timecrypt._drop_range(relation regclass, from_time timestamptz, 
     AS 'MODULE_PATHNAME', 'drop_range_wrapper' LANGUAGE c STRICT;
 
 CREATE FUNCTION timecrypt._from_ticks(ticks numeric) RETURNS timestamptz
-LANGUAGE sql IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE WHEN abs(ticks) = 'infinity' THEN ticks::text::timestamptz
                 ELSE to_timestamp(div(ticks, 1000000)::float8) + mod(ticks, 1000000)::float8 * interval '1 microsecond' END
 $$;

@@ -98,12 +98,13 @@ fn infinite_intervals_skipped_rows_and_new_expressions_needs_pg17() {
     twin.agree("SELECT sum(n) FROM t WHERE time > now() - interval 'infinity'");
     twin.refuses("SELECT date_bin('infinity', time, 'epoch'), sum(n) FROM t GROUP BY 1", "22008", "infinite");
     twin.refuses("SELECT timecrypt.roll_up('t', '-infinity', now(), 'infinity')", "22023", "length");
-    twin.refuses("ALTER TABLE t ALTER twice SET EXPRESSION AS (3 * n)", "0A000", "expression");
+    twin.run("ALTER TABLE t ALTER twice SET EXPRESSION AS (3 * n)");
+    assert_eq!(twin.text("SELECT bool_and(twice = 3 * n) FROM t"), "t");
 
     let mut copy = twin.sql.copy_in("COPY t FROM STDIN (FORMAT csv, ON_ERROR ignore)").unwrap();
     std::io::Write::write_all(&mut copy, b"2026-01-01Z,a,1\n2026-01-02Z,a,bad\n2026-01-03Z,a,3\n").unwrap();
     assert_eq!(copy.finish().unwrap(), 2);
-    assert_eq!(twin.text("SELECT sum(twice) FROM t WHERE time >= '2026-01-01Z'"), "8");
+    assert_eq!(twin.text("SELECT sum(twice) FROM t WHERE time >= '2026-01-01Z'"), "12");
 }
 
 #[test]

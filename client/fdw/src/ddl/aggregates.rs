@@ -35,7 +35,9 @@ pub fn create<'a>(statement: Ref<'a, CreateTableAsStmt>, memory: Memory<'a>) -> 
         query.groupClause().iter().any(|key| key.tleSortGroupRef() == target.ressortgroupref())
     };
     let keys: Vec<_> = query.targetList().iter().filter(|target| !target.resjunk()).filter(is_grouped).collect();
-    let Some((time, (width, zone))) = keys.iter().find_map(|key| Some((key.resno(), bucket(key.expr())?))) else {
+    let Some((time, (width, zone))) =
+        keys.iter().find_map(|key| Some((key.resno(), bucket(query.ungrouped(key.expr()))?)))
+    else {
         report(error::NOT_SUPPORTED, "continuous aggregate view must include a valid time bucket function")
             .hint("Select a time_bucket, and group by it.")
             .raise()

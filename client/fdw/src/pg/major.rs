@@ -171,3 +171,14 @@ impl Ref<'_, pg_sys::RangeTblEntry> {
         Some(entry.relid()).filter(|_| entry.relkind() as u8 == pg_sys::RELKIND_VIEW)
     }
 }
+
+impl<'a> Ref<'a, pg_sys::Query> {
+    /// One of its targets in terms of its tables. From version 18, a target only refers to what is grouped by.
+    pub fn ungrouped(self, target: super::Node<'a>) -> super::Node<'a> {
+        #[cfg(feature = "pg18")]
+        // SAFETY: both nodes are valid, the planner's state may be NULL, and the result is in the current memory.
+        let target =
+            unsafe { Ref::new(pg_sys::flatten_group_exprs(std::ptr::null_mut(), self.as_ptr(), target.as_ptr())) };
+        target
+    }
+}
