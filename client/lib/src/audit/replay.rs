@@ -284,6 +284,11 @@ impl<'a> Replay<'a> {
             let (stream, times) = ("any".into(), Timestamp::STORABLE.start..covered.time);
             self.report.change(Change { time, signer: signer(), stream, times, records: 0, reason: Reason::Pruned });
         }
+        if is_after_checkpoint && before.as_ref().is_some_and(|before| report::altered(before, &after).next().is_some())
+        {
+            let (stream, times, reason) = ("any".into(), Timestamp::STORABLE, Reason::Correction);
+            self.report.change(Change { time, signer: signer(), stream, times, records: 0, reason });
+        }
         if let Some(old) = self.before.take_if(|_| !self.directory.ledger.is_restating()) {
             decisions.extend(report::describe_restatement(&old, &self.directory, time));
             self.retire(self.directory.ledger.era() > old.ledger.era(), (time, signer()))?;

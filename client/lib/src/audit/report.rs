@@ -41,7 +41,7 @@ impl std::fmt::Display for Fault {
 pub enum Reason {
     /// Rows were added to a time that the checkpoint had passed.
     LateRows,
-    /// Rows were updated, deleted or replaced.
+    /// Rows were updated, deleted or replaced, or one of their columns was dropped or renamed.
     Correction,
     /// Rows were downsampled or have expired, in a range for which the owner had signed that.
     Retention,
@@ -178,6 +178,19 @@ pub fn keeps_meaning(before: &Definition, after: &Definition) -> bool {
         && before.derived.iter().all(|old| after.derived.iter().all(|new| is_alike(old, new)))
 }
 
+/// The columns with values that have been dropped or renamed, in words.
+pub fn altered<'a>(before: &'a Definition, after: &'a Definition) -> impl Iterator<Item = String> + 'a {
+    before.settled().into_iter().filter_map(|old| {
+        let new = after.attributes.iter().find(|new| new.id == old.id && new.column.name != old.column.name)?;
+        let (old, name) = (&old.column.name, &new.column.name);
+        Some(if new.is_dropped {
+            format!("dropped the column {old:?}")
+        } else {
+            format!("renamed the column {old:?} to {name:?}")
+        })
+    })
+}
+
 fn policies(before: Option<&Definition>, after: &Definition, time: Timestamp) -> Option<String> {
     let retention = (before.and_then(|before| before.retention.as_ref()) != after.retention.as_ref()).then(|| {
         format!("set the retention to {}", after.retention.as_ref().map_or("none".into(), ToString::to_string))
@@ -191,15 +204,7 @@ fn policies(before: Option<&Definition>, after: &Definition, time: Timestamp) ->
     });
     let grace = after.append_only.filter(|_| before.and_then(|before| before.append_only) != after.append_only);
     let grace = grace.map(|seconds| format!("made the table append-only after {}", describe_seconds(seconds.into())));
-    let altered = before.into_iter().flat_map(Definition::settled).filter_map(|old| {
-        let new = after.attributes.iter().find(|new| new.id == old.id && new.column.name != old.column.name)?;
-        let (old, name) = (&old.column.name, &new.column.name);
-        Some(if new.is_dropped {
-            format!("dropped the column {old:?}")
-        } else {
-            format!("renamed the column {old:?} to {name:?}")
-        })
-    });
+    let altered = before.into_iter().flat_map(|before| altered(before, after));
     [retention, downsampled, grace].into_iter().flatten().chain(altered).reduce(|a, b| format!("{a}, and {b}"))
 }
 

@@ -137,12 +137,18 @@ fn an_owner_cannot_change_records_and_keep_their_positions() {
         ),
         (&|twin| twin.owner_signs(|draft| draft.head.previous[0] ^= 1), "does not follow", A, None),
         (&|twin| twin.owner_signs(|draft| draft.entries = 0), "not listed", None, None),
-        (&|twin| twin.owner_renames("load", "heat"), "what the stored records mean", None, None),
+        // A column's kind follows its name.
+        (&|twin| twin.owner_redefines("load\u{1}", "load\u{2}"), "what the stored records mean", None, None),
     ];
     twin.for_each_undoing(cases, |twin, (change, what, stream, hours)| {
         change(twin);
         assert_fault(&twin.audit(Some(&checkpoint)), what, stream, hours);
     });
+
+    twin.owner_redefines("load", "heat");
+    let report = twin.audit(Some(&checkpoint));
+    assert_eq!((report.fault_count, report.change_count), (0, 1));
+    assert_eq!(report.decisions.last().unwrap().what, r#"renamed the column "load" to "heat""#);
 }
 
 #[test]

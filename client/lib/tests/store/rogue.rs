@@ -183,8 +183,8 @@ impl Twin {
         }
     }
 
-    /// Appends the first definition again, with one name in place of another as long.
-    pub fn owner_renames(&mut self, from: &str, to: &str) {
+    /// Appends the first definition again, with some bytes in place of as many others.
+    pub fn owner_redefines(&mut self, from: &str, to: &str) {
         let (first, entries) = (self.bytes("SELECT entry FROM $.directory WHERE position = 0"), self.entries());
         let definition = |fact| if let Ok(Fact::Definition(bytes)) = fact { Some(bytes) } else { None };
         let mut bytes = Entry::decode(&first).unwrap().facts().find_map(definition).unwrap();
