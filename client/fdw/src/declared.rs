@@ -30,6 +30,13 @@ pub struct Attribute {
     pub sql_type: String,
 }
 
+impl Attribute {
+    /// Whether its type here does not fit the one that it has in the store.
+    pub fn is_misfit(&self) -> bool {
+        self.codec.kind() != self.column.kind
+    }
+}
+
 /// An integer time. It is a field, and the store's time follows from it. So it holds any number, and its unit decides
 /// only how well rows are spread over windows.
 #[derive(Clone, Copy, PartialEq)]
@@ -235,11 +242,6 @@ impl Declared {
             spec.keys.extend((!spec.keys.contains(key)).then(|| key.clone()));
         }
         Self { server: label::server_in(&options), spec, attributes, time: of_time, clock, keys }
-    }
-
-    /// A column whose type does not fit the one that it has in the store.
-    pub fn misfit(&self) -> Option<&Attribute> {
-        self.attributes.iter().find(|attribute| attribute.codec.kind() != attribute.column.kind)
     }
 }
 

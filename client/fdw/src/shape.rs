@@ -33,8 +33,7 @@ impl Shape {
     pub fn load(relation: Oid, user: Oid) -> Self {
         let shape = Self::load_as_it_is(relation, user);
         let name = |attribute: &Attribute| (pg::column_name(relation, attribute.number), pg::relation_name(relation));
-        if let Some(misfit) = shape.attributes.iter().find(|attribute| attribute.codec.kind() != attribute.column.kind)
-        {
+        if let Some(misfit) = shape.attributes.iter().find(|attribute| attribute.is_misfit()) {
             let (column, table) = name(misfit);
             report(
                 error::DATATYPE_MISMATCH,
@@ -76,7 +75,7 @@ impl Shape {
         let mut loaded = load();
         // Another client may have settled the drafts since. A store that is out of reach is reported by
         // whatever needs it next, which for a write is the commit.
-        let may_be_stale = !loaded.1.is_empty() || loaded.0.misfit().is_some();
+        let may_be_stale = !loaded.1.is_empty() || loaded.0.attributes.iter().any(Attribute::is_misfit);
         if stored.as_ref().is_some_and(|table| may_be_stale && remote.refresh(table).is_ok()) {
             loaded = load();
         }

@@ -82,7 +82,7 @@ pub fn scan(relation: Oid) -> (Option<(Rc<Shape>, Layout, Scan)>, usize) {
     let before = altering.as_ref().and_then(|altering| altering.before.clone());
     let shape = before.unwrap_or_else(|| Rc::new(Shape::load(relation, pg::current_user())));
     // Another client has retyped or dropped a column, and the statement only catches up with that.
-    if shape.attributes.iter().any(|of| of.codec.kind() != of.column.kind || shape.is_gone(of)) {
+    if shape.attributes.iter().any(|of| of.is_misfit() || shape.is_gone(of)) {
         return (None, width);
     }
     let (layout, snapshot) = (Layout::of(&shape, |_| true, &[]), shape.remote.client.snapshot());
@@ -171,7 +171,7 @@ impl Altering {
                 None => must_rewrite |= note_dropped(before, old, was.name(), is_fresh) && has_values(old),
                 Some(new) if new.name() != was.name() => note_renamed(before, old, (was.name(), new.name()), is_fresh),
                 Some(new) if (new.atttypid, new.atttypmod) == (was.atttypid, was.atttypmod) || !has_values(old) => {}
-                Some(_) if old.codec.kind() != old.column.kind => {}
+                Some(_) if old.is_misfit() => {}
                 Some(new) => must_rewrite |= note_retyped(before, old, new),
             }
         }
@@ -314,9 +314,8 @@ pub fn check(shape: &Shape, known_keys: &[Key]) {
     }
 }
 
-/// Call after the statement. `gives_up` is told of a new key that leaves out the time, and says whether the table has
-/// been made anew for it.
-pub fn end(relation: Oid, gives_up: impl FnOnce(&Index) -> bool) {
+/// Call after the statement. `give_up` is called for a new key that leaves out the time.
+pub fn end(relation: Oid, give_up: impl FnOnce()) {
     let Some(altering) = altering(relation) else { return };
     if label::is_encrypted(relation) {
         settle(relation);
@@ -330,9 +329,8 @@ pub fn end(relation: Oid, gives_up: impl FnOnce(&Index) -> bool) {
         return;
     }
     let shape = Shape::load(relation, pg::current_user());
-    if indexes.iter().find(|index| index.is_key && !index.columns.contains(&shape.time_number())).is_some_and(gives_up)
-    {
-        return;
+    if indexes.iter().any(|index| index.is_key && !index.columns.contains(&shape.time_number())) {
+        return give_up();
     }
     let attributes = altering.before.as_ref().map_or(&shape.attributes, |before| &before.attributes);
     check(

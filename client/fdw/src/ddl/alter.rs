@@ -39,7 +39,7 @@ impl Watch {
     }
 
     pub fn end(self) {
-        self.encrypted.into_iter().for_each(|table| reshape::end(table, |index| encrypt::give_up(table, index)));
+        self.encrypted.into_iter().for_each(|table| reshape::end(table, || encrypt::give_up(table)));
         self.ordinary.into_iter().filter(|&table| encrypt::is_plaintext_series(table)).for_each(encrypt::when_due);
     }
 }

@@ -7,7 +7,7 @@ use super::checks;
 use crate::access::reshape::{self, Need};
 use crate::declared::{self, Declared};
 use crate::error::{self, OrRaise, report, required};
-use crate::pg::{self, Index, Options};
+use crate::pg::{self, Options};
 use crate::remote::Remote;
 use crate::shape::Shape;
 use crate::transaction::{self, Change};
@@ -180,7 +180,7 @@ pub fn roll_back(aborted: SubTransactionId) {
 
 /// For a new key that leaves out the time. A table that was encrypted only for want of that key becomes what it would
 /// have been with it, as in a dump or a migration that adds keys last.
-pub fn give_up(relation: Oid, _: &Index) -> bool {
+pub fn give_up(relation: Oid) {
     pg::lock_exclusively(relation, true);
     let (options, shape) = (label::options(relation), Shape::load(relation, pg::current_user()));
     let (has, is_stored) = (|name: &str| pg::option(&options, name).is_some(), !transaction::creates(relation));
@@ -206,13 +206,12 @@ pub fn give_up(relation: Oid, _: &Index) -> bool {
     label::put(relation, &Options::new());
     pg::next_command();
     set_method(relation, "heap");
-    reshape::end(relation, |_| true);
+    reshape::end(relation, || {});
     transaction::discard(relation);
     match time_of(relation) {
         Ok(_) => former_ordinary(relation),
         Err(reason) => say_ordinary(relation, reason),
     }
-    true
 }
 
 fn is_unshared(shape: &Shape) -> bool {

@@ -101,7 +101,7 @@ fn differences(relation: pgrx::PgRelation) -> Vec<String> {
         let (column, mut local) = (&attribute.column, pg::column_name(shape.relation, attribute.number));
         if shape.is_gone(attribute) {
             overdue.push(format!("DROP {}", quote_identifier(&local)));
-        } else if attribute.codec.kind() != column.kind {
+        } else if attribute.is_misfit() {
             overdue.push(format!("ALTER {} TYPE {} USING NULL", quote_identifier(&local), sql_type(column)));
         } else if attribute.final_name == local && column.name != local {
             let old = std::mem::replace(&mut local, local_name(&column.name, &mut taken));

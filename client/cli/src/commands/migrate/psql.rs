@@ -18,6 +18,10 @@ pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
+pub fn file_error(cause: io::Error) -> Error {
+    Error::failed(format!("cannot write a temporary file: {cause}"))
+}
+
 /// A program that is running, and where its errors go.
 pub struct Running {
     child: Child,
@@ -97,11 +101,7 @@ impl Server {
             write!(file, "{SETTINGS}{script}")?;
             file.rewind().map(|()| file)
         };
-        self.psql(
-            write()
-                .map_err(|cause: io::Error| Error::failed(format!("cannot write a temporary file: {cause}")))?
-                .into(),
-        )
+        self.psql(write().map_err(file_error)?.into())
     }
 
     /// Runs a script of psql's, and gives what it prints.

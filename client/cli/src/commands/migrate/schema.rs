@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use super::psql::{Running, Server, literal};
+use super::psql::{Running, Server, file_error, literal};
 use crate::error::{Error, Result};
 
 /// Begins statements that name TimescaleDB's functions.
@@ -38,10 +38,6 @@ fn is_wanted(entry: &&str) -> bool {
 
 fn output(command: &mut Command) -> Result<String> {
     Running::start(command, Stdio::null(), "cannot dump the source's schema")?.finish()
-}
-
-fn file_error(cause: std::io::Error) -> Error {
-    Error::failed(format!("cannot write a temporary file: {cause}"))
 }
 
 impl Dump {
