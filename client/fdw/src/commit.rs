@@ -6,7 +6,7 @@ use crate::label::{self, is_encrypted};
 use crate::remote::{self, DEADLINE, Remote};
 use crate::shape::Shape;
 use crate::transaction::{self, Change, Contents, Reshaped};
-use crate::{access, ddl, keys, pg};
+use crate::{access, ddl, keys, pg, rows};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid, SubTransactionId, SubXactEvent, XactEvent};
 use std::ffi::c_void;
@@ -22,6 +22,7 @@ enum Step {
     Alter(Table, Vec<Column>),
     Drop(String),
     FindUnused(Table),
+    FindRows(Table, i64),
     Retain(String, Option<Retention>),
 }
 
@@ -42,6 +43,13 @@ impl Step {
                 true => Ok(()),
                 false => Err(Error::new(ErrorKind::Concurrent, format!("{:?} has just been given rows", table.name()))),
             }),
+            Self::FindRows(table, count) => match rows::count_stored(table)? == *count {
+                true => Ok(()),
+                false => Err(Error::new(
+                    ErrorKind::Concurrent,
+                    format!("the rows of {:?} have just been changed", table.name()),
+                )),
+            },
             Self::Retain(name, policy) => remote.client.table(name)?.set_retention(policy.as_ref()),
         }
     }
@@ -142,6 +150,7 @@ fn step(user: Oid, change: &Change) -> Option<(Rc<Remote>, Step)> {
     match *change {
         Change::Drop(ref remote, ref name) => Some((remote.clone(), Step::Drop(name.clone()))),
         Change::FindUnused(ref remote, ref table) => Some((remote.clone(), Step::FindUnused(table.clone()))),
+        Change::FindRows(ref remote, ref table, count) => Some((remote.clone(), Step::FindRows(table.clone(), count))),
         // Maintenance could apply a policy that the transaction has taken back.
         Change::Retain(relation, ref policy)
             if is_encrypted(relation)

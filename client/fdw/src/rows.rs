@@ -220,10 +220,21 @@ pub fn scan(
     with_pending(of, selection, end, |selection| of.1.scan(&of.0.table, &selection, &layout.fields(), Order::Any))
 }
 
-pub fn count(of: (&Shape, &Snapshot)) -> i64 {
-    let query = |selection: Selection<'_>| {
-        of.1.query(&of.0.table, &Query::new(selection).measure(&of.0.time().column.name, Statistic::Count))
-    };
-    let answer = with_pending(of, Selection::all(), |_| Mark::END, query);
+fn counting<'a>(time: &str, selection: Selection<'a>) -> Query<'a> {
+    Query::new(selection).measure(time, Statistic::Count)
+}
+
+fn total(answer: &timecrypt::Answer) -> i64 {
     answer.rows.iter().flat_map(|row| &row.values).map(|rows| if let Value::Int(rows) = rows { *rows } else { 0 }).sum()
+}
+
+pub fn count(of: (&Shape, &Snapshot)) -> i64 {
+    let query = |selection: Selection<'_>| of.1.query(&of.0.table, &counting(&of.0.time().column.name, selection));
+    total(&with_pending(of, Selection::all(), |_| Mark::END, query))
+}
+
+/// As the store has them now, without this transaction's changes.
+pub fn count_stored(table: &timecrypt::Table) -> Result<i64> {
+    let time = table.columns().into_iter().find(|column| column.role == Role::Time).map(|column| column.name);
+    table.query(&counting(&time.unwrap_or_default(), Selection::all())).map(|answer| total(&answer))
 }

@@ -21,6 +21,8 @@ pub enum Change {
     Drop(Rc<Remote>, String),
     /// The commit fails if the table has been given a stream.
     FindUnused(Rc<Remote>, Table),
+    /// The commit fails unless the table still has this many rows.
+    FindRows(Rc<Remote>, Table, i64),
     Retain(Oid, Option<Retention>),
 }
 

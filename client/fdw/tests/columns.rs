@@ -244,3 +244,16 @@ fn a_parameter_changes_the_tags_of_a_table_with_rows() {
     assert_eq!(twin.stored(), "t(time, #rack, x, host, #n)");
     assert_eq!(twin.agree("TABLE t"), 200);
 }
+
+#[test]
+fn a_table_does_not_become_ordinary_again_past_another_client_s_new_rows() {
+    let mut twin = Twin::empty();
+    twin.run("CREATE TABLE t (id int PRIMARY KEY, at timestamptz); INSERT INTO t VALUES (1, now())");
+    twin.run("ALTER TABLE t DROP CONSTRAINT t_pkey");
+    let mut far = twin.far();
+    twin.run("BEGIN; ALTER TABLE t ADD PRIMARY KEY (id)");
+    far.batch_execute("INSERT INTO t VALUES (2, now())").unwrap();
+    twin.refuses("COMMIT", "40001", "just been changed");
+    twin.run("ALTER TABLE t ADD PRIMARY KEY (id)");
+    assert_eq!((twin.listed("SELECT id FROM t ORDER BY 1"), twin.stored()), ("1; 2".into(), "".into()));
+}

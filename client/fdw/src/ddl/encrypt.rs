@@ -198,9 +198,12 @@ pub fn give_up(relation: Oid) {
     reshape::begin(relation, Need::Columns);
     if is_stored {
         transaction::check_may_change(&shape.remote);
-        if is_unused {
-            transaction::record(Change::FindUnused(shape.remote.clone(), shape.table.clone()));
-        }
+        // Rows that another client adds after the copy would go with the store's table.
+        let (remote, table) = (shape.remote.clone(), shape.table.clone());
+        transaction::record(match is_unused {
+            true => Change::FindUnused(remote, table),
+            false => Change::FindRows(remote, table, shape.remote.check(rows::count_stored(&shape.table))),
+        });
         transaction::record(Change::Drop(shape.remote.clone(), shape.table.name().to_owned()));
     }
     label::put(relation, &Options::new());
