@@ -12,7 +12,7 @@ read -ra arguments <<<"${ARGS:-}"
 status=0
 for edition in ${EDITIONS:-$(editions)}; do
   say "Measuring with TimescaleDB's $edition edition"
-  start_servers "$edition"
+  start_servers "$edition" "max_connections = 200"
   "$TARGET/release/timecrypt-bench" --results "$TARGET/bench" "${arguments[@]}" || status=$?
   remove_servers
 done

@@ -30,7 +30,8 @@ extension_sql_file!("sql/extension/rollups.sql", name = "own_rollups", requires 
 extension_sql_file!("sql/extension/tables.sql", name = "own_tables", requires = ["own_rollups"]);
 extension_sql_file!("sql/tables.sql", name = "tables", requires = ["own_tables"]);
 extension_sql_file!("sql/locks.sql", name = "locks", requires = ["tables"]);
-extension_sql_file!("sql/extension/batches.sql", name = "own_batches", requires = ["locks"]);
+extension_sql_file!("sql/feeds.sql", name = "feeds", requires = ["locks"]);
+extension_sql_file!("sql/extension/batches.sql", name = "own_batches", requires = ["feeds"]);
 extension_sql_file!("sql/sharing.sql", name = "sharing", requires = ["own_batches"]);
 extension_sql_file!("sql/history.sql", name = "history", requires = ["sharing"]);
 extension_sql_file!("sql/columnstore.sql", name = "columnstore", requires = ["history"]);

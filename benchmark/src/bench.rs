@@ -109,6 +109,13 @@ impl Bench {
         Ok(both)
     }
 
+    /// Reports a query with an empty cache and with a warm one, each with the most that it should take of its peer's time.
+    pub fn report_both(&mut self, measure: &str, times: [[Samples; 2]; 2], most: [f64; 2]) {
+        for ((times, most), state) in times.into_iter().zip(most).zip(["cold", "warm"]) {
+            self.report(Row::within(&format!("{measure} ({state})"), times, most));
+        }
+    }
+
     pub fn report(&mut self, row: Row) {
         println!("{}", self.lines.push_mut(row.line()));
     }

@@ -47,6 +47,7 @@ struct Arguments {
 fn main() -> Result<ExitCode> {
     let Arguments { suites: chosen, effort, results } = Arguments::parse();
     println!("{}; {effort}.\n\n{}", servers::describe()?, report::HEADER);
+    timecrypt_testkit::turn_caches_off();
     let (mut bench, mut missed) = (Bench::new(effort), Vec::new());
     for suite in suites::ALL.iter().filter(|suite| chosen.is_empty() || chosen.iter().any(|name| name == suite.name)) {
         let (seconds, ()) = samples::timed(|| (suite.run)(&mut bench))?;

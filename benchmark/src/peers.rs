@@ -78,6 +78,42 @@ impl Encrypted {
     pub fn answer(&mut self, sql: &str) -> Result<Answer> {
         Answer::of_sql(&mut self.session, sql)
     }
+
+    /// Times each case in turn with its peer: with the gateway's cache on and empty, and then when it is asked for
+    /// the third time. The first case only warms the servers.
+    pub fn cold_and_warm(&mut self, plain: &mut Plain, cases: &[[&str; 2]]) -> Result<[[Samples; 2]; 2]> {
+        self.cold_and_warm_with(plain, cases, |_, _| Ok(()))
+    }
+
+    /// Likewise, and calls `change` just before each warm run.
+    pub fn cold_and_warm_with(
+        &mut self,
+        plain: &mut Plain,
+        cases: &[[&str; 2]],
+        mut change: impl FnMut(&Self, &mut Plain) -> Result,
+    ) -> Result<[[Samples; 2]; 2]> {
+        let mut all = [(); 2].map(|()| [Unit::Seconds; 2].map(Samples::new));
+        let (table, tidy) =
+            (self.table.name(), if cases[0][0].contains("ORDER BY") { |answer| answer } else { Answer::sorted });
+        let emptying = format!("SET timecrypt.cache_size TO 0; SELECT FROM {table} LIMIT 0");
+        for (index, &[sql, peer]) in cases.iter().enumerate() {
+            self.session.batch_execute("SET timecrypt.cache_size TO '64MB'")?;
+            for (both, is_warm) in all.iter_mut().zip([false, true]) {
+                if is_warm {
+                    self.answer(sql)?;
+                    change(self, plain)?;
+                }
+                let ((ours, answer), (theirs, expected)) = (timed(|| self.answer(sql))?, timed(|| plain.answer(peer))?);
+                tidy(answer).assert_agrees(&tidy(expected));
+                both.iter_mut()
+                    .zip([ours, theirs])
+                    .filter(|_| index > 0)
+                    .for_each(|(samples, seconds)| samples.add(seconds));
+            }
+            self.session.batch_execute(&emptying)?;
+        }
+        Ok(all)
+    }
 }
 
 /// Times a query and its peer in turn on each case, and compares their answers. The first case

@@ -42,6 +42,11 @@ impl Samples {
         Self { unit, figures: vec![figure] }
     }
 
+    pub fn of(unit: Unit, mut figures: Vec<f64>) -> Self {
+        figures.sort_by(f64::total_cmp);
+        Self { unit, figures }
+    }
+
     pub fn add(&mut self, figure: f64) {
         self.figures.insert(self.figures.partition_point(|&other| other < figure), figure);
     }

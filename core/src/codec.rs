@@ -29,6 +29,8 @@ impl Format {
     pub const BATCH: Self = Self(1);
     pub const LEAVES: Self = Self(1);
 
+    pub const SLAB: Self = Self(1);
+    pub const SHEET: Self = Self(1);
     pub const PIECE: Self = Self(2);
     pub const REQUEST: Self = Self(2);
     pub const FRAME: Self = Self(2);

@@ -4,6 +4,7 @@
 //! Holders are numbered from 1 in the order of their facts, and resolutions from 0.
 
 use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
+use crate::feed::{Tip, Track};
 use crate::head::{put_widths, read_widths};
 use crate::ids::{ColumnId, Hash, StreamId, Window};
 use std::ops::Range;
@@ -238,6 +239,8 @@ pub enum Fact {
     Admitted { rotations: u32, keys: Vec<RawKey> },
     /// The store may delete the history before a restatement.
     Pruned(Pruned),
+    /// What was fed under the entries so far ends with these slabs. They are in the order of their tracks.
+    Fence(Vec<(Track, Tip)>),
 }
 
 fn put_keys(out: &mut Vec<u8>, keys: &[RawKey]) {
@@ -455,6 +458,13 @@ impl Fact {
                 out.put_unsigned(*events);
                 out.extend(root);
             }
+            Self::Fence(tips) => {
+                start(28, None);
+                out.put_list(tips, |out, (track, tip)| {
+                    track.write(out);
+                    tip.write(out);
+                });
+            }
             Self::Expiry { holder, time } => {
                 start(6, Some(holder));
                 out.put_signed(*time);
@@ -547,6 +557,10 @@ impl Fact {
             }),
             25 => Self::Admitted { rotations: r.number()?, keys: r.list(Reader::array)? },
             26 => Self::Pruned(Pruned { entries: r.unsigned()?, events: r.unsigned()?, root: r.array()? }),
+            28 => {
+                let tips: Vec<_> = r.list(|r| Ok((Track::read(r)?, Tip::read(r)?)))?;
+                require(tips.is_sorted_by(|a, b| a.0 < b.0), "order of tracks").map(|()| Self::Fence(tips))?
+            }
             _ => return Err(FormatError::Invalid("kind of fact")),
         })
     }

@@ -1,6 +1,7 @@
 //! A stream's signed state: which records are live.
 
 use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
+use crate::feed::Subscription;
 use crate::ids::{ChainId, ColumnId, Hash, Scheme, StreamId, Window};
 use crate::link::{Node, Run, read_seq};
 use crate::tree::Branch;
@@ -141,6 +142,10 @@ pub struct Head {
     pub pooled_versions: u64,
     /// Set once records have been deleted, until the directory keeps their keys from new grants.
     pub deleted: Option<Deleted>,
+    /// The feeds that can have more of its rows, by writer.
+    pub feeds: Vec<Subscription>,
+    /// The windows in which this head has dropped rows of those feeds, which no record ever held.
+    pub unfed: Option<Range<Window>>,
     /// Only for a stream of envelopes, once a bucket has closed.
     pub sealed: Option<Sealed>,
 }
@@ -149,7 +154,8 @@ impl Head {
     /// The state of a stream that nobody has written to.
     pub fn empty(stream: StreamId) -> Self {
         let (previous, counters, spans, times, widths, pooled_versions, deleted, sealed) = Default::default();
-        Self { stream, previous, counters, spans, times, widths, pooled_versions, deleted, sealed }
+        let (feeds, unfed) = Default::default();
+        Self { stream, previous, counters, spans, times, widths, pooled_versions, deleted, feeds, unfed, sealed }
     }
 
     /// The number of heads up to and including this one.
@@ -160,6 +166,17 @@ impl Head {
     /// How many heads `writer` has signed.
     pub fn counter(&self, writer: u32) -> u32 {
         self.counters.iter().find(|(id, _)| *id == writer).map_or(0, |&(_, count)| count)
+    }
+
+    /// Its subscription to the feed of `writer`.
+    #[inline]
+    pub fn feed(&self, writer: u32) -> Option<&Subscription> {
+        self.feeds.iter().find(|feed| feed.writer == writer)
+    }
+
+    /// Whether the stream might have rows in `windows`.
+    pub fn may_have(&self, windows: &Range<Window>) -> bool {
+        !windows.is_empty() && (!self.feeds.is_empty() || self.spans.iter().any(|span| span.overlaps(windows)))
     }
 
     /// The index of the span that holds all of `run`.
@@ -253,10 +270,17 @@ impl Head {
         });
         put_widths(&mut out, &self.widths);
         out.put_unsigned(self.pooled_versions);
-        out.push(self.deleted.is_some().into());
+        let present = [self.deleted.is_some(), !self.feeds.is_empty(), self.unfed.is_some()];
+        out.push(present.into_iter().rfold(0, |bits, is_there| bits << 1 | u8::from(is_there)));
         if let Some(Deleted { generation, before }) = self.deleted {
             out.put_unsigned(generation.into());
             out.put_signed(before.0);
+        }
+        if !self.feeds.is_empty() {
+            out.put_list(&self.feeds, |out, feed| feed.write(out));
+        }
+        if let Some(windows) = &self.unfed {
+            [windows.start.0, windows.end.0 - 1].into_iter().for_each(|window| out.put_signed(window));
         }
         if let Some(sealed) = &self.sealed {
             out.put_signed(sealed.until);
@@ -292,6 +316,22 @@ impl Head {
         Ok(())
     }
 
+    fn read_optional(&mut self, reader: &mut Reader<'_>) -> Result<()> {
+        let present = reader.byte()?;
+        if present & 1 != 0 {
+            self.deleted = Some(Deleted { generation: reader.number()?, before: Window(reader.signed()?) });
+        }
+        if present & 2 != 0 {
+            self.feeds = reader.list(Subscription::read)?;
+            let is_sound = !self.feeds.is_empty() && self.feeds.is_sorted_by(|a, b| a.writer < b.writer);
+            require(is_sound, "list of feeds")?;
+        }
+        if present & 4 != 0 {
+            self.unfed = Some(Window::read(reader)?..Window::read(reader)?.plus(1));
+        }
+        require(present < 8, "flag")
+    }
+
     pub(crate) fn read(reader: &mut Reader<'_>, has_roots: bool) -> Result<Self> {
         let mut head = Self::empty(StreamId(reader.array()?));
         head.previous = reader.array()?;
@@ -302,9 +342,7 @@ impl Head {
             head.times = reader.list(|reader| Ok((reader.number()?, reader.signed()?)))?;
             head.widths = read_widths(reader)?;
             head.pooled_versions = reader.unsigned()?;
-            if reader.flag()? {
-                head.deleted = Some(Deleted { generation: reader.number()?, before: Window(reader.signed()?) });
-            }
+            head.read_optional(reader)?;
         }
         if !reader.rest().is_empty() {
             let (until, incomplete) = (reader.signed()?, reader.list(|r| Ok(r.signed()?..r.signed()?))?);

@@ -22,6 +22,11 @@ impl std::fmt::Display for StreamId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChainId(pub i64);
 
+impl ChainId {
+    /// No chain has this name. It stands for a stream's rows in feeds.
+    pub const FED: Self = Self(0);
+}
+
 /// A column's number within its table. Numbers are never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ColumnId(pub u16);

@@ -12,6 +12,7 @@
 pub mod codec;
 pub mod digest;
 pub mod fact;
+pub mod feed;
 pub mod field;
 pub mod first_format;
 pub mod head;

@@ -34,6 +34,12 @@ pub struct Node {
 }
 
 impl Node {
+    /// What stands for all rows that feeds have of a stream in `window`, as if they were one record.
+    #[inline]
+    pub fn fed(window: Window) -> Self {
+        Self { chain: ChainId::FED, seq: window.0.abs_diff(Window::ALL.start.0) + 1, window, nonce: Nonce([0; 12]) }
+    }
+
     /// Its own, as a stretch of one record.
     pub fn positions(&self) -> Positions {
         (self.chain, self.seq, self.seq)

@@ -3,7 +3,7 @@
 use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::head::Span;
 use crate::ids::{ChainId, ColumnId, StreamId, Window};
-use crate::link::Positions;
+use crate::link::{Node, Positions};
 use crate::tree::{Branch, Part};
 use std::ops::Range;
 
@@ -153,12 +153,18 @@ pub enum Grain {
     Paths = 2,
 }
 
+/// The last bytes of a signed head, which are of its batch's signature.
+pub type Stamp = [u8; 8];
+
 /// One read of a table. Whatever the plan says, the tail comes as chunks. With no columns, it only
 /// finds which records lie in the plan.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     /// The streams, in the order of their ids. The reply has their heads.
     pub streams: Vec<StreamId>,
+    /// If not empty, for each stream the [`Stamp`] of a head that the reader has the answer for. While that
+    /// is the stream's head, the reply has nothing of it.
+    pub known: Vec<Stamp>,
     /// If not empty, the only records to read, in order. They do not overlap.
     pub only: Vec<Positions>,
     /// The windows, and how to read them.
@@ -187,9 +193,9 @@ const BELOW: Parts = [true, false, false];
 impl Request {
     /// Asks for new directory entries and the heads of `streams`, and no records.
     pub fn heads(streams: Vec<StreamId>) -> Self {
-        let (only, digests, extremes, chunks, digests_since, points_before) = Default::default();
+        let (known, only, digests, extremes, chunks, digests_since, points_before) = Default::default();
         let (plan, budget, grain) = (Plan::starting_at(Window(0)), u64::MAX, Grain::Nodes);
-        Self { streams, only, plan, digests, extremes, chunks, budget, digests_since, points_before, grain }
+        Self { streams, known, only, plan, digests, extremes, chunks, budget, digests_since, points_before, grain }
     }
 
     /// `None` if [`Self::only`] has none of these records, or else whether it has all.
@@ -200,6 +206,14 @@ impl Request {
         }
         let &(of, from, to) = self.only.get(self.only.partition_point(|&(of, _, to)| (of, to) < (chain, first)))?;
         (of == chain && from <= last).then_some(from <= first && last <= to)
+    }
+
+    /// Whether it is for the rows that feeds have in `window`.
+    #[inline]
+    pub fn reads_fed(&self, window: Window) -> bool {
+        self.digests_since.is_none()
+            && self.plan.windows().contains(&window)
+            && self.lists(Node::fed(window).positions()).is_some()
     }
 
     /// Whether the request is for records of `span`, in whatever windows.
@@ -271,6 +285,7 @@ impl Request {
         out.put_unsigned(self.digests_since.unwrap_or(0).into());
         out.put_unsigned(self.points_before.into());
         out.push(self.grain as u8);
+        out.extend(self.known.as_flattened());
         out
     }
 
@@ -295,9 +310,11 @@ impl Request {
                     digests_since: Some(reader.number()?).filter(|&schema| schema > 0),
                     points_before: reader.number()?,
                     grain: *grains.get(usize::from(reader.byte()?)).ok_or(FormatError::Invalid("grain"))?,
+                    known: reader.take(reader.rest().len() / 8 * 8)?.as_chunks().0.to_vec(),
                 },
             ))
         })?;
+        require([0, request.streams.len()].contains(&request.known.len()), "number of stamps")?;
         let ends = request.only.iter().flat_map(|&(chain, first, last)| [(chain, first, 0), (chain, last, 1)]);
         require(ends.is_sorted_by(|a, b| a < b), "order of positions")?;
         require(request.streams.is_sorted_by(|a, b| a < b), "order of streams").map(|()| (directory, request))

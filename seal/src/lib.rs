@@ -7,7 +7,8 @@
 //! | [`data`], [`schema`] | The plaintext that is sealed. Neither has a key. |
 //! | [`record`] | How a window's points become chunks, extremes and digests, and how those hash up to a root |
 //! | [`directory`] | What owners and writers sign, and which keys each identity gets |
-//! | [`verify`] | The only way from a store's reply to a value |
+//! | [`verify`] | The only way from a store's reply to the value of a record |
+//! | [`feed`] | Likewise for the rows of small commits, and how those are sealed |
 //!
 //! The crate is internal. Programs use `timecrypt`, and only what that re-exports is stable.
 
@@ -34,3 +35,5 @@ pub mod record;
 pub mod directory;
 
 pub mod verify;
+
+pub mod feed;

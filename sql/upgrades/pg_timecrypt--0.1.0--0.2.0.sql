@@ -201,11 +201,13 @@ BEGIN
 
     PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._create_checkpoints(s);
+    PERFORM timecrypt._create_feeds(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._complete_table(timecrypt._table(table_id));
     RETURN s;
 END
 $$;
+COMMENT ON FUNCTION timecrypt.create_table IS 'creates an encrypted table and returns its schema';
 
 CREATE OR REPLACE FUNCTION timecrypt.lock_streams(table_id bytea, streams uuid[], with_directory boolean DEFAULT false)
 RETURNS void
@@ -380,7 +382,7 @@ $$;
 
 CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,checkpoints,images,pages}'::text[]
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,tracks,slabs,checkpoints,images,pages}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
@@ -414,7 +416,7 @@ BEGIN
                      GROUP BY a.grantee;
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
-            CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
+            CONTINUE WHEN relation IN ('nodes', 'tracks', 'slabs', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
             RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %s AS "-" %s', timecrypt._rows_to_keep(t, relation),
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;
@@ -589,8 +591,8 @@ BEGIN
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
                     + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);
     SELECT coalesce(sum(timecrypt._size(relation)), 0) INTO rollup_bytes FROM timecrypt._levels(t);
-    SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
-    FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;
+    SELECT sum(pg_total_relation_size(to_regclass(format('%I.%I', t.schema_name, relation)))) INTO log_bytes
+    FROM unnest('{directory,tokens,heads,batches,pieces,dirty,tracks,slabs}'::text[]) AS relation;
 END
 $$;
 
@@ -688,12 +690,13 @@ BEGIN
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints, %1$I.tracks, %1$I.slabs', t.schema_name);
     PERFORM timecrypt._drop_records(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
 END
 $$;
+COMMENT ON FUNCTION timecrypt.drop_table IS 'drops an encrypted table with all its data';
 
 CREATE OR REPLACE FUNCTION timecrypt.set_access(table_id bytea, grantee name, access text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -729,9 +732,9 @@ BEGIN
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
-                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes TO %2$I;
+                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes, %1$I.tracks TO %2$I;
                         GRANT INSERT ON %1$I.history, %1$I.tree TO %2$I;
-                        GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.queued, %1$I.slabs TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
         IF timecrypt._is_stock() THEN
@@ -740,6 +743,7 @@ BEGIN
     END IF;
 END
 $$;
+COMMENT ON FUNCTION timecrypt.set_access IS 'issues the ordinary GRANTs that let a role read, or also append';
 
 CREATE FUNCTION timecrypt._restates(entry bytea) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
@@ -890,13 +894,14 @@ BEGIN
     EXECUTE format('ALTER TABLE %I.digests ADD digests_proof bytea, ADD extremes_proof bytea', t.schema_name);
     PERFORM timecrypt._as_owner(t, 'timecrypt._create_nodes(t.schema_name)');
     PERFORM timecrypt._as_owner(t, 'timecrypt._create_checkpoints(t.schema_name)');
+    PERFORM timecrypt._as_owner(t, 'timecrypt._create_feeds(t.schema_name)');
     -- Release 0.1.0 did not note its checkpoints, so any size can be that of one.
     EXECUTE format('INSERT INTO %1$I.checkpoints
                     SELECT 1, count(*), coalesce((SELECT extract(epoch FROM max(time)) + 1 FROM %1$I.chunks), 0) FROM %1$I.history
                     HAVING count(*) > 0', t.schema_name);
     FOR granted IN SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
                    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = format('%I.summaries', t.schema_name)::regclass LOOP
-        EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
+        EXECUTE format('GRANT %1$s ON %2$I.nodes, %2$I.tracks, %2$I.slabs TO %3$s', granted.privilege_type, t.schema_name, granted.name);
         IF granted.privilege_type = 'SELECT' THEN
             EXECUTE format('GRANT SELECT, INSERT ON %I.checkpoints TO %s', t.schema_name, granted.name);
         END IF;
@@ -1256,3 +1261,128 @@ BEGIN
     END IF;
 END
 $$;
+
+CREATE FUNCTION timecrypt._create_feeds(schema_name name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE TABLE %1$I.tracks (track bigint PRIMARY KEY, number bigint NOT NULL) WITH (fillfactor = 10);
+                    CREATE TABLE %1$I.slabs (track bigint, sheet integer, number bigint, body bytea NOT NULL,
+                                             PRIMARY KEY (track, sheet, number)) WITH (toast_tuple_target = 8160);
+                    ALTER TABLE %1$I.slabs ALTER body SET STORAGE EXTERNAL', schema_name);
+END
+$$;
+
+CREATE FUNCTION timecrypt._enter_schema(table_id bytea) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    s pg_catalog.name;
+BEGIN
+    SELECT schema_name INTO s FROM timecrypt.catalog WHERE id OPERATOR(pg_catalog.=) table_id
+        AND coalesce(pg_catalog.current_setting('timescaledb.restoring', true) OPERATOR(pg_catalog.=) 'off', true);
+    IF NOT FOUND THEN
+        PERFORM timecrypt._table(table_id);
+    ELSIF NOT pg_catalog.has_schema_privilege(s::pg_catalog.text, 'USAGE') THEN
+        -- PostgreSQL would pass over such a schema on the path.
+        RAISE insufficient_privilege USING MESSAGE = pg_catalog.format('permission denied for schema %s', s);
+    END IF;
+    RETURN pg_catalog.set_config('search_path', pg_catalog.format('pg_catalog, %I, pg_temp', s), true);
+END
+$$;
+
+CREATE FUNCTION timecrypt.lock_feeds(table_id bytea, only_track bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF only_track IS NULL THEN
+        PERFORM pg_advisory_xact_lock(hashtext('timecrypt.lock_feeds'), hashtext(encode(table_id, 'hex')));
+    ELSE
+        PERFORM pg_advisory_xact_lock_shared(hashtext('timecrypt.lock_feeds'), hashtext(encode(table_id, 'hex')));
+        PERFORM pg_advisory_xact_lock(hashtextextended(encode(table_id, 'hex'), only_track));
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.lock_feeds IS 'waits until nobody else can add a slab to one track, or with NULL to any';
+
+CREATE FUNCTION timecrypt.append_slab(table_id bytea, entries bigint, to_track bigint, new_number bigint,
+                                      slab bytea, sheets bytea[]) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    unused text := timecrypt._enter_schema(table_id);
+BEGIN
+    IF entries IS NOT NULL THEN
+        -- As in lock_feeds. An assignment spares the executor.
+        unused := pg_advisory_xact_lock_shared(hashtext('timecrypt.lock_feeds'), hashtext(encode(table_id, 'hex')));
+        unused := pg_advisory_xact_lock(hashtextextended(encode(table_id, 'hex'), to_track));
+        IF current_setting('transaction_isolation') <> 'read committed' THEN
+            RETURN false;
+        END IF;
+    END IF;
+    IF new_number = 1 THEN
+        INSERT INTO tracks SELECT to_track, 1 WHERE NOT EXISTS (SELECT FROM directory WHERE position = entries) ON CONFLICT DO NOTHING;
+    ELSE
+        UPDATE tracks SET number = new_number
+            WHERE track = to_track AND number = new_number - 1 AND NOT EXISTS (SELECT FROM directory WHERE position = entries);
+    END IF;
+    IF NOT FOUND AND entries IS NULL THEN
+        RAISE serialization_failure USING MESSAGE = 'a feed has changed', DETAIL = 'The slab does not follow the stored one.';
+    ELSIF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    INSERT INTO slabs VALUES (to_track, -1, new_number, slab);
+    IF cardinality(sheets) > 0 THEN
+        INSERT INTO slabs SELECT to_track, n - 1, new_number, body
+            FROM (SELECT unnest(sheets), generate_series(1, cardinality(sheets))) AS new(body, n) WHERE body <> '';
+    END IF;
+    RETURN true;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.append_slab IS 'extends a track, unless it or the directory has grown since the writer saw them';
+
+CREATE FUNCTION timecrypt.read_feeds(table_id bytea, writers bigint[], firsts bigint[]) RETURNS SETOF bytea
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    unused text := timecrypt._enter_schema(table_id);
+BEGIN
+    RETURN QUERY SELECT body FROM generate_subscripts(writers, 1) AS at,
+        LATERAL (SELECT * FROM tracks WHERE track BETWEEN 64 * writers[at] AND 64 * writers[at] + 63 OFFSET 0) AS t,
+        LATERAL (SELECT body FROM slabs AS s WHERE s.track = t.track AND sheet = -1
+                 AND s.number BETWEEN least(firsts[64 * at - 63 + t.track % 64], t.number) AND t.number
+                 ORDER BY s.number OFFSET 0) AS found;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.read_feeds IS 'the slabs of some writers from given numbers on, and the last of each track in any case';
+
+CREATE FUNCTION timecrypt.read_sheets(table_id bytea, of_tracks bigint[], numbers bigint[], sheets integer[]) RETURNS SETOF bytea
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off SET enable_bitmapscan = off SET work_mem = '32MB' AS $$
+DECLARE
+    unused text := timecrypt._enter_schema(table_id);
+BEGIN
+    RETURN QUERY SELECT body FROM generate_subscripts(sheets, 1) AS at,
+        LATERAL (SELECT body FROM slabs WHERE track = of_tracks[at] AND sheet = sheets[at] AND number = numbers[at] OFFSET 0) AS found;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.read_sheets IS 'sheets of slabs, in the order in which they are asked for';
+
+CREATE FUNCTION timecrypt.count_slabs(table_id bytea, writer bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    unused text := timecrypt._enter_schema(table_id);
+BEGIN
+    RETURN (SELECT coalesce(sum(number - (SELECT min(number) FROM slabs AS s WHERE s.track = t.track AND sheet = -1)), 0)
+            FROM tracks AS t WHERE track BETWEEN 64 * writer AND 64 * writer + 63);
+END
+$$;
+COMMENT ON FUNCTION timecrypt.count_slabs IS 'about how many slabs of a writer wait for compaction';
+
+CREATE FUNCTION timecrypt.drop_slabs(table_id bytea, of_tracks bigint[], absorbed bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+BEGIN
+    -- Two clients that tidy at once would meet each other's rows in any order.
+    PERFORM pg_advisory_xact_lock(hashtext('timecrypt.drop_slabs'), hashtext(encode(table_id, 'hex')));
+    EXECUTE format('WITH gone AS (SELECT * FROM unnest($1, $2) AS gone(track, number)),
+        ended AS (DELETE FROM %1$I.tracks AS t USING gone WHERE t.track = gone.track AND t.number < gone.number)
+        DELETE FROM %1$I.slabs AS s USING gone WHERE s.track = gone.track AND (s.number, -1) < (gone.number, s.sheet)',
+        (timecrypt._table(table_id)).schema_name) USING of_tracks, absorbed;
+END
+$$;
+COMMENT ON FUNCTION timecrypt.drop_slabs IS 'deletes the slabs that every head has absorbed';

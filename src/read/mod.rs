@@ -134,6 +134,9 @@ fn send_heads(layout: &Layout, request: &Request, group: Range<usize>, frames: &
     Plan::Kept.for_all_rows(&sql, &[Argument::streams(request.streams[group].iter().copied())], |row| {
         let Some(index) = row.stream(0).and_then(|id| request.streams.binary_search(&id).ok()) else { return };
         let signed = row.bytes(1);
+        if request.known.get(index).is_some_and(|stamp| signed.ends_with(stamp)) {
+            return;
+        }
         frames.send(&Item::Head { stream: index, head: signed });
         let head = SignedHead::decode(signed).and_then(|signed| Head::decode(signed.head));
         streams.extend(head.map(|head| Stream { index, head }));

@@ -17,7 +17,7 @@ $$;
 -- The relations of an encrypted table that cannot be computed from the others.
 CREATE FUNCTION timecrypt._table_parts() RETURNS text[]
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,checkpoints,images,pages}'::text[]
+    SELECT '{directory,tokens,heads,batches,queued,history,tree,pieces,chunks,digests,nodes,tracks,slabs,checkpoints,images,pages}'::text[]
 $$;
 
 CREATE FUNCTION timecrypt._shared_rows() RETURNS TABLE (part text, content jsonb)
@@ -51,7 +51,7 @@ BEGIN
                      GROUP BY a.grantee;
         FOREACH relation IN ARRAY timecrypt._table_parts() LOOP
             -- A table of format 1 has none.
-            CONTINUE WHEN relation IN ('nodes', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
+            CONTINUE WHEN relation IN ('nodes', 'tracks', 'slabs', 'checkpoints') AND to_regclass(format('%I.nodes', t.schema_name)) IS NULL;
             RETURN QUERY EXECUTE format('SELECT $1, to_jsonb("-") FROM %s AS "-" %s', timecrypt._rows_to_keep(t, relation),
                                         CASE relation WHEN 'queued' THEN 'ORDER BY id' END) USING relation;
         END LOOP;

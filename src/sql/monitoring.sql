@@ -44,8 +44,8 @@ BEGIN
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
                     + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);
     SELECT coalesce(sum(timecrypt._size(relation)), 0) INTO rollup_bytes FROM timecrypt._levels(t);
-    SELECT sum(pg_total_relation_size(format('%I.%I', t.schema_name, relation))) INTO log_bytes
-    FROM unnest('{directory,tokens,heads,batches,pieces,dirty}'::text[]) AS relation;
+    SELECT sum(pg_total_relation_size(to_regclass(format('%I.%I', t.schema_name, relation)))) INTO log_bytes
+    FROM unnest('{directory,tokens,heads,batches,pieces,dirty,tracks,slabs}'::text[]) AS relation;
 END
 $$;
 

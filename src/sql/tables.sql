@@ -94,6 +94,7 @@ BEGIN
 
     PERFORM timecrypt._create_nodes(s);
     PERFORM timecrypt._create_checkpoints(s);
+    PERFORM timecrypt._create_feeds(s);
     PERFORM timecrypt._add_columns(table_id, column_names, summed);
     PERFORM timecrypt._complete_table(timecrypt._table(table_id));
     RETURN s;
@@ -160,7 +161,7 @@ BEGIN
     EXECUTE format('DROP TABLE IF EXISTS %1$I.directory, %1$I.heads, %1$I.batches, %1$I.pieces, %1$I.dirty,
                     %1$I.refreshed, %1$I.placed, %1$I.tokens, %1$I.summaries, %1$I.queued, %1$I.history, %1$I.tree',
                    t.schema_name);
-    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints', t.schema_name);
+    EXECUTE format('DROP TABLE IF EXISTS %1$I.images, %1$I.pages, %1$I.nodes, %1$I.checkpoints, %1$I.tracks, %1$I.slabs', t.schema_name);
     PERFORM timecrypt._drop_records(t);
     DELETE FROM timecrypt.catalog WHERE id = table_id;
     EXECUTE format('DROP SCHEMA IF EXISTS %I', t.schema_name);
@@ -202,9 +203,9 @@ BEGIN
         EXECUTE format('GRANT INSERT ON %1$I.batches, %1$I.pieces, %1$I.dirty, %1$I.tokens TO %2$I;
                         GRANT INSERT, UPDATE ON %1$I.heads TO %2$I;
                         GRANT INSERT, UPDATE (position) ON %1$I.directory TO %2$I;
-                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes TO %2$I;
+                        GRANT INSERT, UPDATE, DELETE ON %1$I.nodes, %1$I.tracks TO %2$I;
                         GRANT INSERT ON %1$I.history, %1$I.tree TO %2$I;
-                        GRANT INSERT, DELETE ON %1$I.queued TO %2$I;
+                        GRANT INSERT, DELETE ON %1$I.queued, %1$I.slabs TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.chunks TO %2$I;
                         GRANT INSERT, DELETE ON %1$I.digests TO %2$I', t.schema_name, grantee);
         IF timecrypt._is_stock() THEN

@@ -47,6 +47,12 @@ impl Gateway {
             database.name,
         );
         database.admin().batch_execute(&sql).unwrap();
+        if !crate::has_caches() {
+            database
+                .admin()
+                .batch_execute(&format!("ALTER DATABASE {} SET timecrypt.cache_size = 0", database.name))
+                .unwrap();
+        }
         let mut gateway = Self { database, store, role: String::new(), url: String::new(), homes: Vec::new() };
         (gateway.role, gateway.url) = gateway.add_role(&gateway.store.owner.on_new_machine());
         gateway

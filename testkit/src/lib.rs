@@ -11,6 +11,8 @@ pub use postgres;
 use postgres::{NoTls, SimpleQueryMessage};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use tempfile::TempDir;
 use timecrypt::{Client, Home, StoreAddress, admin};
 
@@ -126,7 +128,11 @@ impl User {
 
     /// A client as a new process would have it.
     pub fn client(&self) -> Client {
-        Client::new(Home::open(self.home()).unwrap(), self.address())
+        let client = Client::new(Home::open(self.home()).unwrap(), self.address());
+        if !has_caches() {
+            client.set_cache_size(0);
+        }
+        client
     }
 
     /// The same identity and role on a machine that has seen nothing and has no journal.
@@ -243,4 +249,15 @@ fn add_user(database: &Database) -> User {
     Home::create(home.path()).unwrap();
     // TLS has tests of its own, and would hide the traffic from those that look at it.
     User { url: database.url_of(&role, &password) + "?sslmode=disable", role, home }
+}
+
+static HAS_CACHES: AtomicBool = AtomicBool::new(true);
+
+/// Has all clients and gateways that are made from now on read everything anew, so that no figure is a warm one by accident.
+pub fn turn_caches_off() {
+    HAS_CACHES.store(false, Relaxed);
+}
+
+fn has_caches() -> bool {
+    HAS_CACHES.load(Relaxed)
 }

@@ -2,6 +2,7 @@
 
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use timecrypt::WriteOptions;
 
 use crate::Result;
 use crate::answers::Answer;
@@ -16,6 +17,7 @@ const HOURS: usize = 13;
 /// How many cases are drawn of a query of some hosts, and of one that takes its peer seconds.
 const MANY: usize = 200;
 const FEW: usize = 3;
+const FED_STEPS: usize = 60;
 
 const LASTPOINT: &str = "SELECT DISTINCT ON (hostname) * FROM cpu ORDER BY hostname, time DESC";
 /// What TSBS asks where the hosts have a table of their own. It needs no skip scan.
@@ -121,6 +123,9 @@ const QUERIES: [(&str, usize, Draw); 11] = [
     ("lastpoint", FEW, |_| LASTPOINT.into()),
 ];
 
+/// Those of all hosts, which a dashboard asks again and again.
+const REPEATED: [&str; 3] = ["high-cpu-all", "groupby-orderby-limit", "lastpoint"];
+
 /// Not TSBS's. Each comes with its target.
 const JOINS: [(&str, Draw, f64); 2] = [
     ("an aggregate joined to 10 hosts in a table of racks", |dice| dice.rack(), 1.0),
@@ -147,13 +152,18 @@ pub fn run(bench: &mut Bench) -> Result {
     settle(&plain.database)?;
 
     for (name, cases) in cases(bench, &grid) {
+        if REPEATED.contains(&name) {
+            let cases: Vec<_> = cases.iter().map(|sql| [&sql[..]; 2]).collect();
+            bench.report_both(&format!("DevOps: {name}"), encrypted.cold_and_warm(&mut plain, &cases)?, [1.0; 2]);
+            continue;
+        }
         let tidy = if cases[0].contains("ORDER BY") { |answer| answer } else { Answer::sorted };
         let times = in_turn_with(tidy, &cases, |sql| encrypted.answer(sql), |sql| plain.answer(sql))?;
-        bench.report(Row::within(&format!("DevOps: {name}"), times, if name == "lastpoint" { 3.0 } else { 1.0 }));
+        bench.report(Row::within(&format!("DevOps: {name}"), times, 1.0));
     }
     let cases = vec![(); 1 + bench.scaled(MANY / 10)];
     let times = in_turn(&cases, |()| encrypted.answer(LASTPOINT), |()| plain.answer(LASTPOINT_BY_JOIN))?;
-    bench.report(Row::within("DevOps: lastpoint, against a lateral join from a table of hosts", times, 3.0));
+    bench.report(Row::within("DevOps: lastpoint, against a lateral join from a table of hosts", times, None));
 
     let racks = format!(
         "CREATE TABLE racks (name text PRIMARY KEY, rack int);
@@ -167,6 +177,30 @@ pub fn run(bench: &mut Bench) -> Result {
         let cases: Vec<_> = (0..count).map(|_| draw(&mut dice)).collect();
         let times = in_turn(&cases, |sql| encrypted.answer(sql), |sql| plain.answer(sql))?;
         bench.report(Row::within(&format!("DevOps: {name}"), times, target));
+    }
+    while_fed(bench, &grid, (&mut encrypted, &mut plain))
+}
+
+/// The queries of all hosts up to the latest row, as a feed adds half as many slabs as make it ripe. A warm one
+/// was last asked before the latest commit.
+fn while_fed(bench: &mut Bench, stored: &Grid, (encrypted, plain): (&mut Encrypted, &mut Plain)) -> Result {
+    let (start, commits) = (stored.steps().end, bench.scaled(FED_STEPS).max(2));
+    let grid = devops::grid(stored.streams.len(), start + commits + REPEATED.len() * (FEW + 2));
+    let mut steps = start..grid.steps().end;
+    let mut commit = |encrypted: &Encrypted, plain: &mut Plain| -> Result {
+        let step = steps.next().ok_or("the feed has ended")?;
+        grid.write_with(&encrypted.table, step..step + 1, &WriteOptions::new().tail())?;
+        plain.copy("FORMAT binary", &grid.binary(step..step + 1)[..])
+    };
+    (0..commits).try_for_each(|_| commit(encrypted, plain))?;
+    let queries = [
+        format!("SELECT * FROM cpu WHERE usage_user > 90.0 AND time >= '{}'", after(2 * 3600)),
+        "SELECT time_bucket('60 seconds', time) AS minute, max(usage_user) FROM cpu GROUP BY minute ORDER BY minute DESC LIMIT 5".into(),
+        LASTPOINT.into(),
+    ];
+    for (name, sql) in REPEATED.into_iter().zip(queries) {
+        let times = encrypted.cold_and_warm_with(plain, &[[&sql[..]; 2]; FEW + 1], &mut commit)?;
+        bench.report_both(&format!("DevOps: {name}, while a feed runs"), times, [1.0; 2]);
     }
     Ok(())
 }

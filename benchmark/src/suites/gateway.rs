@@ -58,6 +58,9 @@ pub fn run(bench: &mut Bench) -> Result {
         let of_columns = HOURLY.replace(TABLE, COLUMNSTORE);
         let times = bench.queries(|| Answer::of_sql(&mut sql, HOURLY), || plain.answer(&of_columns))?;
         bench.report(Row::faster("Hourly averages: gateway, against the columnstore", times, None));
+        let of_columns = scan("bpm").replace(TABLE, COLUMNSTORE);
+        let times = bench.queries(|| Answer::of_sql(&mut sql, &scan("bpm")), || plain.answer(&of_columns))?;
+        bench.report(Row::within("Value filter: `bpm > x`, against the columnstore", times, 1.0));
         plain.execute(&format!("DROP TABLE {COLUMNSTORE}"))?;
     }
     Ok(())

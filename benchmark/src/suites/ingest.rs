@@ -40,8 +40,8 @@ pub fn run(bench: &mut Bench) -> Result {
     let hourly = Query::new(Selection::all()).measure("bpm", Statistic::Avg).every("1h".parse()?);
     Answer::of_query(&client.table(TABLE)?, &hourly)?.assert_agrees(&expected);
     Answer::of_sql(&mut sql, health::HOURLY)?.assert_agrees(&expected);
-    bench.report(Row::faster("Ingest: bulk through the library, against binary COPY", [library, peer.clone()], 20.0));
-    bench.report(Row::faster("Ingest: binary COPY through the gateway", [through_gateway, peer], 3.0));
+    bench.report(Row::faster("Ingest: bulk through the library, against binary COPY", [library, peer.clone()], 30.0));
+    bench.report(Row::faster("Ingest: binary COPY through the gateway", [through_gateway, peer], 8.0));
 
     let bytes = [stored_bytes(&store, TABLE)?, plain.bytes()?].map(|bytes| bytes / points.len() as f64);
     bench.report(Row::smaller("Size: a point, against plaintext rows", bytes, None));

@@ -3,8 +3,7 @@
 use crate::Result;
 use crate::bench::Bench;
 use crate::meters::{self, METERS};
-use crate::peers::{Encrypted, in_turn};
-use crate::report::Row;
+use crate::peers::Encrypted;
 use crate::servers::Plain;
 
 pub const DAYS: usize = 30;
@@ -33,9 +32,8 @@ pub fn run(bench: &mut Bench) -> Result {
     let (mut encrypted, mut plain) = (Encrypted::of(&grid)?, Plain::of(&grid)?);
     plain.sum_up("daily", DAILY, "day, meter")?;
     for (what, ours, theirs) in queries() {
-        let times =
-            in_turn(&vec![(); 1 + bench.scaled(RUNS)], |()| encrypted.answer(&ours), |()| plain.answer(theirs))?;
-        bench.report(Row::within(&format!("Meters: {what}, against daily sums"), times, 4.0));
+        let times = encrypted.cold_and_warm(&mut plain, &vec![[&ours[..], theirs]; 1 + bench.scaled(RUNS)])?;
+        bench.report_both(&format!("Meters: {what}, against daily sums"), times, [3.0, 1.0]);
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ mod gateway;
 mod growth;
 mod import;
 mod ingest;
+mod inserts;
 mod live;
 mod meters;
 mod mixed;
@@ -22,6 +23,7 @@ mod sharing;
 mod statistics;
 mod stock;
 mod streams;
+mod week;
 
 use crate::Result;
 use crate::bench::Bench;
@@ -34,6 +36,8 @@ pub struct Suite {
 pub const ALL: &[Suite] = &[
     Suite { name: "ingest", run: ingest::run },
     Suite { name: "live", run: live::run },
+    Suite { name: "inserts", run: inserts::run },
+    Suite { name: "week", run: week::run },
     Suite { name: "digests", run: digests::run },
     Suite { name: "mixed", run: mixed::run },
     Suite { name: "pgcrypto", run: pgcrypto::run },

@@ -59,8 +59,8 @@ fn buckets(bench: &mut Bench, grid: &Grid, encrypted: &mut Encrypted, plain: &mu
 
     let by_library = |(range, _): &(_, _)| Answer::of_query(&encrypted.table, &average(*range).every(every.clone()));
     bench.report(Row::within(&name("library"), in_turn(&cases, by_library, |(_, sql)| plain.answer(&sql[1]))?, 2.0));
-    let times = in_turn(&cases, |(_, sql)| encrypted.answer(&sql[0]), |(_, sql)| plain.answer(&sql[1]))?;
-    bench.report(Row::within(&name("gateway"), times, 3.0));
+    let in_sql: Vec<_> = cases.iter().map(|(_, sql)| sql.each_ref().map(String::as_str)).collect();
+    bench.report_both(&name("gateway"), encrypted.cold_and_warm(plain, &in_sql)?, [2.0, 1.0]);
 
     let scripts = by_the_hour([0, hours].map(|later| format!("to_timestamp(:first + {})", later * HOUR)));
     let first = format!("\\set first {} + {HOUR} * random(0, {latest})", after(0).micros() / 1_000_000);
@@ -132,7 +132,7 @@ fn sum(bench: &mut Bench, encrypted: &Encrypted, plain: &Plain) -> Result {
     bench.report(Row::within(
         "Sum in SQL: the same, against three `sum(bigint)` of the same rows",
         [ours, same_rows],
-        None,
+        1.1,
     ));
     Ok(())
 }

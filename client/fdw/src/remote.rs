@@ -7,6 +7,7 @@ use crate::error::{self, OrRaise, report};
 use crate::pg::{self, PortalId, Ref, SnapshotId};
 use crate::{label, options, version};
 use pgrx::pg_sys::{Oid, SnapshotData};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::{Rc, Weak};
@@ -23,6 +24,25 @@ thread_local! {
     static SNAPSHOTS: RefCell<Vec<OpenSnapshot>> = RefCell::default();
     /// The portals that have a `PortalWatch`.
     static WATCHED: RefCell<Vec<PortalId>> = RefCell::default();
+}
+
+static CACHE_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(64 << 10);
+
+pub fn register_cache_size() {
+    GucRegistry::define_int_guc(
+        c"timecrypt.cache_size",
+        c"Memory that a session keeps verified results in, for each identity.",
+        c"0 turns the cache off.",
+        &CACHE_KILOBYTES,
+        0,
+        i32::MAX,
+        GucContext::Userset,
+        GucFlags::UNIT_KB,
+    );
+}
+
+fn cache_bytes() -> usize {
+    (CACHE_KILOBYTES.get() as usize) << 10
 }
 
 /// One identity at one store.
@@ -91,6 +111,7 @@ impl Remote {
         // A session follows a rotation of its identity, once no transaction has rows or a snapshot under the old one.
         let is_current = |remote: &&Rc<Self>| Rc::strong_count(remote) > 1 || !remote.client.home().is_replaced();
         if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).filter(is_current).cloned()) {
+            remote.client.set_cache_size(cache_bytes());
             return remote;
         }
         if !pg::is_utf8() {
@@ -103,6 +124,7 @@ impl Remote {
                 .raise();
         }
         let remote = Rc::new(Self::open(&settings).or_raise());
+        remote.client.set_cache_size(cache_bytes());
         REMOTES.with_borrow_mut(|remotes| remotes.insert(settings, remote.clone()));
         remote
     }

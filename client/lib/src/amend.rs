@@ -42,6 +42,7 @@ pub(crate) fn amend_together<T>(
 ) -> Result<Vec<T>> {
     let (mut decided, mut signed, mut settled) = (Vec::new(), Vec::new(), Vec::new());
     for table in tables {
+        session.store.queue_feed_lock(table.id(), None)?;
         let mut batch = Batch::begin_amending(session, table)?;
         table.check_own("change it")?;
         decided.push(decide(&mut batch)?);

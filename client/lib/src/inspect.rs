@@ -188,13 +188,24 @@ impl DigestOpener {
 
         let (plan, mut stored) = (Plan::uniform(windows.clone(), Source::Total), 0);
         let request = Request { only: Vec::new(), plan, digests_since: None, ..request };
-        session.read(&table, &Wanted::sealed(request), |_, event| {
+        let outcome = session.read(&table, &Wanted::sealed(request), |_, event| {
             if let Event::Complete(extents) = event {
                 let with_it = extents.iter().filter(|extent| attribute.since <= extent.span.scheme.schema);
                 stored += with_it.map(|extent| extent.records).sum::<u64>();
             }
             Ok(())
         })?;
+        let heads = outcome.heads.iter().flatten().map(|verified| &verified.head).filter(|head| !head.feeds.is_empty());
+        let subscribers: Vec<_> = heads.map(|head| crate::handle::feeds::Subscriber { head, read: &[] }).collect();
+        session.each_fed(
+            (&table, session.directory_length),
+            &subscribers,
+            |_| true,
+            |_, parcels| {
+                stored += parcels.iter().filter(|(_, parcel)| windows.contains(&parcel.window)).count() as u64;
+                Ok(())
+            },
+        )?;
         Ok(OpenedDigest {
             table: table.name().to_owned(),
             column: attribute.column.name,

@@ -62,9 +62,9 @@
 
 // From the bottom up: each module uses only those before it.
 
-mod spool;
-
 mod home;
+
+mod spool;
 
 mod store;
 

@@ -86,9 +86,11 @@ impl Table {
     /// Writes everything of an earlier generation again in the present one. The store can keep
     /// what this replaces, and a revoked reader what it has fetched.
     pub fn rekey(&self) -> Result<Compacted> {
+        let absorbed = self.absorb()?;
         let rekeyed =
             self.rewrite(|state, id, span| span.scheme.generation < state.directory.ledger.generation_of(id))?;
-        self.downsample(true).map(|()| rekeyed)
+        self.downsample(true)
+            .map(|()| Compacted { streams: rekeyed.streams.max(absorbed.streams), rows: rekeyed.rows + absorbed.rows })
     }
 
     fn keep_up(&self, due: Due) -> Result<Compacted> {

@@ -215,7 +215,11 @@ impl Batch {
         let (rows, kept) = erasure.map(|erasure| self.drop_erased(erasure)).transpose()?.unwrap_or_default();
         self.amendment.rotate(plan.rotates)?;
 
-        let mut retired = empty_streams(&stored.ledger, |id| self.head_of(id).is_none_or(|head| head.spans.is_empty()));
+        // Its heads have no subscriptions, so that no feed needs keys or fences from before it.
+        let fed = self.fed_streams()?;
+        self.locked.streams.values_mut().for_each(|chains| chains.must_absorb = true);
+        let is_empty = |id: &StreamId| !fed.contains(id) && self.head_of(id).is_none_or(|head| head.spans.is_empty());
+        let mut retired = empty_streams(&stored.ledger, is_empty);
         retired.extend(
             erasure.iter().flat_map(|of| &of.streams).filter(|(_, before)| before.is_none()).map(|(id, _)| *id),
         );

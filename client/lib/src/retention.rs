@@ -39,6 +39,7 @@ impl Table {
         self.backfill()?;
         self.check_summable(&self.state().definition.with_downsampled(&times, width)?)?;
         self.change_definition("downsample it", |definition| definition.with_downsampled(&times, width))?;
+        self.absorb_before(times.end)?;
         self.downsample(false).map(|()| times)
     }
 
@@ -68,6 +69,7 @@ impl Table {
         // First, so that nothing is downsampled only to be deleted.
         if let (_, Some(expired)) = self.state().definition.aged(now)? {
             self.check_own("apply its retention")?;
+            self.absorb_before(expired)?;
             let has_expired = |state: &State, verified: &VerifiedHead| {
                 verified.head.windows().is_some_and(|windows| state.definition.window.start(windows.start) < expired)
             };
@@ -81,6 +83,9 @@ impl Table {
         self.backfill()?;
         self.check_summable(&self.state().definition.aged(now)?.0)?;
         self.change_definition("apply its retention", |definition| definition.aged(now).map(|(aged, _)| aged))?;
+        if let Some(last) = self.state().definition.downsampled.last().filter(|_| self.is_own()) {
+            self.absorb_before(last.times.end)?;
+        }
         self.downsample(false)
     }
 }

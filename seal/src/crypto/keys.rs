@@ -57,9 +57,12 @@ const REMEMBERED_TREES: usize = 1 << 16;
 
 static REMEMBERED: AtomicUsize = AtomicUsize::new(0);
 
-/// The trees that have been derived from a stream key, kept for their waypoints.
+/// The trees that have been derived from a stream key, kept for their waypoints, and the leaves that a feed last used.
 #[derive(Default)]
-struct Derived(Mutex<BTreeMap<(Salted, Purpose), Share>>);
+struct Derived(Mutex<BTreeMap<(Salted, Purpose), Share>>, Mutex<Option<(Window, Leaves)>>);
+
+/// Some columns, each with a leaf of its tree of chunks.
+pub type Leaves = Arc<[(Salted, Key)]>;
 
 impl Drop for Derived {
     fn drop(&mut self) {
@@ -132,6 +135,21 @@ impl StreamKeys {
 
     pub fn tree(&self, column: Salted, purpose: Purpose) -> Result<KeyTree> {
         self.share(column, purpose).map(|share| self.walker(share.branches))
+    }
+
+    /// The leaves of some columns' chunks. A feed asks for the same ones until its window ends.
+    pub fn chunk_leaves(&self, window: Window, columns: impl Iterator<Item = Salted> + Clone) -> Result<Leaves> {
+        let mut last = lock(&self.derived.1);
+        let is_it = |(of, leaves): &&(Window, Leaves)| {
+            *of == window && leaves.iter().map(|(column, _)| *column).eq(columns.clone())
+        };
+        if let Some((_, leaves)) = last.as_ref().filter(is_it) {
+            return Ok(leaves.clone());
+        }
+        let leaf = |column: Salted| Ok((column, self.tree(column, Purpose::Chunks)?.leaf(window)?.clone()));
+        // Moving keys out of a vector would leave copies behind.
+        let leaves = Leaves::from(&columns.map(leaf).collect::<Result<Vec<_>>>()?[..]);
+        Ok(last.insert((window, leaves)).1.clone())
     }
 
     /// The tree and the integrity key of a part of a digest.

@@ -55,6 +55,7 @@ impl Label {
     pub const CELL: Self = Self("1 cell");
     pub const RANGE: Self = Self("1 range");
     pub const SUMMARY: Self = Self("2 summary");
+    pub const PARCEL: Self = Self("2 parcel");
     // Hashes and signatures
     pub const TAGS: Self = Self("2 tags");
     pub const LINEAGE: Self = Self("2 lineage");
@@ -79,6 +80,10 @@ impl Label {
     pub const SIGNED_HEAD: Self = Self("1 signed head");
     pub const CHUNKS: Self = Self("1 chunks");
     pub const DIGESTS: Self = Self("1 digests");
+    pub const SHEET: Self = Self("2 sheet");
+    pub const SLAB: Self = Self("2 slab");
+    pub const SIGNED_SLAB: Self = Self("2 signed slab");
+    pub const ABSORBED: Self = Self("2 absorbed");
     pub const IMAGE: Self = Self("2 image");
     pub const MERKLE_NODE: Self = Self("1 merkle node");
 }

@@ -152,6 +152,11 @@ pub fn fixed_places(kind: Kind) -> u32 {
 }
 
 impl Moments {
+    /// About how much memory it takes beside its own.
+    pub fn heap_bytes(&self) -> usize {
+        64 + self.extra.as_deref().map_or(0, |extra| if let Extra::Bins(bins) = extra { 8 * bins.len() } else { 256 })
+    }
+
     pub fn of(series: &Series, rows: Range<usize>, precision: Precision) -> Self {
         let kind = series.kind;
         let (mut fixed, mut strays) = (FixedSum::default(), Vec::new());

@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use timecrypt_core::fact::{Erasable, Fact, Former, Grantee, Past, Pruned, Terms, ViewTerms, WriterTerms};
+use timecrypt_core::feed::{Tip, Track};
 use timecrypt_core::ids::{ColumnId, Hash, StreamId, Window};
 
 /// The owners' number among a table's writers.
@@ -54,6 +55,12 @@ pub struct Restated {
     /// The number of events of the history before it.
     pub events: u64,
     pub salt: [u8; 16],
+}
+
+/// What was fed under the entries before `position` ends with these slabs.
+pub struct Fence {
+    pub position: u64,
+    pub tips: BTreeMap<Track, Tip>,
 }
 
 /// A group, as far as the keys follow it.
@@ -196,6 +203,7 @@ pub struct Ledger {
     /// What a restatement has said of things that it has yet to list.
     pasts: HashMap<StreamId, Past>,
     pub pruned: Option<Pruned>,
+    fences: Vec<Arc<Fence>>,
 }
 
 fn unknown() -> Error {
@@ -221,6 +229,17 @@ impl Ledger {
     /// Whether a restatement has begun and not ended. Such a state answers nothing.
     pub fn is_restating(&self) -> bool {
         self.restated.is_some_and(|restated| restated.end == u64::MAX)
+    }
+
+    /// The latest fence as of `length`.
+    pub fn fence(&self, length: u64) -> Option<&Fence> {
+        self.fences.iter().rfind(|fence| fence.position < length).map(|fence| &**fence)
+    }
+
+    /// The owners, and all writers that it still knows of.
+    pub fn writers(&self) -> Vec<u32> {
+        let certified = self.holders().filter(|holder| holder.writer().is_some()).map(|holder| holder.number);
+        std::iter::once(OWNER).chain(certified).collect()
     }
 
     /// The number of erasures.
@@ -490,6 +509,9 @@ impl Ledger {
             Fact::Admitted { rotations, keys } => {
                 self.admitted.extend(keys.iter().map(|key| (PublicKey(*key), *rotations)))
             }
+            Fact::Fence(tips) => {
+                self.fences.push(Arc::new(Fence { position: at, tips: tips.iter().copied().collect() }))
+            }
             Fact::Pruned(pruned) => self.pruned = Some(*pruned),
             Fact::Format(format) => self.format = self.format.max(*format),
             Fact::Widths(widths) => self.widths.clone_from(widths),
@@ -575,6 +597,10 @@ impl Ledger {
                 delivered.insert(PublicKey(*recipient), generation);
                 self.admitted.entry(PublicKey(*recipient)).or_insert(self.rotations);
             }
+        }
+        // These end every feed, also one that the store has hidden from the owner. A fence of their own follows.
+        if matches!(fact, Fact::Rotation { .. } | Fact::End { .. } | Fact::Restated) {
+            self.fences.push(Arc::new(Fence { position: at, tips: BTreeMap::new() }));
         }
         Ok(())
     }

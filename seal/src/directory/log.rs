@@ -19,6 +19,7 @@ use timecrypt_core::first_format;
 use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
 use timecrypt_core::link::Link;
+use timecrypt_core::request::Stamp;
 
 /// What a batch's signer says of the records that it drops.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,15 +111,42 @@ pub struct VerifiedHead {
     /// Up to this time, the stream's writers had written nothing that it lacks.
     pub as_of: Timestamp,
     pub is_first_format: bool,
+    /// The length of the directory that its batch names.
+    pub entries: u64,
+    pub stamp: Stamp,
+}
+
+/// For some writers, the time of their latest slab with rows of one stream.
+pub type Vouched = SmallVec<[(u32, Timestamp); 1]>;
+
+impl VerifiedHead {
+    /// What [`Self::as_of`] is once its feeds have been read.
+    pub fn as_of_fed(&self, vouched: &Vouched, directory: &Directory) -> Timestamp {
+        if vouched.is_empty() {
+            self.as_of
+        } else {
+            as_of(&self.head, (self.entries, self.signed_at), vouched, directory)
+        }
+    }
+
+    /// Fails unless it can be a head of the state whose directory has `length` entries.
+    pub fn check_current(&self, (directory, length): (&Directory, u64)) -> Result<()> {
+        verify(self.entries <= length, "A head was written under a longer directory than comes with it.")?;
+        // A revocation signs new heads, so a revoked writer cannot go on under the directory that it knew.
+        let is_current = directory.ledger.renewed_at(self.head.stream, length).is_some_and(|at| at < self.entries);
+        verify(is_current, "A head is of a stream that is not listed, or is older than the stream's keys.")
+    }
 }
 
 /// A writer speaks only for its own writes, so a head is as old as the oldest word of those that can
 /// still write. The owner counts only where there is none, since it may have loaded the past and left.
-fn as_of(head: &Head, batch: &SignedBatch, directory: &Directory) -> Timestamp {
-    let can_write = |writer: u32| directory.ledger.valid_certificate(writer, batch.entries, batch.time).is_some();
-    let oldest = head.times.iter().filter(|(writer, _)| can_write(*writer)).map(|&(_, time)| time).min();
-    let time = oldest.or_else(|| head.times.iter().map(|&(_, time)| time).max());
-    Timestamp(time.unwrap_or(0)).min(batch.time)
+fn as_of(head: &Head, (entries, signed_at): (u64, Timestamp), fed: &Vouched, directory: &Directory) -> Timestamp {
+    let can_write = |writer: u32| directory.ledger.valid_certificate(writer, entries, signed_at).is_some();
+    let latest = |&(writer, time): &(u32, i64)| {
+        fed.iter().filter(|(of, _)| *of == writer).fold(Timestamp(time).min(signed_at), |time, (_, fed)| time.max(*fed))
+    };
+    let oldest = head.times.iter().filter(|(writer, _)| can_write(*writer)).map(latest).min();
+    oldest.or_else(|| head.times.iter().map(latest).max()).unwrap_or(Timestamp(0).min(signed_at))
 }
 
 fn head_leaf(encoded: &[u8]) -> Hash {
@@ -206,16 +234,15 @@ impl HeadVerifier {
             }
         };
         verify(is_known || root_above(&signed)? == batch.root, "A head is not in its batch.")?;
-        verify(batch.entries <= length, "A head was written under a longer directory than comes with it.")?;
         batch.check_stream(stream, directory)?;
-        // A revocation signs new heads, so a revoked writer cannot go on under the directory that it knew.
-        let is_current = directory.ledger.renewed_at(stream, length).is_some_and(|at| at < batch.entries);
-        verify(is_current, "A head is of a stream that is not listed, or is older than the stream's keys.")?;
         let (mut head, is_first_format) = (first_format::decode_any(signed.head)?, first_format::is_first(signed.head));
         head.times.extend(is_first_format.then_some((batch.writer, batch.time.0)));
         verify(head.stream == stream, "A head belongs to another stream.")?;
-        let as_of = as_of(&head, &batch, directory);
-        Ok(VerifiedHead { head, hash, batch: batch_hash, signed_at: batch.time, as_of, is_first_format })
+        let (entries, signed_at, stamp) = (batch.entries, batch.time, bytes.last_chunk().copied().unwrap_or_default());
+        let as_of = as_of(&head, (entries, signed_at), &Vouched::new(), directory);
+        let verified =
+            VerifiedHead { head, hash, batch: batch_hash, signed_at, as_of, is_first_format, entries, stamp };
+        verified.check_current((directory, length)).map(|()| verified)
     }
 }
 

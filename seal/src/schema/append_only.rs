@@ -36,7 +36,14 @@ impl Definition {
     /// where a dropped record was, only which kept one came before it.
     pub fn check_thawed(&self, old: &Head, new: &Head, time: Timestamp) -> Result<()> {
         match (self.frozen_before(time), self.append_only) {
-            (Some(frozen), Some(seconds)) if old.dead_in(new).iter().any(|dead| dead.windows.start < frozen) => {
+            (Some(frozen), Some(seconds))
+                if old
+                    .dead_in(new)
+                    .iter()
+                    .map(|dead| &dead.windows)
+                    .chain(&new.unfed)
+                    .any(|dead| dead.start < frozen) =>
+            {
                 Err(Error::new(
                     ErrorKind::NotGranted,
                     format!("the table is append-only after {}", describe_seconds(seconds.into())),

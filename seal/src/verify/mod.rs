@@ -8,7 +8,7 @@
 pub mod opener;
 pub mod walk;
 
-use crate::data::time::Timestamp;
+use crate::data::time::{Timestamp, hull};
 use crate::directory::Directory;
 use crate::directory::log::{HeadVerifier, VerifiedHead};
 use crate::error::{Error, ErrorKind, Result, verify};
@@ -16,10 +16,11 @@ use crate::record::cipher::Scratch;
 use crate::schema::Definition;
 use opener::{Event, Opener, Wanted};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::codec::{Format, Reader, Writer};
 use timecrypt_core::head::Head;
-use timecrypt_core::ids::{Hash, StreamId};
+use timecrypt_core::ids::{Hash, StreamId, Window};
 use timecrypt_core::reply::Item;
 use walk::{Genuine, Walk};
 
@@ -74,6 +75,22 @@ pub struct Outcome {
     pub is_over_budget: bool,
     /// For each stream of the request; `None` for one that has never been written.
     pub heads: Vec<Option<Arc<VerifiedHead>>>,
+    /// Once their feeds have been read: the windows that those may have rows in, in order.
+    pub fed: Vec<Window>,
+}
+
+impl Outcome {
+    /// The windows from the streams' first row to their last, or wider.
+    pub fn windows(&self) -> Option<Range<Window>> {
+        let stored = self.heads.iter().flatten().filter_map(|verified| verified.head.windows());
+        stored.chain(self.fed_within(&Window::ALL)).reduce(hull)
+    }
+
+    /// Those of [`Self::fed`] within `windows`, from the first to the last.
+    pub fn fed_within(&self, windows: &Range<Window>) -> Option<Range<Window>> {
+        let [start, end] = [windows.start, windows.end].map(|bound| self.fed.partition_point(|window| *window < bound));
+        (start < end).then(|| self.fed[start]..self.fed[end - 1].plus(1))
+    }
 }
 
 /// What a client has seen of a table, which the store must not go back on.
@@ -123,6 +140,8 @@ pub struct Reply<'a, F> {
     planned: Option<Arc<Definition>>,
     /// Set if more has been downsampled than `planned` says. The rest is then passed over too.
     is_outdated: bool,
+    /// The heads whose stamps the request has.
+    known: &'a [Option<Arc<VerifiedHead>>],
     scratch: Scratch,
     outcome: Outcome,
     sink: F,
@@ -155,7 +174,8 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             planned,
             is_outdated: false,
             scratch: Scratch::default(),
-            outcome: Outcome { counts, is_over_budget: false, heads },
+            outcome: Outcome { counts, is_over_budget: false, heads, fed: Vec::new() },
+            known: &[],
             sink,
         }
     }
@@ -164,6 +184,13 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
     #[must_use]
     pub fn of_image(self) -> Self {
         Self { is_of_image: true, ..self }
+    }
+
+    /// For a request with the stamps of these heads. One that the reply lacks is taken as shown again, and
+    /// has no events.
+    #[must_use]
+    pub fn knowing(self, known: &'a [Option<Arc<VerifiedHead>>]) -> Self {
+        Self { known, ..self }
     }
 
     /// Takes what the caller has found in the pages of an image that the table's owner has signed.
@@ -268,23 +295,29 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
             (&self.directory, length),
             seen.as_ref().map(|seen| seen.hash),
         )?);
-        match seen {
-            Some(seen) if seen.hash == verified.hash => {}
-            Some(seen) if !seen.can_precede(&verified.head) => return Err(went_back("a head")),
-            _ => {
-                self.seen_states.push((Some(stream), SeenState::of_head(&verified.head, verified.hash, verified.batch)))
-            }
-        }
-        if verified.is_first_format && !self.wanted.takes_first_format {
-            return Err(needs_upgrade());
-        }
-        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.as_of), ..ReadCounts::default() };
+        self.accept(&verified, seen)?;
         if !self.wanted.request.plan.windows().is_empty() {
             let walk = (!self.is_of_image).then(|| Walk::new(&self.wanted.request, verified.clone()));
             self.owed += walk.as_ref().map_or(0, Walk::owed);
             self.open.insert(index, (walk, Opener::new(self.wanted, self.directory.clone(), verified.clone())));
         }
         self.outcome.heads[index] = Some(verified);
+        Ok(())
+    }
+
+    fn accept(&mut self, verified: &VerifiedHead, seen: Option<SeenState>) -> Result<()> {
+        let VerifiedHead { head, hash, batch, .. } = verified;
+        match seen {
+            Some(seen) if seen.hash == *hash => {}
+            Some(seen) if !seen.can_precede(head) => return Err(went_back("a head")),
+            _ => {
+                self.seen_states.push((Some(head.stream), SeenState::of_head(head, [*hash, *batch], verified.entries)))
+            }
+        }
+        if verified.is_first_format && !self.wanted.takes_first_format {
+            return Err(needs_upgrade());
+        }
+        self.outcome.counts += ReadCounts { heads: 1, as_of: Some(verified.as_of), ..ReadCounts::default() };
         Ok(())
     }
 
@@ -307,9 +340,14 @@ impl<'a, F: FnMut(usize, Event<'_>) -> Result<()>> Reply<'a, F> {
         let length = self.length.ok_or_else(|| Error::unverified("The reply has no directory."))?;
         if !self.outcome.is_over_budget {
             self.close_group()?;
-            for (stream, head) in self.wanted.request.streams.iter().zip(&self.outcome.heads) {
-                let is_listed = self.directory.ledger.renewed_at(*stream, length).is_some();
-                verify(head.is_some() || !is_listed, "The head of a stream is missing.")?;
+            for (index, &stream) in self.wanted.request.streams.iter().enumerate() {
+                if self.outcome.heads[index].is_none() && self.directory.ledger.renewed_at(stream, length).is_some() {
+                    let known = self.known.get(index).cloned().flatten();
+                    let known = known.ok_or_else(|| Error::unverified("The head of a stream is missing."))?;
+                    known.check_current((&self.directory, length))?;
+                    self.accept(&known, self.prior.last_seen(Some(stream)))?;
+                    self.outcome.heads[index] = Some(known);
+                }
             }
         }
         Ok(Verdict::Verified { outcome: self.outcome, directory_length: length, newer: self.seen_states })
@@ -323,21 +361,30 @@ pub struct SeenState {
     pub counters: Vec<(u32, u32)>,
     /// For a head, that of its batch.
     batch: Option<Hash>,
+    /// For a head with subscriptions: the length of its directory, and their writers.
+    feeds: Option<(u64, Vec<u32>)>,
 }
 
 impl SeenState {
     pub fn of_directory(length: u64, hash: Hash) -> Self {
-        Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))], batch: None }
+        Self { hash, counters: vec![(0, u32::try_from(length).unwrap_or(u32::MAX))], batch: None, feeds: None }
     }
 
-    pub fn of_head(head: &Head, hash: Hash, batch: Hash) -> Self {
-        Self { hash, counters: head.counters.clone(), batch: Some(batch) }
+    pub fn of_head(head: &Head, [hash, batch]: [Hash; 2], entries: u64) -> Self {
+        let feeds = (!head.feeds.is_empty()).then(|| (entries, head.feeds.iter().map(|feed| feed.writer).collect()));
+        Self { hash, counters: head.counters.clone(), batch: Some(batch), feeds }
+    }
+
+    /// Whether it is of a head that subscribes to the feed of `writer`, and is later than the entry at `position`.
+    pub fn subscribes(&self, writer: u32, position: u64) -> bool {
+        self.feeds.as_ref().is_some_and(|(entries, writers)| position < *entries && writers.contains(&writer))
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes);
         let (hash, counters) = (reader.array().ok()?, reader.list(|r| Ok((r.number()?, r.number()?))).ok()?);
-        Some(Self { hash, counters, batch: reader.array().ok() })
+        let (batch, entries) = (reader.array().ok(), reader.unsigned().ok());
+        Some(Self { hash, counters, batch, feeds: entries.zip(reader.list(Reader::number).ok()) })
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -348,6 +395,10 @@ impl SeenState {
             out.put_unsigned(count.into());
         });
         out.extend(self.batch.iter().flatten());
+        if let Some((entries, writers)) = &self.feeds {
+            out.put_unsigned(*entries);
+            out.put_list(writers, |out, &writer| out.put_unsigned(writer.into()));
+        }
         out
     }
 

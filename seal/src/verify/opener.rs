@@ -24,15 +24,16 @@ use timecrypt_core::sum::Sum;
 use timecrypt_core::tree::Part;
 
 /// A request, with what the reader knows of its columns.
+#[derive(Clone)]
 pub struct Wanted {
     pub request: Request,
     digests: Vec<Attribute>,
     extremes: Vec<Attribute>,
-    chunks: Vec<Attribute>,
+    pub chunks: Vec<Attribute>,
     /// Whether to open sums of squares.
     pub with_squares: bool,
     /// Whether to pass ciphertext on as [`Event::Sealed`], which takes no key.
-    pub(super) stays_sealed: bool,
+    pub stays_sealed: bool,
     /// For the upgrade: whether a table and heads of format 1 will do. Such a head leads to no record.
     pub takes_first_format: bool,
 }
@@ -53,42 +54,81 @@ impl Wanted {
     }
 }
 
-/// A record whose chunks have been authenticated and decrypted, but not yet decompressed.
+/// A record whose chunks have been authenticated and decrypted. Clones share them.
+#[derive(Clone)]
 pub struct Record {
     pub node: Node,
-    /// Empty for a column that the record's schema version lacks.
-    chunks: Vec<Vec<u8>>,
+    content: Content,
+}
+
+#[derive(Clone)]
+enum Content {
+    /// Not yet decompressed. One is empty for a column that the record's schema version lacks.
+    Chunks(Arc<[Vec<u8>]>),
+    Points(Arc<Points>),
 }
 
 impl Record {
+    /// Fails unless `points` are in time order, and in the window of `node`.
+    pub fn of_points(node: Node, points: Points, window: WindowLength) -> Result<Self> {
+        let bounds = window.times(&(node.window..node.window.plus(1)));
+        let is_in_order = points.times().is_sorted() && points.columns[0].nulls.is_empty();
+        verify(is_in_order && points.rows_in(&bounds).len() == points.len(), "A record has times outside its window.")?;
+        Ok(Self { node, content: Content::Points(Arc::new(points)) })
+    }
+
+    /// About how much memory it takes.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.chunks.iter().map(Vec::len).sum::<usize>()
+        size_of::<Self>()
+            + match &self.content {
+                Content::Chunks(chunks) => chunks.iter().map(|chunk| size_of::<Vec<u8>>() + chunk.len()).sum(),
+                Content::Points(points) => points.bytes(0..points.len()) + size_of_val(&points.columns[..]),
+            }
     }
 
-    /// The values of the chunk at `index`, unless the record's schema version lacks it.
-    pub fn series(&self, index: usize, columns: &[Attribute]) -> Result<Option<Series>> {
-        let plain = self.chunks.get(index).filter(|plain| !plain.is_empty());
-        Ok(plain.map(|plain| chunk::decode(columns[index].column.kind, plain)).transpose()?)
+    pub fn is_compressed(&self) -> bool {
+        matches!(self.content, Content::Chunks(_))
     }
 
-    /// `columns` are the chunks that were asked for, time first.
-    pub fn points(&self, columns: &[Attribute], window: WindowLength) -> Result<Points> {
+    /// Whether the values of the chunk at `index` pass `test`. One that the record's schema version lacks does not.
+    pub fn test(&self, index: usize, columns: &[Attribute], test: impl FnOnce(&Series) -> bool) -> Result<bool> {
+        Ok(match &self.content {
+            Content::Chunks(chunks) if chunks[index].is_empty() => false,
+            Content::Chunks(chunks) => test(&chunk::decode(columns[index].column.kind, &chunks[index])?),
+            Content::Points(points) => test(&points.columns[index]),
+        })
+    }
+
+    /// The same, decompressed. `columns` are the chunks that were asked for, or the first of them.
+    pub fn decompressed(&self, columns: &[Attribute], window: WindowLength) -> Result<Self> {
+        let Content::Chunks(chunks) = &self.content else { return Ok(self.clone()) };
         let mut points = Points { columns: Vec::with_capacity(columns.len()) };
-        for (attribute, plain) in columns.iter().zip(&self.chunks) {
+        for (attribute, plain) in columns.iter().zip(&chunks[..]) {
             let (kind, rows) = (attribute.column.kind, points.columns.first().map(Series::len));
             let series =
                 if plain.is_empty() { Series::of_nulls(kind, rows.unwrap_or(0)) } else { chunk::decode(kind, plain)? };
             verify(rows.is_none_or(|rows| rows == series.len()), "The chunks of a record differ in length.")?;
             points.columns.push(series);
         }
-        let bounds = window.times(&(self.node.window..self.node.window.plus(1)));
-        let is_in_order = points.times().is_sorted() && points.columns[0].nulls.is_empty();
-        verify(is_in_order && points.rows_in(&bounds).len() == points.len(), "A record has times outside its window.")?;
-        Ok(points)
+        Self::of_points(self.node, points, window)
+    }
+
+    /// Those of [`Self::decompressed`], which others may share.
+    pub fn shared_points(self, columns: &[Attribute], window: WindowLength) -> Result<Arc<Points>> {
+        match self.content {
+            Content::Points(points) => Ok(points),
+            Content::Chunks(_) => self.decompressed(columns, window)?.shared_points(columns, window),
+        }
+    }
+
+    /// Likewise, to change.
+    pub fn points(self, columns: &[Attribute], window: WindowLength) -> Result<Points> {
+        self.shared_points(columns, window).map(Arc::unwrap_or_clone)
     }
 }
 
 /// Something that has been verified. `column` is an index into the list that was asked for.
+#[derive(Clone)]
 pub enum Event<'a> {
     /// Of some records in the cell that holds `window`.
     Moments {
@@ -227,9 +267,7 @@ impl<'a> Opener<'a> {
         let open = |(attribute, cell): (&Attribute, &&[u8])| {
             if has(row.span, attribute) { cipher.open_chunk(attribute, &link, cell, scratch) } else { Ok(Vec::new()) }
         };
-        Ok(Record {
-            node: link.node,
-            chunks: self.wanted.chunks.iter().zip(row.cells).map(open).collect::<Result<_>>()?,
-        })
+        let chunks = self.wanted.chunks.iter().zip(row.cells).map(open).collect::<Result<_>>()?;
+        Ok(Record { node: link.node, content: Content::Chunks(chunks) })
     }
 }

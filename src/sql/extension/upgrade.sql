@@ -29,13 +29,14 @@ BEGIN
     EXECUTE format('ALTER TABLE %I.digests ADD digests_proof bytea, ADD extremes_proof bytea', t.schema_name);
     PERFORM timecrypt._as_owner(t, 'timecrypt._create_nodes(t.schema_name)');
     PERFORM timecrypt._as_owner(t, 'timecrypt._create_checkpoints(t.schema_name)');
+    PERFORM timecrypt._as_owner(t, 'timecrypt._create_feeds(t.schema_name)');
     -- Release 0.1.0 did not note its checkpoints, so any size can be that of one.
     EXECUTE format('INSERT INTO %1$I.checkpoints
                     SELECT 1, count(*), coalesce((SELECT extract(epoch FROM max(time)) + 1 FROM %1$I.chunks), 0) FROM %1$I.history
                     HAVING count(*) > 0', t.schema_name);
     FOR granted IN SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
                    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = format('%I.summaries', t.schema_name)::regclass LOOP
-        EXECUTE format('GRANT %s ON %I.nodes TO %s', granted.privilege_type, t.schema_name, granted.name);
+        EXECUTE format('GRANT %1$s ON %2$I.nodes, %2$I.tracks, %2$I.slabs TO %3$s', granted.privilege_type, t.schema_name, granted.name);
         IF granted.privilege_type = 'SELECT' THEN
             EXECUTE format('GRANT SELECT, INSERT ON %I.checkpoints TO %s', t.schema_name, granted.name);
         END IF;

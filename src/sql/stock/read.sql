@@ -85,7 +85,7 @@ $$;
 CREATE FUNCTION timecrypt.read(table_id bytea, known_entries bigint, streams uuid[], skipped integer, is_last boolean,
                                listed bigint[], borders bigint[], widths bigint[], origins bigint[], cuts bigint[],
                                digest_ids integer[], extreme_ids integer[], chunk_ids integer[], budget bigint,
-                               since bigint, points_before bigint, grain integer) RETURNS SETOF bytea
+                               since bigint, points_before bigint, grain integer, stamps bytea) RETURNS SETOF bytea
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_nestloop = on SET enable_memoize = off
 SET max_parallel_workers_per_gather = 0 AS $$
@@ -153,7 +153,8 @@ BEGIN
 
     WITH found AS MATERIALIZED (
         SELECT wanted.n, h.* FROM unnest(streams) WITH ORDINALITY AS wanted(id, n),
-            LATERAL (SELECT head, spans, written FROM heads WHERE stream = wanted.id OFFSET 0) AS h),
+            LATERAL (SELECT head, spans, written FROM heads WHERE stream = wanted.id OFFSET 0) AS h
+        WHERE stamps = '' OR substr(head, length(head) - 7) <> substr(stamps, 8 * (skipped + wanted.n::integer) - 7, 8)),
     read AS (
         SELECT row_number() OVER () AS s, n, at / 12 - 1 AS span, spans[at - 11:at] AS v FROM (
             SELECT n, spans, generate_series(12, cardinality(spans), 12) AS at FROM found WHERE plan_start < plan_end) AS outlined

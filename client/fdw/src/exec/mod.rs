@@ -253,6 +253,7 @@ struct State {
 /// Call once, while the library is preloaded.
 pub fn register() {
     context::register_max_age();
+    crate::remote::register_cache_size();
     // SAFETY: the methods are static.
     unsafe { pg_sys::RegisterCustomScanMethods(&METHODS.0) };
 }

@@ -10,6 +10,7 @@ pub(crate) mod replay;
 mod report;
 
 use crate::handle::client::Client;
+use crate::handle::feeds::Subscriber;
 use crate::handle::session::Session;
 use crate::handle::{State, Table};
 use checkpoint::Frontier;
@@ -32,7 +33,7 @@ pub struct Auditor(Table);
 impl Client {
     /// An auditor of a table of this identity, or of an owner that it trusts. It needs no grant.
     pub fn auditor(&self, table: &str) -> Result<Auditor> {
-        self.table_without_keys(table).map(Auditor)
+        self.without_cache().table_without_keys(table).map(Auditor)
     }
 }
 
@@ -44,7 +45,7 @@ impl Table {
 
     /// Checks the history, and then has the store delete what comes before the restatement at position `events`.
     pub(crate) fn prune(&self, events: u64) -> Result<()> {
-        let auditor = Auditor(self.client().table_without_keys(self.name())?);
+        let auditor = self.client().auditor(self.name())?;
         let (mut session, state) = auditor.begin()?;
         let Replay { report, restatements, .. } = auditor.replay(&mut session, &state, None)?;
         drop(session);
@@ -175,6 +176,14 @@ impl Auditor {
             session.store.read_stream(self.0.id(), head.stream, &mut |row| records.row(row))?;
             records.finish();
         }
+        let subscribed = heads.iter().filter(|head| !head.feeds.is_empty());
+        let subscribers: Vec<_> = subscribed.map(|head| Subscriber { head, read: &[] }).collect();
+        let length = session.directory_length;
+        let checked = session.each_fed((&self.0, length), &subscribers, |_| true, |_, _| Ok(()));
+        match checked {
+            Err(error) if error.kind() == ErrorKind::Unverified => report.fault(None, None, error.as_fault()),
+            checked => checked?,
+        }
         // These are ordinary reads, which a fault would end.
         let (directory, signer) =
             (&state.directory, state.directory.signer(Timestamp::now()).ok().filter(|_| report.fault_count == 0));
@@ -194,6 +203,13 @@ impl Auditor {
     ///
     /// The store notes it, and maintenance keeps the history since then for as long as any of its points are there.
     pub fn checkpoint(&self) -> Result<(Checkpoint, u64)> {
+        // Rows of feeds come into the history as they are absorbed. Only a role and an identity that may write can do that.
+        match self.0.absorb() {
+            Err(error) if error.kind() != ErrorKind::NotGranted && error.sqlstate() != Some("25006") => {
+                return Err(error);
+            }
+            _ => {}
+        }
         let (began, (mut session, state)) = (Timestamp::now(), self.begin()?);
         let Replay { report, tree, waiting_since, heads, .. } = self.replay(&mut session, &state, None)?;
         drop(session);

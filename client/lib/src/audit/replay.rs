@@ -386,7 +386,11 @@ impl<'a> Replay<'a> {
             records: count(records),
             reason,
         };
-        self.dropped(&step, &dead, change);
+        let unfed = head.unfed.clone().map(|windows| Dead { chain: ChainId::FED, seqs: 1..=1, windows });
+        self.dropped(&step, &[&dead, unfed.as_slice()].concat(), change);
+        if definition.append_only.is_some() && !head.feeds.is_empty() {
+            self.fault(stream, None, format!("{signer} gave it a feed at {time}, although the table is append-only."));
+        }
         self.added(&step, &dead, signer, change);
         let deleted = dead.iter().filter(|_| batch.intent != Intent::Compaction).map(|dead| dead.windows.end);
         let deleted_before = deleted.max().max(old.deleted_before);

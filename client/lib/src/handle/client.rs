@@ -1,15 +1,17 @@
 //! A client: one identity at one store, and its connections.
 
 use super::Table;
+use super::cache::{Cache, DEFAULT_BYTES};
 use super::session::{Session, Snapshot};
 use crate::home::Home;
 use crate::store::connection::Waiting;
 use crate::store::conninfo::StoreAddress;
 use crate::store::transaction::Pool;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::sync::lock;
 
 /// How an oblivious client answers a query.
 pub(crate) trait Concealer: Send + Sync {
@@ -43,6 +45,11 @@ struct Inner {
     home: Arc<Home>,
     pool: Arc<Pool>,
     concealer: Option<Arc<dyn Concealer>>,
+    cache: Arc<Mutex<Cache>>,
+}
+
+fn cache_of(bytes: usize) -> Arc<Mutex<Cache>> {
+    Arc::new(Mutex::new(Cache::new(bytes)))
 }
 
 impl Client {
@@ -59,7 +66,12 @@ impl Client {
         interrupt: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Self {
         let waiting = Waiting { interrupt: Arc::new(interrupt), ..Waiting::default() };
-        Self(Arc::new(Inner { home: home.into(), pool: Pool::new(address, waiting), concealer: None }))
+        Self(Arc::new(Inner {
+            home: home.into(),
+            pool: Pool::new(address, waiting),
+            concealer: None,
+            cache: cache_of(DEFAULT_BYTES),
+        }))
     }
 
     /// A client that calls `tell` with the store's address when that has been silent for ten seconds,
@@ -84,7 +96,11 @@ impl Client {
     }
 
     pub(crate) fn for_home(&self, home: Home) -> Self {
-        Self(Arc::new(Inner { home: home.into(), ..Inner::clone(&self.0) }))
+        Self(Arc::new(Inner {
+            home: home.into(),
+            cache: cache_of(lock(self.cache()).capacity),
+            ..Inner::clone(&self.0)
+        }))
     }
 
     /// This identity at another store.
@@ -93,17 +109,33 @@ impl Client {
         Self(Arc::new(Inner {
             pool: Pool::new(address, self.0.pool.waiting.clone()),
             concealer: None,
+            cache: cache_of(0),
             ..Inner::clone(&self.0)
         }))
     }
 
     #[cfg(feature = "oblivious")]
     pub(crate) fn with_concealer(&self, concealer: impl Concealer + 'static) -> Self {
-        Self(Arc::new(Inner { concealer: Some(Arc::new(concealer)), ..Inner::clone(&self.0) }))
+        Self(Arc::new(Inner { concealer: Some(Arc::new(concealer)), cache: cache_of(0), ..Inner::clone(&self.0) }))
     }
 
     pub(crate) fn concealer(&self) -> Option<&dyn Concealer> {
         self.0.concealer.as_deref()
+    }
+
+    /// Sets how much memory it and its clones may use for what they have opened, so that a read which comes
+    /// again fetches only what has changed. The default is 64 MiB, and 0 empties the cache and turns it off.
+    pub fn set_cache_size(&self, bytes: usize) {
+        lock(self.cache()).resize(if self.is_oblivious() { 0 } else { bytes });
+    }
+
+    /// A client that has the store show everything anew.
+    pub(crate) fn without_cache(&self) -> Self {
+        Self(Arc::new(Inner { cache: cache_of(0), ..Inner::clone(&self.0) }))
+    }
+
+    pub(super) fn cache(&self) -> &Mutex<Cache> {
+        &self.0.cache
     }
 
     /// Its identity.

@@ -1,7 +1,10 @@
 //! An open table: its verified state, and the client and sessions through which it reaches the store.
 
+pub mod cache;
 pub mod client;
+pub mod feeds;
 mod owners;
+mod reads;
 pub mod session;
 
 use client::Client;
@@ -30,6 +33,7 @@ struct Inner {
     is_stored: bool,
     /// The longest directory that has been verified, and its definition.
     state: Mutex<State>,
+    slabs: Mutex<feeds::KnownSlabs>,
 }
 
 #[derive(Clone)]
@@ -51,7 +55,13 @@ impl Table {
         let home = client.home();
         let directory = Directory::new(id.unwrap_or_default(), owner, home.identity().clone(), Some(home.vault()));
         let state = Mutex::new(State { directory: Arc::new(directory), definition: Arc::new(definition) });
-        Ok(Self(Arc::new(Inner { client, name: name.to_owned(), is_stored: id.is_some(), state })))
+        Ok(Self(Arc::new(Inner {
+            client,
+            name: name.to_owned(),
+            is_stored: id.is_some(),
+            state,
+            slabs: Mutex::default(),
+        })))
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -74,6 +84,7 @@ impl Table {
             if directory.ledger.base() != state.directory.ledger.base() || state.directory.check_erasure_key().is_err()
             {
                 self.client().home().follow_restatement(directory)?;
+                lock(self.client().cache()).forget_before(&directory.table, directory.ledger.base());
             }
             *state = State { definition: directory.definition()?.clone(), directory: directory.clone() };
         }

@@ -13,6 +13,7 @@ use timecrypt_core::request::Request;
 use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::feed::tracks::Tracks;
 use timecrypt_seal::schema::Definition;
 use timecrypt_seal::sync::lock;
 use timecrypt_seal::verify::opener::{Event, Wanted};
@@ -82,7 +83,22 @@ impl PriorStates for Recalled<'_> {
 
     fn advance(&mut self, directory: &Arc<Directory>) -> Result<()> {
         self.table.client().home().seen.check_rotation(&self.memory, &self.scope, &directory.ledger)?;
+        self.memory.check_fence(&self.scope, &directory.ledger)?;
         self.table.advance(directory)
+    }
+}
+
+impl Table {
+    /// What the home has seen of the table and under which scope, unless that is more than `directory` has.
+    pub(crate) fn recall_if_current(&self, directory: &Directory) -> Result<Option<(Memory, Hash)>> {
+        let (home, scope) = (self.client().home(), scope_of(&directory.table, directory.ledger.reset, ""));
+        let memory = home.seen.recall()?;
+        let is_current = memory.get(&scope, None).is_some_and(|seen| seen.hash == directory.tip())
+            && memory.latest_reset(&directory.table, "") == directory.ledger.reset
+            && directory.check_erasure_key().is_ok()
+            && home.check_owners(&memory, directory).is_ok()
+            && home.dropped(&directory.table)?.is_none();
+        Ok(is_current.then_some((memory, scope)))
     }
 }
 
@@ -97,6 +113,10 @@ pub(crate) struct Session {
     memory: Option<Memory>,
     /// Within a transaction, the head that the store has shown for each stream.
     pub heads: HashMap<StreamId, Option<Arc<VerifiedHead>>>,
+    /// Likewise its feeds.
+    pub(super) feeds: HashMap<StreamId, Arc<Tracks>>,
+    /// What reading feeds has taken, until a read counts that as its own.
+    pub(super) counted: ReadCounts,
     /// The length of the directory in the last reply.
     pub directory_length: u64,
     /// A length of a directory, and the hash that the store has shown this transaction for its last entry.
@@ -117,6 +137,8 @@ impl Session {
             fixed_sources: HashMap::new(),
             memory: None,
             heads: HashMap::new(),
+            feeds: HashMap::new(),
+            counted: ReadCounts::default(),
             directory_length: 0,
             shown_tip: Default::default(),
             planned: None,
@@ -141,7 +163,7 @@ impl Session {
     pub fn start_over(&mut self) -> bool {
         let can = self.store.start_over();
         if can {
-            (self.memory, self.heads) = Default::default();
+            (self.memory, self.heads, self.feeds) = Default::default();
         }
         can
     }
@@ -159,6 +181,16 @@ impl Session {
     /// Makes all further reads see one state.
     pub fn isolate(&mut self) {
         self.store.isolate();
+    }
+
+    pub(super) fn end_isolation(&mut self) {
+        self.store.end_isolation();
+        (self.memory, self.heads, self.feeds) = Default::default();
+    }
+
+    /// What the home remembers the states under that this session is shown of a table.
+    pub fn scope(&self, directory: &Directory) -> Hash {
+        scope_of(&directory.table, directory.ledger.reset, &self.replica())
     }
 
     pub fn in_transaction(&self) -> bool {
@@ -194,15 +226,20 @@ impl Session {
         Ok(())
     }
 
-    /// One verified round trip. `sink` gets each event with its stream's index in the request.
-    pub fn read(
+    /// One verified round trip, for a request with the stamps of the `known` heads.
+    pub(super) fn exchange(
         &mut self,
         table: &Table,
-        wanted: &Wanted,
+        (wanted, known): (&Wanted, &[Option<Arc<VerifiedHead>>]),
         mut sink: impl FnMut(usize, Event<'_>) -> Result<()>,
     ) -> Result<Outcome> {
         if !table.is_stored() {
-            return Ok(Outcome { counts: ReadCounts::default(), is_over_budget: false, heads: Vec::new() });
+            return Ok(Outcome {
+                counts: ReadCounts::default(),
+                is_over_budget: false,
+                heads: Vec::new(),
+                fed: Vec::new(),
+            });
         }
         self.check_may_ask(table, &wanted.request)?;
         if table.client().home().dropped(&table.id())?.is_some() {
@@ -212,7 +249,9 @@ impl Session {
             return self.heads(table, wanted.request.streams.clone());
         }
         for _ in 0..ATTEMPTS {
-            if let Some(outcome) = self.try_read(table, wanted, &mut sink).map_err(|error| self.store.excuse(error))? {
+            if let Some(outcome) =
+                self.try_read(table, (wanted, known), &mut sink).map_err(|error| self.store.excuse(error))?
+            {
                 return self.check_same_heads(&wanted.request.streams, &outcome).map(|()| outcome);
             }
         }
@@ -223,7 +262,7 @@ impl Session {
     fn try_read(
         &mut self,
         table: &Table,
-        wanted: &Wanted,
+        (wanted, heads): (&Wanted, &[Option<Arc<VerifiedHead>>]),
         sink: impl FnMut(usize, Event<'_>) -> Result<()>,
     ) -> Result<Option<Outcome>> {
         let (memory, replica, mut directory) = (self.memory()?, self.replica(), table.state().directory);
@@ -235,7 +274,7 @@ impl Session {
         let (name, is_image) = (source.image_name().map(str::to_owned), source.image_name().is_some());
         let (mut prior, known) =
             (Recalled { table, memory, replica, source: name, scope: Hash::default() }, directory.len());
-        let mut reply = Reply::new(wanted, (directory, self.planned.clone()), &mut prior, sink);
+        let mut reply = Reply::new(wanted, (directory, self.planned.clone()), &mut prior, sink).knowing(heads);
         if is_image {
             reply = reply.of_image();
         }
@@ -283,13 +322,6 @@ impl Session {
             }
         }
         Ok(())
-    }
-
-    /// The heads of `streams`, which are in order. Brings the directory up to date as well.
-    pub fn heads(&mut self, table: &Table, streams: Vec<StreamId>) -> Result<Outcome> {
-        let mut wanted = Wanted::sealed(Request::heads(streams));
-        wanted.takes_first_format = self.takes_first_format;
-        self.read(table, &wanted, |_, _| Ok(()))
     }
 }
 

@@ -10,9 +10,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use timecrypt_core::codec::{self, Format, Reader, Writer};
 use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::error::{Error, Result};
+
+const HASTY_SYNCS: Duration = Duration::from_secs(1);
 
 pub type Change = (Vec<u8>, Vec<u8>);
 
@@ -44,6 +47,8 @@ pub struct KeyedLog {
     offset: u64,
     /// The changes in the file, live or not.
     changes: usize,
+    /// When this process last synced the file.
+    synced: Option<Instant>,
 }
 
 fn open(path: &Path) -> io::Result<File> {
@@ -81,7 +86,7 @@ pub fn decode<'a>(reader: &mut Reader<'a>) -> codec::Result<Vec<(&'a [u8], &'a [
 
 impl KeyedLog {
     fn new(path: Option<PathBuf>, trust: Trust) -> Self {
-        Self { path, trust, map: Arc::default(), file: None, offset: 0, changes: 0 }
+        Self { path, trust, map: Arc::default(), file: None, offset: 0, changes: 0, synced: None }
     }
 
     pub fn durable(path: PathBuf) -> Self {
@@ -130,7 +135,7 @@ impl KeyedLog {
         Ok((lock, file))
     }
 
-    fn append(&mut self, path: &Path, mut file: File, changes: &[Change]) -> io::Result<File> {
+    fn append(&mut self, path: &Path, mut file: File, (changes, is_hasty): (&[Change], bool)) -> io::Result<File> {
         let mut has_new_name = self.offset == 0;
         let mut bytes = if has_new_name { Format::HOME_MAP.begin() } else { Vec::new() };
         encode(changes.iter().map(|(key, value)| (key, value)), &mut bytes);
@@ -152,7 +157,9 @@ impl KeyedLog {
             (file, has_new_name) = (fresh.persist(path)?, true);
             (self.file, self.offset, self.changes) = (Some(file.try_clone()?), bytes.len() as u64, self.map.len());
         }
-        if matches!(self.trust, Trust::Durable | Trust::Unique) {
+        let can_wait = is_hasty && !has_new_name && self.synced.is_some_and(|synced| synced.elapsed() < HASTY_SYNCS);
+        if matches!(self.trust, Trust::Durable | Trust::Unique) && !can_wait {
+            self.synced = Some(Instant::now());
             file.sync_data()?;
             if has_new_name {
                 super::files::sync_parent(path)?;
@@ -168,6 +175,15 @@ impl KeyedLog {
 
     /// Applies the changes that `decide` makes of the current map, with other processes locked out.
     pub fn update(&mut self, decide: impl FnOnce(&Map) -> Vec<Change>) -> Result<()> {
+        self.change(decide, false)
+    }
+
+    /// Likewise, and syncs at most once a second. The others outlast their process, but maybe not a loss of power.
+    pub fn update_hastily(&mut self, decide: impl FnOnce(&Map) -> Vec<Change>) -> Result<()> {
+        self.change(decide, true)
+    }
+
+    fn change(&mut self, decide: impl FnOnce(&Map) -> Vec<Change>, is_hasty: bool) -> Result<()> {
         let Some(path) = self.path.clone() else {
             decide(&self.map).iter().for_each(|(key, value)| self.apply(key, value));
             return Ok(());
@@ -175,7 +191,7 @@ impl KeyedLog {
         let updated = self.catch_up(&path).and_then(|(lock, mut file)| {
             let changes = decide(&self.map);
             if !changes.is_empty() {
-                file = self.append(&path, file, &changes)?;
+                file = self.append(&path, file, (&changes, is_hasty))?;
             }
             if self.trust.is_stamped() { lock.write_all_at(&stamp(&file)?, 0) } else { Ok(()) }
         });
@@ -209,6 +225,11 @@ impl Map {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Bytes, &Bytes)> {
         self.shards.iter().flat_map(|shard| shard.iter())
+    }
+
+    /// Those whose keys end in this byte.
+    pub fn ending_in(&self, byte: u8) -> impl Iterator<Item = (&Bytes, &Bytes)> {
+        self.shards.get(shard(&[byte])).into_iter().flat_map(|shard| shard.iter())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &Bytes> {

@@ -10,6 +10,7 @@ pub mod pins;
 mod pkcs11;
 pub mod seen;
 pub mod succession;
+pub mod tracks;
 
 use files::{create_folder, lock_folder, write_secret};
 use journal::Journal;
@@ -174,6 +175,15 @@ impl Home {
     /// Writes the identity anew with another passphrase, or with none. That takes any lock away.
     pub fn set_passphrase(&self, passphrase: Option<&str>) -> Result<()> {
         self.set_file(&self.identity.to_file(passphrase)?)
+    }
+
+    /// Makes a folder within the home. Root may be using another user's.
+    pub(crate) fn create_own_folder(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.folder.join(name);
+        create_folder(&folder)?;
+        let _ =
+            self.folder.metadata().and_then(|own| std::os::unix::fs::chown(&folder, Some(own.uid()), Some(own.gid())));
+        Ok(folder)
     }
 
     fn with_identity(folder: &Path, identity: Arc<Keychain>, checksum: Hash) -> Self {

@@ -4,6 +4,7 @@
 
 use super::keyed_log::{KeyedLog, Map};
 use std::sync::{Arc, Mutex};
+use timecrypt_core::feed::Track;
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_seal::crypto::identity::PublicKey;
 use timecrypt_seal::crypto::lineage::Lineage;
@@ -12,6 +13,7 @@ use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::ledger::Ledger;
 use timecrypt_seal::directory::owners::Owners;
 use timecrypt_seal::error::Result;
+use timecrypt_seal::feed::tracks::SeenTip;
 use timecrypt_seal::sync::lock;
 use timecrypt_seal::verify::{SeenState, went_back};
 
@@ -196,5 +198,47 @@ impl Seen {
             changes
         })?;
         Ok(retired)
+    }
+}
+
+/// The key of a track ends in this byte.
+const TRACK: u8 = 0xfb;
+
+impl Memory {
+    /// The tracks of a table's feeds.
+    pub fn tips<'a>(&'a self, scope: &'a Hash) -> impl Iterator<Item = (Track, SeenTip)> + 'a {
+        self.0.ending_in(TRACK).filter_map(|(key, value)| {
+            let id = key.strip_prefix(&scope[..16])?.strip_suffix(&[TRACK])?;
+            Track::of(i64::from_le_bytes(id.try_into().ok()?)).zip(SeenTip::decode(value))
+        })
+    }
+
+    /// Fails if the latest fence leaves out a slab that was seen before it.
+    pub fn check_fence(&self, scope: &Hash, ledger: &Ledger) -> Result<()> {
+        let Some(fence) = ledger.fence(u64::MAX) else { return Ok(()) };
+        let is_lost = |(track, seen): (Track, SeenTip)| {
+            let end = fence.tips.get(&track).copied().unwrap_or_default();
+            let is_listed =
+                track.writer == timecrypt_seal::directory::ledger::OWNER || ledger.holder(track.writer).is_ok();
+            is_listed && seen.entries <= fence.position && seen.tip != end && seen.tip.number >= end.number
+        };
+        if self.tips(scope).any(is_lost) { Err(went_back("a feed")) } else { Ok(()) }
+    }
+}
+
+impl Seen {
+    /// Keeps each tip unless a later one is known. A sync would double the time of a small commit.
+    pub fn remember_tips(&self, scope: &Hash, tips: Vec<(Track, SeenTip)>) -> Result<()> {
+        if tips.is_empty() {
+            return Ok(());
+        }
+        lock(&self.0).update_hastily(|map| {
+            let newer = tips.into_iter().filter_map(|(track, seen)| {
+                let key = [&scope[..16], &track.id().to_le_bytes(), &[TRACK]].concat();
+                let known = map.get(&key).and_then(|bytes| SeenTip::decode(bytes));
+                known.is_none_or(|known| known.tip.number < seen.tip.number).then(|| (key, seen.encode()))
+            });
+            newer.collect()
+        })
     }
 }

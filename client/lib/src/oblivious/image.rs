@@ -158,6 +158,7 @@ impl Table {
         self.check_own("build an image of it")?;
         // Maintenance leaves a table with an image as it is, since the image would not outlast a restatement.
         let scope = Session::writing(self.client()).store.extension()?.begin_image(self.id(), false)?.scope;
+        self.absorb()?;
         self.restate_if_due(true)?;
         let width = resolution.map(|resolution| self.width_in_windows(resolution)).transpose()?;
         let (mut storing, mut snapshot) = (Session::writing(self.client()), Session::new(self.client()));

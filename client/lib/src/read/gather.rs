@@ -80,13 +80,12 @@ impl<'a> Gathering<'a> {
             let request = subread.request(table, session, self.state, self.query.buckets.as_ref(), columns, read)?;
             let (wanted, lists) = columns.wanted(request, subread.granularity.has_chunk_keys());
             let groups: Vec<_> = subread.streams.iter().map(|(_, stream)| self.group(stream)).collect();
-            let outcome =
-                session.read(table, &wanted, |stream, event| self.add(subread, &lists, groups[stream], event))?;
+            let outcome = session
+                .read_cached(table, &wanted, |stream, event| self.add(subread, &lists, groups[stream], event))?;
             *read += outcome.counts;
             self.unfilled = self.unfilled.or(subread.unfilled(&outcome.heads, columns, self.state));
-            self.notes.extend(subread.notes(&outcome.heads, self.window));
-            let extents = outcome.heads.iter().flatten().filter_map(|verified| verified.head.windows());
-            self.extent = extents.chain(self.extent.take()).reduce(hull);
+            self.notes.extend(subread.notes(&outcome, self.window));
+            self.extent = outcome.windows().into_iter().chain(self.extent.take()).reduce(hull);
         }
         Ok(())
     }
@@ -118,7 +117,7 @@ impl<'a> Gathering<'a> {
                 self.cells.add_extremes(at, lists[1][column], extremes);
             }
             Event::Record(record) => {
-                self.add_points(group, &record.points(&columns.chunks, length)?, &subread.range)?
+                self.add_points(group, &*record.shared_points(&columns.chunks, length)?, &subread.range)?
             }
             Event::Complete(_) | Event::Sealed(_) => {}
         }

@@ -11,13 +11,14 @@ use timecrypt_core::ids::{StreamId, Window};
 use timecrypt_core::link::Positions;
 use timecrypt_core::request::{Plan, Request, Source};
 use timecrypt_seal::data::time::{hull, intersect};
+use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::error::{Error, Result, verify};
 use timecrypt_seal::limits;
 use timecrypt_seal::schema::Attribute;
 use timecrypt_seal::schema::stream::Stream;
-use timecrypt_seal::verify::ReadCounts;
 use timecrypt_seal::verify::opener::{Event, Record, Wanted};
 use timecrypt_seal::verify::walk::Extent;
+use timecrypt_seal::verify::{Outcome, ReadCounts};
 
 /// Pages grow towards this size, and one that is several times larger is cut.
 const PAGE_BYTES: RangeInclusive<usize> = 2 << 20..=12 << 20;
@@ -46,6 +47,8 @@ pub struct Pager {
     pub starts_small: bool,
     /// If not empty, the only records to read, in order.
     pub only: Vec<Positions>,
+    /// How many more pages go to the cache. A long scan would only push all else out of it.
+    pub cached_pages: u8,
     pub counts: ReadCounts,
 }
 
@@ -68,6 +71,11 @@ fn beyond(extent: &Extent, page: &Range<Window>, backward: bool) -> Range<Window
     }
 }
 
+/// The windows within `windows` from the first to the last that a stream's feeds may have rows in.
+fn fed(verified: &Option<Arc<VerifiedHead>>, outcome: &Outcome, windows: &Range<Window>) -> Option<Range<Window>> {
+    verified.as_ref().filter(|verified| !verified.head.feeds.is_empty()).and_then(|_| outcome.fed_within(windows))
+}
+
 fn hull_within(ranges: impl Iterator<Item = Range<Window>>, within: &Range<Window>) -> Range<Window> {
     let ranges = ranges.map(|range| intersect(&range, within)).filter(|range| !range.is_empty());
     ranges.reduce(hull).unwrap_or(within.start..within.start)
@@ -86,6 +94,7 @@ impl Pager {
             is_narrow: false,
             starts_small: false,
             only: Vec::new(),
+            cached_pages: 0,
             counts,
         }
     }
@@ -97,7 +106,7 @@ impl Pager {
 
     /// Reads the heads, to narrow each stream's range and to guess a width.
     pub fn survey(&mut self, session: &mut Session) -> Result<()> {
-        let outcome = session.heads(&self.table, self.streams.iter().map(|stream| stream.id).collect())?;
+        let outcome = session.survey(&self.table, self.streams.iter().map(|stream| stream.id).collect())?;
         self.counts += outcome.counts;
         let (request, mut records, mut records_per_window) =
             (Request { only: self.only.clone(), ..Request::heads(Vec::new()) }, 0.0, 0.0);
@@ -107,7 +116,7 @@ impl Pager {
             records_per_window +=
                 spans.iter().map(|span| span.records() as f64 / length(&span.windows()) as f64).sum::<f64>();
             records += spans.iter().map(|span| span.records() as f64).sum::<f64>();
-            *left = hull_within(spans.iter().map(|span| span.windows()), left);
+            *left = hull_within(spans.iter().map(|span| span.windows()).chain(fed(verified, &outcome, left)), left);
         }
         let guess = PAGE_CHUNKS / self.columns.len() as f64 / records_per_window;
         self.width = Some(match () {
@@ -170,10 +179,12 @@ impl Pager {
         };
         let wanted = Wanted::new(request, &[], &[], &self.columns);
         let (mut page, mut bytes, mut left) = (Page::new(), 0, vec![windows.start..windows.start; asked.len()]);
-        let outcome = session.read(&self.table, &wanted, |index, event| {
+        let mut sent = 0;
+        let sink = |index: usize, event: Event<'_>| {
             match event {
                 Event::Record(record) => {
                     bytes += record.bytes();
+                    sent += if record.is_compressed() { record.bytes() } else { 0 };
                     page.push((asked[index], record));
                 }
                 Event::Complete(extents) => {
@@ -182,13 +193,23 @@ impl Pager {
                 }
                 _ => {}
             }
-            verify(bytes <= 2 * budget, "A reply is larger than was asked for.")
-        })?;
+            verify(sent <= 2 * budget, "A reply is larger than was asked for.")?;
+            if bytes <= 2 * limits::WINDOW_BYTES { Ok(()) } else { Err(window_too_large()) }
+        };
+        let outcome = match self.cached_pages {
+            0 => session.read(&self.table, &wanted, sink)?,
+            _ => session.read_cached(&self.table, &wanted, sink)?,
+        };
         self.counts += outcome.counts;
         if outcome.is_over_budget {
             return Ok(None);
         }
-        asked.into_iter().zip(left).for_each(|(at, left)| self.left[at] = left);
+        self.cached_pages = self.cached_pages.saturating_sub(1);
+        let unread = if self.backward { Window::ALL.start..windows.start } else { windows.end..Window::ALL.end };
+        for ((at, left), verified) in asked.into_iter().zip(left).zip(&outcome.heads) {
+            let rest = fed(verified, &outcome, &intersect(&self.left[at], &unread));
+            self.left[at] = hull_within(rest.into_iter().chain([left]), &self.left[at]);
+        }
         page.sort_unstable_by_key(|(stream, record)| (record.node.window, *stream, record.node));
         if self.backward {
             page.reverse();

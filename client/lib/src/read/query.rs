@@ -110,6 +110,9 @@ impl<'a> Query<'a> {
 
     fn answer(&self, table: &Table, session: &mut Session) -> Result<Answer> {
         let mut read = ReadCounts::default();
+        if self.selection.max_age.is_some() && session.source.is_none() {
+            session.isolate();
+        }
         let (mut rows, notes) = self.selection.resolve(table, session, |session, state, streams| {
             let columns = Columns::new(self, &state.definition)?;
             let mut needs = columns.needs(self.buckets.as_ref());
@@ -139,6 +142,12 @@ impl<'a> Query<'a> {
             };
             if let Some(gone) = gone.times().filter(|gone| self.reaches_back_to(&gathered.rows, gone.end)) {
                 return Err(Gone::error(&state.definition, gone));
+            }
+            // The latest slabs may have rows of other times only.
+            if check_age(read.as_of, self.selection.max_age).is_err() && session.source.is_none() {
+                let ids: std::collections::BTreeSet<_> =
+                    subreads.iter().flat_map(|subread| &subread.streams).map(|(id, _)| *id).collect();
+                read.as_of = self.selection.check_vouched(table, session, Vec::from_iter(ids))?;
             }
             notes.extend(gathered.notes);
             Ok((gathered.rows, notes))

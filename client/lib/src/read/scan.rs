@@ -3,7 +3,7 @@
 use super::note::{Gone, Note};
 use super::pager::{Page, Pager, window_too_large};
 use super::reach::{Needs, Reach, by_time};
-use super::selection::{Selection, check_age};
+use super::selection::Selection;
 use crate::handle::client::Client;
 use crate::handle::session::{Session, Snapshot};
 use crate::handle::{State, Table};
@@ -24,6 +24,9 @@ use timecrypt_seal::verify::opener::Record;
 
 /// Without an order, streams are read this many at a time, so that one window of them fits memory.
 const STREAMS_AT_ONCE: usize = 2048;
+
+/// The latest rows are in the first page, or just after a window has begun in the second.
+const CACHED_PAGES: u8 = 2;
 
 /// The order of a scan's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,7 +53,7 @@ impl Order {
 /// Points of one stream, of which some rows are still to come.
 struct Block {
     stream: Arc<Stream>,
-    points: Points,
+    points: Arc<Points>,
     rows: Range<usize>,
     /// Where more comes from, for pending rows.
     source: Option<SpoolReader>,
@@ -127,10 +130,7 @@ impl Cursor {
         order: Order,
     ) -> Result<Self> {
         let mut cursor = selection.resolve(table, session, |session, state, streams| {
-            if selection.max_age.is_some() {
-                let outcome = session.heads(table, streams.iter().map(|stream| stream.id).collect())?;
-                check_age(outcome.counts.as_of, selection.max_age)?;
-            }
+            selection.check_vouched(table, session, streams.iter().map(|stream| stream.id).collect())?;
             Self::start(table, session, state, streams, selection, fields, order)
         })?;
         if selection.pending.is_some() {
@@ -139,7 +139,12 @@ impl Cursor {
                 if order == Order::Descending {
                     reader.reverse();
                 }
-                cursor.pending.push(Block { stream, points: Points::new([]), rows: 0..0, source: Some(reader) });
+                cursor.pending.push(Block {
+                    stream,
+                    points: Arc::new(Points::new([])),
+                    rows: 0..0,
+                    source: Some(reader),
+                });
                 if cursor.is_by_time() {
                     cursor.enqueue(true, cursor.pending.len() - 1)?;
                 }
@@ -187,7 +192,7 @@ impl Cursor {
         let backward = matches!(order, Order::Descending | Order::Latest);
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
             let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
-            (pager.backward, pager.is_narrow) = (backward, order.is_edge());
+            (pager.backward, pager.is_narrow, pager.cached_pages) = (backward, order.is_edge(), CACHED_PAGES);
             pager.starts_small = order.is_edge() || order != Order::Any && !pager.is_short();
             pager
         };
@@ -263,7 +268,7 @@ impl Cursor {
             if !self.order.is_edge() && !self.row_filter.may_pass(&record, &pager.columns)? {
                 continue;
             }
-            let points = record.points(&pager.columns, self.window)?;
+            let points = record.shared_points(&pager.columns, self.window)?;
             bytes += points.bytes(0..points.len());
             if bytes > limits::WINDOW_BYTES {
                 return Err(window_too_large());
@@ -298,7 +303,7 @@ impl Cursor {
                 return Err(Error::new(ErrorKind::Interrupted, "interrupted while reading pending rows"));
             }
             let Some(points) = block.source.as_mut().map_or(Ok(None), SpoolReader::next)? else { return Ok(false) };
-            (block.rows, block.points) = (points.rows_in(range), points);
+            (block.rows, block.points) = (points.rows_in(range), Arc::new(points));
             row_filter.apply(&mut block.points, &mut block.rows);
         }
         Ok(true)
@@ -450,18 +455,18 @@ impl RowFilter {
     /// False if one column shows that no row passes, so that the others need not be decompressed.
     pub fn may_pass(&self, record: &Record, columns: &[Attribute]) -> Result<bool> {
         let Some((index, clause)) = self.0.first() else { return Ok(true) };
-        Ok(record.series(*index, columns)?.is_some_and(|series| !clause.rows_of(&series, 0..series.len()).is_empty()))
+        record.test(*index, columns, |series| !clause.rows_of(series, 0..series.len()).is_empty())
     }
 
     /// Leaves those of `rows` that pass.
-    pub fn apply(&self, points: &mut Points, rows: &mut Range<usize>) {
+    pub fn apply(&self, points: &mut Arc<Points>, rows: &mut Range<usize>) {
         let Some(((index, first), rest)) = self.0.split_first() else { return };
         let mut kept = first.rows_of(&points.columns[*index], rows.clone());
         for (index, clause) in rest {
             kept = clause.rows_of(&points.columns[*index], kept.into_iter());
         }
         if kept.len() < rows.len() {
-            (*points, *rows) = (points.pick(&kept), 0..kept.len());
+            (*points, *rows) = (Arc::new(points.pick(&kept)), 0..kept.len());
         }
     }
 }

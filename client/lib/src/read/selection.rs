@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use timecrypt_core::ids::ColumnId;
+use timecrypt_core::ids::{ColumnId, StreamId};
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::{Timestamp, intersect};
 use timecrypt_seal::data::value::Value;
@@ -177,11 +177,25 @@ impl<'a> Selection<'a> {
         if !streams.is_empty() {
             let heads = session.heads(table, streams.iter().map(|stream| stream.id).collect())?.heads;
             for (stream, found) in streams.into_iter().zip(heads) {
-                let version = found.map_or(u64::MAX, |found| found.head.version());
+                let version = found.map_or(Ok(u64::MAX), |found| session.version_of(table, &found.head))?;
                 hiding(stream).for_each(|removal| _ = removal.is_outdated.fetch_or(removal.version < version, Relaxed));
             }
         }
         Ok(())
+    }
+
+    /// Fails if the writers of `streams` last vouched for them too long ago, and otherwise gives that time. Without a
+    /// maximum age it reads nothing.
+    pub(super) fn check_vouched(
+        &self,
+        table: &Table,
+        session: &mut Session,
+        streams: Vec<StreamId>,
+    ) -> Result<Option<Timestamp>> {
+        let Some(max_age) = self.max_age else { return Ok(None) };
+        let since = Timestamp(Timestamp::now().0.saturating_sub(max_age.as_micros().try_into().unwrap_or(i64::MAX)));
+        let as_of = session.as_of(table, streams, since)?;
+        check_age(as_of, self.max_age).map(|()| as_of)
     }
 
     /// Calls `read` with the selected streams, trusting that the directory is as it was last seen.

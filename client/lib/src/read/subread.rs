@@ -12,13 +12,13 @@ use std::sync::Arc;
 use timecrypt_core::ids::{StreamId, Window};
 use timecrypt_core::request::{Grain, Plan, Request, Source};
 use timecrypt_seal::data::buckets::{Buckets, Cut};
-use timecrypt_seal::data::time::{Timestamp, WindowLength, hull, intersect, union};
+use timecrypt_seal::data::time::{Timestamp, WindowLength, intersect, union};
 use timecrypt_seal::directory::ledger::Ledger;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::schema::Attribute;
 use timecrypt_seal::schema::stream::Stream;
-use timecrypt_seal::verify::ReadCounts;
+use timecrypt_seal::verify::{Outcome, ReadCounts};
 
 /// The finest thing that a subread can open.
 #[derive(Clone)]
@@ -92,9 +92,9 @@ impl Subread {
         let window = state.definition.window;
         let mut planner = Planner { window, range: self.range.clone(), buckets };
         let mut extent = |session: &mut Session| -> Result<Option<Range<Window>>> {
-            let outcome = session.heads(table, self.ids())?;
+            let outcome = session.survey(table, self.ids())?;
             *read += outcome.counts;
-            Ok(outcome.heads.iter().flatten().filter_map(|verified| verified.head.windows()).reduce(hull))
+            Ok(outcome.windows())
         };
         let plan = match (self.plan.clone(), self.granularity.cut()) {
             (Some(plan), _) => plan,
@@ -150,14 +150,16 @@ impl Subread {
     }
 
     /// What the subread's heads say that its answer lacks.
-    pub fn notes(&self, heads: &[Option<Arc<VerifiedHead>>], window: WindowLength) -> Vec<Note> {
-        let heads = heads.iter().flatten().map(|verified| &verified.head);
+    pub fn notes(&self, outcome: &Outcome, window: WindowLength) -> Vec<Note> {
+        let heads = outcome.heads.iter().flatten().map(|verified| &verified.head);
         match self.granularity {
             Granularity::Points | Granularity::Downsampled(_) => Vec::new(),
             Granularity::Windows(_) => {
                 let windows = window.touched(&self.range);
                 let tails = heads.flat_map(|head| &head.spans).filter(|span| span.tail && span.overlaps(&windows));
-                let first = tails.map(|span| window.start(span.first_window).max(self.range.start)).min();
+                let starts =
+                    tails.map(|span| span.first_window).chain(outcome.fed_within(&windows).map(|fed| fed.start));
+                let first = starts.map(|start| window.start(start).max(self.range.start)).min();
                 first.map(Note::Uncompacted).into_iter().collect()
             }
             Granularity::Envelopes(..) => {

@@ -3,10 +3,14 @@
 //! A batch that was sent may take effect, whatever the store replied. So the store is not asked:
 //! the next signed heads say. Writing the rows again on a head that holds them would count them twice.
 
+use crate::home::tracks::Turn;
+use std::sync::Arc;
+use timecrypt_core::feed::{Tip, Track};
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_core::link::Node;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::feed::tracks::Tracks;
 
 /// What a batch would make of one stream.
 pub struct Change {
@@ -40,6 +44,7 @@ impl Change {
 /// A batch whose commit was not acknowledged.
 pub struct Attempt {
     pub changes: Vec<Change>,
+    pub slab: Option<(Track, Tip)>,
     /// The number of rows that the spool had.
     pub rows: u64,
     pub written: super::Written,
@@ -52,12 +57,22 @@ pub struct SentBatches {
     /// The attempt that no head has told about yet.
     open: Option<Attempt>,
     refuted: Vec<Attempt>,
+    /// That of their slabs. While the spool has it, the home adds no slab after them, so they stay to be found.
+    pub turn: Option<Arc<Turn>>,
 }
 
 impl Attempt {
-    fn took_effect<'a>(&self, head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>) -> Result<Option<bool>> {
-        let verdicts: Vec<bool> =
-            self.changes.iter().filter_map(|change| change.is_in(head_of(change.stream))).collect();
+    fn took_effect<'a>(
+        &self,
+        head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>,
+        tracks: &Tracks,
+    ) -> Result<Option<bool>> {
+        let of_slab = self.slab.and_then(|(track, tip)| {
+            let is_reached = tip.number <= tracks.tip(track).number;
+            if is_reached { tracks.hash_at(track, tip.number).map(|hash| hash == tip.hash) } else { Some(false) }
+        });
+        let of_heads = self.changes.iter().filter_map(|change| change.is_in(head_of(change.stream)));
+        let verdicts: Vec<bool> = of_heads.chain(of_slab).collect();
         match (verdicts.contains(&true), verdicts.contains(&false)) {
             (true, true) => Err(Error::unverified("The store has applied a batch to some of its streams only.")),
             (false, false) => Ok(None),
@@ -78,7 +93,7 @@ impl SentBatches {
 
     /// For an attempt that changed no head, the directory has shown that it has not taken effect.
     pub fn refute_if_headless(&mut self) {
-        self.refuted.extend(self.open.take_if(|attempt| attempt.changes.is_empty()));
+        self.refuted.extend(self.open.take_if(|attempt| attempt.changes.is_empty() && attempt.slab.is_none()));
     }
 
     pub fn attempts(&self) -> impl Iterator<Item = &Attempt> {
@@ -89,9 +104,13 @@ impl SentBatches {
         self.open.is_some()
     }
 
-    /// The attempt that took effect, given the present heads under lock.
-    pub fn resolve<'a>(&mut self, head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>) -> Result<Option<&Attempt>> {
-        let verdict = |attempt: &Attempt| attempt.took_effect(&head_of);
+    /// The attempt that took effect, given the present heads under lock and the feeds of its slabs.
+    pub fn resolve<'a>(
+        &mut self,
+        head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>,
+        tracks: &Tracks,
+    ) -> Result<Option<&Attempt>> {
+        let verdict = |attempt: &Attempt| attempt.took_effect(&head_of, tracks);
         let open = self.open.as_ref().map_or(Ok(Some(false)), verdict)?;
         let refuted = self.refuted.iter().map(verdict).collect::<Result<Vec<_>>>()?;
         match (open, refuted.iter().position(|&verdict| verdict == Some(true))) {

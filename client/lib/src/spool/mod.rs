@@ -589,6 +589,11 @@ impl Spool {
         filled.map(|(index, buffer)| (self.stream_at(index), &buffer.stream))
     }
 
+    /// The memory that its rows take, if they are all there.
+    pub(super) fn unspilt_bytes(&self) -> Option<usize> {
+        self.file.is_none().then_some(self.bytes)
+    }
+
     /// How many rows a stream has been given.
     pub(super) fn rows_of(&self, stream: SpoolStream) -> u64 {
         self.buffers[stream.index].rows

@@ -65,7 +65,9 @@ pub struct PendingRemoval {
     /// The records that those windows held: the ones whose rows were read, and the others.
     pub read: Records,
     pub unread: Records,
-    /// The version of the stream's head that they were found under.
+    /// Whether the spool has kept the rows that were read.
+    pub is_traced: bool,
+    /// The version of the stream that they were found under.
     pub version: u64,
     /// Whether a read of a later version has been shown these windows as they were. What others did to them
     /// cannot then be put after the change.

@@ -74,6 +74,10 @@ impl Store {
         self.0.isolate();
     }
 
+    pub fn end_isolation(&mut self) {
+        self.0.end_isolation();
+    }
+
     /// Whether it holds a connection.
     pub fn has_begun(&self) -> bool {
         self.0.connection.is_some()

@@ -11,6 +11,7 @@ pub mod column_keys;
 pub mod connection;
 pub mod conninfo;
 mod dial;
+pub mod feeds;
 #[cfg(feature = "oblivious")]
 pub mod images;
 mod replicas;

@@ -22,7 +22,7 @@ macro_rules! script {
 
 /// Makes a database a stock store.
 pub const SCRIPT: &str = script!(
-    "stock/schema" "catalog" "stock/shards" "stock/leases" "stock/moves" "stock/garbage" "stock/tables" "tables" "locks" "stock/batches"
+    "stock/schema" "catalog" "stock/shards" "stock/leases" "stock/moves" "stock/garbage" "stock/tables" "tables" "locks" "feeds" "stock/batches"
     "stock/read" "sharing" "history" "columnstore" "column_keys" "partitions" "shrinking" "backup" "monitoring"
 );
 /// Makes a database a shard.
@@ -107,7 +107,7 @@ pub fn read(table: Hash, request: &Request, known: u64) -> Statement {
     let listed: Vec<_> =
         request.only.iter().flat_map(|&(chain, first, last)| [chain.0, position(first), position(last)]).collect();
 
-    let arguments = "$4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15";
+    let arguments = "$4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16";
     let sql = match request.streams.len() {
         ..=STREAMS_AT_ONCE => format!("SELECT timecrypt.read($1, $2, $3, 0, true, {arguments})"),
         count => format!(
@@ -128,6 +128,7 @@ pub fn read(table: Hash, request: &Request, known: u64) -> Statement {
         .bind(Type::INT8, i64::from(request.digests_since.unwrap_or(0)))
         .bind(Type::INT8, i64::from(request.points_before))
         .bind(Type::INT4, request.grain as i32)
+        .bytes(request.known.as_flattened())
 }
 
 /// `None` if the piece has no rows.

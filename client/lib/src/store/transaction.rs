@@ -138,6 +138,12 @@ impl Transaction {
         }
     }
 
+    /// Ends the snapshot that [`Self::isolate`] began.
+    pub fn end_isolation(&mut self) {
+        self.release();
+        (self.mode, self.permission) = (Mode::Plain, Ok(()));
+    }
+
     /// Gives its connection to a new transaction. It must be in none itself.
     pub fn begin_writing(&mut self) -> Self {
         self.release();

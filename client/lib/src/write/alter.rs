@@ -93,9 +93,12 @@ impl Batch {
     pub(super) fn alter(&mut self, spool: &Spool) -> Result<()> {
         let Some(alteration) = &spool.deferred.alteration else { return Ok(()) };
         self.table.check_alteration(alteration, &[])?;
+        let fed = if spool.deferred.is_whole { self.fed_streams()? } else { BTreeSet::new() };
         let (definition, streams) = (&self.state.definition, &self.state.directory.streams);
         if spool.deferred.is_whole {
-            let has_rows = |id| self.locked.streams.get(id).is_some_and(|chains| !chains.head.spans.is_empty());
+            let has_rows = |id| {
+                fed.contains(id) || self.locked.streams.get(id).is_some_and(|chains| !chains.head.spans.is_empty())
+            };
             let mut unread =
                 streams.iter().filter(|stream| spool.removals(stream).iter().all(|(_, of)| of.stored.is_empty()));
             if let Some(stream) = unread.find(|stream| has_rows(&stream.id)) {

@@ -3,6 +3,7 @@
 //! It locks its streams first, in the order of their ids, so an honest store has no conflict to report.
 
 use super::chains::Chains;
+use super::feeding::Feeding;
 use super::locks::Locked;
 use super::pieces::Pieces;
 use super::sealing::Growing;
@@ -14,6 +15,7 @@ use crate::spool::too_many_streams;
 use crate::store::{NewBatch, NewHead};
 use std::sync::Arc;
 use timecrypt_core::fact::Fact;
+use timecrypt_core::feed::Track;
 use timecrypt_core::ids::StreamId;
 use timecrypt_core::tree::Levels;
 use timecrypt_seal::data::time::Timestamp;
@@ -22,6 +24,7 @@ use timecrypt_seal::directory::amendment::Amendment;
 use timecrypt_seal::directory::ledger::Ledger;
 use timecrypt_seal::directory::log::{self, BatchTree, Intent, SignedBatch};
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
+use timecrypt_seal::feed::tracks::SeenTip;
 use timecrypt_seal::limits;
 use timecrypt_seal::record::cipher::Scratch;
 use timecrypt_seal::record::padding::Widths;
@@ -72,6 +75,7 @@ pub struct Batch {
     pub(super) growing: Option<Growing>,
     /// What it changes of the table, once it has listed its streams under the names from before.
     pub(super) alteration: Option<Alteration>,
+    pub(super) feeding: Option<Feeding>,
 }
 
 /// A batch that is signed and about to be committed.
@@ -81,6 +85,7 @@ pub struct Signed {
     pub directory: Arc<Directory>,
     seen_states: Vec<(Option<StreamId>, SeenState)>,
     pub changes: Vec<Change>,
+    pub slab: Option<(Track, SeenTip)>,
     pub new_streams: u64,
     /// The home learns of those by reading them.
     changes_owners: bool,
@@ -156,6 +161,7 @@ impl Batch {
             order,
             growing,
             alteration: None,
+            feeding: None,
         })
     }
 
@@ -225,6 +231,7 @@ impl Batch {
 
     pub fn is_changed(&self) -> bool {
         self.alteration.is_some()
+            || self.has_slab()
             || !self.amendment.is_empty()
             || self.locked.streams.values().any(|chains| chains.is_changed)
     }
@@ -234,6 +241,7 @@ impl Batch {
         if !self.is_changed() {
             return Ok(None);
         }
+        self.absorb_rest()?;
         self.finish_trees()?;
         self.pieces.finish(&mut self.session.store)?;
         let new_streams = self.list_new_streams()?;
@@ -241,6 +249,8 @@ impl Batch {
         if let Some(alteration) = &self.alteration {
             self.amendment.define(&self.state.definition.altered(alteration)?)?;
         }
+        self.fence_if_due()?;
+        let new_slab = self.finish_feeding()?;
         self.table.queue_amendment(&mut self.amendment, &mut self.session)?;
         let (directory, writer) = (self.amendment.directory.clone(), self.amendment.signer);
         let mut changed: Vec<_> = self.locked.streams.values_mut().filter(|chains| chains.is_changed).collect();
@@ -274,7 +284,7 @@ impl Batch {
                 counter: (writer, head.counter(writer)),
                 record,
             });
-            seen_states.push((Some(stream), SeenState::of_head(head, hash, batch_hash)));
+            seen_states.push((Some(stream), SeenState::of_head(head, [hash, batch_hash], directory.len())));
             signed_heads.push(NewHead { head: head.clone(), signed, dead: chains.dead() });
         }
         let changes_owners = directory.owners != self.state.directory.owners;
@@ -284,7 +294,9 @@ impl Batch {
             let batch = NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads };
             session.store.queue_batch(table.id(), nonce, batch)?;
         }
-        Ok(Some(Signed { session, table, directory, seen_states, changes, new_streams, changes_owners }))
+        let slab = new_slab.as_ref().map(|slab| (slab.track, SeenTip { tip: slab.tip, entries: slab.entries }));
+        new_slab.into_iter().try_for_each(|slab| session.store.queue_slab(table.id(), slab))?;
+        Ok(Some(Signed { session, table, directory, seen_states, changes, slab, new_streams, changes_owners }))
     }
 
     /// Signs and commits. Only for a batch that can safely be made again after any failure.
@@ -305,6 +317,7 @@ impl Signed {
         let scope = scope_of(&self.directory.table, self.directory.ledger.reset, "");
         // A full disk must not make a committed batch look failed. The next read remembers it, or fails.
         let _ = client.home().seen.remember(&scope, self.seen_states);
+        let _ = client.home().seen.remember_tips(&scope, Vec::from_iter(self.slab));
         self.table.advance(&self.directory)?;
         if self.changes_owners { self.table.refresh() } else { Ok(()) }
     }

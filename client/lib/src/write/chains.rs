@@ -1,14 +1,15 @@
 //! One stream within a batch: which chain each record goes on, and what its head will say.
 
+use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::head::{Dead, Deleted, Head, Span};
 use timecrypt_core::ids::{ChainId, ColumnId, Nonce, Scheme, StreamId, Window};
 use timecrypt_core::link::{Link, Node};
 use timecrypt_core::tree::Branch;
 use timecrypt_seal::crypto::keys::StreamKeys;
-use timecrypt_seal::data::time::{Ranges, Timestamp};
+use timecrypt_seal::data::time::{Ranges, Timestamp, hull};
 use timecrypt_seal::directory::ledger::{Ledger, OWNER};
-use timecrypt_seal::directory::log::VerifiedHead;
+use timecrypt_seal::directory::log::{VerifiedHead, Vouched};
 use timecrypt_seal::error::Result;
 use timecrypt_seal::schema::Definition;
 use timecrypt_seal::schema::stream::Stream;
@@ -36,17 +37,49 @@ pub struct Chains {
     pub has_new_rows: bool,
     /// The windows that a new stream gets rows in. Its pools are known only once it is listed.
     pub written_before_listing: Ranges,
+    /// The windows whose rows in feeds the batch drops.
+    unfed: Vec<Range<Window>>,
+    /// Whether the batch has yet to absorb the stream's feeds, and what their slabs vouch for once it has.
+    pub must_absorb: bool,
+    pub vouched: Vouched,
 }
 
 impl Chains {
     /// Of the journal's `tips`, only one at which the head's chain ends can be extended.
     pub fn new(id: StreamId, stream: Arc<Stream>, base: Option<Arc<VerifiedHead>>, mut tips: Vec<Node>) -> Self {
-        let head = base.as_ref().map_or_else(|| Head::empty(id), |base| base.head.clone());
+        let head = base.as_ref().map_or_else(|| Head::empty(id), |base| Head { unfed: None, ..base.head.clone() });
         tips.retain(|tip| {
             head.spans.iter().rfind(|span| span.last.chain == tip.chain).is_some_and(|span| span.last == *tip)
         });
         let (finished, is_changed, has_new_chunks, has_new_rows, written_before_listing) = Default::default();
-        Self { stream, base, head, tips, finished, is_changed, has_new_chunks, has_new_rows, written_before_listing }
+        let (unfed, must_absorb, vouched) = Default::default();
+        Self {
+            stream,
+            base,
+            head,
+            tips,
+            finished,
+            is_changed,
+            has_new_chunks,
+            has_new_rows,
+            written_before_listing,
+            unfed,
+            must_absorb,
+            vouched,
+        }
+    }
+
+    /// Drops the rows that feeds have in `windows`. `generation` is the stream's present one.
+    pub fn drop_fed(&mut self, windows: Range<Window>, generation: u32) {
+        self.head.deleted =
+            self.head.deleted.into_iter().chain([Deleted { generation, before: windows.end }]).reduce(Deleted::and);
+        self.head.unfed = self.head.unfed.take().into_iter().chain([windows.clone()]).reduce(hull);
+        self.unfed.push(windows);
+        (self.must_absorb, self.is_changed) = (true, true);
+    }
+
+    pub fn has_unfed(&self, window: Window) -> bool {
+        self.unfed.iter().any(|windows| windows.contains(&window))
     }
 
     /// The spans that end as they did in the store, and that can take more records.
@@ -101,7 +134,7 @@ impl Chains {
         }
         let chain = loop {
             let chain = ChainId(i64::from_le_bytes(timecrypt_seal::crypto::random()?));
-            if self.head.spans.iter().all(|span| span.last.chain != chain) {
+            if chain != ChainId::FED && self.head.spans.iter().all(|span| span.last.chain != chain) {
                 break chain;
             }
         };
@@ -156,6 +189,10 @@ impl Chains {
         // A time from the future would otherwise come true with each new signature.
         let signed_at = base.as_ref().map_or(now, |base| base.signed_at);
         head.times.iter_mut().for_each(|(_, time)| *time = signed_at.0.min(*time));
+        for (of, time) in &mut head.times {
+            let fed = self.vouched.iter().filter(|(writer, _)| writer == of);
+            *time = fed.fold(*time, |time, (_, fed)| time.max(fed.0.min(now.0)));
+        }
         if self.has_new_rows || base.is_none() || vouches_for(ledger, writer, head) {
             head.times.retain(|(id, _)| *id != writer);
             head.times.push((writer, now.0));

@@ -80,6 +80,10 @@ impl Table {
             return if self.state().directory.is_upgraded() { Ok(false) } else { Err(needs_upgrade()) };
         }
         let mut session = Session::writing(self.client());
+        let ends_feeds = super::feeding::takes_feeds(before) && !super::feeding::takes_feeds(definition);
+        if ends_feeds {
+            session.store.queue_feed_lock(self.id(), None)?;
+        }
         if definition.width() > before.width() {
             session.store.queue_columns(self.id(), definition, before.width())?;
         }
@@ -91,6 +95,9 @@ impl Table {
         }
         let mut amendment = Amendment::new(now.directory, Timestamp::now())?;
         amendment.define(definition)?;
+        if ends_feeds {
+            self.fence(&mut session, &mut amendment)?;
+        }
         self.commit_definition(session, amendment).map(|()| true)
     }
 
@@ -145,7 +152,8 @@ impl Table {
     /// compacted. Writers refuse to, and an audit calls it a fault. The period can only be shortened.
     pub fn make_append_only(&self, grace: Duration) -> Result<()> {
         let seconds = u32::try_from(grace.as_secs()).map_err(|_| Error::usage("the grace period is too long"))?;
-        self.refresh()?;
+        self.check_own("make it append-only")?;
+        self.absorb()?;
         self.change_definition("make it append-only", |definition| {
             Ok(Definition { append_only: Some(seconds), ..definition.clone() })
         })?;

@@ -52,7 +52,7 @@ impl Batch {
             &self.table,
             &mut self.session,
             vec![(stream, cut.windows(&around(spanned)))],
-            |_, _, extents| {
+            |_, _, extents, _| {
                 occupied =
                     extents.iter().filter(|extent| due.contains(&extent.span)).filter_map(Extent::windows).reduce(hull);
                 records = extents.iter().map(|extent| extent.records).sum();

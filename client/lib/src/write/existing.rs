@@ -57,7 +57,7 @@ impl Comparison {
         existing: Existing,
     ) -> Result<Option<Self>> {
         let windows = batch.state.definition.window.touched(&range);
-        let may_overlap = batch.chains(stream.id).head.spans.iter().any(|span| span.overlaps(&windows));
+        let may_overlap = batch.chains(stream.id).head.may_have(&windows);
         if !may_overlap || !matches!(existing, Existing::Skip | Existing::Append) {
             return Ok(None);
         }

@@ -1,5 +1,6 @@
 //! Writing. Rows gather in a [`Spool`](crate::Spool), and one batch seals and sends them.
 
+mod absorb;
 #[cfg(feature = "internals")]
 mod ahead;
 mod alter;
@@ -9,6 +10,7 @@ pub mod define;
 mod downsample;
 pub mod envelopes;
 pub mod existing;
+mod feeding;
 pub mod keys;
 pub mod live;
 pub mod locks;

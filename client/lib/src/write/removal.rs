@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::ids::{StreamId, Window};
-use timecrypt_core::link::Positions;
+use timecrypt_core::link::{Node, Positions};
 use timecrypt_core::request::join_positions;
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Ranges, Timestamp, WindowLength, common, intersect, join_closest, union};
@@ -114,9 +114,11 @@ impl Remover<'_> {
         self.spool.stream_like(stream, &self.definition)
     }
 
-    fn note(&mut self, target: SpoolStream, stream: StreamId, removal: PendingRemoval) {
-        let version = self.session.heads.get(&stream).and_then(Option::as_ref).map_or(0, |found| found.head.version());
-        self.spool.add_removal(target, self.mark, PendingRemoval { version, ..removal });
+    fn note(&mut self, target: SpoolStream, stream: StreamId, removal: PendingRemoval) -> Result<()> {
+        let found = self.session.heads.get(&stream).cloned().flatten();
+        let version = found.map_or(Ok(0), |found| self.session.version_of(self.table, &found.head))?;
+        self.spool.add_removal(target, self.mark, PendingRemoval { version, is_traced: self.traces, ..removal });
+        Ok(())
     }
 
     fn pager(&self, streams: &[Arc<Stream>], times: &Range<Timestamp>) -> Pager {
@@ -133,7 +135,7 @@ impl Remover<'_> {
         spool.push_points(target, &self.attributes, points)
     }
 
-    /// Compaction is about to replace a tail's records, so a deletion knows those by their rows.
+    /// Compaction is about to replace a tail's records and a feed's rows, so a deletion knows those by their rows.
     fn trace_tails(&mut self, streams: &[Arc<Stream>], mut tails: HashMap<StreamId, Vec<Positions>>) -> Result<()> {
         let streams: Vec<_> = streams.iter().filter(|stream| tails.contains_key(&stream.id)).cloned().collect();
         for streams in streams.chunks(STREAMS_AT_ONCE) {
@@ -179,11 +181,14 @@ impl Remover<'_> {
             );
         }
         let (mut tails, is_locked) = (HashMap::<_, Vec<_>>::new(), self.session.store.mode() == Mode::Writing);
-        count_and_find(self.table, self.session, wanted, |stream, count, extents| {
+        count_and_find(self.table, self.session, wanted, |stream, count, extents, fed| {
             let (rows, removal) = found.entry(stream).or_default();
             *rows += count;
-            for (span, positions) in extents.iter().filter_map(|extent| Some((&extent.span, extent.positions()?))) {
-                if span.tail && !is_locked {
+            let of_spans = extents.iter().filter_map(|extent| Some((extent.span.tail, extent.positions()?)));
+            for (is_passing, positions) in
+                of_spans.chain(fed.iter().map(|&window| (true, Node::fed(window).positions())))
+            {
+                if is_passing && !is_locked {
                     tails.entry(stream).or_default().push(positions);
                     removal.read.add(positions);
                 } else {
@@ -203,7 +208,7 @@ impl Remover<'_> {
             if rows > 0 || !self.state.directory.envelopes_of(stream.id).is_empty() {
                 removal.changed.extend((rows > 0).then(|| range.clone()));
                 let target = self.target(stream)?;
-                self.note(target, stream.id, removal);
+                self.note(target, stream.id, removal)?;
             }
             deleted += rows;
         }
@@ -227,7 +232,8 @@ impl Remover<'_> {
                 for records in page.chunk_by(|a, b| a.0 == b.0) {
                     let (stream, mut doomed) = (&streams[records[0].0], 0);
                     for (_, record) in records {
-                        doomed += record.points(&pager.columns[..1], window)?.rows_in(range).len() as u64;
+                        doomed +=
+                            record.clone().shared_points(&pager.columns[..1], window)?.rows_in(range).len() as u64;
                     }
                     if doomed == 0 {
                         continue;
@@ -236,7 +242,7 @@ impl Remover<'_> {
                     *rows += doomed;
                     removal.stored.push(times.clone());
                     for (_, record) in records {
-                        let mut points = record.points(&pager.columns, window)?;
+                        let mut points = record.clone().points(&pager.columns, window)?;
                         self.trace(Trace::Read, stream, &points)?;
                         points.take(points.rows_in(range));
                         self.spool.push_points(target, &self.attributes, &points)?;
@@ -292,10 +298,10 @@ impl Remover<'_> {
                         while let Some(points) = pending.next_before(window.start(record.node.window))? {
                             keep(self, points)?;
                         }
+                        removal.read.add(record.node.positions());
                         let points = record.points(&pager.columns, window)?;
                         self.trace(Trace::Read, stream, &points)?;
                         keep(self, points)?;
-                        removal.read.add(record.node.positions());
                         has_records = true;
                     }
                 }
@@ -306,8 +312,7 @@ impl Remover<'_> {
             }
         }
         matcher.finish(stream)?;
-        self.note(target, stored.map_or(stream.id, |stored| stored.id), removal);
-        Ok(())
+        self.note(target, stored.map_or(stream.id, |stored| stored.id), removal)
     }
 
     pub(super) fn edit(&mut self, Edit { old, new }: &Edit) -> Result<()> {

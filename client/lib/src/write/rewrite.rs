@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use timecrypt_core::head::Span;
 use timecrypt_core::ids::{ChainId, StreamId, Window};
-use timecrypt_core::link::Positions;
+use timecrypt_core::link::{Node, Positions};
 use timecrypt_core::request::{Plan, Request, Source, join_positions};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, WindowLength, intersect, union};
@@ -35,23 +35,23 @@ pub fn whole_and_edges(window: WindowLength, range: &Range<Timestamp>) -> (Range
 }
 
 /// Calls `visit` for each stream and range with the number of its rows, and with what each span has
-/// of it. Streams with the same range share a round trip. It reads no chunks but those of the tail,
+/// of it, and the windows that feeds have rows in. Streams with the same range share a round trip. It reads no chunks but those of the tail,
 /// and does not count the rows of envelopes, whose keys a writer may lack.
 pub fn count_and_find(
     table: &Table,
     session: &mut Session,
     wanted: Vec<(StreamId, Range<Window>)>,
-    visit: impl FnMut(StreamId, u64, &[Extent]),
+    visit: impl FnMut(StreamId, u64, &[Extent], &[Window]),
 ) -> Result<()> {
     find(table, session, (wanted, true), visit)
 }
 
-/// Without `counts`, that takes no key.
+/// Without `counts`, that takes no key and reads no feed.
 fn find(
     table: &Table,
     session: &mut Session,
     (wanted, counts): (Vec<(StreamId, Range<Window>)>, bool),
-    mut visit: impl FnMut(StreamId, u64, &[Extent]),
+    mut visit: impl FnMut(StreamId, u64, &[Extent], &[Window]),
 ) -> Result<()> {
     let (State { definition, directory }, mut by_range) = (table.state(), BTreeMap::<_, BTreeSet<StreamId>>::new());
     for (stream, windows) in wanted {
@@ -59,18 +59,25 @@ fn find(
         by_range.entry((windows.start, windows.end, counts)).or_default().insert(stream);
     }
     for ((start, end, counts), streams) in by_range {
-        let (mut rows, streams) = (vec![0; streams.len()], Vec::from_iter(streams));
+        let (mut rows, streams) = (vec![(0, None, Vec::new()); streams.len()], Vec::from_iter(streams));
         let time = Vec::from_iter(counts.then(|| definition.time()));
         let request = Request { plan: Plan::uniform(start..end, Source::Total), ..Request::heads(streams.clone()) };
         session.read(table, &Wanted::new(request, &time, &[], &time), |at, event| {
+            let (rows, extents, fed) = &mut rows[at];
             match event {
-                Event::Moments { moments, .. } => rows[at] += moments.count,
-                Event::Record(record) => rows[at] += record.points(&time, definition.window)?.len() as u64,
-                Event::Complete(extents) => visit(streams[at], rows[at], extents),
+                Event::Moments { moments, .. } => *rows += moments.count,
+                Event::Record(record) => {
+                    fed.extend((record.node.chain == ChainId::FED).then_some(record.node.window));
+                    *rows += record.shared_points(&time, definition.window)?.len() as u64;
+                }
+                Event::Complete(found) => *extents = Some(found.to_vec()),
                 Event::Extremes { .. } | Event::Sealed(_) => {}
             }
             Ok(())
         })?;
+        for (stream, (rows, extents, fed)) in streams.into_iter().zip(rows) {
+            extents.inspect(|extents| visit(stream, rows, extents, &fed));
+        }
     }
     Ok(())
 }
@@ -90,10 +97,16 @@ impl Batch {
         Ok(())
     }
 
-    /// Moves all records of some chains, in order of their streams, to as few records as hold them.
+    /// Moves all records of some chains, in order of their streams, and the rows of those streams' feeds to as
+    /// few records as hold them.
     /// Nothing must have been appended yet. Gives the number of rows.
     pub fn compact(&mut self, chosen: &[(StreamId, Vec<ChainId>)]) -> Result<u64> {
         self.intent = Intent::Compaction;
+        self.merge(chosen)
+    }
+
+    /// Likewise in a batch with any intent. Without chains, it does not matter what has been appended.
+    pub(super) fn merge(&mut self, chosen: &[(StreamId, Vec<ChainId>)]) -> Result<u64> {
         let fields =
             self.columns.iter().map(|attribute| attribute.column.clone()).filter(|column| column.role == Role::Field);
         // The spool's one tag is the index of the stream.
@@ -108,14 +121,18 @@ impl Batch {
         let mut pager = Pager::new(&self.table, self.columns.clone(), streams, Window::ALL);
         let chains: BTreeSet<ChainId> = chosen.iter().flat_map(|(_, chains)| chains).copied().collect();
         pager.only = chains.iter().map(|&chain| (chain, 0, u64::MAX)).collect();
-        self.for_each_record(pager, |stream, points| {
+        let mut take = |stream: usize, points: Points| {
             let stream = spool.stream(&[Value::Int(stream as i64)])?;
             spool.extend(stream, &points)
-        })?;
-
-        for (stream, _) in chosen {
+        };
+        if !chains.is_empty() {
+            self.for_each_record(pager, &mut take)?;
+        }
+        for (stream, _) in chosen.iter().filter(|(_, chains)| !chains.is_empty()) {
             self.chains(*stream).drop_chains(|chain| chains.contains(&chain));
         }
+        let place = |id: StreamId| chosen.partition_point(|(stream, _)| *stream < id);
+        self.absorb(chosen.iter().map(|(stream, _)| *stream), |stream, points| take(place(stream), points))?;
         self.survey(&spool)?;
         let index = |stream: &Stream| {
             if let Value::Int(index) = *stream.tag(&name) { chosen[index as usize].0 } else { chosen[0].0 }
@@ -137,7 +154,8 @@ impl Batch {
         );
         // A downsampled record holds rows of windows that its span does not name.
         let reach = |span: &Span| span.first_window..span.last.window.plus(span.downsampled_width.max(1).into());
-        if self.chains(stream).head.spans.iter().all(|span| intersect(&reach(span), &touched).is_empty()) {
+        let head = &self.chains(stream).head;
+        if head.feeds.is_empty() && head.spans.iter().all(|span| intersect(&reach(span), &touched).is_empty()) {
             return Ok((0, kept));
         }
         self.state.definition.check_borders("replacing these rows", range)?;
@@ -162,17 +180,29 @@ impl Batch {
         mut wanted: Vec<(StreamId, Range<Window>)>,
         mut dropped: impl FnMut(StreamId, Positions),
     ) -> Result<u64> {
-        wanted.retain(|(stream, windows)| self.chains(*stream).head.spans.iter().any(|span| span.overlaps(windows)));
+        wanted.retain(|(stream, windows)| self.chains(*stream).head.may_have(windows));
         let State { definition, directory } = &self.state;
         for (_, windows) in wanted.iter().filter(|(stream, _)| !directory.ledger.derived.contains_key(stream)) {
             definition.check_borders("the change", &definition.window.times(windows))?;
         }
         let (mut rows, counts) = (0, !directory.lacks_erasure());
-        find(&self.table, &mut self.session, (wanted, counts), |stream, count, extents| {
+        for (stream, windows) in wanted.iter().filter(|_| !counts) {
+            let chains = self.locked.chains(*stream);
+            if !chains.head.feeds.is_empty() {
+                chains.drop_fed(windows.clone(), directory.ledger.generation_of(*stream));
+            }
+        }
+        find(&self.table, &mut self.session, (wanted, counts), |stream, count, extents, fed| {
             rows += count;
-            extents.iter().filter_map(Extent::positions).for_each(|positions| dropped(stream, positions));
-            let generation = directory.ledger.generation_of(stream);
-            self.locked.streams.entry(stream).and_modify(|chains| chains.drop_extents(extents, generation));
+            let of_feeds = fed.iter().map(|&window| Node::fed(window).positions());
+            extents
+                .iter()
+                .filter_map(Extent::positions)
+                .chain(of_feeds)
+                .for_each(|positions| dropped(stream, positions));
+            let (chains, generation) = (self.locked.chains(stream), directory.ledger.generation_of(stream));
+            chains.drop_extents(extents, generation);
+            fed.iter().for_each(|&window| chains.drop_fed(window..window.plus(1), generation));
         })?;
         Ok(rows)
     }
@@ -227,7 +257,12 @@ impl Batch {
         let mut rebased = Spool::new(&[])?;
         for (stream, removals) in with_removals {
             let found = join_positions(dropped.remove(&stream.id).unwrap_or_default());
-            if found != Records::joined(removals.iter().flat_map(|(_, removal)| [&removal.read, &removal.unread])) {
+            // A window of a feed keeps its name as it grows.
+            let is_fed = found.iter().any(|(chain, ..)| *chain == ChainId::FED)
+                && removals.iter().any(|(_, removal)| removal.is_traced);
+            if is_fed
+                || found != Records::joined(removals.iter().flat_map(|(_, removal)| [&removal.read, &removal.unread]))
+            {
                 self.rebase(spool, (stream, found), &mut rebased)?;
             }
         }

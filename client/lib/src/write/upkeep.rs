@@ -1,5 +1,6 @@
 //! Keeping tails short, spans few and rollups fresh. None of it changes an answer.
 
+use super::absorb::Backlog;
 use super::batch::Batch;
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
@@ -15,15 +16,15 @@ use timecrypt_seal::schema::stream::Stream;
 
 /// A writer compacts a stream before it adds to this many spans, or this many records of tail.
 pub const MAX_SPANS: usize = 24;
-const MAX_TAIL_RECORDS: u64 = 256;
+pub(super) const MAX_TAIL_RECORDS: u64 = 256;
 /// Maintenance compacts a tail of this many records, or one that has not grown for this long. With
 /// half as many, digests and log together take more room than plaintext rows.
-const RIPE_TAIL_RECORDS: u64 = 128;
-const IDLE_MICROS: i64 = 600 * SECOND;
+pub(super) const RIPE_TAIL_RECORDS: u64 = 128;
+pub(super) const IDLE_MICROS: i64 = 600 * SECOND;
 /// Maintenance locks this many streams at a time.
 pub const STREAMS_AT_ONCE: usize = 256;
 
-/// Which tails to compact.
+/// Which feeds and tails to compact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Due {
@@ -127,17 +128,38 @@ impl Table {
         })
     }
 
-    /// Merges tails into records with digests, and the smallest spans where there are too many.
+    /// Merges feeds and tails into records with digests, and the smallest spans where there are too many.
     pub fn compact(&self, due: Due) -> Result<Compacted> {
-        let mut compacted = Compacted::default();
-        self.for_streams_where(
-            |state, head| !chains_due(&state.definition, head, due).is_empty(),
-            |batch, _| {
-                let chosen = batch.due(due);
-                compacted.streams += chosen.len() as u64;
-                batch.compact(&chosen).map(|rows| compacted.rows += rows)
-            },
-        )?;
+        self.compact_where(Some(due), |_, backlog| backlog.is_due(due))
+    }
+
+    /// `is_due` picks feeds, by their writer and their backlog. Their streams' tails go with them.
+    pub(super) fn compact_where(
+        &self,
+        tails: Option<Due>,
+        is_due: impl Fn(u32, &Backlog) -> bool,
+    ) -> Result<Compacted> {
+        let (mut compacted, (feeds, is_untidy)) = (Compacted::default(), self.due_feeds(is_due)?);
+        let chosen = |state: &State, verified: &VerifiedHead| match feeds.has(&verified.head) {
+            true => Some(chains_due(&state.definition, verified, Due::All)),
+            false => tails.map(|due| chains_due(&state.definition, verified, due)).filter(|chains| !chains.is_empty()),
+        };
+        if tails.is_some() || !feeds.is_empty() {
+            self.for_streams_where(
+                |state, verified| chosen(state, verified).is_some(),
+                |batch, _| {
+                    let of_rows = batch.locked.streams.iter().filter(|(id, chains)| **id == chains.stream.id);
+                    let due =
+                        of_rows.filter_map(|(id, chains)| Some((*id, chosen(&batch.state, chains.base.as_ref()?)?)));
+                    let due: Vec<_> = due.collect();
+                    compacted.streams += due.len() as u64;
+                    batch.compact(&due).map(|rows| compacted.rows += rows)
+                },
+            )?;
+        }
+        if is_untidy || !feeds.is_empty() {
+            self.tidy_feeds()?;
+        }
         Ok(compacted)
     }
 

@@ -3,6 +3,7 @@
 use super::alter::is_altered;
 use super::batch::{Batch, MISNAMED, not_authorised};
 use super::existing::{Comparison, Existing};
+use super::feeding::{all_of, is_small, takes_feeds};
 use super::keys::{Check, keys_for};
 use super::rebase::changed_meanwhile;
 use super::taken::apply_taken;
@@ -10,14 +11,17 @@ use super::upkeep::Due;
 use crate::handle::client::Client;
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
+use crate::home::tracks::Turn;
 use crate::spool::in_doubt::{Attempt, SentBatches, in_doubt};
 use crate::spool::spill::SpoolReader;
 use crate::spool::{Mark, Spool, Written};
 use std::ops::Range;
 use std::sync::Arc;
+use timecrypt_core::feed::{Progress, Track};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, hull};
 use timecrypt_seal::error::{Error, ErrorKind, Result};
+use timecrypt_seal::feed::tracks::{SeenTip, Tracks};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Column, Definition};
 
@@ -44,8 +48,8 @@ impl<'a> WriteOptions<'a> {
         Self { existing, ..self }
     }
 
-    /// Lets a stream with only a few rows go to its tail, which has no digests until it is
-    /// compacted. This is for frequent small writes.
+    /// Lets a stream with only a few rows go to its writer's feed or to its tail, which have no digests until
+    /// they are compacted. This is for frequent small writes.
     #[must_use]
     pub fn tail(self) -> Self {
         Self { tail: true, ..self }
@@ -179,6 +183,18 @@ pub(super) fn fill(
             reader = rebased.reader(stream, &columns, Mark::END)?;
         }
         let mut comparison = Comparison::new(batch, stream, reader.range(), &names, options.existing)?;
+        if batch.can_feed(stream.id) {
+            let mut points = all_of(reader)?;
+            let offered = points.len();
+            if let Some(comparison) = comparison.as_mut().filter(|_| offered > 0) {
+                points = comparison.unstored(batch, &points)?;
+            }
+            (written.rows, written.skipped) =
+                (written.rows + points.len() as u64, written.skipped + (offered - points.len()) as u64);
+            options.progress.inspect(|progress| progress(written.rows + written.skipped));
+            batch.feed(stream.id, &points)?;
+            continue;
+        }
         let (mut before, mut after) = (None, None);
         if options.existing == Existing::Replace {
             let Some(range) = times.next().map_or(Ok(None), |(_, times)| exact_range(times))? else { continue };
@@ -241,9 +257,40 @@ struct Job<'a> {
     /// The one that the streams were named under.
     definition: Arc<Definition>,
     may_use_tail: bool,
+    /// Set if its rows can go to a slab, or an earlier try has put them in one.
+    turn: Option<Arc<Turn>>,
+    may_feed: bool,
 }
 
 impl Job<'_> {
+    fn track(&self) -> Result<Option<Track>> {
+        let Some(turn) = &self.turn else { return Ok(None) };
+        Ok(Some(Track { writer: self.table.state().directory.signer(Timestamp::now())?, index: turn.index }))
+    }
+
+    fn note_attempt(&mut self, attempt: Attempt) {
+        let sent_batches = self.spool.sent_batches.get_or_insert_default();
+        sent_batches.turn = sent_batches.turn.take().or(attempt.slab.and(self.turn.clone()));
+        sent_batches.add(attempt);
+    }
+
+    /// The feeds that earlier tries have sent slabs to.
+    fn sent_tracks(&self, session: &mut Session, length: u64) -> Result<Tracks> {
+        let slabs = self.spool.sent_batches.iter().flat_map(SentBatches::attempts).filter_map(|attempt| attempt.slab);
+        let needed: crate::handle::feeds::Needed =
+            slabs.map(|(track, _)| (track.writer, Some(Progress::default()))).collect();
+        if needed.is_empty() { Ok(Tracks::default()) } else { session.read_tracks(self.table, length, &needed) }
+    }
+
+    /// Has `batch` take the place of each earlier try, so that the store cannot keep both.
+    fn supersede(&self, batch: &mut Batch) {
+        let Some(sent_batches) = &self.spool.sent_batches else { return };
+        batch.feeding.iter_mut().for_each(|feeding| feeding.is_due = sent_batches.turn.is_some());
+        for change in sent_batches.attempts().flat_map(|attempt| &attempt.changes).filter(|_| batch.feeding.is_some()) {
+            batch.locked.streams.entry(change.stream).and_modify(|chains| chains.is_changed |= chains.base.is_some());
+        }
+    }
+
     /// Applies the rows that the spool has taken out, checks its keys, and puts it in `batch`.
     fn fill(&mut self, batch: &mut Batch, options: &WriteOptions<'_>) -> Result<Written> {
         let (table, spool) = (self.table, &mut *self.spool);
@@ -266,6 +313,7 @@ impl Job<'_> {
                 check.run(&mut batch.session)?.map_or(Ok(()), |duplicate| Err(Error::from(duplicate)))?;
             }
             batch.alter(spool)?;
+            batch.feeding.iter_mut().for_each(|feeding| feeding.takes_rows = self.may_feed);
             fill(batch, spool, &self.streams, options)
         });
         before.inspect(|&(mark, rows)| spool.restore(mark, rows));
@@ -308,6 +356,13 @@ impl Locks {
             let is_extended =
                 |&(_, rows): &(_, u64)| job.spool.sent_batches.is_none() && (!job.may_use_tail || rows >= TAIL_ROWS);
             let extended: Vec<_> = sizes.filter(is_extended).map(|(id, _)| id).collect();
+            let track = job.track()?;
+            if track.is_some() || job.spool.deferred.alteration.is_some() {
+                locks
+                    .session
+                    .store
+                    .queue_feed_lock(job.table.id(), track.filter(|_| job.spool.deferred.alteration.is_none()))?;
+            }
             if job.spool.deferred.alteration.is_some() {
                 locks.session.store.queue_directory_lock(job.table.id())?;
                 locks.session.heads(job.table, Vec::new())?;
@@ -320,6 +375,7 @@ impl Locks {
             if is_renamed || (batch.state.directory.len() > listed && has_more()?) {
                 return Err(Error::new(ErrorKind::Unavailable, MISNAMED));
             }
+            track.into_iter().try_for_each(|track| batch.begin_feeding(track))?;
             locks.session = batch.session.take();
             locks.batches.push(batch);
         }
@@ -342,7 +398,7 @@ impl Locks {
     }
 
     /// What an earlier transaction of these spools did, if it took effect after all.
-    fn resolve_sent_batches(&self, jobs: &mut [Job<'_>]) -> Result<Option<Written>> {
+    fn resolve_sent_batches(&mut self, jobs: &mut [Job<'_>]) -> Result<Option<Written>> {
         if is_altered(jobs.iter().map(|job| (job.table, &*job.spool)))? {
             for (job, batch) in jobs.iter().zip(&self.batches) {
                 job.table.check_rows_came(job.spool, |stream| batch.locked.streams.get(&stream)?.base.as_deref())?;
@@ -352,14 +408,20 @@ impl Locks {
         jobs.iter_mut().flat_map(|job| &mut job.spool.sent_batches).for_each(SentBatches::refute_if_headless);
         let (mut kept, mut is_refuted, mut unknown) = (None, false, None);
         for (job, batch) in jobs.iter_mut().zip(&self.batches) {
-            let rows = job.spool.size();
+            let (rows, tracks) = (job.spool.size(), job.sent_tracks(&mut self.session, batch.state.directory.len())?);
             let Some(sent_batches) = &mut job.spool.sent_batches else { continue };
-            match sent_batches.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref()) {
+            match sent_batches.resolve(|stream| batch.locked.streams.get(&stream)?.base.as_deref(), &tracks) {
                 Ok(Some(attempt)) if attempt.rows != rows => {
                     return Err(in_doubt("The store kept it, but the spool has been given more rows since."));
                 }
                 Ok(Some(attempt)) => kept = Some(attempt.written),
-                Ok(None) => is_refuted = true,
+                Ok(None) => {
+                    // Another machine with this identity may have taken the slab's place.
+                    let mut slabs = sent_batches.attempts().filter_map(|attempt| attempt.slab);
+                    let is_shared = slabs.any(|(track, tip)| tip.number <= tracks.tip(track).number);
+                    job.turn.iter().filter(|_| is_shared).for_each(|turn| turn.give_way());
+                    is_refuted = true;
+                }
                 Err(error) if error.kind() == ErrorKind::InDoubt => unknown = Some(error),
                 Err(error) => return Err(error),
             }
@@ -398,6 +460,7 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     let (mut written, mut upkeep) = (Written::default(), Vec::new());
     locks.each(jobs, |job, batch| {
         written += job.fill(batch, options)?;
+        job.supersede(batch);
         upkeep.push((batch.closing_streams(), batch.crowded_streams()));
         Ok(())
     })?;
@@ -408,8 +471,9 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
             let alters = batch.alteration.is_some();
             let mut batch = batch.sign()?.unwrap_or_else(|| unreachable!("a batch with changes is signed"));
             (locks.session, written.new_streams) = (batch.session.take(), written.new_streams + batch.new_streams);
-            let attempt = Attempt { changes: std::mem::take(&mut batch.changes), rows: job.spool.size(), written };
-            job.spool.sent_batches.get_or_insert_default().add(attempt);
+            let (changes, slab) =
+                (std::mem::take(&mut batch.changes), batch.slab.map(|(track, seen)| (track, seen.tip)));
+            job.note_attempt(Attempt { changes, slab, rows: job.spool.size(), written });
             job.spool.deferred.altered_at.extend(alters.then(|| (batch.directory.len(), batch.directory.tip())));
             signed.push(batch);
         }
@@ -428,6 +492,44 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     Ok(written)
 }
 
+/// Writes with one slab for each table and no batch, if that can be done and the store takes them.
+fn try_feeding(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Option<Written>> {
+    let (client, mut slabs, mut written) = (jobs[0].table.client(), Vec::new(), Written::default());
+    client.check_may_change()?;
+    for Job { table, spool, streams, turn, may_feed, definition, .. } in jobs.iter() {
+        let is_simple = *may_feed && spool.sent_batches.is_none() && options.existing == Existing::Ignore;
+        let Some(turn) = turn.as_ref().filter(|_| is_simple) else { return Ok(None) };
+        table.check_not_erased(spool)?;
+        let Some((slab, rows)) = table.pack((spool, streams, definition), turn)? else { return Ok(None) };
+        written.rows += rows;
+        slabs.push(slab);
+    }
+    let mut session = if jobs.len() == 1 { Session::new(client) } else { Session::writing(client) };
+    let tips: Vec<_> = slabs
+        .iter()
+        .map(|(slab, scope)| (*scope, slab.track, SeenTip { tip: slab.tip, entries: slab.entries }))
+        .collect();
+    for (job, (slab, _)) in jobs.iter_mut().zip(slabs) {
+        job.note_attempt(Attempt {
+            changes: Vec::new(),
+            slab: Some((slab.track, slab.tip)),
+            rows: job.spool.size(),
+            written,
+        });
+        if !session.store.append_slab(job.table.id(), slab)? {
+            return Ok(None);
+        }
+    }
+    if session.in_transaction() {
+        session.commit()?;
+    }
+    // A full disk must not make a committed slab look failed.
+    tips.into_iter()
+        .for_each(|(scope, track, seen)| drop(client.home().seen.remember_tips(&scope, vec![(track, seen)])));
+    options.progress.inspect(|progress| progress(written.rows));
+    Ok(Some(written))
+}
+
 /// The outcome of a write that has ended in `error`. The store's word that it failed is worth
 /// nothing, but its heads are.
 fn settle(jobs: &mut [Job<'_>], error: Error) -> Result<Written> {
@@ -435,7 +537,7 @@ fn settle(jobs: &mut [Job<'_>], error: Error) -> Result<Written> {
     if !is_open || matches!(error.kind(), ErrorKind::Unverified | ErrorKind::InDoubt) {
         return Err(error);
     }
-    match Locks::take(jobs).and_then(|locks| locks.resolve_sent_batches(jobs)) {
+    match Locks::take(jobs).and_then(|mut locks| locks.resolve_sent_batches(jobs)) {
         Ok(written) => written.ok_or(error),
         Err(second) if second.kind() == ErrorKind::Unverified => Err(second),
         Err(second) => {
@@ -451,6 +553,7 @@ pub(super) fn write_spools<'a>(
     options: &WriteOptions<'_>,
 ) -> Result<Written> {
     let (mut writes, mut jobs, mut listed) = (Vec::from_iter(writes), Vec::new(), 0);
+    let mut free = None;
     // After an alteration, the names in the spools mean other columns.
     writes
         .iter()
@@ -475,7 +578,14 @@ pub(super) fn write_spools<'a>(
             listed += table.make_room(spool, &streams)?;
         }
         let may_use_tail = options.tail && table.chunk_bytes().is_none();
-        jobs.push(Job { table, spool, streams, definition, may_use_tail });
+        let may_feed =
+            options.tail && options.existing != Existing::Replace && takes_feeds(&definition) && is_small(spool);
+        let turn = spool.sent_batches.as_ref().and_then(|sent_batches| sent_batches.turn.clone());
+        let mut take_turn = || free.get_or_insert_with(|| table.client().home().take_turn().map(Arc::new)).clone();
+        // Only a stream that has a head can subscribe.
+        let is_listed = may_feed && streams.iter().any(|stream| stream.listed < u64::MAX);
+        let turn = turn.or_else(|| is_listed.then(&mut take_turn)?);
+        jobs.push(Job { table, spool, streams, definition, may_use_tail, turn, may_feed });
     }
     // Tables, like streams, are locked in the order of their ids.
     jobs.sort_by_key(|job| job.table.id());
@@ -486,13 +596,20 @@ pub(super) fn write_spools<'a>(
     }
     let mut tries = 1;
     let written = loop {
-        match try_write(&mut jobs, options) {
+        match try_feeding(&mut jobs, options).transpose().unwrap_or_else(|| try_write(&mut jobs, options)) {
             Ok(written) => break written,
             Err(error) if error.kind() == ErrorKind::Unavailable && tries < TRIES => tries += 1,
             Err(error) => break settle(&mut jobs, error)?,
         }
     };
-    jobs.into_iter().for_each(|job| job.spool.clear());
+    let mut fed = Vec::new();
+    for Job { table, spool, .. } in jobs {
+        let slab = spool.sent_batches.iter().flat_map(SentBatches::attempts).next().and_then(|attempt| attempt.slab);
+        fed.extend(slab.map(|(track, tip)| (table, (track, tip.number), spool.rows())));
+        spool.clear();
+    }
+    drop(free);
+    fed.into_iter().for_each(|(table, slab, rows)| table.absorb_after_write(slab, rows));
     Ok(Written { new_streams: written.new_streams + listed, ..written })
 }
 
