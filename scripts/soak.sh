@@ -7,7 +7,7 @@
 find_postgres
 cd "$ROOT"
 
-export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-200} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-1000000}
+export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-2000} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-1000000}
 export TIMECRYPT_SEED=${TIMECRYPT_SEED:-$RANDOM}
 mkdir -p "$TARGET"
 
@@ -26,7 +26,7 @@ soak faults kills::
 soak faults keys::
 EDITIONS=shards soak faults shards::a_shard_that_is_killed
 # Release 0.1.0 had no stock store.
-EDITIONS=${EDITIONS:-apache} soak upgrades migration::an_upgrade_that_is_killed
+TIMECRYPT_KILLS=$((TIMECRYPT_KILLS / 10 + 1)) EDITIONS=${EDITIONS:-apache} soak upgrades migration::an_upgrade_that_is_killed
 say "Mutating $TIMECRYPT_MUTATIONS replies to readers, and a 50th as many to a writer"
 soak store replies::mutated
 soak store misled::

@@ -45,6 +45,7 @@ has() {
     pg*) [ "$PG_MAJOR" -ge "${1#pg}" ] ;;
     root) is_root ;;
     mounts) can_mount ;;
+    loops) can_mount && command -v mkfs.ext4 >/dev/null && losetup --find &>/dev/null ;;
     faketime) [ -n "$(find /usr/lib* -maxdepth 3 -name libfaketimeMT.so.1)" ] ;;
     softhsm) [ -e /usr/lib/softhsm/libsofthsm2.so ] ;;
     data) [ -n "${TIMECRYPT_REAL_DATA:-}" ] ;;

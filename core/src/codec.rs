@@ -49,6 +49,7 @@ impl Format {
     pub const COLUMN_KEY: Self = Self(1);
 
     pub const ERASURE_KEY: Self = Self(1);
+    pub const WAITING: Self = Self(1);
     pub const HOME_MAP: Self = Self(1);
     pub const HOME_STAMP: Self = Self(1);
 }

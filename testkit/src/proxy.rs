@@ -36,6 +36,8 @@ struct State {
     is_closed: bool,
     /// The loss that awaits the next commit, and whether the proxy is down after it.
     loss: Option<(Loss, bool)>,
+    /// Set while a slab that commits by itself awaits its answer.
+    is_slab_out: bool,
     statements: u64,
     /// The number of statements after which it stalls.
     stalls_at: Option<u64>,
@@ -92,6 +94,7 @@ impl Shared {
 
     fn pass_requests(&self, client: &TcpStream, server: &mut TcpStream) -> io::Result<()> {
         let (mut client, mut has_started) = (BufReader::new(client), false);
+        let mut is_in_transaction = false;
         loop {
             let has_type = std::mem::replace(&mut has_started, true);
             let message = read_message(&mut client, has_type)?;
@@ -104,7 +107,11 @@ impl Shared {
             let has_word = |word: &mut &str| kind == b'Q' && String::from_utf8_lossy(body).contains(*word);
             state.is_stalled = state.stalls_at.take_if(|at| *at <= statements).is_some()
                 || state.stalls_on.take_if(has_word).is_some();
-            if matches!(kind, b'P' | b'Q') && body.windows(7).any(|text| text == b"COMMIT\0") {
+            let says = |word: &[u8]| matches!(kind, b'P' | b'Q') && body.windows(word.len()).any(|text| text == word);
+            is_in_transaction = says(b"BEGIN") || (is_in_transaction && !says(b"COMMIT\0") && !says(b"ROLLBACK\0"));
+            let is_slab = says(b"append_slab") && !is_in_transaction;
+            state.is_slab_out |= is_slab && state.loss.is_some_and(|(loss, _)| loss == Loss::Acknowledgement);
+            if is_slab || says(b"COMMIT\0") {
                 state.lose(Loss::Request)?;
             }
             drop(state);
@@ -119,7 +126,7 @@ impl Shared {
             let (kind, body) = (message[0], &message[5..]);
             let mut state = self.flowing();
             state.note(false, kind, body);
-            if kind == b'C' && body == b"COMMIT\0" {
+            if (kind == b'C' && body == b"COMMIT\0") || (kind == b'D' && std::mem::take(&mut state.is_slab_out)) {
                 state.lose(Loss::Acknowledgement)?;
             }
             let delayed = (Instant::now() + state.delay, state.begun, message);

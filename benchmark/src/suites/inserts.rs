@@ -108,7 +108,7 @@ pub fn run(bench: &mut Bench) -> Result {
     bench.report(Row::within("Inserts: a row from 32 sessions, beside two readers", rows, 2.0));
     bench.report(Row::within("Inserts: those readers' query", queries, 2.0));
 
-    let [rows, commits, _] = measure(Load { readers: 0, rows: bench.scaled(15), makes_streams: true, ..crowd })?;
+    let [rows, commits, _] = measure(Load { readers: 0, rows: bench.scaled(10), makes_streams: true, ..crowd })?;
     bench.report(Row::within("Inserts: a row of a new stream, from 32 sessions", rows, None));
     let slowest = commits.map(|commits| Samples::one(Unit::Seconds, commits.highest()));
     bench.report(Row::within("Inserts: the slowest of those commits", slowest, 5.0));

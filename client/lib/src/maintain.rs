@@ -50,7 +50,7 @@ pub struct Published {
 }
 
 impl Table {
-    /// Compacts what is ripe, seals the envelopes that are due and signs idle streams. For the owner,
+    /// Writes what dead live writers have left, compacts what is ripe, seals the envelopes that are due and signs idle streams. For the owner,
     /// it also upgrades the table, renews certificates, brings groups and tokens up to date, finishes adding statistics,
     /// applies the retention policy, shrinks the directory and the log, refreshes the rollups and publishes to the cohorts that the table
     /// was put into from this home. Run it every few minutes.
@@ -97,6 +97,7 @@ impl Table {
         if self.is_own() {
             self.maintain_sharing()?;
         }
+        let recovered = self.recover_rows();
         let compacted = self.compact(due)?;
         self.seal_envelopes(&Filter::all(), Closing::Passed)?;
         if self.is_own() {
@@ -104,6 +105,7 @@ impl Table {
         }
         self.heartbeat().map_or(Ok(()), |every| self.beat(every))?;
         if self.is_own() { self.shrink() } else { self.extend_history().and_then(|()| self.refresh_rollups()) }
+            .and(recovered)
             .map(|()| compacted)
     }
 

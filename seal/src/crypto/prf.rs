@@ -32,6 +32,7 @@ impl Label {
     pub const PAIR: Self = Self("1 pair key");
     pub const COHORT_MASK: Self = Self("1 cohort mask");
     pub const CONTRIBUTION: Self = Self("1 contribution");
+    pub const WAITING: Self = Self("2 waiting rows");
     pub const SPOOL: Self = Self("1 spool block");
     // Erasure
     pub const NEXT_ERA: Self = Self("2 next era");

@@ -5,6 +5,7 @@
 
 use crate::crypto::prf::{Key, Label};
 use crate::data::points::Series;
+use crate::data::value::Value;
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -83,13 +84,24 @@ pub fn seal_cell(leaf: &Key, salt: &Salt, (series, rows): (&Series, Range<usize>
 /// Appends the values of a genuine cell to `series`.
 #[inline]
 pub fn open_cell(leaf: &Key, salt: &Salt, (cell, rows): (&[u8], usize), series: &mut Series) -> Result<()> {
+    if let (Ok(cell), 1, false) = (<[u8; 9]>::try_from(cell), rows, series.kind.is_textual()) {
+        // Nearly every cell is one number.
+        let pad = leaf.prf(Label::PARCEL, &[salt]);
+        let [is_null, word @ ..]: [u8; 9] = std::array::from_fn(|at| cell[at] ^ pad[at]);
+        if is_null & 1 == 0 {
+            series.words.push(i64::from_le_bytes(word))
+        } else {
+            series.push(&Value::Null)
+        }
+        return Ok(());
+    }
     let mut plain = SmallVec::<[u8; 32]>::from_slice(cell);
     apply_pad(leaf, salt, &mut plain);
     let mut reader = Reader::new(&plain);
     let (nulls, words) = (reader.take(rows.div_ceil(8))?, reader.take(8 * rows)?);
     for (row, word) in words.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)).enumerate() {
         if nulls[row / 8] >> (row % 8) & 1 == 1 {
-            series.push(&crate::data::value::Value::Null);
+            series.push(&Value::Null);
         } else if series.kind.is_textual() {
             let text = str::from_utf8(reader.take(word as usize)?).ok().filter(|text| !text.contains('\0'));
             series.text.push_str(text.ok_or(FormatError::Invalid("text"))?);
@@ -104,7 +116,7 @@ pub fn open_cell(leaf: &Key, salt: &Salt, (cell, rows): (&[u8], usize), series: 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::value::{Kind, Value};
+    use crate::data::value::Kind;
 
     fn sealed(kind: Kind, values: &[Value<'_>], salt: u8) -> Vec<u8> {
         let (mut series, mut out) = (Series::new(kind), Vec::new());

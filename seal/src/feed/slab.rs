@@ -177,7 +177,12 @@ pub struct Packer {
 impl Packer {
     /// `columns` are in the order of their ids, time first.
     pub fn new(columns: Vec<Attribute>) -> Result<Self> {
-        Ok(Self { columns, salt: random()?, parcels: Vec::new(), bytes: Vec::new(), cells: Vec::new(), rows: 0 })
+        Ok(Self::with_salt(columns, random()?))
+    }
+
+    /// For test vectors. Two slabs with one salt share their pads.
+    pub fn with_salt(columns: Vec<Attribute>, salt: Salt) -> Self {
+        Self { columns, salt, parcels: Vec::new(), bytes: Vec::new(), cells: Vec::new(), rows: 0 }
     }
 
     pub fn is_empty(&self) -> bool {

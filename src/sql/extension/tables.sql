@@ -14,6 +14,30 @@ BEGIN
 END
 $$;
 
+-- A continuous aggregate cannot get a column that its proof depends on. So new ones take over the old ones' rows,
+-- which have the first "width" columns, and still hash to what their nodes say.
+CREATE FUNCTION timecrypt._widen_continuous(t timecrypt.catalog, width integer) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    narrow timecrypt.catalog := t;
+    l record;
+BEGIN
+    narrow.columns := t.columns[:width];
+    narrow.summed := t.summed[:width];
+    FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
+        EXECUTE format('ALTER MATERIALIZED VIEW %s RENAME TO narrow_%s', l.relation, l.level);
+    END LOOP;
+    PERFORM timecrypt._create_rollups(t);
+    FOR l IN SELECT level, materialization_hypertable_schema AS home, materialization_hypertable_name AS name
+             FROM timecrypt._levels(t) JOIN timescaledb_information.continuous_aggregates
+             ON view_schema = t.schema_name AND view_name = 'rollup_' || level ORDER BY level DESC LOOP
+        EXECUTE format('INSERT INTO %1$I.%2$I (%3$s) SELECT %3$s FROM %4$I.narrow_%5$s', l.home, l.name,
+                       'time, stream, chain, digests_proof, ' || timecrypt._columns(narrow, true, '%I'), t.schema_name, l.level);
+        EXECUTE format('DROP MATERIALIZED VIEW %I.narrow_%s', t.schema_name, l.level);
+    END LOOP;
+END
+$$;
+
 -- "t" is the table without its new columns.
 CREATE FUNCTION timecrypt._follow_columns(t timecrypt.catalog) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -30,7 +54,7 @@ BEGIN
             END LOOP;
         END LOOP;
     ELSIF true = ANY ((timecrypt._table(t.id)).summed[cardinality(t.columns) + 1:]) THEN
-        PERFORM timecrypt.rebuild_rollups(t.id);
+        PERFORM timecrypt._as_owner(t, format('timecrypt._widen_continuous(t, %s)', cardinality(t.columns)));
     END IF;
 END
 $$;

@@ -5,43 +5,13 @@ use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::Path;
 use std::process::Command;
 
-use tempfile::TempDir;
 use timecrypt::*;
 use timecrypt_testkit::cluster::Cluster;
 use timecrypt_testkit::gateway::Gateway;
 use timecrypt_testkit::{Store, cluster};
 
+use crate::disk::Disk;
 use crate::scene::*;
-
-/// A small tmpfs.
-struct Disk(TempDir);
-
-impl Disk {
-    fn new(size: &str) -> Self {
-        let (folder, mut mount) = (tempfile::tempdir_in("/tmp").unwrap(), Command::new("mount"));
-        mount.args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"]).arg(folder.path());
-        cluster::run(&mut mount);
-        Self(folder)
-    }
-
-    fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    /// The disk is full until the file is dropped.
-    fn fill(&self) -> File {
-        let mut ballast = tempfile::tempfile_in(self.path()).unwrap();
-        let error = std::io::copy(&mut std::io::repeat(1), &mut ballast).unwrap_err();
-        assert_eq!(error.kind(), std::io::ErrorKind::StorageFull);
-        ballast
-    }
-}
-
-impl Drop for Disk {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(self.path()).output();
-    }
-}
 
 #[test]
 #[ignore = "needs the right to mount a tmpfs"]

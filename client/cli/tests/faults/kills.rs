@@ -1,6 +1,6 @@
 //! SIGKILL for the command, the gateway and the store, in the middle of their work.
 //!
-//! `TIMECRYPT_KILLS` sets how many. `TIMECRYPT_SEED` picks the rows, and the statement after which
+//! `TIMECRYPT_KILLS` sets how many, of which half come with a loss of power. `TIMECRYPT_SEED` picks the rows, and the statement after which
 //! each kill comes; the scheduler decides the rest.
 
 use std::collections::HashMap;
@@ -17,6 +17,7 @@ use timecrypt_testkit::gateway::Gateway;
 use timecrypt_testkit::proxy::Proxy;
 use timecrypt_testkit::{Store, connect, postgres, text, variable};
 
+use crate::disk::Disk;
 use crate::scene::*;
 
 /// A table's rows start this many days ago, where retention moves its border day by day.
@@ -89,20 +90,26 @@ struct Scene {
     witness: (Table, timecrypt_testkit::User),
     truth: Truth,
     journals: TempDir,
+    /// The command's.
+    home: TempDir,
     /// The first day without rows, and the first that is to keep its points.
     day: i64,
     border: i64,
 }
 
 impl Scene {
-    fn new(store: &Cluster, gateway: &Cluster) -> Self {
+    fn new(store: &Cluster, gateway: &Cluster, disk: Option<&Disk>) -> Self {
         let gateway = Gateway::within(gateway.database(), Store::within(store.database()));
         let (proxy, witness) = (Proxy::to(&gateway.store.owner.url), gateway.store.owner.on_new_machine());
         let (_, port) = proxy.address().settings().into_iter().find(|(key, _)| key == "port").unwrap();
         gateway.database.admin().batch_execute(&format!("ALTER SERVER store OPTIONS (SET port '{port}')")).unwrap();
         let (table, journals) = (create(&witness), tempfile::tempdir_in(variable("XDG_RUNTIME_DIR")).unwrap());
         import_into(&mut gateway.sql());
+        let home = tempfile::tempdir_in(disk.map_or(std::env::temp_dir(), |disk| disk.path().into())).unwrap();
+        std::fs::copy(witness.home().join("identity"), home.path().join("identity")).unwrap();
+        disk.inspect(|disk| disk.sync());
         Self {
+            home,
             gateway,
             proxy,
             witness: (table, witness),
@@ -143,7 +150,8 @@ impl Scene {
             Work::Ingest => "SELECT 0".into(),
             Work::Compaction => {
                 let head = if timecrypt_testkit::is_stock() { "spans" } else { "head" };
-                format!("SELECT count(*) FROM tc_t.heads, timecrypt.spans({head}) WHERE tail")
+                let slabs = "SELECT count(*) FROM tc_t.slabs";
+                format!("SELECT count(*) + ({slabs}) FROM tc_t.heads, timecrypt.spans({head}) WHERE tail")
             }
             Work::Decay => format!("SELECT count(*) FROM tc_t.chunks WHERE time < '{}'", midnight(self.border)),
         }
@@ -154,6 +162,7 @@ impl Scene {
             let line = if work == Work::Ingest { IMPORT } else { "maintain --compact-all" };
             let mut command = timecrypt(&self.gateway.store.owner, line);
             command.env("TIMECRYPT_STORE", self.proxy.url()).env("XDG_RUNTIME_DIR", self.journals.path());
+            command.env("TIMECRYPT_HOME", self.home.path());
             return Running::Command(start(&mut command, csv(rows)));
         }
         let sql = if work == Work::Ingest { insert(rows) } else { "SELECT timecrypt.maintain('t')".into() };
@@ -205,15 +214,30 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
-    let (wanted, seed) = (setting("TIMECRYPT_KILLS", 9), setting("TIMECRYPT_SEED", 1));
-    let (mut random, mut store, mut gateway) = (StdRng::seed_from_u64(seed), Cluster::store(), Cluster::gateway());
-    let mut scene = Scene::new(&store, &gateway);
+    kill_repeatedly(Cluster::store(), None);
+}
+
+#[test]
+#[ignore = "needs the right to mount an ext4"]
+fn nor_when_the_store_or_the_commands_home_loses_what_was_not_synced_needs_loops() {
+    let (store, home) = (Disk::with_cache(1 << 30), Disk::with_cache(32 << 20));
+    let cluster = Cluster::new(store.path(), "");
+    store.sync();
+    kill_repeatedly(cluster, Some((&store, &home)));
+}
+
+fn kill_repeatedly(mut store: Cluster, disks: Option<(&Disk, &Disk)>) {
+    let wanted = setting("TIMECRYPT_KILLS", 18).div_ceil(2);
+    let seed = setting("TIMECRYPT_SEED", 1) + u64::from(disks.is_some());
+    let (mut random, mut gateway, (store_disk, home_disk)) =
+        (StdRng::seed_from_u64(seed), Cluster::gateway(), disks.unzip());
+    let mut scene = Scene::new(&store, &gateway, home_disk);
     // About how many statements each piece of work takes. A kill that comes too late corrects it.
     let mut lengths = HashMap::new();
     let (mut kills, mut late, mut kills_of) = (0, 0, [0; 3]);
     while kills < wanted {
         if scene.day > today() - 4 {
-            std::mem::replace(&mut scene, Scene::new(&store, &gateway)).finish();
+            std::mem::replace(&mut scene, Scene::new(&store, &gateway, home_disk)).finish();
         }
         let victim = [Process::Command, Process::Gateway, Process::Store][kills as usize % 3];
         let work = [Work::Ingest, Work::Compaction, Work::Decay][kills as usize / 3 % 3];
@@ -244,11 +268,16 @@ fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
             _ => store.kill(),
         }
         scene.proxy.resume();
+        store_disk.filter(|_| victim == Process::Store).inspect(|disk| disk.lose_power());
         if worker == Process::Gateway {
             // A commit that is in doubt waits for the store.
             store.start();
         }
         let told = running.told();
+        if let (Some(disk), Process::Command) = (home_disk, victim) {
+            disk.lose_power();
+            scene.journals = tempfile::tempdir_in(variable("XDG_RUNTIME_DIR")).unwrap();
+        }
         store.start();
         gateway.start();
         eprintln!("seed {seed}: killed {victim:?} after {sent} statements of {work:?} by {worker:?}; told: {told:?}");
@@ -261,8 +290,9 @@ fn nothing_acknowledged_is_lost_and_nothing_is_stored_twice() {
     }
     scene.finish();
     let [command, gateway, store] = kills_of;
+    let power = if disks.is_some() { ", where the command and the store lost power" } else { "" };
     println!(
-        "{kills} kills during work ({command} of the command, {gateway} of the gateway, {store} of the store) \
+        "{kills} kills during work ({command} of the command, {gateway} of the gateway, {store} of the store{power}) \
          and {late} once it was acknowledged: nothing lost, doubled or refused"
     );
 }

@@ -3,6 +3,7 @@
 
 mod clocks;
 mod crowds;
+mod disk;
 mod disks;
 mod keys;
 mod kills;

@@ -75,9 +75,27 @@ fn kinds(scene: &Scene) {
     let columns = "AS time, 'Bern' AS site, 1 AS rack, true AS live";
     scene.add("owner", "kinds", &format!("SELECT '1969-12-31 23:59Z' {columns}, 2.5 AS added"), "");
     scene.run("owner", "maintain kinds --compact-all").ok();
+    feeds(scene, rows);
     // A writer of all streams adds one.
     scene.run("owner", &format!("writer add kinds {} --role device", scene.read("device.key"))).ok();
     scene.add("device", "kinds", &format!("SELECT '2025-03-03Z' {}, 1 AS i2", columns.replace("Bern", "Chur")), "");
+}
+
+/// Slabs that are absorbed, before a fence and after it; with several sheets, and small. `rows` have every kind.
+fn feeds(scene: &Scene, rows: &str) {
+    let feed = |days: u32, count: u32| {
+        let columns = "site, rack, live, f8, wild, f4, i2, i4, i8, exact, flag, note, doc";
+        let later =
+            format!("SELECT time + '{days} days' AS time, {columns} FROM ({rows}) r ORDER BY 1 DESC LIMIT {count}");
+        scene.add("owner", "kinds", &later, "--follow");
+    };
+    feed(2, 8);
+    scene.run("owner", "maintain kinds --compact-all").ok();
+    feed(3, 60);
+    let former = scene.read("former.key");
+    scene.run("owner", &format!("writer add kinds {former} --where site=Genf")).ok();
+    scene.run("owner", &format!("writer revoke kinds {former}")).ok();
+    feed(4, 1);
 }
 
 fn import_with_statistics(scene: &Scene, table: &str, rows: &str) {

@@ -39,6 +39,8 @@ use timecrypt_seal::data::moments::{Moments, Precision};
 use timecrypt_seal::data::tally::Extremes;
 use timecrypt_seal::directory::log::{HeadVerifier, decode_leaves};
 use timecrypt_seal::directory::{Directory, FORMAT};
+use timecrypt_seal::feed::slab::Slab;
+use timecrypt_seal::feed::tracks::Tracks;
 use timecrypt_seal::record::chunk;
 use timecrypt_seal::record::cipher::{self, Scratch, StreamCipher};
 use timecrypt_seal::schema::statistics::Known;
@@ -69,6 +71,8 @@ const DECODERS: &[(&str, Decoder)] = &[
     ("head", head),
     ("head-1", |bytes| timecrypt_core::first_format::decode_any(bytes).ok().map(drop)),
     ("signed-head", signed_head),
+    ("slab", slab),
+    ("signed-slab", signed_slab),
     ("leaves", |bytes| decode_leaves(bytes).ok().map(|leaves| merkle::Tree::new(leaves).root()).map(drop)),
     ("entry", |bytes| empty_directory().apply(bytes).ok()),
     ("facts", facts),
@@ -171,6 +175,14 @@ fn field() -> &'static Attribute {
     static SALTED: LazyLock<Attribute> =
         LazyLock::new(|| Attribute { salt: Some([10; 16]), ..DEFINITION.attribute("n").unwrap().clone() });
     &SALTED
+}
+
+fn stored_columns() -> Vec<Attribute> {
+    DEFINITION
+        .stored()
+        .into_iter()
+        .map(|column| if column.id == field().id { field().clone() } else { column })
+        .collect()
 }
 
 fn cipher() -> StreamCipher {
@@ -320,6 +332,18 @@ fn head(bytes: &[u8]) -> Option<()> {
 fn signed_head(bytes: &[u8]) -> Option<()> {
     same(&SignedHead::decode(bytes).ok()?.encode(), bytes);
     HeadVerifier::default().verify(bytes, DIRECTORY.1, (&DIRECTORY.0, 1), None).ok().map(drop)
+}
+
+fn slab(bytes: &[u8]) -> Option<()> {
+    let (slab, columns) = (Slab::decode(&[bytes, &[0; 64]].concat()).ok()?, stored_columns());
+    let mut points = timecrypt_seal::data::points::Points::new(columns[1..].iter().map(|of| of.column.kind));
+    let open = |parcel| timecrypt_seal::feed::open(&[(&slab, parcel)], &DIRECTORY.0, &columns, &mut points);
+    slab.held().map_or(Some(()), |sheet| slab.each_parcel((0, sheet), open).ok())
+}
+
+fn signed_slab(bytes: &[u8]) -> Option<()> {
+    let slab = Slab::decode(bytes).ok()?;
+    Tracks::default().add((slab.track, vec![Arc::new(slab)]), (&DIRECTORY.0, 1), None).ok()
 }
 
 /// Those of a second entry, by the owner.

@@ -5,6 +5,7 @@ use rand::prelude::*;
 use timecrypt_core::codec::{Format, Writer};
 use timecrypt_core::digest::GroupKey;
 use timecrypt_core::fact::{Grantee, Opens, Pruned, Terms, ViewTerms, WriterTerms};
+use timecrypt_core::feed::{Progress, Subscription, Tip, Track};
 use timecrypt_core::head::{Sealed, Span};
 use timecrypt_core::ids::{ColumnId, Scheme};
 use timecrypt_core::record::Cells;
@@ -19,6 +20,8 @@ const VECTORS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/vectors.txt");
 /// Inputs that once broke a decoder, in the same form.
 const FINDINGS: &str = include_str!("../../findings.txt");
 const SCHEME: Scheme = Scheme { generation: 0, schema: 1 };
+const TRACK: Track = Track { writer: 0, index: 1 };
+const TIP: Tip = Tip { number: 4, hash: [7; 32] };
 
 #[derive(Default)]
 struct Lines(String);
@@ -287,6 +290,7 @@ fn signed_values(lines: &mut Lines) {
         Fact::Widths(vec![(field().id, 24)]),
         Fact::Members { group: "h".into(), version: 1, keys: vec![[9; 64]], keeper: Some([8; 64]) },
         Fact::Pruned(Pruned { entries: 1, events: 2, root: [7; 32] }),
+        Fact::Fence(vec![(TRACK, TIP)]),
     ];
     let start = Entry::unsigned([0; 32], 0, 0, &[]).len();
     let encode = |facts: &[Fact]| Entry::unsigned([0; 32], 0, 0, facts)[start..].to_vec();
@@ -306,6 +310,34 @@ fn signed_values(lines: &mut Lines) {
     let signature = hex::encode(OWNER.sign(Label::CHECKPOINT, statement.as_bytes()).unwrap());
     let checkpoint = format!("{statement}signature {signature}\n");
     lines.both("checkpoint", ("", &checkpoint), ("another size", checkpoint.replace("events 2", "events 3")));
+}
+
+fn feeds(lines: &mut Lines) {
+    let ((directory, stream), columns) = (&*DIRECTORY, stored_columns());
+    let mut points = timecrypt_seal::data::points::Points::new([]);
+    points.columns = vec![
+        series_of(columns[0].column.kind, [NOW, Timestamp(NOW.0 + 1)].map(Value::Time)),
+        series_of(Kind::BigInt, [Value::Int(7), Value::Null]),
+        series_of(Kind::Float8, [0.5, -2.0].map(Value::Float)),
+        series_of(Kind::Numeric, [Value::Null, Value::Numeric("-1.50".into())]),
+    ];
+    let (mut packer, mut known) =
+        (timecrypt_seal::feed::slab::Packer::with_salt(columns, [11; 16]), Progress::default());
+    packer.add(directory, (*stream, 1), &points).unwrap();
+    known.raise(1, 4);
+    let slab = packer.sign((directory, NOW), (TRACK, TIP), &known).unwrap();
+    let unsigned = &slab.signed[..slab.signed.len() - 64];
+    let what = "without its signature: the rows 7, 0.5, NULL and NULL, -2, -1.50";
+    lines.versioned("slab", what, unsigned);
+    lines.spoilt("slab", "padding that is not zero", unsigned, unsigned.len() - 1, 1);
+    lines.derived("hash of a slab", "that slab", &slab.tip.hash);
+    lines.versioned("signed-slab", "that slab, under the entry above", &slab.signed);
+    lines.spoilt("signed-slab", "another cell", &slab.signed, unsigned.len() - 1, 1);
+
+    let subscription = Subscription { writer: 0, absorbed: known.clone(), hash: [7; 32], reached: known };
+    let head = Head { feeds: vec![subscription.clone()], unfed: Some(Window(1)..Window(3)), ..Head::empty(*stream) };
+    let twice = Head { feeds: vec![subscription; 2], ..head.clone() };
+    lines.both("head", ("with a subscription", head.encode()), ("one feed twice", twice.encode()));
 }
 
 fn images(lines: &mut Lines) {
@@ -430,7 +462,7 @@ fn committed() -> String {
 #[test]
 fn the_code_writes_and_reads_the_vectors() {
     let mut lines = Lines("# verdict|name|what|value. See docs/reference/testing.md.\n".into());
-    [derivations, erasure, records, signed_values, images, files_and_texts, public_key_columns]
+    [derivations, erasure, records, signed_values, feeds, images, files_and_texts, public_key_columns]
         .iter()
         .for_each(|add| add(&mut lines));
     if std::env::var_os("TIMECRYPT_WRITE_VECTORS").is_some() {

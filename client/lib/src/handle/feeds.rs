@@ -2,12 +2,13 @@
 
 use super::Table;
 use super::session::Session;
+use crate::store::feeds::Firsts;
 use crate::store::transaction::Mode;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use timecrypt_core::feed::{Progress, Subscription, TRACKS, Track};
 use timecrypt_core::head::Head;
-use timecrypt_core::ids::{StreamId, Window};
+use timecrypt_core::ids::{Hash, StreamId, Window};
 use timecrypt_seal::directory::log::Vouched;
 use timecrypt_seal::error::{Error, Result, verify};
 use timecrypt_seal::feed::parcel::Parcel;
@@ -18,6 +19,8 @@ use timecrypt_seal::sync::lock;
 
 /// A table keeps this many bytes of slabs from one read to the next.
 const KEPT_BYTES: usize = 32 << 20;
+/// A read asks for up to this many feeds along with its heads.
+const MOST_FORESEEN: usize = 8;
 /// The parcels of this many streams are held at a time.
 const STREAMS_AT_ONCE: usize = 256;
 
@@ -27,6 +30,22 @@ pub(super) struct KnownSlabs {
     reset: u64,
     tracks: HashMap<Track, Vec<Arc<Slab>>>,
     bytes: usize,
+    /// What the last read has needed, which the next is likely to.
+    needed: Needed,
+}
+
+/// What to ask the store for, and the known slabs that come before that.
+struct Asking {
+    firsts: Vec<Firsts>,
+    known: HashMap<Track, Vec<Arc<Slab>>>,
+}
+
+/// Feeds that a snapshot has asked for before it knew its heads.
+pub(super) struct Foreseen {
+    table: Hash,
+    needed: Needed,
+    known: HashMap<Track, Vec<Arc<Slab>>>,
+    shown: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
 impl KnownSlabs {
@@ -35,6 +54,22 @@ impl KnownSlabs {
         let slabs = self.tracks.get(&track)?;
         let skipped = usize::try_from((number + 1).checked_sub(slabs.first()?.tip.number)?).ok()?;
         slabs.get(skipped..)
+    }
+
+    fn ask(&self, needed: &Needed) -> Asking {
+        let mut asking = Asking { firsts: Vec::new(), known: HashMap::new() };
+        for (&writer, absorbed) in needed {
+            let first = |index: usize| {
+                let Some(number) = absorbed.as_ref().map(|absorbed| absorbed.of(index as u8)) else { return i64::MAX };
+                let track = Track { writer, index: index as u8 };
+                let slabs = self.after(track, number).unwrap_or_default();
+                asking.known.extend((!slabs.is_empty()).then(|| (track, slabs.to_vec())));
+                (number + slabs.len() as u64 + 1) as i64
+            };
+            let firsts = std::array::from_fn::<_, { TRACKS as usize }, _>(first);
+            asking.firsts.push((writer, firsts));
+        }
+        asking
     }
 
     fn keep(&mut self, track: Track, slabs: &[Arc<Slab>]) {
@@ -97,34 +132,60 @@ impl Session {
         tracks.map_err(|error| self.store.excuse(error))
     }
 
+    /// Spares a snapshot's first read a round trip, if it needs no more of the feeds than the table's last one did.
+    pub(super) fn foresee_feeds(&mut self, table: &Table) -> Result<()> {
+        let kept = lock(&table.0.slabs);
+        let is_first = self.store.mode() == Mode::Snapshot && !self.store.has_begun() && self.source.is_none();
+        if is_first
+            && (1..=MOST_FORESEEN).contains(&kept.needed.len())
+            && kept.reset == table.state().directory.ledger.reset
+        {
+            let (Asking { firsts, known }, shown) = (kept.ask(&kept.needed), Arc::<Mutex<Vec<_>>>::default());
+            self.foreseen =
+                Some(Foreseen { table: table.id(), needed: kept.needed.clone(), known, shown: shown.clone() });
+            drop(kept);
+            self.memory()?;
+            self.store.ask_feeds(table.id(), &firsts, move |slab| lock(&shown).push(slab.to_vec()))?;
+        }
+        Ok(())
+    }
+
     fn fetch_tracks(&mut self, table: &Table, length: u64, needed: &Needed) -> Result<Tracks> {
         let (memory, directory) = (self.memory()?, table.state().directory);
-        let (mut known, mut firsts) = (HashMap::new(), Vec::new());
         let mut kept = lock(&table.0.slabs);
         if kept.reset != directory.ledger.reset {
-            *kept = KnownSlabs { reset: directory.ledger.reset, ..KnownSlabs::default() };
+            (*kept, self.foreseen) = (KnownSlabs { reset: directory.ledger.reset, ..KnownSlabs::default() }, None);
         }
-        for (&writer, absorbed) in needed {
-            let first = |index: usize| {
-                let Some(number) = absorbed.as_ref().map(|absorbed| absorbed.of(index as u8)) else { return i64::MAX };
-                let track = Track { writer, index: index as u8 };
-                let slabs = kept.after(track, number).unwrap_or_default();
-                known.extend((!slabs.is_empty()).then(|| (track, slabs.to_vec())));
-                (number + slabs.len() as u64 + 1) as i64
-            };
-            firsts.push((writer, std::array::from_fn::<_, { TRACKS as usize }, _>(first)));
-        }
+        let covers = |foreseen: &mut Foreseen| {
+            let is_within =
+                |(writer, absorbed): (&u32, &Option<Progress>)| match (foreseen.needed.get(writer), absorbed) {
+                    (Some(Some(asked)), Some(absorbed)) => {
+                        asked.iter().all(|(index, number)| number <= absorbed.of(index))
+                    }
+                    _ => false,
+                };
+            foreseen.table == table.id() && needed.iter().all(is_within) && !lock(&foreseen.shown).is_empty()
+        };
+        let foreseen = self.foreseen.take_if(covers);
+        let Asking { firsts, mut known } = kept.ask(foreseen.as_ref().map_or(needed, |_| const { &Needed::new() }));
         drop(kept);
 
         let (mut shown, mut bytes) = (BTreeMap::<Track, Vec<Arc<Slab>>>::new(), 0);
-        self.store.read_feeds(table.id(), &firsts, &mut |encoded| {
+        let mut take = |encoded: &[u8]| {
             let slab = Slab::decode(encoded)?;
             bytes += slab.bytes();
-            verify(needed.contains_key(&slab.track.writer) && bytes <= limits::WINDOW_BYTES, "The slabs do not end.")?;
+            verify(bytes <= limits::WINDOW_BYTES, "The slabs do not end.")?;
             shown.entry(slab.track).or_default().push(Arc::new(slab));
             Ok(())
-        })?;
-        self.counted.requests += 1;
+        };
+        if let Some(foreseen) = foreseen {
+            lock(&foreseen.shown).iter().try_for_each(|slab| take(slab))?;
+            known = foreseen.known;
+        } else {
+            self.store.read_feeds(table.id(), &firsts, &mut take)?;
+            self.counted.requests += 1;
+        }
+        shown.retain(|track, _| needed.contains_key(&track.writer));
         self.counted.bytes += bytes as u64;
         // Each statement of a writer sees what has been committed by then.
         let is_ahead = |slabs: &Vec<Arc<Slab>>| slabs.last().is_some_and(|last| last.entries > directory.len());
@@ -142,6 +203,9 @@ impl Session {
             let verified = slabs.last().map(|last| last.tip).filter(|tip| *tip == new[new.len() - 1].tip);
             slabs.truncate(slabs.partition_point(|slab| slab.tip.number < new[0].tip.number));
             slabs.extend(new);
+            // The store may have deleted those that are no longer needed.
+            let absorbed = needed[&track.writer].as_ref().map_or(0, |absorbed| absorbed.of(track.index));
+            slabs.drain(..slabs.iter().take_while(|slab| slab.tip.number <= absorbed).count().min(slabs.len() - 1));
             tracks.add((track, slabs), (&directory, length), verified.or(seen.get(&track).map(|seen| seen.tip)))?;
         }
         needed.keys().try_for_each(|&writer| tracks.check_feed(writer, (&directory, length)))?;
@@ -164,13 +228,24 @@ impl Session {
     pub fn feeds_of(&mut self, table: &Table, length: u64, heads: &[&Head]) -> Result<Vec<Arc<Tracks>>> {
         let new: Vec<_> = heads.iter().copied().filter(|head| !self.feeds.contains_key(&head.stream)).collect();
         if !new.is_empty() {
-            let tracks = Arc::new(self.read_tracks(table, length, &least_absorbed(new.iter().copied()))?);
+            let needed = least_absorbed(new.iter().copied());
+            let tracks = Arc::new(self.read_tracks(table, length, &needed)?);
+            if self.store.mode() == Mode::Snapshot {
+                lock(&table.0.slabs).needed = needed;
+            }
             for alike in new.chunk_by(|a, b| a.feeds == b.feeds) {
                 alike[0].feeds.iter().try_for_each(|feed| tracks.check_subscription(feed))?;
             }
             self.feeds.extend(new.iter().map(|head| (head.stream, tracks.clone())));
         }
         Ok(heads.iter().map(|head| self.feeds[&head.stream].clone()).collect())
+    }
+
+    /// Stops asking for feeds ahead, after a read that has had no use for them.
+    pub(super) fn unforesee_feeds(&mut self, table: &Table) {
+        if self.foreseen.take_if(|foreseen| foreseen.table == table.id()).is_some() {
+            lock(&table.0.slabs).needed.clear();
+        }
     }
 
     /// A number that grows with each write that may have changed a stream.

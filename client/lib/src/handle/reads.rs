@@ -61,6 +61,7 @@ impl Session {
     /// Like [`Self::heads`], with the windows of their feeds.
     pub fn survey(&mut self, table: &Table, streams: Vec<StreamId>) -> Result<Outcome> {
         self.in_one_state(table, |session| {
+            session.foresee_feeds(table)?;
             let mut outcome = session.heads(table, streams)?;
             if session.source.is_none() {
                 outcome.fed = session.fed_windows(table, session.directory_length, &subscribed(&outcome.heads).1)?;
@@ -108,7 +109,10 @@ impl Session {
         if wanted.request.plan.windows().is_empty() {
             return self.read_with(table, (wanted, capacity), sink);
         }
-        self.in_one_state(table, |session| session.read_with(table, (wanted, capacity), sink))
+        self.in_one_state(table, |session| {
+            session.foresee_feeds(table)?;
+            session.read_with(table, (wanted, capacity), sink)
+        })
     }
 
     fn read_with(&mut self, table: &Table, (wanted, capacity): (&Wanted, usize), sink: Sink<'_>) -> Result<Outcome> {
@@ -165,6 +169,9 @@ impl Session {
         let (request, length) = (&wanted.request, self.directory_length);
         let (places, heads) = subscribed(&outcome.heads);
         let is_left_out = outcome.is_over_budget || self.source.is_some() || wanted.stays_sealed;
+        if heads.is_empty() && !outcome.is_over_budget {
+            self.unforesee_feeds(table);
+        }
         if heads.is_empty() || is_left_out || request.plan.windows().is_empty() {
             return Ok(());
         }

@@ -1,6 +1,7 @@
 //! A client's use of its store for one task, and the verified round trips within it.
 
 use super::client::{Client, not_oblivious};
+use super::feeds::Foreseen;
 use super::{ATTEMPTS, Table, just_reset};
 use crate::home::seen::{Memory, scope_of, scope_within};
 use crate::store::Store;
@@ -115,6 +116,7 @@ pub(crate) struct Session {
     pub heads: HashMap<StreamId, Option<Arc<VerifiedHead>>>,
     /// Likewise its feeds.
     pub(super) feeds: HashMap<StreamId, Arc<Tracks>>,
+    pub(super) foreseen: Option<Foreseen>,
     /// What reading feeds has taken, until a read counts that as its own.
     pub(super) counted: ReadCounts,
     /// The length of the directory in the last reply.
@@ -138,6 +140,7 @@ impl Session {
             memory: None,
             heads: HashMap::new(),
             feeds: HashMap::new(),
+            foreseen: None,
             counted: ReadCounts::default(),
             directory_length: 0,
             shown_tip: Default::default(),
@@ -163,7 +166,7 @@ impl Session {
     pub fn start_over(&mut self) -> bool {
         let can = self.store.start_over();
         if can {
-            (self.memory, self.heads, self.feeds) = Default::default();
+            (self.memory, self.heads, self.feeds, self.foreseen) = Default::default();
         }
         can
     }
@@ -185,7 +188,7 @@ impl Session {
 
     pub(super) fn end_isolation(&mut self) {
         self.store.end_isolation();
-        (self.memory, self.heads, self.feeds) = Default::default();
+        (self.memory, self.heads, self.feeds, self.foreseen) = Default::default();
     }
 
     /// What the home remembers the states under that this session is shown of a table.

@@ -44,6 +44,7 @@ pub struct KeyedLog {
     map: Arc<Map>,
     /// The file that has been read, held open so that its inode is not reused, and how far.
     file: Option<File>,
+    inode: u64,
     offset: u64,
     /// The changes in the file, live or not.
     changes: usize,
@@ -86,7 +87,7 @@ pub fn decode<'a>(reader: &mut Reader<'a>) -> codec::Result<Vec<(&'a [u8], &'a [
 
 impl KeyedLog {
     fn new(path: Option<PathBuf>, trust: Trust) -> Self {
-        Self { path, trust, map: Arc::default(), file: None, offset: 0, changes: 0, synced: None }
+        Self { path, trust, map: Arc::default(), file: None, inode: 0, offset: 0, changes: 0, synced: None }
     }
 
     pub fn durable(path: PathBuf) -> Self {
@@ -117,12 +118,27 @@ impl KeyedLog {
             file = open(path)?;
         }
         let metadata = file.metadata()?;
-        let known = self.file.as_ref().map(File::metadata).transpose()?;
-        if known.is_none_or(|known| known.ino() != metadata.ino()) || metadata.len() < self.offset {
-            *self = Self { file: Some(file.try_clone()?), ..Self::new(self.path.take(), self.trust) };
+        if self.file.is_none() || self.inode != metadata.ino() || metadata.len() < self.offset {
+            let (file, inode) = (Some(file.try_clone()?), metadata.ino());
+            *self = Self { file, inode, ..Self::new(self.path.take(), self.trust) };
         }
+        self.read_up_to(&file, metadata.len()).map(|()| (lock, file))
+    }
 
-        let mut bytes = vec![0; (metadata.len() - self.offset) as usize];
+    /// False if the file is no longer the one that was read. An update that is being written does not decode yet,
+    /// and so is read the next time.
+    fn catch_up_without_lock(&mut self) -> bool {
+        let (Some(path), Trust::Durable) = (&self.path, self.trust) else { return false };
+        let Some(file) = self.file.take() else { return false };
+        let length = path.metadata().ok().filter(|named| named.ino() == self.inode && named.len() >= self.offset);
+        let is_read =
+            length.is_some_and(|named| named.len() == self.offset || self.read_up_to(&file, named.len()).is_ok());
+        self.file = Some(file);
+        is_read
+    }
+
+    fn read_up_to(&mut self, file: &File, length: u64) -> io::Result<()> {
+        let mut bytes = vec![0; (length - self.offset) as usize];
         file.read_exact_at(&mut bytes, self.offset)?;
         let mut reader = Reader::new(&bytes);
         if self.offset == 0 {
@@ -130,9 +146,9 @@ impl KeyedLog {
         }
         while let Ok(changes) = decode(&mut reader) {
             changes.into_iter().for_each(|(key, value)| self.apply(key, value));
-            self.offset = metadata.len() - reader.rest().len() as u64;
+            self.offset = length - reader.rest().len() as u64;
         }
-        Ok((lock, file))
+        Ok(())
     }
 
     fn append(&mut self, path: &Path, mut file: File, (changes, is_hasty): (&[Change], bool)) -> io::Result<File> {
@@ -155,6 +171,7 @@ impl KeyedLog {
             fresh.write_all(&bytes)?;
             fresh.as_file().sync_data()?;
             (file, has_new_name) = (fresh.persist(path)?, true);
+            self.inode = file.metadata()?.ino();
             (self.file, self.offset, self.changes) = (Some(file.try_clone()?), bytes.len() as u64, self.map.len());
         }
         let can_wait = is_hasty && !has_new_name && self.synced.is_some_and(|synced| synced.elapsed() < HASTY_SYNCS);
@@ -170,7 +187,10 @@ impl KeyedLog {
 
     /// The map as it is now. Later updates do not change what is returned.
     pub fn read(&mut self) -> Result<Arc<Map>> {
-        self.update(|_| Vec::new()).map(|()| self.map.clone())
+        if !self.catch_up_without_lock() {
+            self.update(|_| Vec::new())?;
+        }
+        Ok(self.map.clone())
     }
 
     /// Applies the changes that `decide` makes of the current map, with other processes locked out.

@@ -11,6 +11,7 @@ mod pkcs11;
 pub mod seen;
 pub mod succession;
 pub mod tracks;
+pub mod waiting;
 
 use files::{create_folder, lock_folder, write_secret};
 use journal::Journal;

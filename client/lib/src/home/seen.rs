@@ -32,7 +32,8 @@ pub struct Memory(Arc<Map>);
 impl Memory {
     /// A stream's head, or with `None` the directory.
     pub fn get(&self, table: &Hash, stream: Option<StreamId>) -> Option<SeenState> {
-        SeenState::decode(self.0.get(&key(table, stream)[..])?)
+        let key = [table[..16].try_into().ok()?, stream.map_or([0; 16], |stream| stream.0)];
+        SeenState::decode(self.0.get(&key.as_flattened()[..if stream.is_some() { 32 } else { 16 }])?)
     }
 }
 

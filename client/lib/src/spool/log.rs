@@ -1,7 +1,7 @@
 //! Rows that can be looked up again by a number, in bounded memory.
 
 use super::spill::SpillFile;
-use timecrypt_core::codec::{Reader, Writer};
+use timecrypt_core::codec::{self, Reader, Writer};
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, Result};
@@ -27,7 +27,7 @@ pub struct RowLog {
 }
 
 impl RowLog {
-    /// Appends bytes that are equal only for values that are the same bit for bit.
+    /// Appends bytes that are equal only for values that are the same bit for bit. A home stores them too.
     pub fn encode(value: &Value<'_>, out: &mut Vec<u8>) {
         let (kind, word, text) = match value {
             Value::Int(n) => (1, Some(*n), None),
@@ -41,6 +41,18 @@ impl RowLog {
         out.push(kind);
         word.inspect(|&word| out.put_signed(word));
         text.inspect(|text| out.put_bytes(text.as_bytes()));
+    }
+
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> codec::Result<Value<'static>> {
+        Ok(match reader.byte()? {
+            1 => Value::Int(reader.signed()?),
+            2 => Value::Float(f64::from_bits(reader.signed()? as u64)),
+            3 => Value::Bool(reader.signed()? != 0),
+            4 => Value::Time(Timestamp(reader.signed()?)),
+            5 => Value::Numeric(reader.text()?.to_owned().into()),
+            6 => Value::Text(reader.text()?.to_owned().into()),
+            _ => Value::Null,
+        })
     }
 
     /// The number that the next row gets.
@@ -82,19 +94,8 @@ impl RowLog {
             },
             _ => &self.open,
         };
-        let value = |reader: &mut Reader<'_>| {
-            Ok(match reader.byte()? {
-                1 => Value::Int(reader.signed()?),
-                2 => Value::Float(f64::from_bits(reader.signed()? as u64)),
-                3 => Value::Bool(reader.signed()? != 0),
-                4 => Value::Time(Timestamp(reader.signed()?)),
-                5 => Value::Numeric(reader.text()?.to_owned().into()),
-                6 => Value::Text(reader.text()?.to_owned().into()),
-                _ => Value::Null,
-            })
-        };
         Reader::new(bytes.get(start..).unwrap_or_default())
-            .list(value)
+            .list(Self::decode)
             .map_err(|_| Error::usage("no row has this number"))
     }
 }

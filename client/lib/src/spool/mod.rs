@@ -547,6 +547,34 @@ impl Spool {
         Ok(self.buffers[stream.index].reader(Arc::new(self.projection(attributes, mark)?), mark))
     }
 
+    /// Calls `visit` with all rows of each of [`Self::occupied`] in time order, until it gives false. It must only add rows,
+    /// and have them all in memory.
+    pub(super) fn each_stream(
+        &self,
+        attributes: &[Attribute],
+        mut visit: impl FnMut(&Points) -> Result<bool>,
+    ) -> Result<bool> {
+        let projection = self.projection(attributes, Mark::END)?;
+        let mut points = Points { columns: projection.columns.iter().map(|&(kind, _)| Series::new(kind)).collect() };
+        for Buffer { points: all, .. } in self.buffers.iter().filter(|buffer| buffer.is_filled()) {
+            let is_visible = |row: &usize| {
+                let mark = projection.marks.map_or(0, |index| all.columns[index].words[*row]);
+                !projection.hidden.iter().any(|hidden| hidden.contains(&mark))
+            };
+            points.columns.iter_mut().for_each(|series| series.truncate(0));
+            for row in (0..all.len()).filter(is_visible) {
+                for (series, (_, index)) in points.columns.iter_mut().zip(&projection.columns) {
+                    series.push(&index.map_or(Value::Null, |index| all.columns[index].get(row)));
+                }
+            }
+            points.sort();
+            if !visit(&points)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Reads the rows that a stream was given, without those that a change only carried over.
     pub(super) fn given(&self, stream: SpoolStream, attributes: &[Attribute]) -> Result<SpoolReader> {
         let (buffer, mut projection) = (&self.buffers[stream.index], self.projection(attributes, Mark::END)?);

@@ -233,9 +233,15 @@ impl Connection {
 
     /// Likewise. `take` gets its first row, during the call that finds it answered.
     pub fn ask(&mut self, statement: Statement, take: impl FnOnce(Row) + Send + 'static) {
-        let (client, mut take) = (self.dialed.client.clone(), Some(take));
+        let mut take = Some(take);
+        self.ask_all(statement, move |row| take.take().into_iter().zip([row]).for_each(|(take, row)| take(row)));
+    }
+
+    /// Likewise with each row. All of them together count as one against the limit of a row's size.
+    pub fn ask_all(&mut self, statement: Statement, mut take: impl FnMut(Row) + Send + 'static) {
+        let client = self.dialed.client.clone();
         let each = move |row| {
-            take.take().into_iter().zip([Row(row)]).for_each(|(take, row)| take(row));
+            take(Row(row));
             async { Ok(()) }
         };
         let run = async move { statement.start(&client).await?.try_for_each(each).await };

@@ -18,6 +18,13 @@ fn append(table: Hash, entries: Option<u64>, slab: NewSlab) -> Statement {
     append.bind(Type::INT8, slab.tip.number as i64).bytes(slab.signed).bind(Type::BYTEA_ARRAY, slab.sheets)
 }
 
+fn read(table: Hash, firsts: &[Firsts]) -> Statement {
+    let writers: Vec<i64> = firsts.iter().map(|(writer, _)| (*writer).into()).collect();
+    let firsts: Vec<i64> = firsts.iter().flat_map(|(_, numbers)| numbers).copied().collect();
+    let read = Statement::new("SELECT timecrypt.read_feeds($1, $2, $3)").bytes(table);
+    read.bind(Type::INT8_ARRAY, writers).bind(Type::INT8_ARRAY, firsts)
+}
+
 impl Store {
     /// Waits until nobody else can add to a track, or with `None` to any. It comes before the table's other locks.
     pub fn queue_feed_lock(&mut self, table: Hash, track: Option<Track>) -> Result<()> {
@@ -36,10 +43,18 @@ impl Store {
 
     /// Track by track, each in order. The last slab of each comes in any case.
     pub fn read_feeds(&mut self, table: Hash, firsts: &[Firsts], visit: EachValue<'_>) -> Result<()> {
-        let writers: Vec<i64> = firsts.iter().map(|(writer, _)| (*writer).into()).collect();
-        let firsts: Vec<i64> = firsts.iter().flat_map(|(_, numbers)| numbers).copied().collect();
-        let read = Statement::new("SELECT timecrypt.read_feeds($1, $2, $3)").bytes(table);
-        self.0.values(read.bind(Type::INT8_ARRAY, writers).bind(Type::INT8_ARRAY, firsts), visit)
+        self.0.values(read(table, firsts), visit)
+    }
+
+    /// Asks for that along with the next exchange, which gives `take` the slabs unless it has had to connect again.
+    pub fn ask_feeds(
+        &mut self,
+        table: Hash,
+        firsts: &[Firsts],
+        mut take: impl FnMut(&[u8]) + Send + 'static,
+    ) -> Result<()> {
+        self.0.connection()?.ask_all(read(table, firsts), move |row| take(row.get(0).unwrap_or_default()));
+        Ok(())
     }
 
     /// Sheets by their track, their slab's number and their index, in that order.

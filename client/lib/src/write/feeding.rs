@@ -79,21 +79,24 @@ impl Table {
         let (now, ledger, columns) = (Timestamp::now(), &directory.ledger, definition.stored());
         let (track, mut rows) = (Track { writer: directory.signer(now)?, index: turn.index }, 0);
         let mut packer = Packer::new(columns.clone())?;
-        for (stream, (_, reader)) in streams.iter().zip(spool.readers(&columns, Mark::END, |_| true)?) {
+        let mut ids = streams.iter().map(|stream| stream.id);
+        let is_packed = spool.each_stream(&columns, |points| {
+            let Some(id) = ids.next() else { return Ok(false) };
             // A restatement ends all subscriptions.
-            let head = memory.get(&scope, Some(stream.id)).filter(|head| head.subscribes(track.writer, ledger.base()));
-            let is_plain = ledger.listed.get(&stream.id).is_some_and(|listed| listed.envelopes.is_empty());
-            let Some(head) = head.filter(|_| is_plain) else { return Ok(None) };
-            let points = all_of(reader)?;
-            packer.add(&directory, (stream.id, head.version()), &points)?;
+            let head = memory.get(&scope, Some(id)).filter(|head| head.subscribes(track.writer, ledger.base()));
+            let is_plain = ledger.listed.get(&id).is_some_and(|listed| listed.envelopes.is_empty());
+            let Some(head) = head.filter(|_| is_plain) else { return Ok(false) };
             rows += points.len() as u64;
-        }
+            packer.add(&directory, (id, head.version()), points).map(|()| true)
+        })?;
         let (mut known, mut before) = (Progress::default(), Tip::default());
         for (of, seen) in memory.tips(&scope).filter(|(of, _)| of.writer == track.writer) {
             known.raise(of.index, seen.tip.number);
             before = if of == track { seen.tip } else { before };
         }
-        (rows > 0).then(|| Ok(((packer.sign((&directory, now), (track, before), &known)?, scope), rows))).transpose()
+        (is_packed && rows > 0)
+            .then(|| Ok(((packer.sign((&directory, now), (track, before), &known)?, scope), rows)))
+            .transpose()
     }
 
     /// Has `amendment` end every feed where it is now. The session has locked them all.

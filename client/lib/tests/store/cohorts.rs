@@ -156,11 +156,11 @@ fn a_cohort_that_fails_does_not_keep_its_table_from_being_maintained() {
     street.twin.store_does("REVOKE INSERT ON timecrypt.contributions FROM PUBLIC");
     let table = street.members[0].client().table("t").unwrap();
     table.write_with(&mut street.twin.spool(&[row("a", 4400, 1)]), &WriteOptions::new().tail()).unwrap();
-    let tails = "SELECT sum(tail_records) FROM timecrypt.tables";
-    assert_eq!(text(&mut street.members[0].sql(), tails), "1");
+    let records = "SELECT sum(records) FROM timecrypt.tables";
+    let before: u64 = text(&mut street.members[0].sql(), records).parse().unwrap();
     let maintained = table.maintain_with(&MaintainOptions::new().compact_all());
     assert_has(&refusal(maintained, ErrorKind::NotGranted), "cohort \"street\"");
-    assert_eq!(text(&mut street.members[0].sql(), tails), "0");
+    assert_eq!(text(&mut street.members[0].sql(), records), (before + 1).to_string());
 }
 
 #[test]

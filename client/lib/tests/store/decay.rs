@@ -37,7 +37,7 @@ impl Twin {
 
 #[test]
 fn statistics_outlast_their_points_and_any_refresh() {
-    let mut twin = Twin::aged();
+    let mut twin = Twin::aged().without_cache();
     assert_eq!(
         [twin.stored("chunks", 0..96), twin.stored("digests", 0..48), twin.stored("digests", 48..96)],
         [0, 4, 96]

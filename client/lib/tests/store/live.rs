@@ -41,7 +41,7 @@ fn it_flushes_by_size_by_age_and_when_dropped() {
     drop(by_size);
     twin.insert_plain(&[rows("a", 0..19), rows("b", 0..3)].concat());
     twin.check_all();
-    assert_eq!(twin.store_says("SELECT count(*) FROM $.digests"), "0", "small flushes go to the tail");
+    assert_eq!(twin.store_says("SELECT count(*) FROM $.digests"), "0", "small flushes have no digests");
 }
 
 #[test]
@@ -71,5 +71,38 @@ fn it_stops_at_a_failure_that_will_not_pass() {
     push(&writer, &rows("a", 5..6)).unwrap();
     for result in [writer.flush().map(drop), push(&writer, &rows("a", 6..7)), writer.close().map(drop)] {
         assert_eq!(kind(result), Some(ErrorKind::Unverified));
+    }
+}
+
+#[test]
+fn its_rows_outlast_it_and_are_stored_once() {
+    let mut twin = Twin::new(spec());
+    let (proxy, table) = twin.behind_proxy();
+    let files = |twin: &Twin| {
+        Vec::from_iter(twin.store.owner.home().join("live").read_dir().unwrap().map(|file| file.unwrap().path()))
+    };
+    for (first, loss) in [(0, Loss::Acknowledgement), (100, Loss::Request), (200, Loss::Acknowledgement)] {
+        let dying = writer(&table, 1000, Duration::MAX);
+        // Equal rows count.
+        let sent = rows("a secret", [first, first, first + 1]);
+        push(&dying, &sent).unwrap();
+        proxy.lose_commit(loss, true);
+        assert!(dying.flush().is_err());
+        push(&dying, &rows("a secret", [first, first + 2])).unwrap();
+        assert!(dying.push(crate::scene::minute(0), &[], &[]).is_err());
+        twin.table.maintain().unwrap();
+        assert_eq!(files(&twin).len(), 2, "a writer that lives keeps its rows");
+        drop(dying);
+        assert!(files(&twin).iter().all(|path| !std::fs::read(path).unwrap().windows(6).any(|text| text == b"secret")));
+
+        proxy.resume();
+        if first == 0 {
+            twin.table.maintain().unwrap();
+        } else {
+            writer(&table, 1000, Duration::MAX).close().unwrap();
+        }
+        twin.insert_plain(&[sent, rows("a secret", [first, first + 2])].concat());
+        twin.check_all();
+        assert_eq!(files(&twin), [] as [std::path::PathBuf; 0]);
     }
 }

@@ -16,6 +16,7 @@ mod envelopes;
 mod erasure;
 mod examples;
 mod existing;
+mod feeds;
 mod forger;
 mod forgery;
 mod freshness;

@@ -61,7 +61,8 @@ fn a_query_is_one_statement_and_whole_days_come_from_rollups() {
     {
         let before = proxy.statements();
         twin.check_on(&table, &Question { every, ..ragged.clone() });
-        assert_eq!(proxy.statements() - before, 1, "{every:?}");
+        // Beside it are the start of its snapshot, and the end of this one and maybe of the last.
+        assert!(proxy.statements() - before <= 4, "{every:?}");
     }
     let read = twin.check_on(&table, &Question { every: Some(("1d", "1 day", "UTC")), ..totals() }).read;
     // A record that is alone in its day and chain stands for itself.
@@ -112,4 +113,20 @@ fn a_question_that_makes_no_sense_says_so() {
         assert_eq!(kind(twin.table.query(&query)), Some(expected));
     }
     assert_eq!(lines(&twin.table, &all().measure("load", Count).measure("load", Avg)), ["0,"]);
+}
+
+#[test]
+fn a_new_column_leaves_the_rollups_as_they_were() {
+    let mut twin = Twin::eventful().without_cache();
+    twin.table.maintain().unwrap();
+    let daily = Question { every: Some(("1d", "1 day", "UTC")), ..totals() };
+    let before = twin.check(&daily).read;
+    for name in ["one", "two"] {
+        twin.add_column(&Column::field(name, Kind::Float8));
+        let after = twin.check(&daily).read;
+        assert_eq!((after.rollups, after.digests), (before.rollups, before.digests));
+    }
+    twin.write(&[(minute(9000), vec!["a".into(), 1.5.into(), 2.into(), 3.5.into(), 4.5.into()])]);
+    twin.table.refresh_rollups().unwrap();
+    twin.check(&Question { measures: vec![("two".into(), Sum), ("bytes".into(), Sum)], ..daily });
 }

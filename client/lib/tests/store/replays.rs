@@ -64,7 +64,9 @@ fn a_head_names_the_directory_that_it_was_written_under() {
 fn serve_again(twin: &mut Twin, name: &str) {
     let truth = twin.truth();
     let new_machine = twin.store.owner.on_new_machine();
-    let tables = [twin.table.clone(), new_machine.client().table("t").unwrap()];
+    let clients = [twin.store.owner.client(), new_machine.client()];
+    clients.iter().for_each(|client| client.set_cache_size(0));
+    let tables = clients.map(|client| client.table("t").unwrap());
     let relations = [vec!["$.chunks".into(), "$.digests".into()], twin.rollup_tables()].concat();
     for is_in_place in [false, true] {
         for (relation, saved) in relations.iter().zip(["chunks", "digests", "rollup_1", "rollup_2"]) {
@@ -72,6 +74,7 @@ fn serve_again(twin: &mut Twin, name: &str) {
                 "DELETE FROM {relation} WHERE {is_in_place}; INSERT INTO {relation} TABLE {name}_{saved}"
             ));
         }
+        refusals(name, twin.read(&twin.table), &truth);
         for table in &tables {
             let refused = refusals(name, twin.read(table), &truth);
             assert!(!is_in_place || refused > 0);

@@ -1,4 +1,4 @@
-//! A store may be far away, so a query waits for it once and a commit twice.
+//! A store may be far away, so a query waits for it once and a commit once or twice.
 
 use crate::scene::{minute, rows, totals};
 use crate::sharing::hours_of;
@@ -43,8 +43,9 @@ fn a_query_takes_one_round_trip_and_a_commit_two() {
         table.write_with(&mut twin.spool(&rows), options).unwrap();
     });
     let digests = WriteOptions::new();
-    assert_eq!(least(&mut |n| write(rows("a", [7000 + n]), &tail)), 2);
     assert_eq!(least(&mut |n| write(rows(&format!("new {n}"), [0]), &tail)), 2);
     assert_eq!(least(&mut |n| write(hours_of(&many, 2 + n..3 + n), &digests)), 2);
-    assert_eq!(least(&mut |n| write(hours_of(&many, 9 + n..10 + n), &tail)), 2);
+    assert_eq!(least(&mut |n| write(hours_of(&many, 9 + n..10 + n), &tail)), 1);
+    assert_eq!(least(&mut |n| write(rows("a", [7000 + n]), &tail)), 1);
+    assert_eq!(least(&mut |_| drop(table.query(&totals().query()).unwrap())), 1, "with a feed");
 }

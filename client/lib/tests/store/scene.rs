@@ -5,7 +5,8 @@ use timecrypt::Statistic::*;
 use timecrypt::*;
 use timecrypt_testkit::proxy::Proxy;
 
-const RELATIONS: [&str; 8] = ["directory", "tokens", "heads", "batches", "pieces", "chunks", "digests", "nodes"];
+const RELATIONS: [&str; 10] =
+    ["directory", "tokens", "heads", "batches", "pieces", "chunks", "digests", "nodes", "tracks", "slabs"];
 
 pub fn spec() -> TableSpec {
     let columns = [
@@ -54,8 +55,18 @@ impl Twin {
     }
 
     pub fn write_to_tail(&mut self, rows: &[Row]) {
-        self.table.write_with(&mut self.spool(rows), &WriteOptions::new().tail()).unwrap();
-        self.insert_plain(rows);
+        let _turns = self.take_all_tracks();
+        self.feed(rows);
+    }
+
+    /// While these are held, the owner's small writes go to tails.
+    pub fn take_all_tracks(&self) -> Vec<std::fs::File> {
+        let folder = self.store.owner.home().join("turns");
+        std::fs::create_dir_all(&folder).unwrap();
+        let take = |index: u8| {
+            std::fs::File::create(folder.join(index.to_string())).and_then(|file| file.lock().map(|()| file))
+        };
+        (0..64).map(|index| take(index).unwrap()).collect()
     }
 
     /// Checks the sums and every row.
@@ -147,6 +158,12 @@ impl Twin {
             |(short, relation)| format!("DELETE FROM {relation}; INSERT INTO {relation} TABLE {name}_{short};");
         let sql: String = self.relations().into_iter().map(restore).collect();
         self.store_does(&sql);
+    }
+
+    pub fn restore_only(&mut self, name: &str, relations: &[&str]) {
+        relations
+            .iter()
+            .for_each(|of| self.store_does(&format!("DELETE FROM $.{of}; INSERT INTO $.{of} TABLE {name}_{of}")));
     }
 
     /// A stream's id as an SQL literal.

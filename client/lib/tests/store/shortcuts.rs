@@ -13,7 +13,7 @@ fn by_minutes(every: &'static str, interval: &'static str, to: Option<i64>) -> Q
 
 #[test]
 fn the_latest_buckets_are_those_of_the_whole_answer() {
-    let mut twin = Twin::eventful();
+    let mut twin = Twin::eventful().without_cache();
     twin.write(&rows("c", [-100_000, 3000]));
     for (every, interval) in [("10m", "10 min"), ("1h", "1 h"), ("1d", "1 day")] {
         for to in [None, Some(100_000), Some(5801), Some(1505), Some(30), Some(-200_000)] {
@@ -82,7 +82,7 @@ fn a_scan_with_a_condition_has_the_rows_that_meet_it() {
 
 #[test]
 fn a_store_cannot_make_a_record_fail_a_condition() {
-    let mut twin = Twin::new(spec());
+    let mut twin = Twin::new(spec()).without_cache();
     twin.write(&[row("a", 0, 1), row("a", 60, 1000), row("a", 120, 1)]);
     let scan = |twin: &Twin, order| scan_where(twin, &Selection::all(), order, "load > 100");
     assert_eq!(scan(&twin, Order::Any).unwrap(), [(minute(60), "a".into())]);

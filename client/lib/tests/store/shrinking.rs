@@ -10,6 +10,7 @@ impl Twin {
     /// Enough commits for maintenance to restate and to prune.
     fn chatter(&mut self, hours: i64) {
         let rows = rows("a", (0..1100).map(|n| hours * 60 + n % 60));
+        let _turns = self.take_all_tracks();
         for row in rows.chunks(1) {
             self.table.write_with(&mut self.spool(row), &WriteOptions::new().tail()).unwrap();
         }

@@ -47,7 +47,7 @@ impl Twin {
 
 #[test]
 fn what_is_declared_needs_no_points_and_the_rest_does() {
-    let mut twin = Twin::with_statistics(0..72);
+    let mut twin = Twin::with_statistics(0..72).without_cache();
     assert_eq!(twin.table.statistics(), declared());
     for question in [everything(), everything().per("1d"), everything().per("1h").during(5..9)] {
         assert_eq!(twin.check(&question).read.chunks, 0);

@@ -25,7 +25,7 @@ fn opened(answer: &Answer) -> u64 {
 
 #[test]
 fn whole_windows_take_few_summaries_however_the_rows_change() {
-    let mut twin = summarised(&["a"], 200);
+    let mut twin = summarised(&["a"], 200).without_cache();
     // Of 1,600 records: at most 7 for each part of a day, 31 days on each side, and 6 of 32 days.
     let check = |twin: &mut Twin, most: u64| {
         for question in [extremes(), extremes().during(7..4700), extremes().during(1000..1900)] {

@@ -63,10 +63,16 @@ fn digest_changes(relation: &str, place: &str) -> Vec<(String, Is)> {
 
 fn try_each(mut twin: Twin, changes: Vec<(String, Is)>) {
     let truth = twin.truth();
+    let client = twin.store.owner.client();
+    client.set_cache_size(0);
+    let cold = client.table("t").unwrap();
     twin.save("good");
     for (sql, is) in changes {
+        assert_eq!(refusals("nothing", twin.read(&twin.table), &truth), 0);
         twin.store_does(&sql);
-        let mut refused = refusals(&sql, twin.read(&twin.table), &truth);
+        // A warm reader need not notice what it does not fetch.
+        refusals(&sql, twin.read(&twin.table), &truth);
+        let mut refused = refusals(&sql, twin.read(&cold), &truth);
         let new_machine = twin.store.owner.on_new_machine();
         let on_new_machine = match new_machine.client().table("t") {
             Ok(table) => refusals(&sql, twin.read(&table), &truth),

@@ -96,6 +96,8 @@ impl Question {
 
 pub struct Twin {
     pub store: Store,
+    /// The one that made the table.
+    pub client: Client,
     pub table: Table,
     pub plain: postgres::Client,
     /// Without the time column; tags first.
@@ -112,10 +114,17 @@ impl Twin {
     pub fn within(store: Store, spec: TableSpec) -> Self {
         let mut plain = store.database.admin();
         plain.batch_execute("CREATE TEMP TABLE plain (time timestamptz)").unwrap();
-        let table = store.owner.client().create_table(&spec).unwrap();
-        let mut twin = Self { store, table, plain, columns: Vec::new(), guests: Mutex::default() };
+        let client = store.owner.client();
+        let table = client.create_table(&spec).unwrap();
+        let mut twin = Self { store, client, table, plain, columns: Vec::new(), guests: Mutex::default() };
         spec.columns[1..].iter().for_each(|column| twin.add_column(column));
         twin
+    }
+
+    /// For a test of what a read takes, or of what a reader notices.
+    pub fn without_cache(self) -> Self {
+        self.client.set_cache_size(0);
+        self
     }
 
     pub fn add_column(&mut self, column: &Column) {

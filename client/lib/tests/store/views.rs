@@ -364,7 +364,10 @@ fn a_token_is_logarithmic_and_the_directory_is_read_once() {
     let mut twin = Twin::with_hours(&["a"], 0..2);
     let size = |twin: &mut Twin| twin.store_says("SELECT max(length(token)) FROM $.tokens").parse::<u64>().unwrap();
     let members = |hours| format!(r#""fields": ["bytes"], "by": "host", "stats": ["avg"], {}"#, during(hours));
-    let table = twin.reader("v", &members(1..50 * 8760)).table();
+    let reader = twin.reader("v", &members(1..50 * 8760));
+    let client = reader.user.client();
+    client.set_cache_size(0);
+    let table = client.table("t").unwrap();
     // At most 2 · 19 nodes of 32 bytes, with their places.
     assert!((400..38 * 40 + 200).contains(&size(&mut twin)));
 
