@@ -85,6 +85,11 @@ impl Progress {
         (0..).zip(self.0.iter().copied()).filter(|&(_, number)| number > 0)
     }
 
+    /// How much memory its numbers take.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.0[..])
+    }
+
     /// Moves a track to `number`, unless it is further.
     pub fn raise(&mut self, index: u8, number: u64) {
         if number > self.of(index) {

@@ -1301,8 +1301,8 @@ END
 $$;
 COMMENT ON FUNCTION timecrypt.lock_feeds IS 'waits until nobody else can add a slab to one track, or with NULL to any';
 
-CREATE FUNCTION timecrypt.append_slab(table_id bytea, entries bigint, to_track bigint, new_number bigint,
-                                      slab bytea, sheets bytea[]) RETURNS boolean
+CREATE FUNCTION timecrypt.append_slab(table_id bytea, entries bigint, opening bytea, known bigint[], to_track bigint,
+                                      new_number bigint, slab bytea, sheets bytea[]) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     unused text := timecrypt._enter_schema(table_id);
@@ -1314,12 +1314,24 @@ BEGIN
         IF current_setting('transaction_isolation') <> 'read committed' THEN
             RETURN false;
         END IF;
+        IF cardinality(known) > 0 THEN
+            PERFORM FROM tracks WHERE track BETWEEN to_track - to_track % 64 AND to_track - to_track % 64 + 63
+                AND number >= known[track % 64 + 1]
+                HAVING count(*) < cardinality(array_remove(known, NULL));
+            IF FOUND THEN
+                RETURN false;
+            END IF;
+        END IF;
     END IF;
     IF new_number = 1 THEN
-        INSERT INTO tracks SELECT to_track, 1 WHERE NOT EXISTS (SELECT FROM directory WHERE position = entries) ON CONFLICT DO NOTHING;
+        INSERT INTO tracks SELECT to_track, 1 WHERE entries IS NULL OR (
+                SELECT position = entries - 1 AND substring(entry FOR length(opening)) = opening
+                FROM directory ORDER BY position DESC LIMIT 1)
+            ON CONFLICT DO NOTHING;
     ELSE
-        UPDATE tracks SET number = new_number
-            WHERE track = to_track AND number = new_number - 1 AND NOT EXISTS (SELECT FROM directory WHERE position = entries);
+        UPDATE tracks SET number = new_number WHERE track = to_track AND number = new_number - 1 AND (entries IS NULL OR (
+                SELECT position = entries - 1 AND substring(entry FOR length(opening)) = opening
+                FROM directory ORDER BY position DESC LIMIT 1));
     END IF;
     IF NOT FOUND AND entries IS NULL THEN
         RAISE serialization_failure USING MESSAGE = 'a feed has changed', DETAIL = 'The slab does not follow the stored one.';
@@ -1334,7 +1346,7 @@ BEGIN
     RETURN true;
 END
 $$;
-COMMENT ON FUNCTION timecrypt.append_slab IS 'extends a track, unless it or the directory has grown since the writer saw them';
+COMMENT ON FUNCTION timecrypt.append_slab IS 'extends a track, unless the feed or the directory is not as the writer saw it';
 
 CREATE FUNCTION timecrypt.read_feeds(table_id bytea, writers bigint[], firsts bigint[]) RETURNS SETOF bytea
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan

@@ -232,6 +232,7 @@ impl Table {
                 .with_detail("Its keys are in the store, sealed to its owners, and the store can keep them.")
                 .with_hint("`timecrypt erasable` changes that from now on. `timecrypt delete` deletes rows."));
         }
+        self.recover_rows()?;
         self.change("erase from it", |batch| batch.erase(filter, before))
     }
 

@@ -113,6 +113,8 @@ pub struct VerifiedHead {
     pub is_first_format: bool,
     /// The length of the directory that its batch names.
     pub entries: u64,
+    /// The last hash of that directory. A reset can lead to another that is as long.
+    directory_hash: Option<Hash>,
     pub stamp: Stamp,
 }
 
@@ -132,6 +134,8 @@ impl VerifiedHead {
     /// Fails unless it can be a head of the state whose directory has `length` entries.
     pub fn check_current(&self, (directory, length): (&Directory, u64)) -> Result<()> {
         verify(self.entries <= length, "A head was written under a longer directory than comes with it.")?;
+        let is_under = directory.hash_at(self.entries) == self.directory_hash;
+        verify(is_under, "A batch was written under a later or another directory.")?;
         // A revocation signs new heads, so a revoked writer cannot go on under the directory that it knew.
         let is_current = directory.ledger.renewed_at(self.head.stream, length).is_some_and(|at| at < self.entries);
         verify(is_current, "A head is of a stream that is not listed, or is older than the stream's keys.")
@@ -240,8 +244,18 @@ impl HeadVerifier {
         verify(head.stream == stream, "A head belongs to another stream.")?;
         let (entries, signed_at, stamp) = (batch.entries, batch.time, bytes.last_chunk().copied().unwrap_or_default());
         let as_of = as_of(&head, (entries, signed_at), &Vouched::new(), directory);
-        let verified =
-            VerifiedHead { head, hash, batch: batch_hash, signed_at, as_of, is_first_format, entries, stamp };
+        let directory_hash = directory.hash_at(entries);
+        let verified = VerifiedHead {
+            head,
+            hash,
+            batch: batch_hash,
+            signed_at,
+            as_of,
+            is_first_format,
+            entries,
+            directory_hash,
+            stamp,
+        };
         verified.check_current((directory, length)).map(|()| verified)
     }
 }

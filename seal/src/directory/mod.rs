@@ -65,6 +65,8 @@ pub struct Directory {
     /// The hash of each entry after the first `skipped`.
     hashes: Vec<Hash>,
     skipped: u64,
+    /// The first bytes of the last entry, with its time. By those a store can tell that it has the same directory.
+    pub opening: Vec<u8>,
     vault: Option<Vault>,
     definition: Option<Arc<Definition>>,
     /// As it was signed, to be read again when more of it can be opened.
@@ -114,6 +116,7 @@ impl Directory {
             signers: vec![(0, vec![creator])],
             hashes,
             skipped: 0,
+            opening: Vec::new(),
             vault,
             definition,
             encoded_definition,
@@ -366,6 +369,7 @@ impl Directory {
 
     pub(super) fn end_entry(&mut self, signed: &[u8]) {
         self.hashes.push(hash(Label::ENTRY, &[signed]));
+        self.opening = signed.iter().take(48).copied().collect();
     }
 
     fn read_definition(&mut self) -> Result<Arc<Definition>> {

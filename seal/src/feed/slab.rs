@@ -23,6 +23,10 @@ const HELD_BYTES: usize = 1024;
 /// Sheets have up to this many bytes on average, so that nearly each fits a page of the store.
 const SHEET_BYTES: usize = 4096;
 const MOST_SHEETS: usize = 4096;
+/// A slab has at most this many rows, and so of windows.
+pub const MOST_ROWS: u64 = 1 << 18;
+/// That many windows fit, with the hashes of all sheets.
+const MOST_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 enum Sheets {
@@ -37,6 +41,8 @@ pub struct Slab {
     pub track: Track,
     pub tip: Tip,
     pub previous: Hash,
+    /// The slabs from this number up to the one before were all acknowledged to their writer.
+    pub since: u64,
     /// The length and the last hash of the directory that it was written under.
     pub entries: u64,
     directory_hash: Hash,
@@ -65,6 +71,7 @@ fn sheet_hash(sheet: &[u8]) -> Hash {
 impl Slab {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let (signed, signature) = bytes.split_last_chunk().ok_or(FormatError::Truncated)?;
+        require(bytes.len() <= MOST_BYTES, "length of a slab")?;
         let slab = Format::SLAB.whole(signed, |r| {
             let (entries, directory_hash, track, before) = (r.unsigned()?, r.array()?, Track::read(r)?, Tip::read(r)?);
             Ok(Self {
@@ -73,6 +80,7 @@ impl Slab {
                 previous: before.hash,
                 entries,
                 directory_hash,
+                since: r.unsigned()?,
                 time: Timestamp(r.signed()?),
                 salt: r.array()?,
                 known: Progress::read(r)?,
@@ -149,7 +157,35 @@ impl Slab {
 
     /// About how much memory it takes.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + 2 * self.columns.len() + self.held().map_or(32 * self.sheets(), <[u8]>::len)
+        let lists = size_of_val(&self.columns[..]) + size_of_val(&self.windows[..]) + self.known.bytes();
+        size_of::<Self>() + lists + self.held().map_or(32 * self.sheets(), <[u8]>::len)
+    }
+}
+
+/// What a home remembers of a track: its latest slab, and the length of that slab's directory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SeenTip {
+    pub tip: Tip,
+    pub entries: u64,
+    /// That slab's [`Slab::since`] if it was acknowledged to this home, and else 0.
+    pub since: u64,
+}
+
+impl SeenTip {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        [self.entries, self.since].into_iter().for_each(|number| out.put_unsigned(number));
+        self.tip.write(&mut out);
+        out
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        Some(Self {
+            entries: reader.unsigned().ok()?,
+            since: reader.unsigned().ok()?,
+            tip: Tip::read(&mut reader).ok()?,
+        })
     }
 }
 
@@ -158,9 +194,20 @@ pub struct NewSlab {
     pub track: Track,
     pub tip: Tip,
     pub entries: u64,
+    pub since: u64,
+    /// What the store must have for it to fit: the last entry that begins so, and the tracks this far.
+    pub opening: Vec<u8>,
+    pub known: Progress,
     pub signed: Vec<u8>,
     /// By their index, with an empty one where there is no parcel.
     pub sheets: Vec<Vec<u8>>,
+}
+
+impl NewSlab {
+    /// What its writer's home remembers once it has been acknowledged.
+    pub fn seen(&self) -> SeenTip {
+        SeenTip { tip: self.tip, entries: self.entries, since: self.since }
+    }
 }
 
 /// Seals the parcels of one slab.
@@ -213,7 +260,7 @@ impl Packer {
     pub fn sign(
         mut self,
         (directory, time): (&Directory, Timestamp),
-        (track, before): (Track, Tip),
+        (track, SeenTip { tip: before, since, .. }): (Track, SeenTip),
         known: &Progress,
     ) -> Result<NewSlab> {
         self.parcels.sort_unstable_by_key(|&(stream, window, _)| (stream, window));
@@ -232,6 +279,8 @@ impl Packer {
         out.extend(directory.tip());
         track.write(&mut out);
         before.write(&mut out);
+        let since = if since == 0 { before.number + 1 } else { since };
+        out.put_unsigned(since);
         out.put_signed(time.0);
         out.extend(self.salt);
         known.write(&mut out);
@@ -248,6 +297,7 @@ impl Packer {
         }
         let tip = Tip { number: before.number + 1, hash: hash(Label::SLAB, &[&out]) };
         out.extend(directory.sign(track.writer, Label::SIGNED_SLAB, &tip.hash)?);
-        Ok(NewSlab { track, tip, entries: directory.len(), signed: out, sheets })
+        let (entries, opening, known) = (directory.len(), directory.opening.clone(), known.clone());
+        Ok(NewSlab { track, tip, entries, since, opening, known, signed: out, sheets })
     }
 }

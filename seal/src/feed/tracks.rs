@@ -11,29 +11,8 @@ use crate::error::{Result, verify};
 use crate::verify::went_back;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use timecrypt_core::codec::Reader;
 use timecrypt_core::feed::{Progress, Subscription, Tip, Track};
 use timecrypt_core::ids::Hash;
-
-/// What a home remembers of a track: its latest slab, and the length of that slab's directory.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct SeenTip {
-    pub tip: Tip,
-    pub entries: u64,
-}
-
-impl SeenTip {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut out = self.entries.to_le_bytes().to_vec();
-        self.tip.write(&mut out);
-        out
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader::new(bytes);
-        Some(Self { entries: u64::from_le_bytes(reader.array().ok()?), tip: Tip::read(&mut reader).ok()? })
-    }
-}
 
 /// For each track that has begun: genuine slabs without a gap, up to its tip.
 #[derive(Default, Clone)]
@@ -91,6 +70,15 @@ impl Tracks {
     /// The hash of a slab, if it or the next is here.
     pub fn hash_at(&self, track: Track, number: u64) -> Option<Hash> {
         Some(self.after(track, number)?.first().map_or(self.tip(track).hash, |next| next.previous))
+    }
+
+    /// Whether a slab that was never acknowledged is on its track, if that can be told.
+    pub fn has_unacknowledged(&self, track: Track, tip: Tip) -> Option<bool> {
+        if self.tip(track).number < tip.number {
+            return Some(false);
+        }
+        let by_hash = self.hash_at(track, tip.number).map(|hash| hash == tip.hash);
+        by_hash.or_else(|| self.slabs(track).iter().any(|slab| slab.since <= tip.number).then_some(false))
     }
 
     /// Fails if a track is shorter than `tip`, or has another slab there.

@@ -14,6 +14,7 @@ use timecrypt_core::request::{Plan, Source};
 use timecrypt_core::tree::{Part, cell_hash, part_hash};
 use timecrypt_seal::data::points::Series;
 use timecrypt_seal::directory::log::{BatchTree, Intent, SignedBatch, record_leaf};
+use timecrypt_seal::feed::slab::SeenTip;
 use timecrypt_seal::record::proof::{context_of, prove};
 
 const VECTORS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/vectors.txt");
@@ -325,7 +326,7 @@ fn feeds(lines: &mut Lines) {
         (timecrypt_seal::feed::slab::Packer::with_salt(columns, [11; 16]), Progress::default());
     packer.add(directory, (*stream, 1), &points).unwrap();
     known.raise(1, 4);
-    let slab = packer.sign((directory, NOW), (TRACK, TIP), &known).unwrap();
+    let slab = packer.sign((directory, NOW), (TRACK, SeenTip { tip: TIP, entries: 1, since: 2 }), &known).unwrap();
     let unsigned = &slab.signed[..slab.signed.len() - 64];
     let what = "without its signature: the rows 7, 0.5, NULL and NULL, -2, -1.50";
     lines.versioned("slab", what, unsigned);

@@ -12,8 +12,8 @@ use timecrypt_core::ids::{Hash, StreamId, Window};
 use timecrypt_seal::directory::log::Vouched;
 use timecrypt_seal::error::{Error, Result, verify};
 use timecrypt_seal::feed::parcel::Parcel;
-use timecrypt_seal::feed::slab::Slab;
-use timecrypt_seal::feed::tracks::{SeenTip, Tracks};
+use timecrypt_seal::feed::slab::{SeenTip, Slab};
+use timecrypt_seal::feed::tracks::Tracks;
 use timecrypt_seal::limits;
 use timecrypt_seal::sync::lock;
 
@@ -202,6 +202,9 @@ impl Session {
             let mut slabs = known.remove(&track).unwrap_or_default();
             let verified = slabs.last().map(|last| last.tip).filter(|tip| *tip == new[new.len() - 1].tip);
             slabs.truncate(slabs.partition_point(|slab| slab.tip.number < new[0].tip.number));
+            if slabs.last().is_some_and(|last| last.tip.number + 1 < new[0].tip.number) {
+                slabs.clear();
+            }
             slabs.extend(new);
             // The store may have deleted those that are no longer needed.
             let absorbed = needed[&track.writer].as_ref().map_or(0, |absorbed| absorbed.of(track.index));
@@ -213,7 +216,7 @@ impl Session {
 
         let last = needed.keys().flat_map(|&writer| tracks.of(writer));
         let newer = last.filter(|(track, last)| seen.get(track).is_none_or(|seen| seen.tip != last.tip));
-        let newer = newer.map(|(track, last)| (track, SeenTip { tip: last.tip, entries: last.entries }));
+        let newer = newer.map(|(track, last)| (track, SeenTip { tip: last.tip, entries: last.entries, since: 0 }));
         table.client().home().seen.remember_tips(&scope, newer.collect())?;
         let mut kept = lock(&table.0.slabs);
         tracks
@@ -287,7 +290,7 @@ impl Session {
             let group = &subscribers[start..start + alike.len()];
             let mut slabs = slabs_for(&alike[0], group);
             slabs.retain(|slab| is_wanted(slab));
-            self.visit_parcels(table, group, &slabs, |at, parcels| visit(start + at, parcels))?;
+            self.visit_parcels((table, length), group, &slabs, |at, parcels| visit(start + at, parcels))?;
             start += alike.len();
         }
         Ok(())
@@ -295,7 +298,7 @@ impl Session {
 
     fn visit_parcels(
         &mut self,
-        table: &Table,
+        (table, length): (&Table, u64),
         group: &[Subscriber<'_>],
         slabs: &[&Slab],
         mut visit: impl FnMut(usize, &[(&Slab, Parcel<'_>)]) -> Result<()>,
@@ -317,7 +320,10 @@ impl Session {
                 let Ok(at) = ids.binary_search(&parcel.stream) else { return Ok(()) };
                 if group[at].start(slab.track.writer).is_some_and(|start| start.of(slab.track.index) < slab.tip.number)
                 {
-                    verify(parcel.version <= group[at].head.version(), "A head is older than rows that follow it.")?;
+                    // A writer that knew of a later head may have written between a restore and its reset.
+                    let renewed = || table.state().directory.ledger.renewed_at(parcel.stream, length);
+                    let is_in_step = parcel.version <= group[at].head.version() || renewed() >= Some(slab.entries);
+                    verify(is_in_step, "A head is older than rows that follow it.")?;
                     found[at].push((slab, parcel));
                 }
                 Ok(())

@@ -9,6 +9,7 @@ pub mod session;
 
 use client::Client;
 use session::Session;
+use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use timecrypt_core::ids::Hash;
@@ -229,6 +230,19 @@ impl Table {
     /// After a directory that does not follow the known one: whether that is because of a reset,
     /// which is then taken in.
     pub(crate) fn follows_reset(&self) -> bool {
+        thread_local! {
+            /// Reading the directory anew can fail in the same way, as often as the store likes.
+            static IS_LOOKING: Cell<bool> = const { Cell::new(false) };
+        }
+        if IS_LOOKING.replace(true) {
+            return false;
+        }
+        let is_reset = self.takes_reset();
+        IS_LOOKING.set(false);
+        is_reset
+    }
+
+    fn takes_reset(&self) -> bool {
         let known = self.state().directory;
         let fresh = Self::new(
             self.client().clone(),

@@ -13,7 +13,7 @@ use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::ledger::Ledger;
 use timecrypt_seal::directory::owners::Owners;
 use timecrypt_seal::error::Result;
-use timecrypt_seal::feed::tracks::SeenTip;
+use timecrypt_seal::feed::slab::SeenTip;
 use timecrypt_seal::sync::lock;
 use timecrypt_seal::verify::{SeenState, went_back};
 
@@ -237,7 +237,9 @@ impl Seen {
             let newer = tips.into_iter().filter_map(|(track, seen)| {
                 let key = [&scope[..16], &track.id().to_le_bytes(), &[TRACK]].concat();
                 let known = map.get(&key).and_then(|bytes| SeenTip::decode(bytes));
-                known.is_none_or(|known| known.tip.number < seen.tip.number).then(|| (key, seen.encode()))
+                known
+                    .is_none_or(|known| (known.tip.number, known.since) < (seen.tip.number, seen.since))
+                    .then(|| (key, seen.encode()))
             });
             newer.collect()
         })

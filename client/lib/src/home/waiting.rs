@@ -72,7 +72,9 @@ impl WaitingRows {
 
     /// Call before the rows may reach the store.
     pub fn note_sent(&mut self) -> Result<()> {
-        self.rename(SENT)
+        self.rename(SENT)?;
+        // Under its old name it would be written again without a look at the stored rows.
+        super::files::sync_parent(&self.path).map_err(|cause| Error::file(&self.path, cause))
     }
 
     pub fn may_be_stored(&self) -> bool {
@@ -88,16 +90,17 @@ impl WaitingRows {
         std::fs::remove_file(&self.path).map_err(|cause| Error::file(&self.path, cause))
     }
 
-    /// Calls `start` with their columns, and `push` with its result and each row. The last item may be cut short.
+    /// Calls `start` with their writer's mode and their columns, and `push` with its result and each row. The last item may be cut short.
     pub fn read<T>(
         &self,
-        start: impl FnOnce(&[Column]) -> Result<T>,
+        start: impl FnOnce(u8, &[Column]) -> Result<T>,
         mut push: impl FnMut(&mut T, Timestamp, &[Value<'_>], &[Value<'_>]) -> Result<()>,
     ) -> Result<T> {
         let bytes = std::fs::read(&self.path).map_err(|cause| Error::file(&self.path, cause))?;
         let mut items = items(&bytes, &self.key);
         let columns = items.next().ok_or_else(|| Error::file(&self.path, "it is damaged"))?;
-        let mut rows = start(&Reader::new(&columns).list::<_, Vec<_>>(read_column)?)?;
+        let mut reader = Reader::new(&columns);
+        let mut rows = start(reader.byte()?, &reader.list::<_, Vec<_>>(read_column)?)?;
         for item in items {
             let mut reader = Reader::new(&item);
             let time = Timestamp(i64::from_le_bytes(reader.array()?));
@@ -118,7 +121,7 @@ fn items<'a>(file: &'a [u8], key: &'a Key) -> impl Iterator<Item = Vec<u8>> + 'a
 }
 
 impl Home {
-    pub(crate) fn begin_waiting(&self, table: &Hash, columns: &[Column]) -> Result<WaitingRows> {
+    pub(crate) fn begin_waiting(&self, table: &Hash, mode: u8, columns: &[Column]) -> Result<WaitingRows> {
         let salt: [u8; 16] = random()?;
         let name = format!("{}-{:016x}-{}.{NEW}", hex::encode(table), Timestamp::now().0, hex::encode(&salt[..8]));
         let path = self.create_own_folder(FOLDER)?.join(name);
@@ -126,7 +129,7 @@ impl Home {
             file.lock()?;
             file.write_all_at(&[&[Format::WAITING.version()], &salt[..]].concat(), 0).map(|()| file)
         });
-        let (file, mut plain) = (made.map_err(|cause| Error::file(&path, cause))?, Vec::new());
+        let (file, mut plain) = (made.map_err(|cause| Error::file(&path, cause))?, vec![mode]);
         plain.put_list(columns, |out, column| {
             out.put_bytes(column.name.as_bytes());
             out.extend([column.kind as u8, column.role as u8]);

@@ -67,10 +67,7 @@ impl Attempt {
         head_of: impl Fn(StreamId) -> Option<&'a VerifiedHead>,
         tracks: &Tracks,
     ) -> Result<Option<bool>> {
-        let of_slab = self.slab.and_then(|(track, tip)| {
-            let is_reached = tip.number <= tracks.tip(track).number;
-            if is_reached { tracks.hash_at(track, tip.number).map(|hash| hash == tip.hash) } else { Some(false) }
-        });
+        let of_slab = self.slab.and_then(|(track, tip)| tracks.has_unacknowledged(track, tip));
         let of_heads = self.changes.iter().filter_map(|change| change.is_in(head_of(change.stream)));
         let verdicts: Vec<bool> = of_heads.chain(of_slab).collect();
         match (verdicts.contains(&true), verdicts.contains(&false)) {

@@ -13,8 +13,13 @@ use tokio_postgres::types::Type;
 pub type Firsts = (u32, [i64; TRACKS as usize]);
 
 fn append(table: Hash, entries: Option<u64>, slab: NewSlab) -> Statement {
-    let append = Statement::new("SELECT timecrypt.append_slab($1, $2, $3, $4, $5, $6)").bytes(table);
-    let append = append.bind(Type::INT8, entries.map(|entries| entries as i64)).bind(Type::INT8, slab.track.id());
+    let of_others =
+        |index: u8| Some(slab.known.of(index) as i64).filter(|&number| number > 0 && index != slab.track.index);
+    let last = (0..TRACKS).rfind(|&index| of_others(index).is_some());
+    let known = Vec::from_iter(last.into_iter().flat_map(|last| 0..=last).map(of_others));
+    let append = Statement::new("SELECT timecrypt.append_slab($1, $2, $3, $4, $5, $6, $7, $8)").bytes(table);
+    let append = append.bind(Type::INT8, entries.map(|entries| entries as i64)).bytes(slab.opening);
+    let append = append.bind(Type::INT8_ARRAY, known).bind(Type::INT8, slab.track.id());
     append.bind(Type::INT8, slab.tip.number as i64).bytes(slab.signed).bind(Type::BYTEA_ARRAY, slab.sheets)
 }
 
@@ -36,7 +41,7 @@ impl Store {
         self.0.queue(append(table, None, slab))
     }
 
-    /// False if the store says that the track or the directory has grown since the slab's writer saw them.
+    /// False if the store says that the feed or the directory is not as the slab's writer saw it.
     pub fn append_slab(&mut self, table: Hash, slab: NewSlab) -> Result<bool> {
         self.0.one(append(table, Some(slab.entries), slab), |row| row.get(0))
     }

@@ -104,6 +104,27 @@ impl Batch {
         Ok(fed)
     }
 
+    /// The windows in which feeds have rows for `streams`, which are locked and in order, and the number of those parcels.
+    pub(super) fn fed_reach(&mut self, streams: &[StreamId]) -> Result<(Option<Range<Window>>, u64)> {
+        let (heads, mut reach, mut count) = (self.subscribed(streams.iter().copied()), None, 0);
+        let subscribers: Vec<_> = heads.iter().map(|base| Subscriber { head: &base.head, read: &[] }).collect();
+        self.session.each_fed(
+            (&self.table, self.state.directory.len()),
+            &subscribers,
+            |_| true,
+            |_, parcels| {
+                reach = parcels
+                    .iter()
+                    .map(|(_, parcel)| parcel.window..parcel.window.plus(1))
+                    .chain(reach.take())
+                    .reduce(hull);
+                count += parcels.len() as u64;
+                Ok(())
+            },
+        )?;
+        Ok((reach, count))
+    }
+
     /// Has the heads of `streams`, which are in order, absorb their feeds. The caller must append the rows that
     /// `take` gets, which are those that the batch has not dropped.
     pub(super) fn absorb(
@@ -155,7 +176,10 @@ impl Batch {
     pub(super) fn absorb_rest(&mut self) -> Result<()> {
         let has_ended = !super::feeding::takes_feeds(&self.state.definition);
         let due = self.locked.streams.iter().filter(|(_, chains)| !chains.head.feeds.is_empty());
-        let due = due.filter(|(_, chains)| chains.must_absorb || (has_ended && chains.is_changed));
+        // Envelopes go by the records of their streams.
+        let due = due.filter(|(_, chains)| {
+            chains.must_absorb || (has_ended && chains.is_changed) || self.gains_envelopes(chains.base.as_deref())
+        });
         let due: Vec<_> = due.map(|(id, _)| (*id, Vec::new())).collect();
         due.chunks(super::upkeep::STREAMS_AT_ONCE).try_for_each(|streams| self.merge(streams).map(drop))
     }
@@ -175,6 +199,9 @@ impl Table {
         heads().flat_map(|head| &head.feeds).for_each(|feed| *subscribers.entry(feed.writer).or_default() += 1);
         let (tracks, mut due, mut is_untidy) =
             (session.read_tracks(self, session.directory_length, &needed)?, DueFeeds::default(), false);
+        let mut last = None;
+        let feeds = heads().map(|head| &head.feeds).filter(|&feeds| last.replace(feeds) != Some(feeds));
+        feeds.flatten().try_for_each(|feed| tracks.check_subscription(feed))?;
         for (writer, absorbed) in needed {
             let (absorbed, subscribers) = (absorbed.unwrap_or_default(), subscribers[&writer]);
             let slabs = || tracks.beyond(writer, &absorbed);

@@ -24,7 +24,7 @@ use timecrypt_seal::directory::amendment::Amendment;
 use timecrypt_seal::directory::ledger::Ledger;
 use timecrypt_seal::directory::log::{self, BatchTree, Intent, SignedBatch};
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
-use timecrypt_seal::feed::tracks::SeenTip;
+use timecrypt_seal::feed::slab::SeenTip;
 use timecrypt_seal::limits;
 use timecrypt_seal::record::cipher::Scratch;
 use timecrypt_seal::record::padding::Widths;
@@ -294,7 +294,7 @@ impl Batch {
             let batch = NewBatch { signed: batch, leaves: log::encode_leaves(&tree.leaves), heads: signed_heads };
             session.store.queue_batch(table.id(), nonce, batch)?;
         }
-        let slab = new_slab.as_ref().map(|slab| (slab.track, SeenTip { tip: slab.tip, entries: slab.entries }));
+        let slab = new_slab.as_ref().map(|slab| (slab.track, slab.seen()));
         new_slab.into_iter().try_for_each(|slab| session.store.queue_slab(table.id(), slab))?;
         Ok(Some(Signed { session, table, directory, seen_states, changes, slab, new_streams, changes_owners }))
     }

@@ -212,13 +212,16 @@ impl Batch {
         let members = self.members(envelopes).into_iter().map(|stream| stream.id);
         let (locked, others): (Vec<_>, Vec<_>) = members.partition(|id| self.locked.streams.contains_key(id));
         let others = if others.is_empty() { Vec::new() } else { self.session.heads(&self.table, others)?.heads };
+        // Only the batch that gives a stream envelopes meets rows of it in a feed.
+        let is_new = !self.state.directory.ledger.derived.contains_key(&envelopes);
+        let (fed, parcels) = if is_new { self.fed_reach(&locked)? } else { (None, 0) };
         let heads =
             locked.iter().map(|id| &self.locked.streams[id].head).chain(others.iter().flatten().map(|of| &of.head));
         let (versions, pool) = (heads.clone().map(Head::version).sum::<u64>(), &self.locked.streams[&envelopes]);
         let is_in_step = !self.state.directory.ledger.is_pool(envelopes) || pool.head.pooled_versions == versions;
         verify(is_in_step, "The head of a pool and those of its streams are not of one state.")?;
         let spans = heads.flat_map(|head| &head.spans);
-        Ok((spans.clone().map(Span::windows).reduce(hull), spans.map(Span::records).sum()))
+        Ok((spans.clone().map(Span::windows).chain(fed).reduce(hull), spans.map(Span::records).sum::<u64>() + parcels))
     }
 
     /// The buckets that cannot be sealed from their rows: those are downsampled too far, or the bucket begins in erased time.

@@ -12,14 +12,15 @@ use crate::spool::spill::SpoolReader;
 use crate::spool::{Mark, Spool};
 use std::sync::Arc;
 use timecrypt_core::fact::Fact;
-use timecrypt_core::feed::{Progress, Tip, Track};
+use timecrypt_core::feed::{Progress, Track};
 use timecrypt_core::ids::{Hash, StreamId};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::error::Result;
 use timecrypt_seal::feed::parcel;
-use timecrypt_seal::feed::slab::{NewSlab, Packer};
+use timecrypt_seal::feed::slab::{self, NewSlab, Packer, SeenTip};
 use timecrypt_seal::feed::tracks::Tracks;
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Column, Definition};
@@ -36,6 +37,7 @@ pub(super) fn takes_feeds(definition: &Definition) -> bool {
 pub(super) fn is_small(spool: &Spool) -> bool {
     let only_adds = !spool.has_removals() && spool.taken(Mark::END).is_none() && spool.deferred.alteration.is_none();
     only_adds
+        && spool.rows() <= slab::MOST_ROWS
         && spool.unspilt_bytes().is_some_and(|bytes| bytes as u64 <= ROW_BYTES * spool.rows())
         && spool.occupied().all(|(stream, _)| spool.rows_of(stream) < parcel::ROWS as u64)
 }
@@ -89,10 +91,10 @@ impl Table {
             rows += points.len() as u64;
             packer.add(&directory, (id, head.version()), points).map(|()| true)
         })?;
-        let (mut known, mut before) = (Progress::default(), Tip::default());
+        let (mut known, mut before) = (Progress::default(), SeenTip::default());
         for (of, seen) in memory.tips(&scope).filter(|(of, _)| of.writer == track.writer) {
             known.raise(of.index, seen.tip.number);
-            before = if of == track { seen.tip } else { before };
+            before = if of == track { seen } else { before };
         }
         (is_packed && rows > 0)
             .then(|| Ok(((packer.sign((&directory, now), (track, before), &known)?, scope), rows)))
@@ -151,18 +153,21 @@ impl Batch {
         self.feeding.as_ref().is_some_and(|feeding| feeding.is_due || !feeding.packer.is_empty())
     }
 
+    /// Whether the amendment gives envelopes to a stream whose stored head has subscriptions.
+    pub(super) fn gains_envelopes(&self, base: Option<&VerifiedHead>) -> bool {
+        base.map(|base| &base.head).filter(|head| !self.amendment.is_empty() && !head.feeds.is_empty()).is_some_and(
+            |head| {
+                let listed = self.amendment.directory.ledger.listed.get(&head.stream);
+                listed.is_some_and(|of| of.envelopes != self.state.directory.envelopes_of(head.stream))
+            },
+        )
+    }
+
     /// Puts up a fence, if the amendment takes keys from anyone or gives stored streams envelopes.
     pub(super) fn fence_if_due(&mut self) -> Result<()> {
         let (stored, ledger) = (&self.state.directory, &self.amendment.directory.ledger);
         let has_ended = ledger.fence(u64::MAX).is_some_and(|fence| fence.position >= stored.len());
-        let gains_envelopes = |chains: &super::chains::Chains| {
-            !chains.head.feeds.is_empty()
-                && ledger
-                    .listed
-                    .get(&chains.head.stream)
-                    .is_some_and(|of| of.envelopes != stored.envelopes_of(chains.head.stream))
-        };
-        if has_ended || (!self.amendment.is_empty() && self.locked.streams.values().any(gains_envelopes)) {
+        if has_ended || self.locked.streams.values().any(|chains| self.gains_envelopes(chains.base.as_deref())) {
             let tracks = self.table.fence(&mut self.session, &mut self.amendment)?;
             let ledger = &self.amendment.directory.ledger;
             // A restatement absorbs every feed.
@@ -185,11 +190,12 @@ impl Batch {
         if let Some(Feeding { track, tracks, packer, .. }) = self.feeding.take() {
             reached = tracks.progress(writer);
             if has_slab {
-                let under = (&*self.state.directory, self.amendment.time);
-                reached.raise(
-                    track.index,
-                    slab.insert(packer.sign(under, (track, tracks.tip(track)), &reached)?).tip.number,
-                );
+                let (directory, tip) = (&*self.state.directory, tracks.tip(track));
+                let (memory, scope) = (self.session.memory()?, self.session.scope(directory));
+                let own = memory.tips(&scope).find(|(of, seen)| *of == track && seen.tip == tip);
+                let before = own.map_or(SeenTip { tip, ..SeenTip::default() }, |(_, seen)| seen);
+                let signed = packer.sign((directory, self.amendment.time), (track, before), &reached)?;
+                reached.raise(track.index, slab.insert(signed).tip.number);
             }
         } else if self.locked.streams.values().any(is_subscribed) {
             reached = self.own_tips()?.progress(writer);

@@ -17,6 +17,8 @@ use timecrypt_seal::schema::Column;
 use timecrypt_seal::sync::lock;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// By the numbers that a file of waiting rows has for them.
+const MODES: [Existing; 4] = [Existing::Ignore, Existing::Skip, Existing::Append, Existing::Replace];
 
 /// When a [`LiveWriter`] writes.
 #[derive(Debug, Clone)]
@@ -148,8 +150,8 @@ impl LiveWriter {
             }
         }
         let State { waiting, file, .. } = &mut *state;
-        let begin =
-            || self.table.client().home().begin_waiting(&self.table.id(), &Vec::from_iter(waiting.columns().cloned()));
+        let (home, mode) = (self.table.client().home(), self.options.existing as u8);
+        let begin = || home.begin_waiting(&self.table.id(), mode, &Vec::from_iter(waiting.columns().cloned()));
         let kept = file.take().map_or_else(begin, Ok)?;
         file.insert(kept).push(time, tags, fields)?;
         waiting.push(time, tags, fields)?;
@@ -218,11 +220,13 @@ impl Table {
     pub(crate) fn recover_rows(&self) -> Result<()> {
         while let Some(mut file) = self.client().home().abandoned_rows(&self.id())? {
             // A row that does not fit was refused when it was pushed.
-            let read = file.read(Spool::new, |spool, time, tags, fields| {
+            let start =
+                |mode: u8, columns: &[Column]| Ok((Spool::new(columns)?, MODES.get(usize::from(mode)).copied()));
+            let read = file.read(start, |(spool, _), time, tags, fields| {
                 spool.push(time, tags, fields).or_else(|error| if is_refusal(&error) { Ok(()) } else { Err(error) })
             });
             let (may_be_stored, is_damaged) = (file.may_be_stored(), read.is_err());
-            let written = read.and_then(|mut spool| {
+            let written = read.and_then(|(mut spool, mode)| {
                 if may_be_stored {
                     // Its last slab may still be on its way.
                     let mut session = Session::writing(self.client());
@@ -230,7 +234,8 @@ impl Table {
                     session.commit()?;
                 }
                 file.note_sent()?;
-                let existing = if may_be_stored { Existing::Append } else { Existing::Ignore };
+                let existing =
+                    mode.filter(|&mode| !may_be_stored || mode != Existing::Ignore).unwrap_or(Existing::Append);
                 self.write_with(&mut spool, &WriteOptions::new().tail().existing(existing))
             });
             match written {

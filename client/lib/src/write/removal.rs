@@ -17,7 +17,7 @@ use crate::store::transaction::Mode;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use timecrypt_core::ids::{StreamId, Window};
+use timecrypt_core::ids::{ChainId, StreamId, Window};
 use timecrypt_core::link::{Node, Positions};
 use timecrypt_core::request::join_positions;
 use timecrypt_seal::data::points::Points;
@@ -136,14 +136,17 @@ impl Remover<'_> {
     }
 
     /// Compaction is about to replace a tail's records and a feed's rows, so a deletion knows those by their rows.
-    fn trace_tails(&mut self, streams: &[Arc<Stream>], mut tails: HashMap<StreamId, Vec<Positions>>) -> Result<()> {
+    fn trace_tails(&mut self, streams: &[Arc<Stream>], tails: HashMap<StreamId, Vec<Positions>>) -> Result<()> {
         let streams: Vec<_> = streams.iter().filter(|stream| tails.contains_key(&stream.id)).cloned().collect();
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut pager = self.pager(streams, &Timestamp::STORABLE);
-            pager.only =
-                join_positions(streams.iter().filter_map(|stream| tails.remove(&stream.id)).flatten().collect());
+            pager.only = join_positions(streams.iter().flat_map(|stream| &tails[&stream.id]).copied().collect());
+            // The rows of feeds have the same positions in every stream.
+            let is_meant = |at: usize, node: &Node| {
+                node.chain != ChainId::FED || tails[&streams[at].id].contains(&node.positions())
+            };
             while let Some(page) = pager.next(self.session)? {
-                for (at, record) in page {
+                for (at, record) in page.into_iter().filter(|(at, record)| is_meant(*at, &record.node)) {
                     self.trace(Trace::Read, &streams[at], &record.points(&pager.columns, self.definition.window)?)?;
                 }
             }

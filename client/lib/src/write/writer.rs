@@ -21,7 +21,7 @@ use timecrypt_core::feed::{Progress, Track};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::time::{Timestamp, hull};
 use timecrypt_seal::error::{Error, ErrorKind, Result};
-use timecrypt_seal::feed::tracks::{SeenTip, Tracks};
+use timecrypt_seal::feed::tracks::Tracks;
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Column, Definition};
 
@@ -505,10 +505,7 @@ fn try_feeding(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Optio
         slabs.push(slab);
     }
     let mut session = if jobs.len() == 1 { Session::new(client) } else { Session::writing(client) };
-    let tips: Vec<_> = slabs
-        .iter()
-        .map(|(slab, scope)| (*scope, slab.track, SeenTip { tip: slab.tip, entries: slab.entries }))
-        .collect();
+    let tips: Vec<_> = slabs.iter().map(|(slab, scope)| (*scope, slab.track, slab.seen())).collect();
     for (job, (slab, _)) in jobs.iter_mut().zip(slabs) {
         job.note_attempt(Attempt {
             changes: Vec::new(),

@@ -2,7 +2,7 @@
 //! store can neither change nor hide one.
 
 use crate::scene::{kind, minute, refusals, row, rows, spec, totals};
-use crate::sharing::hosts;
+use crate::sharing::{hosts, hourly};
 use crate::twin::{Question, Row, Twin};
 use rand::prelude::*;
 use std::time::Duration;
@@ -215,7 +215,7 @@ fn a_revoked_writer_adds_no_slab_and_its_rows_stay() {
 fn a_view_opens_only_its_own_parcels() {
     let mut twin = Twin::fed();
     let of_points = twin.reader("points", &format!(r#""fields": ["bytes"], "by": "host", "to": "{}""#, minute(780)));
-    let of_statistics = twin.reader("statistics", r#""resolution": "window""#);
+    let of_statistics = twin.reader("statistics", r#""stats": ["count", "sum", "avg", "min", "max", "stddev"]"#);
     twin.feed(&wide(732));
     twin.check_on(&of_points.table(), &Question { to: Some(minute(780)), ..totals() });
     assert_eq!(
@@ -334,4 +334,109 @@ fn an_append_only_table_has_all_its_rows_in_its_history() {
     twin.store_does("DELETE FROM $.slabs; DELETE FROM $.tracks");
     twin.check_all();
     twin.audit_by(&twin.store.owner.client());
+}
+
+#[test]
+fn a_writer_that_knows_of_a_slab_that_a_restore_has_lost_adds_none_on_another_track() {
+    let mut twin = Twin::fed();
+    let feed_on = |twin: &Twin, track: usize, at: i64| {
+        let mut others = twin.take_all_tracks();
+        others.remove(track);
+        twin.table.write_with(&mut twin.spool(&rows("a", [at])), &WriteOptions::new().tail())
+    };
+    twin.save("backup");
+    feed_on(&twin, 62, 4000).unwrap();
+    twin.restore("backup");
+    assert_eq!((kind(feed_on(&twin, 63, 4001)), twin.slabs()), (UNVERIFIED, 6));
+    twin.client.reset_table("t", Restored::RefuseGrants).unwrap();
+    twin.check_on(&twin.client.table("t").unwrap(), &totals());
+}
+
+#[test]
+fn a_writer_adds_no_slab_under_a_directory_that_a_reset_has_replaced_by_one_as_long() {
+    let mut twin = Twin::fed();
+    twin.save("backup");
+    [3600, 7200].into_iter().for_each(|seconds| twin.table.set_heartbeat(Some(Duration::from_secs(seconds))).unwrap());
+    let (length, elsewhere) = (twin.store_says("SELECT count(*) FROM $.directory"), twin.store.owner.on_new_machine());
+    twin.restore("backup");
+    elsewhere.client().reset_table("t", Restored::RefuseGrants).unwrap();
+    assert_eq!(twin.store_says("SELECT count(*) FROM $.directory"), length);
+    assert!(twin.table.write_with(&mut twin.spool(&rows("a", [4000])), &WriteOptions::new().tail()).is_err());
+    twin.check_on(&elsewhere.client().table("t").unwrap(), &totals());
+}
+
+#[test]
+fn a_slab_after_a_restore_that_only_took_heads_back_counts_once_the_table_is_reset() {
+    let mut twin = Twin::fed();
+    twin.save("backup");
+    for at in 5000..5004 {
+        twin.table.write(&mut twin.spool(&rows("a", [at]))).unwrap();
+    }
+    twin.restore("backup");
+    if twin.table.write_with(&mut twin.spool(&rows("a", [4000])), &WriteOptions::new().tail()).is_ok() {
+        twin.insert_plain(&rows("a", [4000]));
+    }
+    twin.client.reset_table("t", Restored::RefuseGrants).unwrap();
+    twin.check_on(&twin.client.table("t").unwrap(), &totals());
+}
+
+#[test]
+fn the_cache_keeps_no_head_of_a_state_that_a_reset_has_abandoned() {
+    let mut twin = Twin::fed();
+    twin.table.compact(Due::All).unwrap();
+    twin.save("backup");
+    let beat = |table: &Table, seconds| table.set_heartbeat(Some(Duration::from_secs(seconds))).unwrap();
+    (3600..3604).for_each(|seconds| beat(&twin.table, seconds));
+    twin.table.write(&mut twin.spool(&rows("a", [5000]))).unwrap();
+    let of_a = Question::of_hosts(&totals(), &["a"]);
+    twin.table.query(&of_a.query()).unwrap();
+    twin.restore("backup");
+    twin.client.reset_table("t", Restored::RefuseGrants).unwrap();
+    let elsewhere = twin.store.owner.on_new_machine();
+    (7200..7206).for_each(|seconds| beat(&elsewhere.client().table("t").unwrap(), seconds));
+
+    // The store then says that the head is the one that the client has.
+    let table = twin.client.table("t").unwrap();
+    twin.store_does(&format!("DELETE FROM $.heads WHERE stream = {}", twin.stream("a")));
+    assert_eq!(kind(table.query(&of_a.query())), UNVERIFIED);
+}
+
+#[test]
+fn a_machine_goes_on_after_another_has_taken_its_track_and_absorbed_it() {
+    let mut twin = Twin::fed();
+    let elsewhere = twin.store.owner.on_new_machine();
+    let other = elsewhere.client().table("t").unwrap();
+    (4000..4005).for_each(|at| twin.feed_by(&other, &rows("a", [at])));
+    other.compact(Due::All).unwrap();
+    twin.feed(&rows("a", [4005]));
+    twin.check_all();
+}
+
+#[test]
+fn new_envelopes_have_the_rows_that_wait_in_feeds() {
+    let mut twin = Twin::new(spec());
+    twin.write(&rows("a", 600..800));
+    [5, 1000, 2000].into_iter().for_each(|at| twin.feed(&rows("a", [at])));
+    let table = twin.reader("v", r#""resolution": "1h""#).table();
+    twin.check_as(&table, &hourly(), &hourly().during(0..33));
+    assert_eq!(twin.table.compact(Due::All).unwrap().rows, 0);
+    twin.check_all();
+    twin.audit_by(&twin.store.owner.client());
+}
+
+#[test]
+fn a_deletion_of_several_streams_after_one_of_a_fed_row_meets_no_conflict() {
+    let mut twin = Twin::fed();
+    let (mut spool, snapshot) = (twin.spool(&[]), twin.client.snapshot());
+    for selection in
+        [Selection::all().tag("host", ["a"]).from(minute(730)).to(minute(731)), Selection::all().from(minute(720))]
+    {
+        let deletion = snapshot.deletion(&twin.table, &selection.with_pending(&spool, Mark::END)).unwrap();
+        deletion.apply(&mut spool).unwrap();
+    }
+    drop(snapshot);
+    twin.store_does(&format!("DELETE FROM plain WHERE time >= '{}'", minute(720)));
+    twin.feed(&rows("a", [3]));
+    twin.table.write(&mut spool).unwrap();
+    twin.check_all();
 }

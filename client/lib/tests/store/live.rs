@@ -75,6 +75,23 @@ fn it_stops_at_a_failure_that_will_not_pass() {
 }
 
 #[test]
+fn the_rows_of_a_dead_one_are_compared_as_it_would_have() {
+    let mut twin = Twin::new(spec());
+    twin.write(&rows("a", 0..3));
+    let ((proxy, table), mut options) = (twin.behind_proxy(), LiveOptions::default());
+    (options.existing, options.flush_age) = (Existing::Skip, Duration::MAX);
+    let dying = table.live_writer(&table.columns(), options).unwrap();
+    push(&dying, &rows("a", [3])).unwrap();
+    proxy.lose_commit(Loss::Request, true);
+    assert!(dying.flush().is_err());
+    push(&dying, &rows("a", [2, 4])).unwrap();
+    drop(dying);
+    twin.table.maintain().unwrap();
+    twin.insert_plain(&rows("a", 3..5));
+    twin.check_all();
+}
+
+#[test]
 fn its_rows_outlast_it_and_are_stored_once() {
     let mut twin = Twin::new(spec());
     let (proxy, table) = twin.behind_proxy();

@@ -75,12 +75,22 @@ fn mutated_replies_make_no_writer_sign_a_wrong_record() {
     });
 
     let mut counts = BTreeMap::<String, [u64; 2]>::new();
-    for number in 0..wanted {
+    let keys = ["to compaction", "to re-keying", "of head", "of children or chunks", "of digests", "of extremes"];
+    let unrefused = |counts: &BTreeMap<String, [u64; 2]>| {
+        keys.into_iter().find(|key| counts.get(*key).is_none_or(|[refused, _]| *refused == 0))
+    };
+    // Few replies have digests, so a short run may take some more to meet one.
+    for number in 0..5 * wanted {
+        if number >= wanted && unrefused(&counts).is_none() {
+            break;
+        }
         let ((name, work), replies) = WORK.iter().zip(&replies).choose(&mut rng).unwrap();
         let (mutation, at, (served, target)) = loop {
             let mutation = *MUTATIONS.choose(&mut rng).unwrap();
             let (at, other) = (rng.random_range(0..replies.len()), replies.choose(&mut rng).unwrap());
-            if let Some(changed) = (0..4).find_map(|_| mutated(mutation, &replies[at], (other, &forger), 0, &mut rng)) {
+            let changed = (0..4).find_map(|_| mutated(mutation, &replies[at], (other, &forger), 0, &mut rng));
+            // Most replies have nothing but the directory's length.
+            if let Some(changed) = changed.filter(|(_, target)| *target != "directory" || rng.random_ratio(1, 8)) {
                 break (mutation, at, changed);
             }
         };
@@ -93,8 +103,6 @@ fn mutated_replies_make_no_writer_sign_a_wrong_record() {
     }
     println!("{:30}{:>9}{:>9}", "", "refused", "right");
     counts.iter().for_each(|(key, [refused, right])| println!("{key:30}{refused:9}{right:9}"));
-    println!("{wanted} mutated replies served to a writer, which signed no wrong record");
-    for key in ["to compaction", "to re-keying", "of head", "of children or chunks", "of digests", "of extremes"] {
-        assert!(counts.get(key).is_some_and(|[refused, _]| *refused > 0), "no mutation {key} was refused");
-    }
+    println!("at least {wanted} mutated replies served to a writer, which signed no wrong record");
+    assert_eq!(unrefused(&counts), None, "no such mutation was refused");
 }
