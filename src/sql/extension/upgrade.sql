@@ -36,7 +36,10 @@ BEGIN
                     HAVING count(*) > 0', t.schema_name);
     FOR granted IN SELECT a.privilege_type, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END AS name
                    FROM pg_class c, aclexplode(c.relacl) a WHERE c.oid = format('%I.summaries', t.schema_name)::regclass LOOP
-        EXECUTE format('GRANT %1$s ON %2$I.nodes, %2$I.tracks, %2$I.slabs TO %3$s', granted.privilege_type, t.schema_name, granted.name);
+        EXECUTE format('GRANT %1$s ON %2$I.nodes, %2$I.tracks TO %3$s', granted.privilege_type, t.schema_name, granted.name);
+        IF granted.privilege_type <> 'UPDATE' THEN
+            EXECUTE format('GRANT %s ON %I.slabs TO %s', granted.privilege_type, t.schema_name, granted.name);
+        END IF;
         IF granted.privilege_type = 'SELECT' THEN
             EXECUTE format('GRANT SELECT, INSERT ON %I.checkpoints TO %s', t.schema_name, granted.name);
         END IF;

@@ -93,7 +93,7 @@ fn feeds(scene: &Scene, rows: &str) {
     scene.run("owner", "maintain kinds --compact-all").ok();
     feed(3, 60);
     let former = scene.read("former.key");
-    scene.run("owner", &format!("writer add kinds {former} --where site=Genf")).ok();
+    scene.run("owner", &format!("writer add kinds {former} --where site=Bern")).ok();
     scene.run("owner", &format!("writer revoke kinds {former}")).ok();
     feed(4, 1);
 }
