@@ -23,7 +23,7 @@ def summary_key(range_key: bytes, salt: bytes) -> bytes:
     return derive(range_key, "summary", salt, version=2)
 
 
-def _double(r: Reader) -> float:
+def read_double(r: Reader) -> float:
     return float(struct.unpack("<d", r.take(8))[0])
 
 
@@ -47,11 +47,11 @@ def _integers(r: Reader, count: int) -> list[int]:
         steps = [r.s() for _ in range(count - 1)]
     else:
         least, width = r.s(), r.byte(below=33)
-        steps = [least + step for step in _bits(r, count - 1, width)]
+        steps = [least + step for step in read_bits(r, count - 1, width)]
     return [(value + 2**63) % 2**64 - 2**63 for value in accumulate(steps, initial=first)]
 
 
-def _bits(r: Reader, count: int, width: int) -> list[int]:
+def read_bits(r: Reader, count: int, width: int) -> list[int]:
     bits = "".join(f"{byte:08b}"[::-1] for byte in r.take(-(-count * width // 8)))
     require("1" not in bits[count * width :], "spare bits are set")
     return [int("0" + bits[i * width : (i + 1) * width][::-1], 2) for i in range(count)]
@@ -62,7 +62,7 @@ def _floats(r: Reader, count: int) -> list[float]:
     if places == 0xFF:
         return _pco(r, count, "float64")
     if places == 0xFE:
-        return [_double(r) for _ in range(count)]
+        return [read_double(r) for _ in range(count)]
     require(places <= 9, "too many places")
     return [value / 10.0**places for value in _integers(r, count)]
 
@@ -83,7 +83,7 @@ def read_chunk(r: Reader, kind: Kind) -> list[Value]:
     """Times are microseconds, booleans 0 or 1, and `numeric` and JSON their text."""
     rows, form = r.u(), r.byte(below=3)
     require(1 <= rows <= 65536, "a chunk has too few or too many rows")
-    nulls = _bits(r, rows, 1) if form == 2 else [form] * rows
+    nulls = read_bits(r, rows, 1) if form == 2 else [form] * rows
     require(form < 2 or 0 < sum(nulls) < rows, "a bitmap is needless")
     read = _floats if kind in FLOATS else _texts if kind in TEXTS else _integers
     present: Sequence[Value] = [] if form == 1 else read(r, rows - sum(nulls))
@@ -105,5 +105,5 @@ def read_extremes(r: Reader, kind: Kind) -> Extremes | None:
     if first_time == -(2**63):
         require(not last_time and not any(r.take(8 * count)), "extremes without a time have values")
         return None
-    value = r.text if kind == Kind.NUMERIC else lambda: _double(r) if kind in FLOATS else r.fixed(8, signed=True)
+    value = r.text if kind == Kind.NUMERIC else lambda: read_double(r) if kind in FLOATS else r.fixed(8, signed=True)
     return Extremes(first_time, last_time, [value() for _ in range(count)])

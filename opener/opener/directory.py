@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from .erasure import Subject
 from .keys import derive, verify
 from .owners import Owners
+from .tracks import Fence
 from .wire import Reader, ascending, require
 
 
@@ -102,6 +103,10 @@ class Directory:
         self.holders: dict[int, Holder] = {}
         self.keyed: dict[bytes, int] = {}
         """For each stream and pool, the directory's length when it last got new keys or was restated."""
+        self.rotated: dict[bytes, int] = {}
+        """For each stream that has been rotated, the directory's length at the last time."""
+        self.fence = Fence()
+        """The latest."""
 
     @classmethod
     def verify(cls, creator: bytes, table: bytes, entries: list[bytes]) -> "Directory":
@@ -136,12 +141,20 @@ class Directory:
 
     def signers(self, writer: int, entries: int, stream: bytes = b"") -> list[bytes]:
         """The keys of a writer that may sign for a stream, or for the whole table, after so many entries."""
+        keys = self.keys(writer, entries)
+        require(self.covers(writer, stream), "the certificate does not cover that")
+        return keys
+
+    def keys(self, writer: int, entries: int) -> list[bytes]:
+        """The keys of a writer after so many entries, whatever it may sign for."""
         if writer == 0:
             return [lineage.keys[-1] for lineage in self.owners[entries].present]
         holder = self._holder(writer)
         require(holder.key and holder.since <= entries < holder.until, "the writer has no certificate")
-        require(holder.table_wide or stream in holder.streams, "the certificate does not cover that")
         return [holder.key]
+
+    def covers(self, writer: int, stream: bytes) -> bool:
+        return writer == 0 or self._holder(writer).table_wide or stream in self._holder(writer).streams
 
     def subject(self, stream: bytes) -> Subject:
         """Of a stream or a pool. One without a past was listed in the present era."""
@@ -151,7 +164,7 @@ class Directory:
         """Takes in the facts of an entry whose signature has been checked, after 19 and 18."""
         known, restating = set(self.streams), self.restating
         while r.left():
-            fact = r.byte(below=28)
+            fact = r.byte(below=29)
             require(writer == 0 or fact in (1, 9, 16, 17), "only an owner may sign that fact")
             require(fact not in (18, 19), "that fact begins an entry")
             require(restating or fact not in (20, 22, 23, 24, 25), "that fact belongs in a restatement")
@@ -177,6 +190,8 @@ class Directory:
 
     def _apply_fact(self, fact: int, r: Reader) -> None:
         length = self.length + 1
+        if fact in (7, 8, 20):
+            self.fence = Fence(length)
         match fact:
             case 0:
                 self.definition = r.blob()
@@ -215,6 +230,7 @@ class Directory:
                 streams = set(self.streams if moved is None else moved)
                 pools = {pool for pool in self.pools if self.pools[pool].streams & streams}
                 self.keyed |= dict.fromkeys(streams | pools, length)
+                self.rotated |= dict.fromkeys(streams, length)
             case 10:
                 holder, recipient, grant = r.u(), r.take(64), r.blob()
                 if holder:
@@ -248,6 +264,8 @@ class Directory:
                 _admitted = r.u(), _keys(r)
             case 26:
                 _pruned = r.u(), r.u(), r.take(32)
+            case 28:
+                self.fence = Fence.read(r, length)
 
     def _restate(self, r: Reader, previous: bytes) -> None:
         require(r.skip(19) and r.u() == self.start, "no restatement begins at that position")

@@ -1,11 +1,12 @@
-"""Signed heads, which say what records a stream has."""
+"""Signed heads, which say what records a stream has and which feeds it follows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from .directory import Directory, read_widths
 from .keys import derive, verify
 from .links import Name
+from .tracks import Subscription, read_subscriptions
 from .trees import Branch
 from .wire import Reader, Refused, ascending, decode, require
 
@@ -52,6 +53,7 @@ class Head:
     spans: list[Span]
     widths: dict[int, int]
     pooled: int
+    subscriptions: list[Subscription] = field(default_factory=list)
 
     @classmethod
     def read(cls, r: Reader) -> "Head":
@@ -63,11 +65,14 @@ class Head:
         for i, span in enumerate(spans):
             spans[i] = replace(span, root=_root(r, span, spans[i - 1] if i else None))
         times, widths, pooled = r.each(lambda: (r.u(), r.s())), read_widths(r), r.u()
-        _deleted = r.option(lambda: (r.u(), r.s()))
+        present = r.byte(below=8)
+        _deleted = (r.u(), r.s()) if present & 1 else None
+        subscriptions = read_subscriptions(r) if present & 2 else []
+        _unfed = (r.s(), r.s()) if present & 4 else None
         require(ascending(writer for writer, _ in times), "times are out of order")
         if r.left():
             _closed = r.s(), r.ranges()
-        return cls(stream, sum(count for _, count in counts), spans, widths, pooled)
+        return cls(stream, sum(count for _, count in counts), spans, widths, pooled, subscriptions)
 
 
 def _batch_root(path: Reader, head: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """Opens a table from its stored rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
@@ -10,6 +10,7 @@ from .definition import Column, Kind, Value
 from .digests import Totals, add, read_digest, shape, totals
 from .directory import Directory
 from .erasure import ErasureKey
+from .feeds import Feeds, Slabs, Tracks
 from .heads import TAIL, Span, verify_head
 from .identity import Identity
 from .keyring import Keyring, roots_of
@@ -42,6 +43,8 @@ class Stored:
     chunks: dict[Place, Part]
     digests: dict[Place, Part]
     extremes: dict[Place, Part]
+    tracks: Tracks = field(default_factory=dict)
+    slabs: Slabs = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def _proven(parts: dict[Place, Part], place: Place, genuine: bytes) -> tuple[Pro
 
 
 class Table:
-    """Verifies the directory and the heads at once, and records as they are read. Raises `Refused` if they fail."""
+    """Verifies the directory and the heads at once, and records and feeds as they are read, or raises `Refused`."""
 
     def __init__(self, owner: Identity, stored: Stored, erasure_key: ErasureKey | None = None) -> None:
         table = table_id(stored.owner_key, stored.name, stored.salt)
@@ -76,13 +79,14 @@ class Table:
         require(self.directory.format == 2, "the table is not of format 2")
         self.keyring = Keyring(self.directory, roots_of(owner, self.directory), erasure_key)
         self.definition, self.tags = self.keyring.definition, self.keyring.tags
+        self.feeds = Feeds(self.keyring, stored.tracks, stored.slabs)
         heads = [verify_head(signed, self.directory) for signed in stored.heads]
         self.heads = {head.stream: head for head in heads}
         require(len(self.heads) == len(heads), "a stream has two heads")
         require(self.heads.keys() >= self.directory.streams, "a stream has no head")
 
     def rows(self, stream: bytes) -> Iterator[dict[str, Value]]:
-        """The points that the stream has left, with its tags, by the names of the columns."""
+        """The points of the stream's records and then of its parcels, with its tags, by the names of the columns."""
         blank = {c.name: None for c in self.definition.columns if not c.statistic and not c.is_dropped}
         for span in self.heads[stream].spans:
             if span.form > TAIL:
@@ -101,6 +105,8 @@ class Table:
                 require(len({len(values) for values in columns.values()}) == 1, "chunks differ in their rows")
                 for values in zip(*columns.values(), strict=True):
                     yield blank | self.tags[stream] | dict(zip(columns, values, strict=True))
+        for row in self.feeds.rows(self.heads[stream]):
+            yield blank | self.tags[stream] | row
 
     def statistics(self, stream: bytes) -> Iterator[Statistics]:
         """The digests and extremes of each record and node of a stream, of its envelopes or of a pool."""

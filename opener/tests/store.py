@@ -13,6 +13,7 @@ from opener.definition import FLOATS, TEXTS, Column, Kind, Value
 from opener.erasure import ErasureKey
 from opener.identity import Identity
 from opener.table import Part, Stored, Table
+from opener.tracks import TRACKS, Track
 
 METERS = ["doctor", "former", "nurse"]
 TABLES = ["aged", "cardiogram", "clinic", "dose", "heart", "kinds", "ledger", *METERS]
@@ -81,6 +82,9 @@ def stored(name: str) -> Stored:
     def array(text: str | None) -> dict[int, bytes]:
         return {column: bytea(cell) for column, cell in enumerate(elements(text)) if cell}
 
+    def track(row: dict) -> Track:
+        return Track(*divmod(int(row["track"]), TRACKS))
+
     records, nodes = relation(name, "digests"), relation(name, "nodes")
     entries = {int(row["position"]): bytea(row["entry"]) for row in relation(name, "directory")}
     return Stored(
@@ -94,6 +98,8 @@ def stored(name: str) -> Stored:
         {place(row): Part(bytea(row["digests_proof"]), cells(name, row)) for row in records}
         | {place(row): Part(bytea(row["digests_proof"]), array(row["digests"])) for row in nodes},
         {place(row): Part(bytea(row["extremes_proof"]), array(row["extremes"])) for row in records + nodes},
+        {track(row): int(row["number"]) for row in relation(name, "tracks")},
+        {(track(row), int(row["number"]), int(row["sheet"])): bytea(row["body"]) for row in relation(name, "slabs")},
     )
 
 

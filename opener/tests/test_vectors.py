@@ -15,11 +15,13 @@ from opener.definition import Definition, Kind
 from opener.digests import Totals, from_text, read_digest, totals
 from opener.directory import Pool, Resolution
 from opener.erasure import THE_TABLE, ErasureKey, Subject
+from opener.feeds import Slab, open_parcel
 from opener.heads import Head, Span, verify_head
 from opener.identity import Identity
 from opener.keys import CHUNKS, declaration_key, derive, entry_key, unseal
 from opener.links import Link, Name
 from opener.owners import Lineage, Owners
+from opener.tracks import Fence, Subscription, Tip, Track
 from opener.trees import Branch, Proof, hash_of, read_children
 from opener.wire import Reader, Refused, decode
 from receipt import public_key, verify_receipt
@@ -101,6 +103,7 @@ DERIVED = {
     "hash of a cell": lambda: [hash_of("cell", good("sealed-chunk")[0])],
     "hash of a proof": lambda: [hash_of("proof", good("proof")[0])],
     "hash of children": lambda: [hash_of("children", good("children")[0])],
+    "hash of a slab": lambda: [Slab.parse(good("slab")[0] + bytes(64)).tip.hash],
     "pair key": lambda: [pair_key()],
     "hash of an entry": lambda: [directory().hashes[1]],
     "leaf of a row": lambda: [row_leaf("chunks", STREAM, good("link")[0], {2: b"\x08" * 300})],
@@ -154,7 +157,18 @@ def facts(data: bytes):
     found = directory()
     found.apply(Reader(data), writer=0)
     holders = [(h.key, h.table_wide, h.until, h.streams) for h in found.holders.values()]
-    return found.resolutions, found.generation, holders, found.pools, found.widths
+    return found.resolutions, found.generation, holders, found.pools, found.widths, found.fence
+
+
+def slab(data: bytes):
+    found = Slab.parse(data + bytes(64))
+    (parcel,) = found.parcels({})
+    return found.track, found.before, found.known, parcel.stream, open_parcel(keyring(), found, parcel)
+
+
+def signed_slab(data: bytes):
+    Slab.parse(data).verify(directory())
+    return slab(data[:-64])
 
 
 def erasure_key(data: bytes):
@@ -179,6 +193,13 @@ HASHES = b"\1" * 32, b"\2" * 32, b"\3" * 32
 NODE = Branch(5, 2, WINDOW, record(3), *HASHES)
 TAIL = Span(2, WINDOW, replace(record(3), chain=6), 0, 1, 1, b"\4" * 32)
 HEAD = Head(STREAM, 1, [Span(2, WINDOW, record(3), 0, 1, 0, NODE), TAIL], {2: 24}, 0)
+TRACK, TIP = Track(0, 1), Tip(4, b"\7" * 32)
+SUBSCRIBED = Head(STREAM, 0, [], {}, 0, [Subscription(0, {1: 4}, TIP.hash, {1: 4})])
+ROWS = [
+    {"time": 1700000000000000, "n": 7, "x": 0.5, "d": None},
+    {"time": 1700000000000001, "n": None, "x": -2.0, "d": "-1.50"},
+]
+SLAB, FENCE = (TRACK, TIP, {1: 4}, STREAM, ROWS), Fence(2, {TRACK: TIP})
 POOLS = Resolution("1d", by=[1])
 HOLDERS = [(b"", False, math.inf, {STREAM}), (b"\x09" * 64, True, 2, set()), (b"", False, math.inf, set())]
 COLUMNS = [
@@ -241,10 +262,15 @@ COVERED = {
         lambda data: decode(data, partial(read_children, node=NODE), version=1),
         [[Branch(0, seq, record(seq).window, record(seq), *HASHES) for seq in (2, 3)]],
     ),
-    "head": (lambda data: decode(data, Head.read, version=2), [HEAD, HEAD]),
+    "head": (lambda data: decode(data, Head.read, version=2), [HEAD, HEAD, SUBSCRIBED]),
     "signed-head": (lambda data: verify_head(data, directory()), [HEAD]),
+    "slab": (slab, [SLAB]),
+    "signed-slab": (signed_slab, [SLAB]),
     "entry": (entry, [({STREAM: {"host": "a"}}, COLUMNS)]),
-    "facts": (facts, [([Resolution("1d", None), POOLS], 1, HOLDERS, {b"\x08" * 16: Pool(POOLS, {STREAM})}, {2: 24})]),
+    "facts": (
+        facts,
+        [([Resolution("1d", None), POOLS], 1, HOLDERS, {b"\x08" * 16: Pool(POOLS, {STREAM})}, {2: 24}, FENCE)],
+    ),
     "definition": (definition, [(3600, {range(-62135596800000000, 1697328000000000): 24})]),
     "tags": (lambda data: decode(data, keyring().definition.read_tags), [{"host": "a"}]),
     "identity": (lambda data: Identity.parse(data.decode()).lineage.keys, [good("public keys")] * 2),
