@@ -40,6 +40,12 @@ BEGIN
                     FROM %I.heads LEFT JOIN timecrypt.spans(%s) ON true', t.schema_name,
                    CASE WHEN timecrypt._is_stock() THEN 'spans' ELSE 'head' END)
     INTO streams, records, tail_records;
+    IF to_regclass(format('%I.slabs', t.schema_name)) IS NOT NULL THEN
+        -- A slab waits for compaction as a tail's record does. The first of a track may be absorbed.
+        EXECUTE format('SELECT $1 + waiting, $2 + waiting
+                        FROM (SELECT count(*) - count(DISTINCT track) FROM %I.slabs WHERE sheet = -1) AS slabs(waiting)', t.schema_name)
+        INTO records, tail_records USING records, tail_records;
+    END IF;
     chunk_bytes := timecrypt._size(format('%I.chunks', t.schema_name));
     digest_bytes := timecrypt._size(format('%I.digests', t.schema_name))
                     + coalesce(pg_total_relation_size(to_regclass(format('%I.nodes', t.schema_name))), 0);

@@ -426,3 +426,15 @@ fn a_bucket_function_behind_an_operator_is_answered() {
     assert_eq!(twin.agree("SELECT 'day' @@@ time, count(*) FROM t GROUP BY 1"), 2);
     assert_eq!(twin.agree("SELECT * FROM t WHERE ('day' @@@ time) >= '2025-01-02Z'"), 1);
 }
+
+#[test]
+fn a_repeated_query_reads_only_what_has_changed() {
+    let mut twin = Twin::with_metrics();
+    let days = "SELECT time_bucket('1 day', time), host, avg(procs) FROM cpu GROUP BY 1, 2";
+    let rollups = |twin: &mut Twin| !twin.explain("ANALYZE", days).contains("Rollups Read: 0");
+    assert_eq!([rollups(&mut twin), rollups(&mut twin)], [true, false]);
+    for n in 0..3 {
+        twin.on_both(&format!("INSERT INTO cpu (time, host, procs) SELECT max(time), 'host_1', {n} FROM cpu"));
+        twin.agree(days);
+    }
+}

@@ -212,9 +212,11 @@ impl Twin {
         peak.unwrap().parse().unwrap()
     }
 
-    /// A figure of EXPLAIN ANALYZE.
+    /// A figure of EXPLAIN ANALYZE, without the cache.
     pub fn count(&mut self, sql: &str, label: &str) -> u64 {
+        self.run("SET timecrypt.cache_size = 0");
         let plan = self.explain("ANALYZE", sql);
+        self.run("RESET timecrypt.cache_size");
         plan.lines()
             .filter_map(|line| line.trim().strip_prefix(label)?.strip_prefix(": ")?.parse().ok())
             .reduce(|a: u64, b| a + b)

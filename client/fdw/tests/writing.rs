@@ -202,14 +202,14 @@ fn a_large_copy_and_its_scan_need_less_memory_than_their_rows() {
 }
 
 #[test]
-fn single_rows_go_to_the_tail_and_the_worker_compacts_it() {
+fn single_rows_go_to_a_feed_and_the_worker_compacts_it() {
     let _alone = CLUSTER.write().unwrap_or_else(std::sync::PoisonError::into_inner);
     let mut twin = Twin::unguarded();
     twin.create("t", "time timestamptz, host text, n int", "");
     (1..=40).for_each(|n| twin.on_both(&insert("a", n, n)));
     let (mut store, mut admin) = (twin.gateway.store.owner.sql(), twin.gateway.database.admin());
     let mut records = || text(&mut store, "SELECT tail_records || ' of ' || records FROM timecrypt.tables");
-    assert_eq!((rows(&mut twin), records()), (40, "40 of 40".into()));
+    assert_eq!((rows(&mut twin), records()), (40, "39 of 39".into()));
 
     let mut set = |change: &str| {
         admin.batch_execute(&format!("ALTER SYSTEM {change}")).unwrap();

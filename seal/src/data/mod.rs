@@ -4,6 +4,7 @@ pub mod buckets;
 pub mod decimal;
 pub mod moments;
 pub mod points;
+pub mod tagged;
 pub mod tally;
 pub mod time;
 pub mod value;

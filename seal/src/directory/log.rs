@@ -118,8 +118,8 @@ pub struct VerifiedHead {
     pub stamp: Stamp,
 }
 
-/// For some writers, the time of their latest slab with rows of one stream.
-pub type Vouched = SmallVec<[(u32, Timestamp); 1]>;
+/// For some writers, the time of their latest slab with rows of one stream, and the latest of its heads that they knew.
+pub type Vouched = SmallVec<[(u32, Timestamp, u64); 1]>;
 
 impl VerifiedHead {
     /// What [`Self::as_of`] is once its feeds have been read.
@@ -147,7 +147,12 @@ impl VerifiedHead {
 fn as_of(head: &Head, (entries, signed_at): (u64, Timestamp), fed: &Vouched, directory: &Directory) -> Timestamp {
     let can_write = |writer: u32| directory.ledger.valid_certificate(writer, entries, signed_at).is_some();
     let latest = |&(writer, time): &(u32, i64)| {
-        fed.iter().filter(|(of, _)| *of == writer).fold(Timestamp(time).min(signed_at), |time, (_, fed)| time.max(*fed))
+        let of_head = Timestamp(time).min(signed_at);
+        match fed.iter().find(|(of, ..)| *of == writer) {
+            // A slab that follows the head is the later word, also where a clock has been set back.
+            Some(&(_, time, version)) if version == head.version() => time,
+            fed => fed.map_or(of_head, |&(_, time, _)| time.max(of_head)),
+        }
     };
     let oldest = head.times.iter().filter(|(writer, _)| can_write(*writer)).map(latest).min();
     oldest.or_else(|| head.times.iter().map(latest).max()).unwrap_or(Timestamp(0).min(signed_at))

@@ -150,7 +150,7 @@ impl Scene {
             Work::Ingest => "SELECT 0".into(),
             Work::Compaction => {
                 let head = if timecrypt_testkit::is_stock() { "spans" } else { "head" };
-                let slabs = "SELECT count(*) FROM tc_t.slabs";
+                let slabs = "SELECT count(*) - count(DISTINCT track) FROM tc_t.slabs";
                 format!("SELECT count(*) + ({slabs}) FROM tc_t.heads, timecrypt.spans({head}) WHERE tail")
             }
             Work::Decay => format!("SELECT count(*) FROM tc_t.chunks WHERE time < '{}'", midnight(self.border)),

@@ -116,10 +116,10 @@ impl Subscriber<'_> {
 
 /// Notes the time of each writer's latest slab among some of one stream.
 pub fn vouch(vouched: &mut Vouched, parcels: &[(&Slab, Parcel<'_>)]) {
-    for (slab, _) in parcels {
-        match vouched.iter_mut().find(|(writer, _)| *writer == slab.track.writer) {
-            Some((_, time)) => *time = slab.time.max(*time),
-            None => vouched.push((slab.track.writer, slab.time)),
+    for (slab, parcel) in parcels {
+        match vouched.iter_mut().find(|(writer, ..)| *writer == slab.track.writer) {
+            Some((_, time, version)) => (*time, *version) = (slab.time.max(*time), parcel.version.max(*version)),
+            None => vouched.push((slab.track.writer, slab.time, parcel.version)),
         }
     }
 }

@@ -3,7 +3,6 @@
 //! Each flush has a file, which its writer holds locked. So one that can be locked is of a writer that has died.
 
 use super::Home;
-use crate::spool::log::RowLog;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -12,6 +11,7 @@ use timecrypt_core::ids::Hash;
 use timecrypt_seal::crypto::identity::Identity;
 use timecrypt_seal::crypto::prf::{Key, Label};
 use timecrypt_seal::crypto::{aead, random};
+use timecrypt_seal::data::tagged;
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::data::value::{Kind, Value};
 use timecrypt_seal::error::{Error, Result};
@@ -61,7 +61,7 @@ impl WaitingRows {
     /// The row then outlasts the process. It is not synced, since that would take a hundred times as long.
     pub fn push(&mut self, time: Timestamp, tags: &[Value<'_>], fields: &[Value<'_>]) -> Result<()> {
         let mut plain = time.0.to_le_bytes().to_vec();
-        [tags, fields].iter().for_each(|values| plain.put_list(*values, |out, value| RowLog::encode(value, out)));
+        [tags, fields].iter().for_each(|values| plain.put_list(*values, tagged::write));
         self.append(&plain)
     }
 
@@ -104,7 +104,7 @@ impl WaitingRows {
         for item in items {
             let mut reader = Reader::new(&item);
             let time = Timestamp(i64::from_le_bytes(reader.array()?));
-            let (tags, fields): (Vec<_>, Vec<_>) = (reader.list(RowLog::decode)?, reader.list(RowLog::decode)?);
+            let (tags, fields): (Vec<_>, Vec<_>) = (reader.list(tagged::read)?, reader.list(tagged::read)?);
             push(&mut rows, time, &tags, &fields)?;
         }
         Ok(rows)

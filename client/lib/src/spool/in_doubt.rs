@@ -84,7 +84,8 @@ impl SentBatches {
         self.open = Some(attempt);
     }
 
-    fn refute(&mut self) {
+    /// Takes the open attempt not to have taken effect. It is still looked for before the next.
+    pub fn refute(&mut self) {
         self.refuted.extend(self.open.take());
     }
 

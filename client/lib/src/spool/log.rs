@@ -1,8 +1,8 @@
 //! Rows that can be looked up again by a number, in bounded memory.
 
 use super::spill::SpillFile;
-use timecrypt_core::codec::{self, Reader, Writer};
-use timecrypt_seal::data::time::Timestamp;
+use timecrypt_core::codec::{Reader, Writer};
+use timecrypt_seal::data::tagged;
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, Result};
 
@@ -27,32 +27,9 @@ pub struct RowLog {
 }
 
 impl RowLog {
-    /// Appends bytes that are equal only for values that are the same bit for bit. A home stores them too.
+    /// Appends bytes that are equal only for values that are the same bit for bit.
     pub fn encode(value: &Value<'_>, out: &mut Vec<u8>) {
-        let (kind, word, text) = match value {
-            Value::Int(n) => (1, Some(*n), None),
-            Value::Float(x) => (2, Some(if x.is_nan() { f64::NAN } else { *x }.to_bits() as i64), None),
-            Value::Bool(b) => (3, Some(i64::from(*b)), None),
-            Value::Time(time) => (4, Some(time.0), None),
-            Value::Numeric(text) => (5, None, Some(text)),
-            Value::Text(text) => (6, None, Some(text)),
-            _ => (0, None, None),
-        };
-        out.push(kind);
-        word.inspect(|&word| out.put_signed(word));
-        text.inspect(|text| out.put_bytes(text.as_bytes()));
-    }
-
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> codec::Result<Value<'static>> {
-        Ok(match reader.byte()? {
-            1 => Value::Int(reader.signed()?),
-            2 => Value::Float(f64::from_bits(reader.signed()? as u64)),
-            3 => Value::Bool(reader.signed()? != 0),
-            4 => Value::Time(Timestamp(reader.signed()?)),
-            5 => Value::Numeric(reader.text()?.to_owned().into()),
-            6 => Value::Text(reader.text()?.to_owned().into()),
-            _ => Value::Null,
-        })
+        tagged::write(out, value);
     }
 
     /// The number that the next row gets.
@@ -95,7 +72,7 @@ impl RowLog {
             _ => &self.open,
         };
         Reader::new(bytes.get(start..).unwrap_or_default())
-            .list(Self::decode)
+            .list(tagged::read)
             .map_err(|_| Error::usage("no row has this number"))
     }
 }

@@ -492,6 +492,11 @@ fn try_write(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Written
     Ok(written)
 }
 
+/// Whether the store lets this role write nothing to the table.
+fn is_barred(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotGranted | ErrorKind::NotFound) || error.sqlstate() == Some("25006")
+}
+
 /// Writes with one slab for each table and no batch, if that can be done and the store takes them.
 fn try_feeding(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Option<Written>> {
     let (client, mut slabs, mut written) = (jobs[0].table.client(), Vec::new(), Written::default());
@@ -506,15 +511,17 @@ fn try_feeding(jobs: &mut [Job<'_>], options: &WriteOptions<'_>) -> Result<Optio
     }
     let mut session = if jobs.len() == 1 { Session::new(client) } else { Session::writing(client) };
     let tips: Vec<_> = slabs.iter().map(|(slab, scope)| (*scope, slab.track, slab.seen())).collect();
-    for (job, (slab, _)) in jobs.iter_mut().zip(slabs) {
-        job.note_attempt(Attempt {
-            changes: Vec::new(),
-            slab: Some((slab.track, slab.tip)),
-            rows: job.spool.size(),
-            written,
-        });
-        if !session.store.append_slab(job.table.id(), slab)? {
-            return Ok(None);
+    for (at, (slab, _)) in slabs.into_iter().enumerate() {
+        let (job, sent) = (&mut jobs[at], Some((slab.track, slab.tip)));
+        job.note_attempt(Attempt { changes: Vec::new(), slab: sent, rows: job.spool.size(), written });
+        match session.store.append_slab(job.table.id(), slab) {
+            Ok(true) => {}
+            // It could not show what became of the slab. One that lies so could as well hide the slab for a while.
+            Err(error) if is_barred(&error) => {
+                jobs.iter_mut().flat_map(|job| &mut job.spool.sent_batches).for_each(SentBatches::refute);
+                return Err(error);
+            }
+            other => return other.map(|_| None),
         }
     }
     if session.in_transaction() {
