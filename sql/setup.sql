@@ -168,7 +168,7 @@ CREATE ROLE regress_other;
 GRANT CREATE ON DATABASE :"DBNAME" TO regress_owner, regress_other;
 
 -- No function runs with its definer's privileges. All that parse SQL as they run pin their path, but for
--- the two procedures that commit.
+-- the two procedures that commit, and the function that sets the path for its caller.
 SELECT proname, prosecdef FROM pg_proc p JOIN pg_language l ON l.oid = prolang
 WHERE pronamespace = 'timecrypt'::regnamespace
   AND (prosecdef OR lanname IN ('sql', 'plpgsql') AND prosqlbody IS NULL

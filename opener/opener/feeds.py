@@ -173,8 +173,6 @@ class Feeds:
                 for parcel in slab.parcels(self.slabs):
                     if parcel.stream != head.stream:
                         continue
-                    covered = self.directory.covers(subscription.writer, head.stream)
-                    require(covered, "the certificate does not cover a parcel")
                     rotated = self.directory.rotated.get(head.stream, 0) > slab.entries
                     require(parcel.version <= head.version or rotated, "a parcel is newer than its head")
                     yield slab, parcel

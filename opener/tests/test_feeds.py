@@ -298,10 +298,9 @@ def test_a_revoked_writer_keeps_its_slabs_and_adds_none():
     feed.refuses("no certificate")
 
 
-def test_a_writer_of_other_streams():
+def test_a_writer_of_some_streams():
     feed = Feed(certificate(False), writer=1, by=SECOND)
     feed.write()
-    feed.refuses("does not cover")
     sign(feed.directory, token(1))
     assert feed.read() == 1
     feed.write(by=OWNER)

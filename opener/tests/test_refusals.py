@@ -15,7 +15,7 @@ from opener.table import Stored, Table
 from opener.trees import Proof, hash_of
 from opener.wire import Reader, Refused, decode
 from signing import SECOND, sign
-from store import owner, stored, table, upgraded
+from store import owner, stored, table
 from vectors import IDENTITY, OWNER, STREAM, TABLE, directory, good
 
 
@@ -105,8 +105,6 @@ def test_a_cell_that_is_forged_under_its_key(name, part, of_node):
     """The cell is that of the time, in the first record or the root. In `heart` it is in the tail."""
     kept, form = stored(name), 1 if name == "heart" else 0
     spans = [(head.stream, s) for head in table(name).heads.values() for s in head.spans if s.form == form]
-    if form and not spans and not upgraded():
-        pytest.skip("the written store has no tail")
     ((stream, span),) = spans
     key, level, seq = table(name).keyring.stream_key(stream, span.generation), 0, span.first_seq
     if of_node:

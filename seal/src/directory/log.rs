@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use std::collections::HashMap;
 use timecrypt_core::codec::{Format, FormatError, Reader, Writer};
 use timecrypt_core::fact::SIGNATURE_BYTES;
+use timecrypt_core::feed::Track;
 use timecrypt_core::first_format;
 use timecrypt_core::head::{Head, SignedHead};
 use timecrypt_core::ids::{ColumnId, Hash, Nonce, StreamId};
@@ -118,8 +119,17 @@ pub struct VerifiedHead {
     pub stamp: Stamp,
 }
 
-/// For some writers, the time of their latest slab with rows of one stream, and the latest of its heads that they knew.
-pub type Vouched = SmallVec<[(u32, Timestamp, u64); 1]>;
+/// The last slab of a track that has rows of one stream.
+#[derive(Debug, Clone, Copy)]
+pub struct LastFed {
+    pub track: Track,
+    pub number: u64,
+    pub time: Timestamp,
+    /// That of the stream's latest head that its writer knew.
+    pub version: u64,
+}
+
+pub type Vouched = SmallVec<[LastFed; 1]>;
 
 impl VerifiedHead {
     /// What [`Self::as_of`] is once its feeds have been read.
@@ -147,12 +157,11 @@ impl VerifiedHead {
 fn as_of(head: &Head, (entries, signed_at): (u64, Timestamp), fed: &Vouched, directory: &Directory) -> Timestamp {
     let can_write = |writer: u32| directory.ledger.valid_certificate(writer, entries, signed_at).is_some();
     let latest = |&(writer, time): &(u32, i64)| {
-        let of_head = Timestamp(time).min(signed_at);
-        match fed.iter().find(|(of, ..)| *of == writer) {
-            // A slab that follows the head is the later word, also where a clock has been set back.
-            Some(&(_, time, version)) if version == head.version() => time,
-            fed => fed.map_or(of_head, |&(_, time, _)| time.max(of_head)),
-        }
+        let fed = fed.iter().filter(|last| last.track.writer == writer);
+        // A slab that follows the head is the later word, also where a clock has been set back.
+        let is_followed = fed.clone().any(|last| last.version == head.version());
+        let of_head = if is_followed { Timestamp(i64::MIN) } else { Timestamp(time).min(signed_at) };
+        fed.fold(of_head, |time, last| time.max(last.time))
     };
     let oldest = head.times.iter().filter(|(writer, _)| can_write(*writer)).map(latest).min();
     oldest.or_else(|| head.times.iter().map(latest).max()).unwrap_or(Timestamp(0).min(signed_at))

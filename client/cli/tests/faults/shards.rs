@@ -167,6 +167,10 @@ fn shards_are_added_while_rows_are_written_read_and_deleted_needs_shards() {
 #[ignore = "once is enough"]
 fn a_stream_needs_only_its_shard_and_a_wide_read_asks_all_at_once_needs_shards() {
     let mut scene = Scene::new(3);
+    // What the cache has needs no shard.
+    let client = scene.store.owner.client();
+    client.set_cache_size(0);
+    scene.table = client.table("t").unwrap();
     let is_asked = |shard: &Shard| shard.proxy.take_messages().iter().any(|message| message.sql.contains("DECLARE"));
     assert!(!scene.shards.iter().any(is_asked));
     let mut of_shard = [const { Vec::new() }; 3];

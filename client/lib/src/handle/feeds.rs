@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use timecrypt_core::feed::{Progress, Subscription, TRACKS, Track};
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId, Window};
-use timecrypt_seal::directory::log::Vouched;
+use timecrypt_seal::directory::log::{LastFed, Vouched};
 use timecrypt_seal::error::{Error, Result, verify};
 use timecrypt_seal::feed::parcel::Parcel;
 use timecrypt_seal::feed::slab::{SeenTip, Slab};
@@ -114,12 +114,14 @@ impl Subscriber<'_> {
     }
 }
 
-/// Notes the time of each writer's latest slab among some of one stream.
+/// Notes the last slab of each track among some of one stream.
 pub fn vouch(vouched: &mut Vouched, parcels: &[(&Slab, Parcel<'_>)]) {
     for (slab, parcel) in parcels {
-        match vouched.iter_mut().find(|(writer, ..)| *writer == slab.track.writer) {
-            Some((_, time, version)) => (*time, *version) = (slab.time.max(*time), parcel.version.max(*version)),
-            None => vouched.push((slab.track.writer, slab.time, parcel.version)),
+        let new = LastFed { track: slab.track, number: slab.tip.number, time: slab.time, version: parcel.version };
+        match vouched.binary_search_by_key(&slab.track, |last| last.track) {
+            Ok(at) if vouched[at].number < new.number => vouched[at] = new,
+            Ok(_) => {}
+            Err(at) => vouched.insert(at, new),
         }
     }
 }

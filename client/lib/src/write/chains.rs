@@ -190,8 +190,8 @@ impl Chains {
         let signed_at = base.as_ref().map_or(now, |base| base.signed_at);
         head.times.iter_mut().for_each(|(_, time)| *time = signed_at.0.min(*time));
         for (of, time) in &mut head.times {
-            let fed = self.vouched.iter().filter(|(writer, ..)| writer == of);
-            *time = fed.fold(*time, |time, (_, fed, _)| time.max(fed.0.min(now.0)));
+            let fed = self.vouched.iter().filter(|last| last.track.writer == *of);
+            *time = fed.fold(*time, |time, last| time.max(last.time.0.min(now.0)));
         }
         if self.has_new_rows || base.is_none() || vouches_for(ledger, writer, head) {
             head.times.retain(|(id, _)| *id != writer);

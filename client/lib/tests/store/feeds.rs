@@ -361,7 +361,7 @@ fn a_writer_adds_no_slab_under_a_directory_that_a_reset_has_replaced_by_one_as_l
     twin.restore("backup");
     elsewhere.client().reset_table("t", Restored::RefuseGrants).unwrap();
     assert_eq!(twin.store_says("SELECT count(*) FROM $.directory"), length);
-    assert!(twin.table.write_with(&mut twin.spool(&rows("a", [4000])), &WriteOptions::new().tail()).is_err());
+    twin.feed(&rows("a", [4000]));
     twin.check_on(&elsewhere.client().table("t").unwrap(), &totals());
 }
 

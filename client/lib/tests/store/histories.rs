@@ -440,7 +440,8 @@ fn random_histories_agree_with_a_plaintext_table() {
             "SELECT records - tail_records || ' ' || records FROM timecrypt.tables",
         );
         let stored = history.twin.store_says(
-            "SELECT (SELECT count(*) FROM $.digests) || ' ' || count(*) \
+            "SELECT (SELECT count(*) FROM $.digests) || ' ' \
+             || count(*) + (SELECT count(*) - count(DISTINCT track) FROM $.slabs WHERE sheet = -1) \
              FROM (SELECT stream, chain, seq FROM $.chunks UNION SELECT stream, chain, seq FROM $.digests) AS records",
         );
         assert_eq!(live, stored, "dead records are deleted");

@@ -40,6 +40,8 @@ fn mutated_replies_make_no_writer_sign_a_wrong_record() {
     let ((mut twin, reader), mut rng) = (scene(), StdRng::seed_from_u64(seed));
     let (forger, tape) = (Forger::new(&mut twin), Tape::live(&twin.store.owner.url));
     let client = Client::new(Home::open(twin.store.owner.home()).unwrap(), tape.address());
+    // It would otherwise read the envelopes only once.
+    client.set_cache_size(0);
     let (table, of_reader) = (client.table("t").unwrap(), reader.user.client());
     let envelopes = || of_reader.table("t").and_then(|table| table.query(&daily().during(0..24).query())).unwrap().rows;
     twin.check_on(&reader.table(), &daily().during(0..24));
