@@ -147,7 +147,7 @@ fn sharing(scene: &Scene) {
     owner("maintain heart --compact-all");
     scene.add("device", "heart", &heart("p3", 4, 4), "--follow");
     // A stream with envelopes takes a tail.
-    let rows = "SELECT '2025-03-04 23:50Z'::timestamptz + n * interval '1 min' AS time, 'p1' AS patient, 70.5 + n AS bpm, n AS steps";
+    let rows = "SELECT '2025-03-04 20:50Z'::timestamptz + n * interval '1 min' AS time, 'p1' AS patient, 70.5 + n AS bpm, n AS steps";
     scene.add("owner", "heart", &format!("{rows} FROM generate_series(1, 3) n"), "--follow");
 }
 
