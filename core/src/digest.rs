@@ -163,6 +163,15 @@ pub fn begin(groups: usize) -> Vec<u8> {
     out
 }
 
+/// Appends what comes before a group's lanes.
+pub(crate) fn write_opening(out: &mut Vec<u8>, key: &GroupKey, shape: &[u8]) {
+    out.extend(key.stream.0);
+    out.put_unsigned(key.column.0.into());
+    out.put_unsigned(key.scheme.generation.into());
+    out.put_unsigned(key.scheme.schema.into());
+    out.put_bytes(shape);
+}
+
 /// Appends one group.
 pub fn write_group<'a>(
     out: &mut Vec<u8>,
@@ -171,11 +180,7 @@ pub fn write_group<'a>(
     elements: &[Element],
     runs: impl ExactSizeIterator<Item = (&'a Run, &'a [Wrap])>,
 ) {
-    out.extend(key.stream.0);
-    out.put_unsigned(key.column.0.into());
-    out.put_unsigned(key.scheme.generation.into());
-    out.put_unsigned(key.scheme.schema.into());
-    out.put_bytes(shape);
+    write_opening(out, key, shape);
     elements.iter().for_each(|element| out.extend(element.to_bytes()));
     out.put_list(runs, |out, (run, wraps)| {
         run.write(out);

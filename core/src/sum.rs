@@ -3,7 +3,7 @@
 //! Lanes and tags add in the field. Runs that touch merge, in whatever order they arrive, because
 //! their inner pads cancel. A record that is added twice leaves two runs, which a reader refuses.
 
-use crate::codec::{Result, require};
+use crate::codec::{Reader, Result, require};
 use crate::digest::{self, Group, GroupKey, Wrap};
 use crate::field::Element;
 use crate::link::Run;
@@ -35,12 +35,32 @@ struct GroupSum {
     runs: SmallVec<[WrappedRun; 1]>,
     /// How many runs were left after the last merge.
     merged: usize,
+    /// How a digest of this group alone begins, up to its lanes.
+    opening: SmallVec<[u8; 32]>,
 }
 
 impl GroupSum {
     fn empty(like: &Group<'_>) -> Self {
         let elements = SmallVec::from_elem(Element::default(), like.elements().len());
-        Self { shape: like.shape.into(), elements, runs: SmallVec::new(), merged: 0 }
+        let mut opening = digest::begin(1);
+        digest::write_opening(&mut opening, &like.key, like.shape);
+        Self { shape: like.shape.into(), elements, runs: SmallVec::new(), merged: 0, opening: opening[..].into() }
+    }
+
+    /// Adds a digest of this group alone whose one run carries on its last, as nearly each row of a scan is.
+    /// `None` for any other, well formed or not, which leaves it as it was.
+    #[inline(always)]
+    fn carry_on(&mut self, encoded: &[u8]) -> Option<()> {
+        let mut reader = Reader::new(encoded.strip_prefix(&self.opening[..])?);
+        let elements = reader.take(self.elements.len() * Element::BYTES).ok()?.as_chunks().0;
+        let run = Run::read(reader.byte().is_ok_and(|runs| runs == 1).then_some(&mut reader)?).ok()?;
+        let is_whole = reader.rest().len() == self.shape.len() * size_of::<Wrap>();
+        let is_next = is_whole
+            && elements.iter().all(|&bytes| Element::is_canonical(bytes))
+            && self.runs.last_mut()?.extend(&run);
+        is_next.then(|| {
+            self.elements.iter_mut().zip(elements).for_each(|(sum, &bytes)| *sum += Element::from_bytes(bytes))
+        })
     }
 
     #[inline(always)]
@@ -78,6 +98,9 @@ impl Sum {
     /// Adds an encoded digest. After an error the sum is of no use.
     #[inline]
     pub fn add(&mut self, encoded: &[u8]) -> Result<()> {
+        if self.first.as_mut().and_then(|(_, first)| first.carry_on(encoded)).is_some() {
+            return Ok(());
+        }
         digest::for_each_group(encoded, |group| {
             let (key, first) = self.first.get_or_insert_with(|| (group.key, GroupSum::empty(group)));
             let sum = if *key == group.key {
@@ -154,6 +177,21 @@ mod tests {
     fn gaps_and_repeats_stay_visible() {
         assert_eq!(runs(&sum(&[1, 2, 4].map(|seq| record(1, seq, false)))), [(1, 2), (4, 4)]);
         assert_eq!(runs(&sum(&[1, 2, 2].map(|seq| record(1, seq, false)))), [(1, 2), (2, 2)]);
+    }
+
+    #[test]
+    fn a_changed_next_record_is_taken_only_if_it_is_well_formed() {
+        let (first, next) = (record(1, 1, true), record(1, 2, false));
+        let changed = (0..next.len())
+            .flat_map(|at| [0, 1, 0x7f, 0xff].map(|byte| [&next[..at], &[byte], &next[at + 1..]].concat()));
+        for bytes in changed.chain([next[..next.len() - 1].into(), [&next[..], &[0]].concat()]) {
+            let mut both = Sum::default();
+            both.add(&first).unwrap();
+            match both.add(&bytes) {
+                Ok(()) => assert_eq!(both.encode().unwrap(), sum([&bytes, &first])),
+                Err(_) => assert!(digest::groups(&bytes).is_err()),
+            }
+        }
     }
 
     #[test]
