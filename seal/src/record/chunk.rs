@@ -262,17 +262,16 @@ pub fn read_packed(reader: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
     let (mut value, least, width) = (reader.signed()?, reader.signed()?, usize::from(reader.byte()?));
     require(width <= MAX_WIDTH as usize, "coding")?;
     let packed = reader.take((count.saturating_sub(1) * width).div_ceil(8))?;
-    let word = |rest: &[u8]| match rest.first_chunk() {
-        Some(&bytes) => u64::from_le_bytes(bytes),
-        None => rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
-    };
-    let next = |index: usize| {
+    let mut values = vec![value; count];
+    // With a copy that has room behind it, each difference is one load.
+    let (padded, mask) = ([packed, &[0; 8]].concat(), (1 << width) - 1);
+    for (index, next) in values.iter_mut().skip(1).enumerate() {
         let bit = index.wrapping_mul(width);
-        let above = word(&packed[bit / 8..]) >> (bit % 8) & ((1 << width) - 1);
-        let following = value.wrapping_add(least).wrapping_add(above as i64);
-        std::mem::replace(&mut value, following)
-    };
-    Ok((0..count).map(next).collect())
+        let word = padded[bit / 8..].first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+        value = value.wrapping_add(least.wrapping_add((word >> (bit % 8) & mask) as i64));
+        *next = value;
+    }
+    Ok(values)
 }
 
 // Integers that go up or down in equal steps, as regular times do.
