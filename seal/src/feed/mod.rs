@@ -10,6 +10,7 @@ pub mod slab;
 pub mod tracks;
 
 use crate::data::points::{Points, Series};
+use crate::data::value::Kind;
 use crate::directory::Directory;
 use crate::error::Result;
 use crate::schema::Attribute;
@@ -18,14 +19,15 @@ use slab::Slab;
 use timecrypt_core::codec::Reader;
 
 /// Adds the rows of genuine parcels of one stream and window to `points`, which has `columns`, and leaves
-/// them in time order. A column that is newer than a slab is NULL.
+/// them in time order. A column that is newer than a slab is NULL. With `only_latest`, it may pass over
+/// parcels whose rows are all earlier than another's.
 pub fn open(
     parcels: &[(&Slab, Parcel<'_>)],
     directory: &Directory,
-    columns: &[Attribute],
+    (columns, only_latest): (&[Attribute], bool),
     points: &mut Points,
 ) -> Result<()> {
-    let rows = parcels.iter().map(|(_, parcel)| parcel.rows).sum();
+    let rows = if only_latest { 0 } else { parcels.iter().map(|(_, parcel)| parcel.rows).sum() };
     points.columns.iter_mut().for_each(|series| series.words.reserve_exact(rows));
     for alike in parcels.chunk_by(|(a, of_a), (b, of_b)| of_a.generation == of_b.generation && a.columns == b.columns) {
         let (Slab { columns: ids, .. }, Parcel { stream, window, generation, .. }) = alike[0];
@@ -34,7 +36,15 @@ pub fn open(
         let leaves =
             directory.stream_keys(stream, generation)?.chunk_leaves(window, present.map(|(of, _)| of.salted()))?;
         let mut cells = Vec::with_capacity(ids.len());
-        for (slab, parcel) in alike {
+        let last_time = |(slab, parcel): &(&Slab, Parcel<'_>)| {
+            let mut times = Series::new(Kind::Time);
+            let cell = Reader::new(parcel.cells).bytes()?;
+            parcel::open_cell(&leaves[0].1, &slab.salt, (cell, parcel.rows), &mut times)?;
+            Ok(times.words.into_iter().max())
+        };
+        let ends = alike.iter().filter(|_| only_latest).map(last_time).collect::<Result<Vec<_>>>()?;
+        let latest = ends.iter().max();
+        for (_, (slab, parcel)) in alike.iter().enumerate().filter(|(at, _)| ends.get(*at) == latest) {
             let (mut reader, mut leaves) = (Reader::new(parcel.cells), leaves.iter());
             cells.clear();
             ids.iter().try_for_each(|_| reader.bytes().map(|cell| cells.push(cell)))?;

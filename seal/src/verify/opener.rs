@@ -32,6 +32,8 @@ pub struct Wanted {
     pub chunks: Vec<Attribute>,
     /// Whether to open sums of squares.
     pub with_squares: bool,
+    /// Whether only each window's latest rows matter, so that the others of a feed can stay sealed.
+    pub only_latest: bool,
     /// Whether to pass ciphertext on as [`Event::Sealed`], which takes no key.
     pub stays_sealed: bool,
     /// For the upgrade: whether a table and heads of format 1 will do. Such a head leads to no record.
@@ -49,8 +51,8 @@ impl Wanted {
 
     /// For the columns that `request` has, as ciphertext.
     pub fn sealed(request: Request) -> Self {
-        let (digests, extremes, chunks, with_squares, takes_first_format) = Default::default();
-        Self { request, digests, extremes, chunks, with_squares, stays_sealed: true, takes_first_format }
+        let (digests, extremes, chunks, with_squares, only_latest, takes_first_format) = Default::default();
+        Self { request, digests, extremes, chunks, with_squares, only_latest, stays_sealed: true, takes_first_format }
     }
 }
 

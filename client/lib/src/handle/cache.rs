@@ -74,7 +74,11 @@ impl Kept {
 pub type Key = (Hash, u64, Hash);
 
 pub fn key(table: Hash, base: u64, wanted: &Wanted) -> Key {
-    (table, base, hash(Label::CHECKSUM, &[&wanted.request.encode(0), &[wanted.with_squares.into()]]))
+    (
+        table,
+        base,
+        hash(Label::CHECKSUM, &[&wanted.request.encode(0), &[wanted.with_squares.into(), wanted.only_latest.into()]]),
+    )
 }
 
 pub struct Cache {

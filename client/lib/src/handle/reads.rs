@@ -205,7 +205,7 @@ impl Session {
                     opened.fed.iter().position(|record| record.node == node).map(|at| opened.fed.swap_remove(at));
                 let none = || Ok(Points::new(wanted.chunks[1..].iter().map(|attribute| attribute.column.kind)));
                 let mut points = earlier.map_or_else(none, |record| record.points(&wanted.chunks, window))?;
-                feed::open(parcels, &directory, &wanted.chunks, &mut points)?;
+                feed::open(parcels, &directory, (&wanted.chunks, wanted.only_latest), &mut points)?;
                 opened.fed.push(Record::of_points(node, points, window)?);
                 chunks += (parcels.len() * wanted.chunks.len()) as u64;
             }

@@ -43,6 +43,8 @@ pub struct Pager {
     pub backward: bool,
     /// Keeps every page to one window.
     pub is_narrow: bool,
+    /// Of each window before this one, only the latest rows matter.
+    pub only_latest_before: Option<Window>,
     /// Makes the first page one window, for a reader that may want no more, unless there is little in all.
     pub starts_small: bool,
     /// If not empty, the only records to read, in order.
@@ -92,6 +94,7 @@ impl Pager {
             width: None,
             backward: false,
             is_narrow: false,
+            only_latest_before: None,
             starts_small: false,
             only: Vec::new(),
             cached_pages: 0,
@@ -177,7 +180,8 @@ impl Pager {
             budget: budget as u64,
             ..Request::heads(asked.iter().map(|&at| self.streams[at].id).collect())
         };
-        let wanted = Wanted::new(request, &[], &[], &self.columns);
+        let mut wanted = Wanted::new(request, &[], &[], &self.columns);
+        wanted.only_latest = Some(windows.end) <= self.only_latest_before;
         let (mut page, mut bytes, mut left) = (Page::new(), 0, vec![windows.start..windows.start; asked.len()]);
         let mut sent = 0;
         let sink = |index: usize, event: Event<'_>| {

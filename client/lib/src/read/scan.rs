@@ -193,6 +193,7 @@ impl Cursor {
         let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
             let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
             (pager.backward, pager.is_narrow, pager.cached_pages) = (backward, order.is_edge(), CACHED_PAGES);
+            pager.only_latest_before = (order == Order::Latest).then(|| definition.window.window(times.end));
             pager.starts_small = order.is_edge() || order != Order::Any && !pager.is_short();
             pager
         };

@@ -147,7 +147,7 @@ impl Batch {
                     parcels.chunk_by(|a, b| a.1.window == b.1.window).filter(|of| !chains.has_unfed(of[0].1.window))
                 {
                     let mut points = Points::new(columns[1..].iter().map(|attribute| attribute.column.kind));
-                    feed::open(parcels, &directory, columns, &mut points)?;
+                    feed::open(parcels, &directory, (columns, false), &mut points)?;
                     let record =
                         Record::of_points(timecrypt_core::link::Node::fed(parcels[0].1.window), points, window)?;
                     take(chains.head.stream, record.points(columns, window)?)?;

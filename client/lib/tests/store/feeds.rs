@@ -89,6 +89,19 @@ fn a_warm_read_fetches_only_what_is_new_and_is_never_stale() {
 }
 
 #[test]
+fn the_latest_rows_are_found_in_slabs_that_came_in_any_order() {
+    let mut twin = Twin::fed();
+    for times in [vec![3020], vec![3010, 3030], vec![3030], vec![3015], vec![3031], vec![3012]] {
+        twin.feed(&rows("a", times));
+        for to in [3016, 3031, 9000] {
+            let question = Question { to: Some(minute(to)), ..Question::default() };
+            twin.check_scan(&twin.table.clone(), &question, Order::Latest);
+            twin.check_scan(&twin.table.clone(), &question, Order::Descending);
+        }
+    }
+}
+
+#[test]
 fn changed_slabs_are_noticed_cold_and_do_no_harm_warm() {
     let mut twin = Twin::fed();
     twin.save("start");
