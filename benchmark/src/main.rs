@@ -28,6 +28,10 @@ use clap::builder::PossibleValuesParser;
 
 use bench::{Bench, Effort};
 
+/// As in the command and the gateway.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Any failure ends the run, so its type does not matter.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 

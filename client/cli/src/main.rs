@@ -23,6 +23,9 @@ use clap::Parser;
 
 use error::Status;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Keeps time series encrypted in a PostgreSQL server that is not trusted.
 #[derive(Parser)]
 #[command(name = "timecrypt", version, after_help = AFTER_HELP)]

@@ -71,6 +71,9 @@ use pgrx::prelude::*;
 
 pgrx::pg_module_magic!();
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 extension_sql_file!("extension.sql", name = "extension", bootstrap);
 extension_sql_file!("guards.sql", name = "guards");
 extension_sql_file!("sharing.sql", name = "sharing");

@@ -2,11 +2,12 @@
 
 use super::prf::{Key, Label, hash};
 use crate::error::{Error, ErrorKind, Result};
+use ed25519_dalek::{Signer, SigningKey, Verifier, VerifyingKey};
 use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
 use openssl::pkey::{Id, PKey, Private};
-use openssl::sign::{Signer, Verifier};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use zeroize::Zeroizing;
 
 const TEXT_PREFIX: &str = "timecrypt1";
@@ -25,11 +26,8 @@ impl PublicKey {
     /// Whether this key's identity signed `message` for the purpose `label`.
     #[doc(hidden)]
     pub fn verifies(&self, label: Label, message: &[u8], signature: &[u8]) -> bool {
-        let check = || {
-            let key = PKey::public_key_from_raw_bytes(&self.0[..32], Id::ED25519)?;
-            Verifier::new_without_digest(&key)?.verify_oneshot(signature, &hash(label, &[message]))
-        };
-        check().unwrap_or(false)
+        let check = || VerifyingKey::try_from(&self.0[..32])?.verify(&hash(label, &[message]), &signature.try_into()?);
+        check().is_ok()
     }
 
     /// HPKE (RFC 9180) in its base mode. Anyone can do this, so the result must also be signed.
@@ -73,6 +71,8 @@ impl FromStr for PublicKey {
 #[derive(Clone)]
 pub struct Identity {
     signing: PKey<Private>,
+    /// The same key, which is zeroed when dropped.
+    signer: Arc<SigningKey>,
     exchange: PKey<Private>,
     public: PublicKey,
 }
@@ -87,8 +87,10 @@ impl Identity {
     pub fn from_keys(signing: PKey<Private>, exchange: PKey<Private>) -> Result<Self> {
         let public = [signing.raw_public_key()?, exchange.raw_public_key()?].concat().try_into().ok();
         let public = public.filter(|_| signing.id() == Id::ED25519 && exchange.id() == Id::X25519);
-        let public = public.ok_or_else(|| Error::new(ErrorKind::Local, "it holds other kinds of key"))?;
-        Ok(Self { signing, exchange, public: PublicKey(public) })
+        let signer = SigningKey::try_from(&Zeroizing::new(signing.raw_private_key()?)[..]).ok().map(Arc::new);
+        let (public, signer) =
+            public.zip(signer).ok_or_else(|| Error::new(ErrorKind::Local, "it holds other kinds of key"))?;
+        Ok(Self { signing, signer, exchange, public: PublicKey(public) })
     }
 
     /// The key that others know this identity by.
@@ -117,7 +119,7 @@ impl Identity {
 
     #[doc(hidden)]
     pub fn sign(&self, label: Label, message: &[u8]) -> Result<Vec<u8>> {
-        Ok(Signer::new_without_digest(&self.signing)?.sign_oneshot_to_vec(&hash(label, &[message]))?)
+        Ok(self.signer.sign(&hash(label, &[message])).to_bytes().into())
     }
 
     /// Opens what [`PublicKey::seal`] gave.
