@@ -338,7 +338,12 @@ fn slab(bytes: &[u8]) -> Option<()> {
     let (slab, columns) = (Slab::decode(&[bytes, &[0; 64]].concat()).ok()?, stored_columns());
     let mut points = timecrypt_seal::data::points::Points::new(columns[1..].iter().map(|of| of.column.kind));
     let open = |parcel: timecrypt_seal::feed::parcel::Parcel<'_>| {
-        timecrypt_seal::feed::open(&[(&slab, parcel)], &DIRECTORY.0, (&columns, parcel.rows % 2 == 0), &mut points)
+        timecrypt_seal::feed::open(
+            &[(&slab, parcel)],
+            &DIRECTORY.0,
+            (&columns, parcel.rows.is_multiple_of(2)),
+            &mut points,
+        )
     };
     slab.held().map_or(Some(()), |sheet| slab.each_parcel((0, sheet), open).ok())
 }

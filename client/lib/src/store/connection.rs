@@ -260,6 +260,10 @@ impl Connection {
     pub fn send(&mut self) -> Result<()> {
         let Dialed { meter, client, .. } = &self.dialed;
         let sent = self.waiter.wait(meter, async {
+            // A store that keeps up causes no wait that would ask.
+            if (self.waiter.waiting.interrupt)() {
+                return Err(interrupted());
+            }
             tokio::task::yield_now().await;
             while meter.is_write_blocked() && !client.is_closed() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
