@@ -17,6 +17,7 @@ demo: up
 test:
 	@scripts/setup.sh test
 	@scripts/build.sh tests
+	@scripts/wheel.sh
 	@scripts/test.sh
 
 soak: setup
@@ -34,13 +35,20 @@ versions:
 	@scripts/setup.sh lint
 	@scripts/versions.sh
 
-bench: setup
+bench:
+	@scripts/setup.sh bench
 	@scripts/build.sh bench
+	@scripts/wheel.sh
 	@scripts/bench.sh
 
-install package:
-	@scripts/setup.sh $@
-	@scripts/$@.sh
+install:
+	@scripts/setup.sh install
+	@scripts/install.sh
+
+package:
+	@scripts/setup.sh package
+	@scripts/package.sh
+	@scripts/wheel.sh
 
 up: build
 	@scripts/dev.sh up

@@ -10,6 +10,7 @@ find_postgres
 
 read -ra arguments <<<"${ARGS:-}"
 status=0
+install_wheel
 for edition in ${EDITIONS:-$(editions)}; do
   say "Measuring with TimescaleDB's $edition edition"
   start_servers "$edition" "max_connections = 200"

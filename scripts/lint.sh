@@ -28,6 +28,13 @@ find sql/upgrades -name '*.sql' | while read -r script; do check_sql --ignore PS
   "$PYTHON_TOOLS/bin/ruff" format --check --config pyproject.toml . ../client/fdw/tests/frameworks
   "$PYTHON_TOOLS/bin/mypy" --strict
 )
+(
+  cd client/python
+  "$PYTHON_TOOLS/bin/ruff" check --quiet --config pyproject.toml . ../../benchmark
+  "$PYTHON_TOOLS/bin/ruff" format --check --config pyproject.toml . ../../benchmark
+  "$PYTHON_TOOLS/bin/mypy"
+)
+NODE_PATH=$ESLINT/node_modules "$ESLINT/node_modules/.bin/eslint" --config scripts/eslint.config.cjs --max-warnings 0 client/cli/src scripts
 cargo fmt --all --check
 rustfmt --check --edition 2024 fuzz/src/main.rs
 # With the build's profile and features, the macros and PostgreSQL's bindings are made once for both.

@@ -11,7 +11,6 @@ find_postgres
 cd "$ROOT"
 umask 022
 
-OUTPUT=$TARGET/debian
 MAINTAINER="${DEBFULLNAME:-$(id -un)} <${DEBEMAIL:-$(id -un)@$(uname -n)}>"
 ARCHITECTURE=$(dpkg --print-architecture)
 # Debian's package, and the two editions from TimescaleDB's makers.
@@ -23,7 +22,7 @@ export SOURCE_DATE_EPOCH
 "$ROOT/scripts/build.sh" stage
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-mkdir -p "$OUTPUT" "$work/debian"
+mkdir -p "$PACKAGES" "$work/debian"
 # dpkg-shlibdeps wants to find one.
 touch "$work/debian/control"
 
@@ -52,7 +51,7 @@ copyright() {
 # rest of its control file, with @LIBRARIES@ for the packages that its programs are linked to.
 pack() {
   local name=$1 version=$2 tree=$work/debian/$1 fields programs libraries
-  local documents=$tree/usr/share/doc/$name file=$OUTPUT/$1_$2_$ARCHITECTURE.deb
+  local documents=$tree/usr/share/doc/$name file=$PACKAGES/$1_$2_$ARCHITECTURE.deb
   shift 2
   fields=$(cat)
   mkdir -p "$tree/DEBIAN" "$documents"

@@ -16,6 +16,16 @@ remove_scratch() {
 }
 trap remove_scratch EXIT
 
+# Installs the wheel, if it has been built, in a new virtual environment that also sees the tests' packages.
+install_wheel() {
+  compgen -G "$PACKAGES/*.whl" >/dev/null || return 0
+  local site='import sysconfig; print(sysconfig.get_path("purelib"))'
+  export TIMECRYPT_TEST_PYTHON=$SCRATCH/python/bin/python
+  (umask 022 && "$PYTHON_TOOLS/bin/python" -m venv --without-pip "$SCRATCH/python")
+  "$PYTHON_TOOLS/bin/python" -c "$site" >"$("$TIMECRYPT_TEST_PYTHON" -c "$site")/tools.pth"
+  logged "$SCRATCH/python/log" "$PYTHON_TOOLS/bin/pip" --python "$TIMECRYPT_TEST_PYTHON" install --no-index "$PACKAGES"/*.whl
+}
+
 # The editions of TimescaleDB that can be run here. The Community build runs as either, by its licence setting.
 editions() {
   echo apache

@@ -35,18 +35,20 @@ install_tools() {
   [ -d /usr/share/zoneinfo ] || missing+=(tzdata)
   if [ "${1:-}" = lint ]; then
     command -v shellcheck >/dev/null || missing+=(shellcheck)
+    command -v npm >/dev/null || missing+=(npm)
     cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
   fi
-  if [[ ${1:-} = @(lint|test) ]]; then
+  if [[ ${1:-} = @(lint|test|bench|package) ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
   fi
   if [ "${1:-}" = package ]; then
     command -v dpkg-shlibdeps >/dev/null || missing+=(dpkg-dev)
   fi
-  # Without these, the tests of clocks that jump and of PKCS #11 tokens are skipped.
+  # Without these, the tests of clocks that jump, of PKCS #11 tokens and of reports are skipped.
   if [ "${1:-}" = test ] && can_use_apt; then
     compgen -G '/usr/lib/*/faketime/libfaketimeMT.so.1' >/dev/null || missing+=(libfaketime)
     [ -e /usr/lib/softhsm/libsofthsm2.so ] || missing+=(softhsm2)
+    command -v chromium >/dev/null || missing+=(chromium)
   fi
   if [ "${1:-}" = test ]; then
     command -v strace >/dev/null || missing+=(strace)
@@ -74,9 +76,15 @@ install_pgspot() {
   logged "$CACHE/pip.log" "$PGSPOT/bin/pip" install "pgspot==$PGSPOT_VERSION"
 }
 
+install_eslint() {
+  [ -x "$ESLINT/node_modules/.bin/eslint" ] && return
+  say "Installing ESLint in $ESLINT"
+  logged "$CACHE/npm.log" npm install --prefix "$ESLINT" --ignore-scripts "eslint@$ESLINT_VERSION"
+}
+
 install_python_tools() {
   [ -e "$PYTHON_TOOLS/complete" ] && return
-  say "Installing the tests' Python packages in $PYTHON_TOOLS"
+  say "Installing Python's tools in $PYTHON_TOOLS"
   logged "$CACHE/pip.log" python3 -m venv --clear "$PYTHON_TOOLS"
   logged "$CACHE/pip.log" "$PYTHON_TOOLS/bin/pip" install "${PYTHON_LISTS[@]/#/--requirement=}"
   touch "$PYTHON_TOOLS/complete"
@@ -154,8 +162,11 @@ install_timescaledb() {
 command -v cargo >/dev/null || die "missing: Rust. Get it from https://rustup.rs and run this again."
 mkdir -p "$CACHE"
 install_tools "$@"
-if [ "${1:-}" = lint ]; then install_pgspot; fi
-if [[ ${1:-} = @(lint|test) ]]; then install_python_tools; fi
+if [ "${1:-}" = lint ]; then
+  install_pgspot
+  install_eslint
+fi
+if [[ ${1:-} = @(lint|test|bench|package) ]]; then install_python_tools; fi
 if [ "${1:-}" = test ]; then unpack_pgbouncer; fi
 install_postgres
 find_postgres

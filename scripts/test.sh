@@ -85,6 +85,7 @@ make_certificate() {
 
 export TIMECRYPT_TEST_PGBOUNCER=$PGBOUNCER TIMECRYPT_TEST_PYTEST=$PYTHON_TOOLS/bin/pytest
 make_certificate
+install_wheel
 export TIMECRYPT_TEST_CERTIFICATE=$SCRATCH/tls/certificate
 # Tests make many databases, and each would get a scheduler. Those of policies run jobs themselves.
 settings=("fsync = off" "max_connections = 300" "timescaledb.max_background_workers = 0" "ssl = on"

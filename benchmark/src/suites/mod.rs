@@ -5,6 +5,7 @@ mod devops;
 mod digests;
 mod disorder;
 mod distant;
+mod frames;
 mod gateway;
 mod growth;
 mod import;
@@ -53,6 +54,7 @@ pub const ALL: &[Suite] = &[
     Suite { name: "replicas", run: replicas::run },
     Suite { name: "streams", run: streams::run },
     Suite { name: "import", run: import::run },
+    Suite { name: "frames", run: frames::run },
     Suite { name: "sharing", run: sharing::run },
     Suite { name: "statistics", run: statistics::run },
     Suite { name: "disorder", run: disorder::run },

@@ -11,6 +11,7 @@ use crate::terminal::quoted;
 
 const START: DateTime = date(2000, 1, 1).at(0, 0, 0, 0);
 pub const MICROS_FROM_1970: i64 = 946_684_800_000_000;
+const DAYS_FROM_1970: i64 = 10_957;
 const DAY: i128 = 86_400_000_000;
 /// The calendar repeats after 400 years.
 const CYCLE: i128 = 146_097 * DAY;
@@ -44,6 +45,22 @@ impl Calendar {
         let [least, greatest] =
             if self == Self::Date { [i32::MIN, i32::MAX].map(i64::from) } else { [i64::MIN, i64::MAX] };
         [(least, "-infinity"), (greatest, "infinity")]
+    }
+
+    /// The count for a time in microseconds since 1970. Whatever is out of reach is infinite.
+    pub fn count_of(self, micros: i64) -> i64 {
+        match (self, micros) {
+            (_, i64::MIN | i64::MAX) => self.infinities()[usize::from(micros > 0)].0,
+            (Self::Date, _) => micros.div_euclid(DAY as i64) - DAYS_FROM_1970,
+            _ => micros.saturating_sub(MICROS_FROM_1970),
+        }
+    }
+
+    /// A count from 1970 on, as Arrow has it. The infinities stay as they are.
+    pub fn since_1970(self, count: i64) -> i64 {
+        let [(least, _), (greatest, _)] = self.infinities();
+        let shift = if self == Self::Date { DAYS_FROM_1970 } else { MICROS_FROM_1970 };
+        if count == least { count } else { count.saturating_add(shift).min(greatest) }
     }
 
     /// As PostgreSQL reads it back, whatever its settings.

@@ -18,9 +18,16 @@ pub struct Context {
         help_heading = "Connection"
     )]
     store: Option<String>,
+    /// That of a program which embeds the commands.
+    #[arg(skip)]
+    client: Option<Client>,
 }
 
 impl Context {
+    pub fn of(client: &Client) -> Self {
+        Self { store: None, client: Some(client.clone()) }
+    }
+
     pub fn home(&self) -> Result<Home> {
         Ok(Home::open_with(Home::default_folder()?, passphrase::present)?)
     }
@@ -35,7 +42,7 @@ impl Context {
     }
 
     pub fn client(&self) -> Result<Client> {
-        self.client_of(self.home()?)
+        self.client.clone().map_or_else(|| self.client_of(self.home()?), Ok)
     }
 
     pub fn client_of(&self, home: Home) -> Result<Client> {

@@ -1,74 +1,12 @@
-//! The `timecrypt` command. Sealing, verifying and planning are the library's; this crate reads
-//! files and flags, and prints results.
+//! The program `timecrypt`.
 
 #![forbid(unsafe_code)]
 
-mod allowance;
-mod calendar;
-mod commands;
-mod context;
-mod error;
-mod formula;
-mod input;
-mod names;
-mod oblivious;
-mod output;
-mod passphrase;
-mod selection;
-mod terminal;
-
 use std::process::ExitCode;
-
-use clap::Parser;
-
-use error::Status;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Keeps time series encrypted in a PostgreSQL server that is not trusted.
-#[derive(Parser)]
-#[command(name = "timecrypt", version, after_help = AFTER_HELP)]
-struct Arguments {
-    #[command(flatten)]
-    context: context::Context,
-    #[command(subcommand)]
-    command: commands::Command,
-}
-
-const AFTER_HELP: &str = "\
-To start: `timecrypt keygen`, then `timecrypt import TABLE FILE` and `timecrypt query TABLE`.
-A LENGTH or an AGE is a number and a unit, such as 10s, 5m, 1h, 7d or 2w.
-
-TIMECRYPT_HOME names the folder with the identity [default: ~/.local/share/timecrypt].
-TIMECRYPT_PASSPHRASE_FILE names a file with its passphrase, if it has one [default: ask].
-
-Exit status: 0 done, 1 failed, 2 bad usage, 3 the store's answer did not verify, 4 not granted.";
-
 fn main() -> ExitCode {
-    let Arguments { context, command } = Arguments::parse();
-    let Err(error) = command.run(&context) else { return ExitCode::SUCCESS };
-    if error.status != Status::PipeClosed {
-        terminal::say(&error);
-    }
-    ExitCode::from(error.status as u8)
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    /// Man pages are made from this text.
-    #[test]
-    fn every_command_and_argument_has_help() {
-        let (mut commands, mut bare) = (vec![super::Arguments::command()], Vec::new());
-        while let Some(command) = commands.pop() {
-            let name = command.get_name();
-            bare.extend(command.get_about().is_none().then(|| name.to_owned()));
-            let arguments = command.get_arguments().filter(|argument| argument.get_help().is_none());
-            bare.extend(arguments.map(|argument| format!("{name} {}", argument.get_id())));
-            commands.extend(command.get_subcommands().cloned());
-        }
-        assert_eq!(bare, [""; 0]);
-    }
+    timecrypt_cli::main(std::env::args_os()).into()
 }

@@ -1,22 +1,45 @@
 //! Notes, warnings and progress on standard error, and text made safe to show.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
+thread_local! {
+    /// The notes and warnings so far, while a program collects them.
+    static COLLECTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+/// Runs `work` without a word on standard error, and gives its notes and warnings.
+pub fn collect<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    let outer = COLLECTED.replace(Some(Vec::new()));
+    (work(), COLLECTED.replace(outer).unwrap_or_default())
+}
+
+fn is_collected() -> bool {
+    COLLECTED.with_borrow(Option::is_some)
+}
+
 /// Writes a line to standard error. If that fails, there is nowhere left to say so.
 pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr().lock(), "{line}");
+    if !is_collected() {
+        let _ = writeln!(io::stderr().lock(), "{line}");
+    }
+}
+
+fn remark(label: &str, text: &str) {
+    COLLECTED.with_borrow_mut(|all| all.iter_mut().for_each(|all| all.push(printable(text).into())));
+    say(format_args!("{label}: {}", printable(text)));
 }
 
 pub fn note(text: impl AsRef<str>) {
-    say(format_args!("note: {}", printable(text.as_ref())));
+    remark("note", text.as_ref());
 }
 
 pub fn warn(text: impl AsRef<str>) {
-    say(format_args!("warning: {}", printable(text.as_ref())));
+    remark("warning", text.as_ref());
 }
 
 /// Whether a terminal would obey it instead of showing it.
@@ -70,6 +93,9 @@ pub fn counted(count: u64, noun: &str) -> String {
 
 /// A bar that shows only on a terminal, and goes away when dropped.
 pub fn progress(activity: &'static str, total: u64) -> ProgressBar {
+    if is_collected() {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template("{msg:9} {wide_bar} {percent:>3}%  {eta} left")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     ProgressBar::new(total).with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear)

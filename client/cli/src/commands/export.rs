@@ -1,15 +1,45 @@
 //! `timecrypt export`
 
-use timecrypt::{Column, Kind, Order, Role};
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use arrow_array::RecordBatch;
+use arrow_ipc::writer::FileWriter;
+use arrow_schema::SchemaRef;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+use timecrypt::{Column, Kind, Order, Role, Scan, ScanRow, Value};
 
 use crate::allowance::Allowance;
 use crate::calendar::Calendar;
 use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
-use crate::output::{Format, Line, Printer};
+use crate::output::arrow::Batcher;
+use crate::output::{self, Line, Printer, line_protocol};
 use crate::selection::Age;
 use crate::selection::{Rows, pick};
-use crate::terminal::{note, shell_word};
+use crate::terminal::{counted, note, printable, shell_word, warn};
+
+/// A Parquet writer holds a group of rows in memory, up to this size.
+const ROW_GROUP_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    /// CSV with a header; NULL is an empty cell and empty text is ""
+    Csv,
+    /// Aligned columns
+    Table,
+    /// An array of objects
+    Json,
+    /// JSON Lines: one object on each line
+    Jsonl,
+    /// Parquet, compressed with zstd
+    Parquet,
+    /// Arrow's file format, also known as Feather
+    Arrow,
+    /// InfluxDB's line protocol, with times in nanoseconds
+    Lp,
+}
 
 #[derive(clap::Args)]
 pub struct Export {
@@ -30,8 +60,73 @@ pub struct Export {
     exact: bool,
 }
 
+/// The rows of an export, as they are verified.
+struct Exported {
+    scan: Scan,
+    time: Column,
+    tags: Vec<Column>,
+    fields: Vec<Column>,
+}
+
+fn next_row(scan: &mut Scan) -> Result<Option<ScanRow<'_>>> {
+    scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))
+}
+
+impl Exported {
+    fn columns(&self) -> Vec<Column> {
+        [&self.time].into_iter().chain(&self.tags).chain(&self.fields).cloned().collect()
+    }
+}
+
+/// The rows of an export as Arrow's batches.
+pub struct Batches {
+    rows: Exported,
+    batcher: Batcher,
+}
+
+impl Batches {
+    pub fn schema(&self) -> SchemaRef {
+        self.batcher.schema.clone()
+    }
+
+    /// The rows are complete only once this has given `None`.
+    pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        let Exported { scan, tags, fields, .. } = &mut self.rows;
+        while let Some(row) = next_row(scan)? {
+            let tags = tags.iter().map(|tag| row.stream().tag(&tag.name).borrowed());
+            let fields = (0..fields.len()).map(|index| row.field(index));
+            if self.batcher.push([Value::Time(row.time())].into_iter().chain(tags).chain(fields)) {
+                break;
+            }
+        }
+        self.batcher.take()
+    }
+}
+
+/// The writers wrap the failures of their output.
+fn unwritten(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    let causes = std::iter::successors(Some(&cause as &dyn std::error::Error), |cause| cause.source());
+    let kind = causes.filter_map(|cause| cause.downcast_ref()).map(io::Error::kind).last();
+    Error::output(io::Error::new(kind.unwrap_or(io::ErrorKind::Other), cause))
+}
+
 impl Export {
     pub fn run(self, context: &Context) -> Result<()> {
+        match self.format {
+            Format::Parquet | Format::Arrow if io::stdout().is_terminal() => {
+                Err(Error::usage("that format is not for a terminal").hint("Send the output to a file with `> FILE`."))
+            }
+            Format::Parquet => write_parquet(self.batches(context)?),
+            Format::Arrow => write_arrow(self.batches(context)?),
+            Format::Lp => self.print_line_protocol(self.open(context)?),
+            Format::Csv => self.print(self.open(context)?, output::Format::Csv),
+            Format::Table => self.print(self.open(context)?, output::Format::Table),
+            Format::Json => self.print(self.open(context)?, output::Format::Json),
+            Format::Jsonl => self.print(self.open(context)?, output::Format::Jsonl),
+        }
+    }
+
+    fn open(&self, context: &Context) -> Result<Exported> {
         let table = context.client()?.table(&self.table)?;
         let allowance = Allowance::of(&table)?;
         let fields = if self.fields.is_empty() {
@@ -42,13 +137,21 @@ impl Export {
         let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
         let tags = allowance.tags_with_points(&table, &fields);
         let selection = self.age.limit(self.rows.selection(&table)?).showing(tags.iter().map(|tag| &tag.name));
-        let mut scan = table.scan(&selection, &wanted, Order::Ascending)?;
+        let scan = table.scan(&selection, &wanted, Order::Ascending)?;
         scan.notes().iter().for_each(|text| note(text.to_string()));
+        Ok(Exported { scan, time: Column::time(time_name(&table)), tags, fields })
+    }
 
-        let names = [time_name(&table)].into_iter().chain(tags.iter().chain(&fields).map(|column| column.name.clone()));
-        let (mut printer, mut line) = (Printer::new(self.format, names.collect(), self.exact), Line::default());
-        let zone = self.rows.times.timezone.as_ref();
-        while let Some(row) = scan.next_row().map_err(|error| Error::from(error).detail("The output is incomplete."))? {
+    pub fn batches(&self, context: &Context) -> Result<Batches> {
+        let rows = self.open(context)?;
+        Ok(Batches { batcher: Batcher::new(&rows.columns(), self.rows.times.timezone.as_ref()), rows })
+    }
+
+    fn print(&self, rows: Exported, format: output::Format) -> Result<()> {
+        let names = rows.columns().into_iter().map(|column| column.name).collect();
+        let (mut printer, mut line) = (Printer::new(format, names, self.exact), Line::default());
+        let (Exported { mut scan, tags, fields, .. }, zone) = (rows, self.rows.times.timezone.as_ref());
+        while let Some(row) = next_row(&mut scan)? {
             // pandas takes a column for times only if all have the same number of decimals.
             line.push_time(row.time().micros(), zone, Some(6));
             tags.iter().for_each(|tag| line.push_cell(row.stream().tag(&tag.name), tag, zone));
@@ -62,6 +165,53 @@ impl Export {
         }
         Ok(())
     }
+
+    fn print_line_protocol(&self, Exported { mut scan, tags, fields, .. }: Exported) -> Result<()> {
+        let (mut out, mut empty) = (BufWriter::new(io::stdout().lock()), 0);
+        let is_shown = !self.exact && io::stdout().is_terminal();
+        while let Some(row) = next_row(&mut scan)? {
+            let tags = tags.iter().map(|tag| (tag, row.stream().tag(&tag.name).borrowed()));
+            let fields = fields.iter().enumerate().map(|(index, field)| (field, row.field(index)));
+            let line = line_protocol::line((&self.table, row.time()), tags, fields);
+            match line.map_err(|error| error.detail("The output is incomplete."))? {
+                Some(line) if is_shown => writeln!(out, "{}", printable(String::from_utf8_lossy(&line).trim_end())),
+                Some(line) => out.write_all(&line),
+                None => {
+                    empty += 1;
+                    Ok(())
+                }
+            }
+            .map_err(Error::output)?;
+        }
+        if empty > 0 {
+            warn(format!(
+                "left out {} whose fields are all NULL, which line protocol cannot hold",
+                counted(empty, "row")
+            ));
+        }
+        out.flush().map_err(Error::output)
+    }
+}
+
+/// A file that fails half way gets no footer, so no reader takes it for whole.
+fn write_parquet(mut batches: Batches) -> Result<()> {
+    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).build();
+    let mut writer = ArrowWriter::try_new(io::stdout(), batches.schema(), Some(properties)).map_err(unwritten)?;
+    while let Some(batch) = batches.next_batch()? {
+        writer.write(&batch).map_err(unwritten)?;
+        if writer.in_progress_size() > ROW_GROUP_BYTES {
+            writer.flush().map_err(unwritten)?;
+        }
+    }
+    writer.close().map(drop).map_err(unwritten)
+}
+
+fn write_arrow(mut batches: Batches) -> Result<()> {
+    let mut writer = FileWriter::try_new_buffered(io::stdout(), &batches.schema()).map_err(unwritten)?;
+    while let Some(batch) = batches.next_batch()? {
+        writer.write(&batch).map_err(unwritten)?;
+    }
+    writer.finish().map_err(unwritten)
 }
 
 /// What CSV does not record: the tags, and the kinds that import does not choose by default.

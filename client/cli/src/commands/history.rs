@@ -46,7 +46,7 @@ fn read_checkpoint(path: &Path) -> Result<timecrypt::audit::Checkpoint> {
 }
 
 impl Audit {
-    pub fn run(self, context: &Context) -> Result<()> {
+    fn audit(&self, context: &Context) -> Result<(Report, Option<timecrypt::audit::Checkpoint>)> {
         let checkpoint = self.checkpoint.as_deref().map(read_checkpoint).transpose()?;
         let audited = context.client()?.auditor(&self.table).and_then(|auditor| auditor.audit(checkpoint.as_ref()));
         let report = audited.map_err(|error| match error.kind() {
@@ -56,17 +56,30 @@ impl Audit {
             }
             _ => error.into(),
         })?;
+        Ok((report, checkpoint))
+    }
+
+    fn verdict(&self, report: &Report) -> Result<()> {
+        let faults = counted(report.fault_count, "fault");
+        let message = format!("the audit of {} found {faults}", quoted(&self.table));
+        if report.fault_count > 0 { Err(Error::new(Status::NotVerified, message)) } else { Ok(()) }
+    }
+
+    /// The report as JSON. Faults are an error, with the first of them as its details.
+    pub fn json(&self, context: &Context) -> Result<String> {
+        let (report, _) = self.audit(context)?;
+        let with_faults = |error| report.faults.iter().map(Fault::to_string).fold(error, Error::detail);
+        self.verdict(&report).map_err(with_faults).map(|()| object(&report).to_string())
+    }
+
+    pub fn run(self, context: &Context) -> Result<()> {
+        let (report, checkpoint) = self.audit(context)?;
         let printed = print(match self.format {
             Format::Text => text(&report, checkpoint.as_ref()),
             Format::Json => format!("{:#}", object(&report)),
         });
         // A reader that has closed the pipe must not turn faults into success.
-        if report.fault_count > 0 {
-            let message =
-                format!("the audit of {} found {}", quoted(&self.table), counted(report.fault_count, "fault"));
-            return Err(Error::new(Status::NotVerified, message));
-        }
-        printed
+        self.verdict(&report).and(printed)
     }
 }
 

@@ -4,18 +4,19 @@
 mod column;
 mod decrypt;
 mod erasure;
-mod export;
+pub mod export;
 mod gateway;
 mod help_files;
-mod history;
+pub mod history;
 mod identity;
-mod import;
+pub mod import;
 mod maintain;
 mod migrate;
 #[cfg(feature = "oblivious")]
 mod oblivious;
-mod query;
+pub mod query;
 mod removal;
+mod report;
 mod share;
 mod store;
 mod succession;
@@ -46,12 +47,14 @@ pub enum Command {
     Store(store::Store),
     /// List, describe, drop or forget tables
     Tables(tables::Tables),
-    /// Encrypt and store the rows of a CSV or JSON Lines file
+    /// Encrypt and store the rows of a file: CSV, JSON, Parquet, Arrow or line protocol
     Import(Box<import::Import>),
     /// Compute verified statistics
     Query(Box<query::Query>),
     /// Print a table's rows
     Export(export::Export),
+    /// Write a page with charts of a view, which any browser shows without a network
+    Report(report::Report),
     /// Delete a range of time, some streams or all rows
     Delete(removal::Delete),
     /// Delete streams or their old rows, destroy their keys, and print a signed receipt
@@ -145,6 +148,7 @@ impl Command {
             Self::Import(command) => command.run(context),
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
+            Self::Report(command) => command.run(context),
             Self::Delete(command) => command.run(context),
             Self::Erase(command) => command.run(context),
             Self::Erasable(command) => command.run(context),

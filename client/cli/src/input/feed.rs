@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::format::columnar::Columnar;
 use super::format::source::{GZIP, Source, read_error};
 use crate::error::{Error, Result};
 
@@ -83,6 +84,9 @@ impl Feed {
         let held = self.held.get_ref();
         if held.starts_with(GZIP) {
             return Err(Error::usage("--follow cannot read gzip").hint("Pipe it in through `gzip -dc`."));
+        }
+        if let Some(format) = Columnar::of(held) {
+            return Err(Error::usage(format!("--follow cannot read {}", format.name())));
         }
         // In UTF-16LE, a zero completes the line end.
         let whole = memchr::memrchr(b'\n', held).map_or(0, |at| at + 1 + usize::from(held.get(at + 1) == Some(&0)));

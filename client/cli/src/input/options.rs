@@ -50,6 +50,9 @@ pub struct ReadOptions {
     /// One more way in which the file writes a missing value, such as -9999
     #[arg(long = "null", value_name = "TEXT", allow_hyphen_values = true, help_heading = "Values")]
     pub nulls: Vec<String>,
+    /// Keep all of a column's text that is no number, even like "ca. 8", in a field COL_text
+    #[arg(long, value_name = "COL", help_heading = "Values")]
+    pub keep_text: Vec<String>,
     /// Keep the apostrophe in text like '=A1, which export adds to keep spreadsheets from running it
     #[arg(long, help_heading = "Values")]
     pub exact: bool,

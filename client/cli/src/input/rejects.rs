@@ -17,7 +17,8 @@ pub struct Rejects {
     /// Where bad rows go. `None` makes them an error.
     path: Option<PathBuf>,
     file: Option<BufWriter<File>>,
-    header: Option<String>,
+    /// The last header in that file. Each row has its own above it, so that the file can be corrected and imported.
+    header: String,
     faults: Vec<Error>,
     count: u64,
 }
@@ -35,9 +36,8 @@ impl Rejects {
         Ok(Self { path: path.map(PathBuf::from), ..Self::default() })
     }
 
-    /// Sets the line that goes above the bad rows, so that their file can be corrected and imported.
-    pub fn set_header(&mut self, header: Option<&str>) {
-        self.header = header.map(String::from);
+    pub fn has_file(&self) -> bool {
+        self.path.is_some()
     }
 
     /// Whether the import is going to fail.
@@ -46,7 +46,7 @@ impl Rejects {
     }
 
     /// Fails if bad rows are an error and enough have been seen to report.
-    pub fn add(&mut self, raw: &str, fault: Error) -> Result<()> {
+    pub fn add(&mut self, header: &str, raw: &str, fault: Error) -> Result<()> {
         self.count += 1;
         if self.path.is_none() {
             self.faults.push(fault);
@@ -55,17 +55,20 @@ impl Rejects {
         if self.count <= SHOWN as u64 {
             warn(format!("skipping {}", fault.message));
         }
-        self.write(raw).map_err(|error| self.unwritable(error))
+        self.write(header, raw).map_err(|error| self.unwritable(error))
     }
 
-    fn write(&mut self, raw: &str) -> io::Result<()> {
+    fn write(&mut self, header: &str, raw: &str) -> io::Result<()> {
         if let (None, Some(path)) = (&self.file, &self.path) {
-            let mut file =
-                BufWriter::new(File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?);
-            self.header.iter().try_for_each(|header| writeln!(file, "{header}"))?;
-            self.file = Some(file);
+            let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+            self.file = Some(BufWriter::new(file));
         }
-        self.file.iter_mut().try_for_each(|file| writeln!(file, "{}", raw.replace(DAMAGE, "\u{fffd}")))
+        let Some(file) = &mut self.file else { return Ok(()) };
+        if self.header != header {
+            header.clone_into(&mut self.header);
+            writeln!(file, "{header}")?;
+        }
+        writeln!(file, "{}", raw.replace(DAMAGE, "\u{fffd}"))
     }
 
     fn unwritable(&self, error: io::Error) -> Error {

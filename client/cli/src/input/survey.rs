@@ -4,9 +4,11 @@ use foldhash::HashSet;
 use indicatif::ProgressBar;
 use timecrypt::limits;
 
+use super::format::data::Data;
 use super::format::layout::{Layout, SAMPLE_ROWS};
 use super::format::rows::{Form, Row, Step, Syntax};
 use super::format::source::Source;
+use super::infer::Tally;
 use super::infer::column::ColumnSurvey;
 use super::infer::extent::stream_of;
 use super::infer::plan::{self, Plan, Planner, Stored};
@@ -27,6 +29,8 @@ pub struct Survey {
     tags: Vec<usize>,
     /// Every cell is in quotes, so `""` is the file's only way to write NULL.
     pub all_quoted: bool,
+    /// The lines of the first and the last row that has a time.
+    pub timed: Option<(u64, u64)>,
     pub notes: Vec<String>,
 }
 
@@ -46,12 +50,12 @@ impl Survey {
 
     /// Finds the time in the first rows.
     fn start(source: &Source, layout: Layout, options: &ReadOptions, stored: &Stored) -> Result<Option<Self>> {
-        let mut data = layout.read(source.read(&ProgressBar::hidden())?);
+        let mut data = Data::new(&layout, source.read(&ProgressBar::hidden())?);
         let (mut candidates, mut good, mut first_fault) = (Vec::new(), 0, None);
         while good < SAMPLE_ROWS && data.advance()? == Step::Row {
             let row = data.row();
             if let Some(fault) = row.fault() {
-                first_fault.get_or_insert_with(|| fault.clone().at(format_args!("line {}", row.line)));
+                first_fault.get_or_insert_with(|| fault.clone().at(row.place()));
                 continue;
             }
             good += 1;
@@ -65,19 +69,16 @@ impl Survey {
             return first_fault.map_or(Ok(None), Err);
         }
 
-        let wishes = plan::wishes(data.names(), layout.syntax != Syntax::JsonLines, options, stored)?;
-        let (labels, renamed): (Vec<_>, Vec<_>) = wishes.iter().map(|wish| (wish.label.clone(), &wish.name)).unzip();
+        // A later table or row may bring the column that a flag names.
+        let wishes = plan::wishes(data.names(), false, options, stored)?;
         let mut notes = layout.notes.clone();
-        let time = match &options.time {
-            Some(flag) => TimeColumns::named(&labels, flag).map_err(|error| error.at("--time"))?,
-            None => {
-                let known = stored.time.as_ref().and_then(|name| names::position(&renamed, name));
-                let kept = |name| stored.tags.iter().chain(&stored.fields).any(|(stored, _)| stored == name);
-                let free = |column: usize| !wishes[column].skip && !wishes[column].tag && !kept(renamed[column]);
-                time::choose(&labels, &candidates, free, known, &mut notes)?
-            }
+        let time = if layout.syntax.is_influx() && options.time.is_none() {
+            TimeColumns(vec![0])
+        } else {
+            time::find(&wishes, &candidates, (options, stored), &mut notes)?
         };
-        let repeated = labels.iter().zip(data.names()).filter(|(label, name)| label != name && !name.is_empty());
+        let labels = wishes.iter().map(|wish| &wish.label);
+        let repeated = labels.zip(data.names()).filter(|(label, name)| label != name && !name.is_empty());
         let repeated = listed(repeated.map(|(label, _)| label));
         if !repeated.is_empty() {
             notes.push(format!("the header repeats names; the later columns are called {repeated}"));
@@ -88,28 +89,43 @@ impl Survey {
         };
         let tags = (0..wishes.len()).filter(is_tag).collect();
         let (names, times) = (data.names().to_vec(), TimeSurvey::default());
-        Ok(Some(Self { layout, names, time, times, columns: Vec::new(), tags, all_quoted: true, notes }))
+        Ok(Some(Self { layout, names, time, times, columns: Vec::new(), tags, all_quoted: true, timed: None, notes }))
     }
 
     /// Surveys every row.
     fn read(&mut self, source: &Source, options: &ReadOptions, progress: &ProgressBar) -> Result<()> {
-        let mut data = self.layout.read(source.read(progress)?);
+        let mut data = Data::new(&self.layout, source.read(progress)?);
         let (mut joined, told) = (String::new(), options.time_format.is_some());
-        let mut streams = HashSet::default();
+        let (mut streams, mut short) = (HashSet::default(), Tally::default());
         while data.advance()? == Step::Row {
             // A row without a time, such as one of units or totals, says nothing about the others.
             let row = data.row();
-            if row.fault().is_none() && (told || self.times.add(row.line, self.time.text(&row, &mut joined))) {
+            let time = self.time.text(&row, &mut joined);
+            let mut is_timed =
+                || if told { time.contains(|c: char| c.is_ascii_digit()) } else { self.times.add(row.line, time) };
+            if row.fault().is_none() && is_timed() {
+                self.timed = Some((self.timed.map_or(row.line, |(first, _)| first), row.line));
+                if row.is_short() {
+                    short.add(row.line, row.raw);
+                }
                 self.add(&row, data.names(), options);
                 // The spool would refuse too, but only after a second pass and with a buffer for each stream.
                 if streams.insert(stream_of(&row, self.tags.iter().copied())) && streams.len() > limits::STREAMS {
-                    return Err(self.too_many_streams().at(format_args!("line {}", row.line)));
+                    return Err(self.too_many_streams().at(row.place()));
                 }
             }
         }
         self.learn_names(data.names());
         if data.repeated_headers > 0 {
             self.notes.push(format!("left out {} of the header", counted(data.repeated_headers, "repetition")));
+        }
+        if data.other_headers > 0 {
+            let tables = data.other_headers + 1;
+            self.notes.push(format!("the file has {tables} tables; their columns are matched by name"));
+        }
+        if short.any() {
+            let rows = counted(short.count, "short row");
+            self.notes.push(format!("read the last cells of {rows} as NULL, first {}", short.example()));
         }
         Ok(())
     }
@@ -142,14 +158,15 @@ impl Survey {
 
     /// Decides where the columns go. If the input is `live`, more rows and keys may come.
     pub fn plan(&self, options: &ReadOptions, stored: &Stored, live: bool) -> Result<Plan> {
-        let wishes = plan::wishes(&self.names, !live || self.layout.syntax != Syntax::JsonLines, options, stored)?;
+        let wishes =
+            plan::wishes(&self.names, !live || matches!(self.layout.syntax, Syntax::Delimited(_)), options, stored)?;
         let is = |wish: &plan::Wish, tag| {
             [&wish.label, &wish.name].iter().any(|name| names::folded(name) == names::folded(tag))
         };
         if let Some(tag) = options.tags.iter().find(|tag| !wishes.iter().any(|wish| is(wish, tag))) {
             return Err(Error::usage(format!("--tag: the first rows have no column {}", quoted(tag))));
         }
-        let (surveys, time, syntax) = (&self.columns[..], &self.time, self.layout.syntax);
+        let (surveys, time, syntax) = (&self.columns[..], &self.time, Some(self.layout.syntax));
         Planner { wishes: &wishes, surveys, time, stored, options, syntax, live }.plan()
     }
 }

@@ -26,14 +26,14 @@ fn read(file: impl AsRef<[u8]>, flags: &str) -> Result<(Vec<String>, String)> {
     let (source, stored, quiet) = (Source::Memory(file.as_ref().into()), Stored::default(), ProgressBar::hidden());
     let Some(survey) = Survey::run(&source, &options, &stored, &quiet)? else { return Ok(Default::default()) };
     let mut converter = Converter::new(&survey, survey.plan(&options, &stored, false)?, Some(&source), &options)?;
-    let columns = converter.plan.tags.iter().chain(&converter.plan.fields);
+    let columns = converter.reading.plan.tags.iter().chain(&converter.reading.plan.fields);
     let mut lines =
         vec![columns.map(|column| format!("{}:{}", column.name, column.kind)).collect::<Vec<_>>().join(" ")];
     converter.convert_all(&source, &quiet, &mut Rejects::default(), |time, values| {
         lines.push(values.iter().fold(text::time(time), |line, value| format!("{line} {}", text::value(value))));
         Ok(())
     })?;
-    let notes: Vec<_> = survey.notes.iter().chain(&converter.plan.notes).cloned().chain(converter.notes()).collect();
+    let notes: Vec<_> = converter.reading.plan.notes.iter().cloned().chain(converter.notes()).collect();
     Ok((lines, notes.join("\n")))
 }
 
@@ -138,14 +138,160 @@ fn lines_around_the_header() {
     gives(two_columns, "", &["v:float8", "2024-01-01T00:00:00Z 1"]);
 
     let with_units = CLEAN.replacen('\n', "\nUTC,name,°C\n", 1);
-    stops(&with_units, "", &["line 2", "--data-line 3"]);
+    assert!(gives(&with_units, "", &ROWS).contains("left out line 2, which has no time: \"UTC,name,°C\""));
     gives(&with_units, "--data-line 3", &ROWS);
     stops("a,b\nc,d\n2024-01-01,1\n", "", &["--header-line"]);
     gives("a,b\nc,d\n2024-01-01,1\n", "--header-line 1 --data-line 3", &["b:float8", "2024-01-01T00:00:00Z 1"]);
 
     let joined = CLEAN.replace("1234.5\n", "1234.5\n\u{feff}time,città,temp\n");
     assert!(gives(joined, "", &ROWS).contains("1 repetition"));
-    stops(format!("{CLEAN}Total,,1234.25\n"), "", &["line 4", "\"Total\" is not a time"]);
+}
+
+#[test]
+fn units_totals_and_footers_are_reported_and_a_row_that_lost_its_time_is_bad() {
+    let between = |line: &str| CLEAN.replace("1234.5\n", &format!("1234.5\n{line}\n"));
+    for last in ["Total,,1234.25", ",Total,1234.25", "Summe 2024,,1", "(2 rows)", "Exported on 2024-04-01", "# end"] {
+        assert!(gives(format!("{CLEAN}{last}\n"), "", &ROWS).contains(&format!("line 4, which has no time: \"{last}")));
+    }
+    for middle in ["Subtotal,,1234.5", "# restarted at 10:05", "Sensor 2"] {
+        assert!(gives(between(middle), "", &ROWS).contains("left out line 3"));
+    }
+    for units in [",,°C", "yyyy-mm-dd,,[K]", "Time,,kWh", "ts,,deg C\n,,Avg"] {
+        assert!(gives(CLEAN.replacen('\n', &format!("\n{units}\n"), 1), "", &ROWS).contains("left out line 2"));
+    }
+    for middle in [",Ulm,3", "soon,Ulm,3", "2024-13-45 10:00:00,Ulm,3", "Mar 45 2024,Ulm,3"] {
+        stops(between(middle), "", &["line 3", "--skip-bad-rows"]);
+    }
+    for last in [",,3", "#REF!,,3", "2024-03-1", "2024-03-32 10:00:00,Ulm,3"] {
+        stops(format!("{CLEAN}{last}\n"), "", &["line 4"]);
+    }
+    stops(format!("{CLEAN}{}", "soon,Ulm,3\n".repeat(150)), "", &["line 104"]);
+}
+
+#[test]
+fn a_loggers_header_has_four_lines() {
+    let file = "\"TOA5\",\"Pond\",\"CR6\",\"7\",\"CR6.Std.9\",\"CPU:pond.CR6\",\"52\",\"Daily\"\n\"TIMESTAMP\",\"RECORD\",\"Lvl\"\n\
+                \"TS\",\"RN\",\"feet\"\n\"\",\"\",\"Smp\"\n\"2024-01-01 00:00:00\",0,\"NAN\"\n\"2024-01-02 00:00:00\",1,2.5\n";
+    let rows = ["RECORD:float8 Lvl:float8", "2024-01-01T00:00:00Z 0 NULL", "2024-01-02T00:00:00Z 1 2.5"];
+    for file in [file.into(), file.replace('"', ""), file.replace(',', "\t"), file.split_once('\n').unwrap().1.into()] {
+        gives(file, "", &rows);
+    }
+}
+
+#[test]
+fn tables_of_one_file_are_matched_by_their_names() {
+    let file = "time,a\n2024-01-01,1\n\nOutside\nb,time,a\nmm,,\n2,2024-01-02,3\n\ntime,a\n2024-01-03,4\n";
+    let rows =
+        ["a:float8 b:float8", "2024-01-01T00:00:00Z 1 NULL", "2024-01-02T00:00:00Z 3 2", "2024-01-03T00:00:00Z 4 NULL"];
+    assert!(gives(file, "", &rows).contains("2 tables"));
+
+    let wider = "# time,a\n2024-01-01,1\n# time,b,a\n2024-01-02,2,3\n2024-01-03,,4\n";
+    for file in [wider, &wider.replace("# ", "")] {
+        gives(file, "", &rows);
+    }
+    stops(
+        "day,a\n2024-01-01,1\n2024-01-02,1\ntime,b,a\n2024-01-03,2,3\n2024-01-04,2,4\n",
+        "",
+        &["line 2", "above the header"],
+    );
+}
+
+#[test]
+fn short_rows_end_in_null_unless_the_file_may_be_cut_off() {
+    let file = "time,a,b\n2024-01-01,1\n2024-01-02,2,3\n2024-01-03,";
+    let rows = [
+        "a:float8 b:float8",
+        "2024-01-01T00:00:00Z 1 NULL",
+        "2024-01-02T00:00:00Z 2 3",
+        "2024-01-03T00:00:00Z NULL NULL",
+    ];
+    assert!(gives(file, "", &rows).contains("2 short rows as NULL, first \"2024-01-01,1\" on line 2"));
+    stops(file.replace(",1\n", ",1,\n"), "", &["line 4", "2 cells"]);
+    stops("time a b\n2024-01-01 1 2\n2024-01-02 3\n2024-01-03 4 5\n", "", &["line 3", "2 cells"]);
+}
+
+#[test]
+fn text_among_numbers_is_kept_beside_them() {
+    let split = |cells: &[&str], flags, kind: &str, expected: &[&str]| {
+        values(column(',', cells), flags, &format!("{kind} v_text:text"), expected)
+    };
+    let notes = split(
+        &["5.5", "Low", "NA", ">22", "HDMI 1", "6"],
+        "",
+        "float8",
+        &["5.5 NULL", "NULL \"Low\"", "NULL NULL", "NULL \">22\"", "NULL \"HDMI 1\"", "6 NULL"],
+    );
+    assert!(notes.contains("kept 3 cells of text in the field \"v_text\", first \"Low\" on line 3"), "{notes}");
+    split(&["on", "off", "unknown", "7"], "", "float8", &["NULL \"on\"", "NULL \"off\"", "NULL \"unknown\"", "7 NULL"]);
+    split(&["true", "unavailable", "off"], "", "boolean", &["true NULL", "NULL \"unavailable\"", "false NULL"]);
+    split(&["1", "ca. 2"], "--keep-text v", "float8", &["1 NULL", "NULL \"ca. 2\""]);
+    stops(column(',', &["1", "ca. 2"]), "", &["--keep-text v"]);
+    stops(column(',', &["1", "Low"]), "--type v=float8", &["\"Low\" is not a number"]);
+    stops(column(';', &["1.5", "Low", "2,5"]), "--decimal point", &["line 4", "decimal point"]);
+    let taken = [
+        "v:float8 v_text_2:text v_text:text",
+        "2024-01-01T00:00:00Z 1 NULL \"a\"",
+        "2024-01-01T00:00:00Z NULL \"Low\" \"b\"",
+    ];
+    gives("time,v,v_text\n2024-01-01,1,a\n2024-01-01,Low,b\n", "", &taken);
+}
+
+#[test]
+fn line_protocol_states_its_tags_and_kinds() {
+    let file =
+        "# DDL\nCREATE DATABASE home\n# DML\nair,at=a\\ b t=1,n=2i,s=\"7\" 1704067200000000000\nair ok=t,t=1e17 5\n";
+    let rows = [
+        "at:text t:float8 n:bigint s:text ok:boolean",
+        "2024-01-01T00:00:00Z \"a b\" 1 2 \"7\" NULL",
+        "1970-01-01T00:00:00Z NULL 1e+17 NULL NULL true",
+    ];
+    for file in
+        [file.into(), file.replace('\n', "\r\n"), file.replace('\n', "\r"), format!("\u{feff}{}", file.trim_end())]
+    {
+        assert!(gives(file, "", &rows).contains("measurement \"air\""));
+    }
+    let two = ["measurement:text v:float8", "2024-01-01T00:00:00Z \"a\" 1", "2024-01-01T00:00:00Z \"b\" 2.5"];
+    gives("a v=1i 1704067200\nb v=2.5 1704067200\n", "", &two);
+    gives(
+        "a,measurement=x time=1 1704067200\n",
+        "",
+        &["measurement_2:text time_2:float8", "2024-01-01T00:00:00Z \"x\" 1"],
+    );
+    stops("a,s=x v=1 1704067200\nb s=1.5 1704067200\n", "", &["a tag in some rows", "--tag s"]);
+    stops("a v=1 1704067200000000000\n".repeat(2) + "a v=1 17040672", "", &["line 3", "far from the other times"]);
+    stops("a v=1 1704067200\na v=1\n", "", &["line 2", "missing"]);
+    stops("a v=1 1704067200\na v=1,v=2 1704067200\na v= 1\n", "", &["line 2", "twice", "line 3"]);
+}
+
+#[test]
+fn influxdbs_csv_has_a_column_for_each_field() {
+    let table = |kind: &str, field: &str, value: &str| {
+        format!(
+            "#datatype,string,long,dateTime:RFC3339,dateTime:RFC3339,{kind},string,string,string\n\
+             #group,false,false,true,false,false,true,true,true\n#default,mean,,,,,,,roof\n\
+             ,result,table,_start,_time,_value,_field,_measurement,at\n\
+             ,,0,2023-01-01T00:00:00Z,2024-01-01T00:00:00Z,{value},{field},air,\n\n"
+        )
+    };
+    let file = table("double", "t", "1.25") + &table("long", "n", "2") + &table("string", "s", "3");
+    let rows = [
+        "at:text t:float8 n:bigint s:text",
+        "2024-01-01T00:00:00Z \"roof\" 1.25 NULL NULL",
+        "2024-01-01T00:00:00Z \"roof\" NULL 2 NULL",
+        "2024-01-01T00:00:00Z \"roof\" NULL NULL \"3\"",
+    ];
+    let by_excel =
+        file.replace(',', ";").replace("1.25", "1,25").replace("true", "TRUE").replace("\n\n", "\r\n;;;;;;;;\r\n");
+    let mirrored: String = file.lines().map(|line| Vec::from_iter(line.rsplit(',')).join(",") + "\n").collect();
+    for file in [&file, &by_excel, &mirrored] {
+        gives(file, "", &rows);
+    }
+    let one = ["at:text t:float8", "2024-01-01T00:00:00Z \"a\" 1.5"];
+    gives(",result,table,_time,_value,_field,at\n,_result,0,2024-01-01T00:00:00Z,1.5,t,a\n", "", &one);
+    gives("#group,false,false,false,false,true\n,result,table,_time,t,at\n,,0,2024-01-01T00:00:00Z,1.5,a\n", "", &one);
+    gives("#datatype measurement,tag,double,dateTime:RFC3339\nm,at,t,when\nair,a,1.5,2024-01-01T00:00:00Z\n", "", &one);
+    stops(format!("#timezone -0500\n{file}"), "", &["line 1", "--timezone"]);
+    stops(format!("{file}#datatype,string,string\n,error,reference\n,out of memory,\n"), "", &["line 21"]);
 }
 
 #[test]
@@ -240,6 +386,7 @@ fn forms_of_time() {
         ("clock;day", "4:09:26 pm;2024-03-14", "--timezone Europe/Rome"),
         ("y;m;d;h;mi;s", "2024;3;14;15;9;26", "--time y,m,d,h,mi,s"),
         ("bytes;created_at", "1500000000;1710428966", ""),
+        ("id;eventTime", "1500000000;1710428966000", ""),
         ("ts", "1710428966000", ""),
         ("ts", "1710428966000000", "--timezone Asia/Tokyo"),
         ("ts", "1710428966000000000", ""),
@@ -280,6 +427,13 @@ fn local_time_through_both_clock_changes() {
     let (earlier, later) = ("2024-11-03T05:00:00Z", "2024-11-03T06:00:00Z");
     let rows = ["a;2024-11-03 01:00", "b;2024-11-03 01:00", "b;2024-11-03 01:00", "a;2024-11-03 01:00"];
     times("host;time", &rows, &format!("{zone} --tag host"), &[earlier, earlier, later, later]);
+    let pairs = ["00:30", "01:00", "01:00", "01:30", "01:30"].map(|clock| format!("2024-11-03 {clock}"));
+    let passes = ["2024-11-03T04:30:00Z", earlier, later, "2024-11-03T05:30:00Z", "2024-11-03T06:30:00Z"];
+    times("time", &pairs.each_ref().map(String::as_str), zone, &passes);
+    let registers: Vec<_> =
+        pairs.iter().flat_map(|time| ["in", "out"].map(|register| format!("{time};{register}"))).collect();
+    let both: Vec<_> = passes.iter().flat_map(|time| [*time; 2]).collect();
+    times("time;register", &registers.iter().map(String::as_str).collect::<Vec<_>>(), zone, &both);
     stops("time,v\n2024-11-03 01:00,1\n", zone, &["twice", "--repeated-hour"]);
     times("time", &["2024-11-03 01:00"], &format!("{zone} --repeated-hour later"), &[later]);
 }
@@ -299,7 +453,25 @@ fn json_lines() {
     stops(format!("{file}\n{{\"ts\": 17"), "", &["line 4", "not a JSON object"]);
     let python = r#"{"ts": 1704067200, "s": "\" NaN", "v": -Infinity}"#;
     gives(python, "", &["s:text v:float8", r#"2024-01-01T00:00:00Z "" NaN" -Infinity"#]);
-    stops("[\n  {\"ts\": 1}\n]", "", &["jq -c"]);
+}
+
+#[test]
+fn json_arrays() {
+    let objects = serde_json::json!([{"ts": 1704067200, "v": " 1.5"}, {"ts": 1704067201, "v": "2 "}]);
+    let rows = ["v:float8", "2024-01-01T00:00:00Z 1.5", "2024-01-01T00:00:01Z 2"];
+    for file in [
+        format!("{objects}"),
+        format!("```json\n// a, b\n{objects:#}\n```\n"),
+        format!("{objects:#}"),
+        format!("{:#}\n{:#}", objects[0], objects[1]),
+    ] {
+        gives(file, "", &rows);
+    }
+    gives("[]", "", &[]);
+    stops(objects.to_string().trim_end_matches(']'), "", &["ends within its array"]);
+    stops(objects.to_string().replace("2 ", "2x"), "", &["line 1, object 2"]);
+    stops("[[1704067200, 1]]", "", &["not a JSON object"]);
+    stops(format!("{:#}", serde_json::json!({"data": objects})), "", &["jq .KEY"]);
 }
 
 #[test]
@@ -325,8 +497,14 @@ fn no_damage_to_a_file_causes_a_panic() {
     let mut random = StdRng::seed_from_u64(6);
     let json = "{\"time\":\"1 März 2024 3:04 p.m.\",\"é\":[\"\\n\"],\"v\":-1.5e3}\n{\"time\":1704067200}";
     let (mut read_some, mut refused_some) = (false, false);
-    for round in 0..1500 {
-        let mut file = [CLEAN, json][round % 2].as_bytes().to_vec();
+    let others = [
+        "[{\"time\":1704067200,\"é\":\"\\\"\"},\n{\"time\":1704067201}]",
+        "m,é=a\\ b s=\"x\",n=2i 1704067200\nm n=3i 1704067201\n",
+        "#datatype,dateTime,long,string\n#default,,1,é\n,_time,_value,_field\n,2024-01-01,,\n",
+        "time,a\n,é\n2024-01-01,Low\n2024-01-02,1\nb,time\n2,2024-01-03\nTotal\n",
+    ];
+    for round in 0..4500 {
+        let mut file = [&[CLEAN, json][..], &others].concat()[round % 6].as_bytes().to_vec();
         for _ in 0..random.random_range(1..4) {
             let (at, pieces) = (random.random_range(0..file.len()), b"\"\r\n,;:.-+ e9\0\xc3\xff");
             let end = (at + random.random_range(0..3)).min(file.len());

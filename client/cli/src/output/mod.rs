@@ -1,7 +1,9 @@
 //! Results on standard output: an aligned table, CSV, JSON or a plot.
 
+pub mod arrow;
 pub mod bars;
 mod csv;
+pub mod line_protocol;
 pub mod plot;
 mod table;
 pub mod text;
@@ -105,7 +107,7 @@ impl Printer {
 }
 
 /// Of two members with one name, readers of JSON keep only one.
-fn distinct(mut names: Vec<String>) -> Vec<String> {
+pub fn distinct(mut names: Vec<String>) -> Vec<String> {
     for at in 0..names.len() {
         if names[..at].contains(&names[at]) {
             names[at] = crate::names::unused(&names[at], |name| names.iter().any(|taken| taken == name));

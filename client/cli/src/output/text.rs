@@ -87,6 +87,21 @@ pub fn value(value: &Value) -> String {
     }
 }
 
+/// A value of `column` as a result shows it.
+pub fn cell(value: &Value, column: &timecrypt::Column) -> String {
+    let mut line = Line::default();
+    line.push_cell(value, column, None);
+    line.text
+}
+
+/// A zone's name, or else its offset, such as +01:00.
+pub fn zone(zone: &TimeZone) -> String {
+    let minutes = zone.to_offset(Timestamp::UNIX_EPOCH).seconds() / 60;
+    let offset =
+        || format!("{}{:02}:{:02}", if minutes < 0 { '-' } else { '+' }, minutes.abs() / 60, minutes.abs() % 60);
+    zone.iana_name().map_or_else(offset, String::from)
+}
+
 /// Seconds in the largest unit that divides them, as `--window` takes them.
 pub fn length(seconds: u64) -> String {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];

@@ -111,3 +111,44 @@ fn no_cell_starts_a_formula_and_no_json_string_steers_a_terminal() {
     user.pipe(csv, "import u - --type note=text").ok();
     assert_eq!(user.run("export u --format jsonl").ok(), json);
 }
+
+#[test]
+fn parquet_and_arrow_carry_every_value_and_kind_without_a_flag() {
+    let user = User::new();
+    user.pipe(VALUES, &format!("import t - {KINDS}")).ok();
+    for format in ["parquet", "arrow"] {
+        let output = user.command(&format!("export t --format {format}")).output().unwrap();
+        user.run(&format!("import {format} {}", user.file("copy", &output.stdout))).ok();
+        assert_eq!(user.run(&format!("export {format}")).ok(), user.run("export t").ok());
+        assert_eq!(
+            user.run(&format!("tables show {format} --format csv")).ok(),
+            user.run("tables show t --format csv").ok()
+        );
+
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        std::io::Write::write_all(&mut packed, &output.stdout).unwrap();
+        user.pipe(packed.finish().unwrap(), "import t -").says(0, &["5 were already stored"]);
+        user.pipe(&output.stdout[..output.stdout.len() - 9], "import cut -").says(1, &["cut off"]);
+        user.pipe(&output.stdout, "import cut - --type big=smallint").says(1, &["row 1, column \"big\""]);
+    }
+}
+
+#[test]
+fn line_protocol_escapes_text_and_refuses_what_it_cannot_hold() {
+    let user = User::new();
+    let row =
+        serde_json::json!({"time": "2024-01-01", "n,=1": "x, y=\\z", "a b=": 1.5, "s": "say \"a\"\nb\\", "ok": true});
+    user.pipe(format!("{row}\n{{\"time\": \"2024-01-02\"}}"), "import t - --tag n,=1").ok();
+    let export = user.run("export t --format lp");
+    user.pipe(&export.says(0, &["left out 1 row"]).out, "import copy -").ok();
+    assert_eq!(user.run("export copy --format jsonl").ok(), user.run("export t --format jsonl --to 2024-01-02").ok());
+
+    for (table, (row, what)) in
+        [("a,NaN", "\"NaN\""), ("C:\\,1", "C:"), ("\"\",1", "tag \"\""), ("\"a\nt v=2\",1", "the name or tag")]
+            .iter()
+            .enumerate()
+    {
+        user.pipe(format!("time,h,v\n2024-01-01,{row}\n"), &format!("import t{table} - --tag h")).ok();
+        assert_eq!(user.run(&format!("export t{table} --format lp")).says(1, &["cannot hold", what]).out, "");
+    }
+}

@@ -44,11 +44,27 @@ fn a_growing_file_is_followed_until_a_signal_and_a_cut_row_is_not_stored() {
 
 #[test]
 fn a_bad_row_ends_it_and_says_what_is_stored() {
-    let (user, feed) = (User::new(), "time,v\n2024-01-01,1\n2024-01-02,2\n2024-01-03,x\n2024-01-04,4\n");
+    let (user, feed) = (User::new(), "time,v\n2024-01-01,1\n2024-01-02,2\n2024-01-03,3x\n2024-01-04,4\n");
     user.pipe(feed, "import t - --follow").says(1, &["line 4", "Imported 2 rows"]);
     assert_eq!(user.run("query t --field v --stat sum --format csv").ok(), "v_sum\n3\n");
     user.pipe(feed, "import u - --follow --skip-bad-rows bad.csv").says(0, &["imported 3 rows"]);
-    assert_eq!(user.read("bad.csv"), "time,v\n2024-01-03,x\n");
+    assert_eq!(user.read("bad.csv"), "time,v\n2024-01-03,3x\n");
+}
+
+#[test]
+fn a_late_word_gets_a_field_and_line_protocol_can_be_followed() {
+    let user = User::new();
+    let mut child = user.start("import t - --follow");
+    let mut feed = child.stdin.take().unwrap();
+    write!(feed, "time,v\n,kW\n2024-01-01,1\n").unwrap();
+    wait_for_rows(&user, 1);
+    write!(feed, "2024-01-02,offline\n2024-01-03,3\n").unwrap();
+    drop(feed);
+    Run::of(child).says(0, &["new field \"v_text\"", "left out line 2", "imported 3 rows"]);
+    assert_eq!(user.run("query t --field v,v_text --stat count --format csv").ok(), "v_count,v_text_count\n2,1\n");
+
+    user.pipe("air,at=a t=1 1704067200\n", "import u - --follow").ok();
+    assert_eq!(user.run("export u --format lp").ok(), "air,at=a t=1 1704067200000000000\n");
 }
 
 #[test]

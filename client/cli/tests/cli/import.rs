@@ -146,3 +146,42 @@ fn piped_input_reaches_the_disk_only_encrypted() {
     assert!(!String::from_utf8_lossy(&copy).contains("secret"));
     crate::user::Run::of(child).says(0, &["10,000 rows"]);
 }
+
+#[test]
+fn the_fields_of_a_point_become_one_row_wherever_they_stand() {
+    let user = User::new();
+    let of = |field: &'static str| {
+        (0..40_000).map(move |n| format!("air,at={} {field}={n}i {}\n", n % 3, 1_700_000_000 + n))
+    };
+    let file: String = of("a").chain(of("b").rev()).chain(of("a").take(1)).collect();
+    user.pipe(&file, "import t -").says(0, &["80,001 rows by stream and time, into 40,001"]);
+    let rows = user.run("export t --to 2023-11-14T22:13:22Z --format lp").ok();
+    let mut rows: Vec<_> = rows.lines().map(|line| line.rsplit_once(' ').unwrap().0).collect();
+    rows.sort_unstable();
+    assert_eq!(rows, ["t,at=0 a=0i", "t,at=0 a=0i,b=0i", "t,at=1 a=1i,b=1i"]);
+    user.pipe(&file, "import t -").says(0, &["imported 0 rows"]);
+
+    user.pipe("m a=1 1704067200\nm a=2,b=3 1704067200\n", "import whole -").ok();
+    assert!(user.run("export whole").ok().contains("Z,2,3\n"));
+}
+
+#[test]
+fn kept_text_has_one_field_over_all_imports_and_exports() {
+    let user = User::new();
+    user.pipe("time,v\n2024-01-01,1\n", "import t -").ok();
+    for day in [2, 3] {
+        user.pipe(format!("time,v\n2024-01-0{day},Low\n"), "import t -").says(0, &["\"v_text\"", "line 2"]);
+    }
+    let export = user.run("export t").ok();
+    assert!(export.starts_with("time,v,v_text\n") && export.ends_with("03T00:00:00.000000Z,,Low\n"), "{export}");
+    user.pipe(export, "import t -").says(0, &["imported 0 rows"]);
+}
+
+#[test]
+fn each_bad_row_is_set_aside_under_the_header_of_its_table() {
+    let user = User::new();
+    let file = "time,a\n2024-01-01,1\n2024-01-02,2O\nb,time\n3,2024-01-03\n4O,2024-01-04\n";
+    user.pipe(file, "import t - --skip-bad-rows bad.csv").says(0, &["2 bad rows"]);
+    user.pipe(user.read("bad.csv").replace('O', "0"), "import t -").ok();
+    assert_eq!(user.run("query t --stat sum --format csv").ok(), "a_sum,b_sum\n21,43\n");
+}

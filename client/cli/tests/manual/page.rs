@@ -71,7 +71,8 @@ impl Page {
         // This is how psql ends after an error in a script.
         let mut status = if fence.starts_with("sql") && take("fails") { 3 } else { 0 };
         let action = match words[..] {
-            ["text", "figure"] => return Ok(()),
+            // The Python package's tests run its examples.
+            ["text", "figure"] | ["python"] => return Ok(()),
             ["text"] => {
                 let last = self.blocks.last_mut().filter(|block| block.prints() && block.shown.is_none());
                 last.ok_or("this output follows no command")?.shown = Some((place, code.into()));

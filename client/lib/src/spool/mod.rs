@@ -2,6 +2,7 @@
 
 mod deferred;
 pub mod in_doubt;
+mod join;
 #[cfg(feature = "internals")]
 pub mod log;
 pub mod removals;

@@ -14,6 +14,7 @@ use super::{Import, NOTHING, report};
 use crate::context::time_name;
 use crate::error::{Error, Result};
 use crate::input::feed::Feed;
+use crate::input::format::data::Data;
 use crate::input::format::rows::Step;
 use crate::input::format::source::Source;
 use crate::input::infer::plan::Plan;
@@ -59,14 +60,13 @@ fn follow(
     };
     let mut converter = Converter::new(&survey, survey.plan(options, &target.stored(), true)?, None, options)?;
     let window = window(&survey, &converter, &head, target)?;
-    report::inferred(&survey, &converter, target, window);
-    rejects.set_header(survey.layout.header.as_deref());
-    let table = target.prepare(&converter.plan, window)?;
+    report::inferred(&converter.reading, target, window);
+    let table = target.prepare(&converter.reading.plan, window)?;
     writers.horizon = latest_time(&table)?;
-    writers.open(&table, &converter.plan, import.existing())?;
+    writers.open(&table, &converter.reading.plan, import.existing())?;
 
     let stop = feed.stop_flag();
-    let (mut data, mut spare) = (survey.layout.read(Box::new(feed)), Vec::new());
+    let (mut data, mut spare) = (Data::new(&survey.layout, Box::new(feed)), Vec::new());
     loop {
         match data.advance()? {
             Step::Row => {}
@@ -79,36 +79,42 @@ fn follow(
         let row = data.row();
         if converter.outgrows_plan(&row) {
             survey.add(&row, data.names(), options);
-            converter.plan = survey
-                .plan(options, &target.stored(), true)
-                .map_err(|error| error.at(format_args!("line {}", row.line)))?;
-            let new: Vec<_> = converter.plan.fields.iter().filter(|field| field.new).collect();
+            converter.reading.plan =
+                survey.plan(options, &target.stored(), true).map_err(|error| error.at(row.place()))?;
+            let new: Vec<_> = converter.reading.plan.fields.iter().filter(|field| field.new).collect();
             new.iter().for_each(|field| {
                 note(format!("line {}: new field {}, {}", row.line, quoted(&field.name), field.kind))
             });
             writers.close()?;
-            writers.open(&target.prepare(&converter.plan, window)?, &converter.plan, import.existing())?;
+            writers.open(
+                &target.prepare(&converter.reading.plan, window)?,
+                &converter.reading.plan,
+                import.existing(),
+            )?;
         }
         let mut values = recycle(spare);
         match converter.convert(&row, &mut values) {
-            Ok(time) => writers.push(Timestamp::from_micros(time), values.split_at(converter.plan.tags.len()))?,
-            Err(fault) => rejects.add(row.raw, fault).and_then(|()| rejects.check())?,
+            Ok(time) => {
+                writers.push(Timestamp::from_micros(time), values.split_at(converter.reading.plan.tags.len()))?
+            }
+            Err(fault) => converter.refuse(&row, fault, rejects).and_then(|()| rejects.check())?,
         }
         spare = recycle(values);
     }
-    report::extent(&converter);
+    converter.notes().for_each(note);
+    report::extent(&converter.reading);
     Ok(())
 }
 
 /// The window that suits the first rows.
 fn window(survey: &Survey, converter: &Converter, head: &Source, target: &Target) -> Result<Duration> {
-    let mut trial = Converter::new(survey, converter.plan.clone(), None, &target.import.read)?;
-    let mut data = survey.layout.read(head.read(&ProgressBar::hidden())?);
+    let mut trial = Converter::new(survey, converter.reading.plan.clone(), None, &target.import.read)?;
+    let mut data = Data::new(&survey.layout, head.read(&ProgressBar::hidden())?);
     while data.advance()? == Step::Row {
         // Bad rows are reported when the feed is read from its start.
         let _ = trial.convert(&data.row(), &mut Vec::new());
     }
-    Ok(target.window(&trial.extent))
+    Ok(target.window(&trial.reading.extent))
 }
 
 fn latest_time(table: &Table) -> Result<Option<Timestamp>> {

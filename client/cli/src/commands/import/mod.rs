@@ -8,26 +8,29 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use timecrypt::{ErrorKind, Existing, Spool, Timestamp, WriteOptions};
+use arrow_array::RecordBatch;
+use timecrypt::{ErrorKind, Existing, Spool, Timestamp, Value, WriteOptions, Written};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
+use crate::input::format::columnar::Columnar;
 use crate::input::format::source::{self, Source};
 use crate::input::infer::plan::Plan;
 use crate::input::options::ReadOptions;
 use crate::input::rejects::Rejects;
-use crate::input::{Converter, Survey};
-use crate::terminal::{note, progress, say, warn};
+use crate::input::{Converter, Frames, Reading, Survey};
+use crate::terminal::{counted, note, progress, say, warn};
 use report::Preview;
 use target::Target;
 
+const NO_ROWS: &str = "the input has no rows, so nothing was imported";
 const NOTHING: &str = "Nothing was imported.";
 
 #[derive(clap::Args)]
 pub struct Import {
     /// The table, which is created if it is new
     table: String,
-    /// CSV or JSON Lines, with gzip or not; - is standard input
+    /// CSV, JSON, Parquet, Arrow, or InfluxDB's line protocol or CSV, with gzip or not; - is standard input
     file: PathBuf,
     /// Keep both rows where a stored one has the same stream and time but other values
     #[arg(long, conflicts_with = "replace")]
@@ -81,6 +84,14 @@ impl Import {
         Ok(())
     }
 
+    /// Imports a program's batches in place of the file.
+    pub fn run_on(self, context: &Context, batches: impl Iterator<Item = Result<RecordBatch>>) -> Result<Written> {
+        let mut target = Target::find(&self, context)?;
+        let ready = self.read_batches(batches, "Arrow", &target, &mut Rejects::default());
+        let ready = ready.map_err(|error| error.detail(NOTHING))?;
+        ready.map_or(Ok(Written::default()), |ready| self.store(ready, &mut target))
+    }
+
     fn existing(&self) -> Existing {
         match (self.append, self.replace) {
             (true, _) => Existing::Append,
@@ -92,42 +103,47 @@ impl Import {
     /// Checks and spools every row. Returns `None` if there is nothing to store.
     fn read_file(&self, input: File, target: &Target, rejects: &mut Rejects) -> Result<Option<Ready>> {
         let (source, stored) = (Source::new(input)?, target.stored());
+        if let Some(format) = Columnar::of(&source.head(8)?) {
+            return self.read_batches(format.batches(&source)?, format.name(), target, rejects);
+        }
         let Some(survey) = Survey::run(&source, &self.read, &stored, &progress("checking", source.size()))? else {
-            note("the input has no rows, so nothing was imported");
+            note(NO_ROWS);
             return Ok(None);
         };
         let mut converter =
             Converter::new(&survey, survey.plan(&self.read, &stored, false)?, Some(&source), &self.read)?;
-        rejects.set_header(survey.layout.header.as_deref());
-
-        target.check_statistics(&converter.plan)?;
-        let mut spool = Spool::new(&target::columns(&converter.plan))?;
-        let (tags, mut preview) = (converter.plan.tags.len(), Preview::new(&converter.plan));
-        converter.convert_all(&source, &progress("reading", source.size()), rejects, |time, values| {
-            let (tags, fields) = values.split_at(tags);
-            if self.dry_run {
-                preview.add(time, values);
-                spool.stream(tags)?;
-                return Ok(());
-            }
-            Ok(spool.push(Timestamp::from_micros(time), tags, fields)?)
-        })?;
-        if converter.extent.rows == 0 {
-            return Err(Error::failed("every row is bad").detail(rejects.summary().unwrap_or_default()));
+        let mut intake = Intake::new(&converter.reading.plan, target)?;
+        let bar = progress("reading", source.size());
+        converter.convert_all(&source, &bar, rejects, |time, values| intake.add(time, values))?;
+        drop(bar);
+        let mut notes: Vec<_> = converter.notes().collect();
+        if survey.layout.syntax.is_influx() {
+            notes.extend(intake.join()?);
         }
-
-        let window = target.window(&converter.extent);
-        report::inferred(&survey, &converter, target, window);
-        report::extent(&converter);
-        if self.dry_run {
-            preview.print()?;
-            note("this was a dry run, so nothing was imported");
-            return Ok(None);
-        }
-        Ok(Some(Ready { plan: converter.plan, spool, window }))
+        intake.finish(converter.reading, &notes, target, rejects)
     }
 
-    fn store(&self, mut ready: Ready, target: &mut Target) -> Result<()> {
+    fn read_batches(
+        &self,
+        batches: impl Iterator<Item = Result<RecordBatch>>,
+        input: &str,
+        target: &Target,
+        rejects: &mut Rejects,
+    ) -> Result<Option<Ready>> {
+        let mut batches = batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0));
+        let Some(first) = batches.next().transpose()? else {
+            note(NO_ROWS);
+            return Ok(None);
+        };
+        let mut frames = Frames::new(&first, input, &self.read, &target.stored())?;
+        let mut intake = Intake::new(&frames.reading.plan, target)?;
+        let keep = &mut |time, values: &[Value]| intake.add(time, values);
+        [Ok(first)].into_iter().chain(batches).try_for_each(|batch| frames.convert(&batch?, rejects, keep))?;
+        let notes = frames.finish(rejects, keep)?;
+        intake.finish(frames.reading, &notes, target, rejects)
+    }
+
+    fn store(&self, mut ready: Ready, target: &mut Target) -> Result<Written> {
         let had_table = target.table.is_some();
         let table = target.prepare(&ready.plan, ready.window).map_err(|error| error.detail(NOTHING))?;
         let bar = progress("storing", ready.spool.rows());
@@ -141,7 +157,7 @@ impl Import {
                 if written.rows > 0 || !self.statistics.is_empty() {
                     super::refresh_rollups(&table);
                 }
-                return Ok(());
+                return Ok(written);
             }
             Err(error) => (error.kind(), Error::from(error)),
         };
@@ -167,7 +183,61 @@ impl Import {
     }
 }
 
-/// A file that has proved good.
+/// Takes the good rows of the input.
+struct Intake {
+    spool: Spool,
+    tags: usize,
+    /// In a dry run, which spools no row.
+    preview: Option<Preview>,
+}
+
+impl Intake {
+    fn new(plan: &Plan, target: &Target) -> Result<Self> {
+        target.check_statistics(plan)?;
+        let preview = target.import.dry_run.then(|| Preview::new(plan));
+        Ok(Self { spool: Spool::new(&target::columns(plan))?, tags: plan.tags.len(), preview })
+    }
+
+    #[inline]
+    fn add(&mut self, time: i64, values: &[Value]) -> Result<()> {
+        let (tags, fields) = values.split_at(self.tags);
+        let Some(preview) = &mut self.preview else {
+            return Ok(self.spool.push(Timestamp::from_micros(time), tags, fields)?);
+        };
+        preview.add(time, values);
+        Ok(self.spool.stream(tags).map(drop)?)
+    }
+
+    /// Makes one row of the fields of each point, and says so if that changes anything.
+    fn join(&mut self) -> Result<Option<String>> {
+        if self.preview.is_some() {
+            return Ok(Some("an import joins the rows that have different fields of one stream and time".into()));
+        }
+        let before = self.spool.rows();
+        self.spool = self.spool.joined()?;
+        let (rows, joined) = (counted(before, "row"), counted(self.spool.rows(), "row"));
+        Ok((self.spool.rows() < before)
+            .then(|| format!("joined the fields of {rows} by stream and time, into {joined}")))
+    }
+
+    fn finish(self, reading: Reading, notes: &[String], target: &Target, rejects: &Rejects) -> Result<Option<Ready>> {
+        if reading.extent.rows == 0 {
+            return Err(Error::failed("every row is bad").detail(rejects.summary().unwrap_or_default()));
+        }
+        let window = target.window(&reading.extent);
+        report::inferred(&reading, target, window);
+        notes.iter().for_each(note);
+        report::extent(&reading);
+        let Some(preview) = self.preview else {
+            return Ok(Some(Ready { plan: reading.plan, spool: self.spool, window }));
+        };
+        preview.print()?;
+        note("this was a dry run, so nothing was imported");
+        Ok(None)
+    }
+}
+
+/// Input that has proved good.
 struct Ready {
     plan: Plan,
     spool: Spool,

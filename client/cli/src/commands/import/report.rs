@@ -7,22 +7,22 @@ use unicode_width::UnicodeWidthStr;
 
 use super::target::Target;
 use crate::error::Result;
-use crate::input::infer::plan::Plan;
+use crate::input::Reading;
+use crate::input::infer::plan::{Plan, Share};
 use crate::input::value::number::Mark;
-use crate::input::{Converter, Survey};
 use crate::output::{Format, Line, Printer, text};
 use crate::terminal::{counted, listed, note, printable, quoted, say, shell_word, warn};
 
 const PREVIEW_ROWS: usize = 20;
 
 /// Says how the file is read and where its columns go.
-pub fn inferred(survey: &Survey, converter: &Converter, target: &Target, window: Duration) {
-    let (plan, is_new) = (&converter.plan, target.table.is_none());
+pub fn inferred(reading: &Reading, target: &Target, window: Duration) {
+    let (plan, is_new) = (&reading.plan, target.table.is_none());
     let (name, window) = (quoted(&target.import.table), text::length(window.as_secs()));
     let table = if is_new { "new table" } else { "table" };
-    say(printable(&format!("{table} {name}, window {window}; the input is {}", survey.layout.describe())));
+    say(printable(&format!("{table} {name}, window {window}; the input is {}", reading.input)));
 
-    let mut lines = vec![("time".to_owned(), &plan.time_name, converter.time_description.clone())];
+    let mut lines = vec![("time".to_owned(), &plan.time_name, reading.time.clone())];
     for (role, columns) in [("tag", &plan.tags), ("field", &plan.fields)] {
         for column in columns {
             let mut facts = vec![column.kind.to_string()];
@@ -52,7 +52,7 @@ pub fn inferred(survey: &Survey, converter: &Converter, target: &Target, window:
             printable(&facts)
         ));
     }
-    survey.notes.iter().chain(&plan.notes).for_each(note);
+    plan.notes.iter().for_each(note);
     let stored = target.stored().fields.into_iter().map(|(name, _)| name);
     let absent: Vec<_> = stored.filter(|name| !plan.fields.iter().any(|field| field.name == *name)).collect();
     if target.import.replace && !absent.is_empty() {
@@ -64,9 +64,7 @@ pub fn inferred(survey: &Survey, converter: &Converter, target: &Target, window:
 }
 
 /// Says how much was read, and what is doubtful about the tags.
-pub fn extent(converter: &Converter) {
-    let (plan, extent) = (&converter.plan, &converter.extent);
-    converter.notes().for_each(note);
+pub fn extent(Reading { plan, extent, .. }: &Reading) {
     let (rows, streams) = (counted(extent.rows, "row"), counted(extent.streams(), "stream"));
     if extent.has_a_stream_per_row() {
         let tags = listed(plan.tags.iter().map(|tag| &tag.name));
@@ -75,7 +73,8 @@ pub fn extent(converter: &Converter) {
              a column that differs in most rows is better as a field, without --tag"
         ));
     }
-    if let Some(field) = plan.fields.iter().find(|field| field.new && field.kind == Kind::Text)
+    if let Some(field) =
+        plan.fields.iter().find(|field| field.new && field.kind == Kind::Text && field.share != Share::Text)
         && plan.tags.is_empty()
         && extent.repeats_times()
     {

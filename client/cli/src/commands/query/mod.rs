@@ -1,14 +1,16 @@
 //! `timecrypt query`
 
+mod arrow;
 mod histogram;
 mod plots;
 
 use std::cmp::Ordering;
 
 use jiff::tz::TimeZone;
-use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, Role, Statistic, Table, Value};
+use timecrypt::{AnswerRow, Buckets, Column, Condition, Kind, ReadCounts, Role, Statistic, Table, Value};
 
 use crate::allowance::{Allowance, readable_fields};
+use crate::buckets::bucket_length;
 use crate::calendar::Calendar;
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -18,6 +20,7 @@ use crate::output::{Format, Line, Printer, Sort};
 use crate::selection::Age;
 use crate::selection::{Rows, pick, tell_age};
 use crate::terminal::{note, quoted};
+pub use arrow::Answer;
 use histogram::Histograms;
 
 #[derive(clap::Args)]
@@ -87,6 +90,25 @@ fn is_a_value(statistic: Statistic) -> bool {
 
 impl Query {
     pub fn run(self, context: &Context) -> Result<()> {
+        let (Answered { mut rows, measures, by, zone, read }, histogram) = self.answer(context)?;
+        tell_age(&read);
+        match histogram {
+            Some(field) if self.plot => return self.histograms.draw(&rows, &field, &by, &zone),
+            Some(_) => return self.print_histograms(&rows, &by),
+            None => {}
+        }
+        if self.plot {
+            rows.sort_by(by_tags);
+            return plots::draw(&rows, &measures, &by, &zone);
+        }
+        if let ([totals], Format::Table, None, []) = (&rows[..], self.format, &self.every, &by[..]) {
+            return print_totals(totals, &measures, self.rows.times.timezone.as_ref());
+        }
+        self.print(&rows, &measures, &by)
+    }
+
+    /// Also gives the field of the histogram, if that is what is asked.
+    fn answer(&self, context: &Context) -> Result<(Answered, Option<Column>)> {
         let statistics =
             self.statistics.iter().map(|name| name.trim().parse()).collect::<timecrypt::Result<Vec<_>>>()?;
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
@@ -98,13 +120,9 @@ impl Query {
         let mut zone = self.rows.times.timezone.clone().unwrap_or(TimeZone::UTC);
         if let Some((field, bins)) = self.histograms.wanted(&table)? {
             let query = timecrypt::Query::new(selection).histogram(&field.name, bins);
-            let mut rows = answer(&table, query, &by, buckets, &zone)?;
-            rows.retain(|row| row.histograms[0].count() > 0);
-            return if self.plot {
-                self.histograms.draw(&rows, &field, &by, &zone)
-            } else {
-                self.print_histograms(&rows, &by)
-            };
+            let mut answered = Answered::ask(&table, query, by, buckets, zone)?;
+            answered.rows.retain(|row| row.histograms[0].count() > 0);
+            return Ok((answered, Some(field)));
         }
         let allowance = Allowance::of(&table)?;
         let measures = self.measures(&table, &allowance, &statistics, client.is_oblivious())?;
@@ -116,7 +134,8 @@ impl Query {
             let (resolution, own_zone) = allowance.resolution(&fields).unzip();
             let own_zone = own_zone.flatten().filter(|_| self.rows.times.timezone.is_none());
             zone = own_zone.and_then(|name| parse_zone(name).ok()).unwrap_or(zone);
-            let length = plots::length_to_plot(&table, &selection, &measures[0], resolution, &zone)?;
+            let measure = (&*measures[0].field.name, measures[0].statistic);
+            let length = bucket_length(&table, &selection, measure, resolution, &zone, plots::MOST_BUCKETS)?;
             let in_zone = own_zone.map(|name| format!(" --timezone {name}")).unwrap_or_default();
             note(format!("plotting --every {length}{in_zone}"));
             buckets = Some(length.parse()?);
@@ -132,19 +151,12 @@ impl Query {
             Some(condition) => query.measure_where(field, statistic, condition.clone()),
             None => query.measure(field, statistic),
         });
-        let mut rows = answer(&table, query, &by, buckets, &zone)?;
-        rows.retain_mut(|row| {
+        let mut answered = Answered::ask(&table, query, by, buckets, zone)?;
+        answered.rows.retain_mut(|row| {
             let counts = row.values.split_off(measures.len());
             counts.is_empty() || counts.iter().any(|count| *count != Value::Int(0))
         });
-        if self.plot {
-            rows.sort_by(by_tags);
-            return plots::draw(&rows, &measures, &by, &zone);
-        }
-        if let ([totals], Format::Table, None, []) = (&rows[..], self.format, &self.every, &by[..]) {
-            return print_totals(totals, &measures, self.rows.times.timezone.as_ref());
-        }
-        self.print(&rows, &measures, &by)
+        Ok((Answered { measures, ..answered }, None))
     }
 
     fn measures(
@@ -236,21 +248,30 @@ impl Query {
     }
 }
 
-/// The groups of `query`, in the order of time and then of their tags.
-fn answer(
-    table: &Table,
-    query: timecrypt::Query,
-    by: &[Column],
-    buckets: Option<Buckets>,
-    zone: &TimeZone,
-) -> Result<Vec<AnswerRow>> {
-    let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
-    let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
-    let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
-    tell_age(&read);
-    notes.iter().for_each(|text| note(text.to_string()));
-    rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
-    Ok(rows)
+struct Answered {
+    /// In the order of time and then of their tags.
+    rows: Vec<AnswerRow>,
+    measures: Vec<Measure>,
+    by: Vec<Column>,
+    zone: TimeZone,
+    read: ReadCounts,
+}
+
+impl Answered {
+    fn ask(
+        table: &Table,
+        query: timecrypt::Query,
+        by: Vec<Column>,
+        buckets: Option<Buckets>,
+        zone: TimeZone,
+    ) -> Result<Self> {
+        let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
+        let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
+        let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
+        notes.iter().for_each(|text| note(text.to_string()));
+        rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
+        Ok(Self { rows, measures: Vec::new(), by, zone, read })
+    }
 }
 
 /// Prints an answer of one row with a line for each field, which is easier to read than one long line.

@@ -36,12 +36,33 @@ impl Class {
 /// Whether a column with this name is likely to hold the rows' times.
 pub fn is_time_name(name: &str) -> bool {
     const STEMS: [&str; 8] = ["time", "date", "epoch", "unix", "zeit", "datum", "fecha", "horodat"];
-    let name = folded(name);
+    // As in eventTime.
+    let pairs = name.chars().zip(" ".chars().chain(name.chars()));
+    let spaced =
+        pairs.flat_map(|(c, before)| (c.is_uppercase() && before.is_lowercase()).then_some('_').into_iter().chain([c]));
+    let name = folded(&spaced.collect::<String>());
     ["t", "ts", "dt"].contains(&&*name)
         || name.ends_with("_at")
         || name
             .split(|c: char| !c.is_alphabetic())
             .any(|word| word == "ts" || STEMS.iter().any(|stem| word.starts_with(stem)))
+}
+
+/// A header's first cell without the mark that NumPy puts before it.
+pub fn uncommented(cell: &str) -> &str {
+    cell.strip_prefix("# ").unwrap_or(cell)
+}
+
+/// Whether a cell looks like a unit of measure, or like the form of a time.
+fn is_unit(cell: &str) -> bool {
+    const UNITS: &str = "s ms sec min h hz m mm cm km kg g l w kw mw wh kwh mwh v mv volts a ma pa hpa kpa bar mbar \
+                         c f k ppm lux db bpm rpm utc ts rn";
+    let cell = folded(cell);
+    cell.starts_with(['[', '('])
+        || cell.starts_with("deg")
+        || cell.chars().count() <= 6 && cell.contains(['°', '%', '/', '²', '³'])
+        || cell.contains("yyyy")
+        || UNITS.split(' ').any(|unit| unit == cell)
 }
 
 /// One of a file's first rows.
@@ -74,6 +95,10 @@ impl Sampled {
 
     fn typed(&self) -> usize {
         self.count(Class::Number) + self.count(Class::Time)
+    }
+
+    fn is_of_units(&self) -> bool {
+        self.cells.iter().filter(|cell| is_unit(cell)).count() * 2 > self.count(Class::Word)
     }
 
     fn names_a_time(&self, column: usize) -> bool {
@@ -124,6 +149,26 @@ impl Grid {
         Self { rows, width, anchor, first_data }
     }
 
+    /// Without the tables after the first, which may have more rows and be wider.
+    pub fn first_table(mut self) -> Self {
+        let Some((header, column)) = self.header().ok().flatten().zip(self.time_column()) else { return self };
+        let name = header.cells.get(column).map_or("", |name| uncommented(name));
+        let is_header = |row: &Sampled| {
+            row.typed() == 0 && !name.is_empty() && row.cells.iter().any(|cell| uncommented(cell) == name)
+        };
+        let mut rows = self.rows.iter().enumerate().take_while(|(_, row)| row.line <= header.line);
+        let has_rows = rows.any(|(_, row)| is_header(row)) && rows.any(|(_, row)| row.count(Class::Time) > 0);
+        let Some((second, _)) = rows.find(|(_, row)| has_rows && is_header(row)) else { return self };
+        self.rows.truncate(second);
+        Self::new(self.rows)
+    }
+
+    /// A row above `line` that looks like data, if there are several.
+    pub fn data_above(&self, line: u64) -> Option<&Sampled> {
+        let mut rows = self.rows.iter().filter(|row| row.line < line && row.class(0) == Class::Time && row.typed() > 1);
+        rows.next().filter(|_| rows.next().is_some())
+    }
+
     /// Higher if the separator is more likely to be the right one.
     pub fn merit(&self) -> impl Ord + use<> {
         let timed = self.width > 1 && matches!(self.anchor, Some((_, Class::Time)));
@@ -132,8 +177,16 @@ impl Grid {
         (timed, named, typed, self.width)
     }
 
+    pub fn above_data(&self) -> impl Iterator<Item = &Sampled> {
+        self.rows[..self.first_data].iter()
+    }
+
+    pub fn time_column(&self) -> Option<usize> {
+        self.anchor.filter(|(_, class)| *class == Class::Time).map(|(column, _)| column)
+    }
+
     fn candidates(&self) -> impl Iterator<Item = &Sampled> {
-        self.rows[..self.first_data].iter().filter(|row| {
+        self.above_data().filter(|row| {
             row.cells.len() + 1 >= self.width
                 && row.count(Class::Word) > 0
                 && self.anchor.is_none_or(|(column, class)| row.class(column) < class)
@@ -142,6 +195,12 @@ impl Grid {
 
     /// The row that names the columns, if there is one.
     pub fn header(&self) -> Result<Option<&Sampled>> {
+        // Campbell's loggers write a line about themselves, the names, the units and how each value was made.
+        if let [logger, names, ..] = &self.rows[..]
+            && logger.cells.first().is_some_and(|format| format == "TOA5")
+        {
+            return Ok(Some(names));
+        }
         let Some((column, _)) = self.anchor else {
             return Ok(self.candidates().find(|row| row.used_width >= self.width));
         };
@@ -154,6 +213,9 @@ impl Grid {
         let best = self.candidates().map(merit).max();
         let tied: Vec<_> = self.candidates().filter(|row| Some(merit(row)) == best).collect();
         match tied[..] {
+            [.., upper, lower] if upper.line + 1 == lower.line && lower.is_of_units() && !upper.is_of_units() => {
+                Ok(Some(upper))
+            }
             [.., upper, lower] if upper.line + 1 == lower.line && upper.cells != lower.cells => {
                 Err(Error::failed(format!("lines {} and {} both look like the header", upper.line, lower.line))
                     .hint("Say which it is with --header-line, and where the rows start with --data-line."))
@@ -167,7 +229,7 @@ impl Grid {
     pub fn unnamed_column(&self, header: &Sampled) -> Option<usize> {
         const PERIODS: [&str; 10] =
             ["when", "stamp", "start", "period", "day", "week", "month", "tag", "monat", "jour"];
-        let (time, _) = self.anchor.filter(|(_, class)| *class == Class::Time)?;
+        let time = self.time_column()?;
         let names = header.cells.len();
         if header.names_a_time(time) {
             (time + 1 == names).then_some(names)

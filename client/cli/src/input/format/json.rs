@@ -1,48 +1,46 @@
-//! Splits a line of JSON into one cell per key. Numbers stay text, so that no digit is lost.
+//! Splits an object of JSON into one cell per key. Numbers stay text, so that no digit is lost.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::rows::{Cells, Form, MAX_COLUMNS, Span};
+use super::keys::Keys;
+use super::rows::{Cells, Form, Span, is_comment, line_end};
 use crate::error::Error;
-use crate::terminal::quoted;
 
-/// The keys seen so far. Each is a column.
-#[derive(Default, Clone)]
-pub struct Keys {
-    pub names: Vec<String>,
-    columns: HashMap<String, usize>,
-}
-
-impl Keys {
-    /// The column of `key`, which is most often `expected`.
-    fn column(&mut self, key: &str, expected: usize) -> usize {
-        if self.names.get(expected).is_some_and(|name| name == key) {
-            return expected;
-        }
-        self.columns.get(key).copied().unwrap_or_else(|| {
-            self.columns.insert(key.into(), self.names.len());
-            self.names.push(key.into());
-            self.names.len() - 1
-        })
+/// The length of the value at the start of `text`, or `None` if more of it may come. Anything but an
+/// object or an array ends with its line or at a comma.
+pub fn value_end(text: &str, ended: bool) -> Option<usize> {
+    if is_comment(text) {
+        return line_end(text, ended);
     }
+    let (mut depth, mut in_string, mut is_escaped) = (0_usize, false, false);
+    for (at, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if std::mem::take(&mut is_escaped) => {}
+            b'\\' if in_string => is_escaped = true,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' if depth == 1 => return Some(at + 1),
+            b',' | b']' | b'\n' if depth == 0 => return Some(at.max(1)),
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    ended.then_some(text.len())
 }
 
 pub fn split(line: &str, keys: &mut Keys, cells: &mut Cells) {
-    if line.trim().is_empty() {
+    if line.trim().is_empty() || is_comment(line) {
         return;
     }
-    let known = keys.names.len();
+    let known = keys.names().len();
     let mut parser = serde_json::Deserializer::from_str(line);
     let Err(error) = parser.deserialize_map(Object { line, keys, cells }).and_then(|()| parser.end()) else { return };
-    // A line that is cut off or garbled must not leave columns behind.
-    for key in keys.names.drain(known..) {
-        keys.columns.remove(&key);
-    }
+    keys.truncate(known);
     if let Some(mended) = quote_special_floats(line) {
         *cells = Cells::default();
         split(&mended, keys, cells);
@@ -57,7 +55,7 @@ pub fn split(line: &str, keys: &mut Keys, cells: &mut Cells) {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
     let fault = Error::failed(format!("not a JSON object, at character {}: {cause}", error.column().max(1)));
-    cells.fault = Some(fault.hint("JSON Lines has one whole object on each line, as `jq -c` writes them."));
+    cells.fault = Some(fault.hint("Each row is one object: on a line of its own, or in an array."));
 }
 
 /// Python writes NaN and the infinities bare, which JSON forbids. This makes them strings, if there
@@ -94,15 +92,7 @@ impl<'de> Visitor<'de> for Object<'_> {
         while let Some(key) = map.next_key_seed(Key)? {
             let column = self.keys.column(&key, expected);
             expected = column + 1;
-            if self.cells.spans.len() <= column {
-                self.cells.spans.resize(column + 1, Span::default());
-            }
-            if column >= MAX_COLUMNS {
-                return Err(de::Error::custom("too many keys"));
-            }
-            if self.cells.spans[column].form != Form::Bare {
-                return Err(de::Error::custom(format_args!("the key {} is there twice", quoted(&key))));
-            }
+            self.cells.make_room(column, &key).map_err(de::Error::custom)?;
             let raw = map.next_value::<&RawValue>()?.get();
             let start = raw.as_ptr().addr() - self.line.as_ptr().addr();
             let whole = |form| Span { range: start..start + raw.len(), form, unescaped: false };
@@ -111,9 +101,7 @@ impl<'de> Visitor<'de> for Object<'_> {
                 [b'{' | b'[', ..] => whole(Form::JsonNested),
                 [b'"', ..] if raw.contains('\\') => {
                     let text: String = serde_json::from_str(raw).map_err(de::Error::custom)?;
-                    let start = self.cells.unescaped.len();
-                    self.cells.unescaped.push_str(&text);
-                    Span { range: start..start + text.len(), form: Form::JsonString, unescaped: true }
+                    self.cells.copy(&text, Form::JsonString)
                 }
                 [b'"', ..] => Span { range: start + 1..start + raw.len() - 1, ..whole(Form::JsonString) },
                 _ => whole(Form::JsonScalar),

@@ -1,13 +1,12 @@
 //! A file's syntax, its column names and where its rows are.
 
-use std::io::Read;
-
 use encoding_rs::Encoding;
 use indicatif::ProgressBar;
 
-use super::header::{Grid, Sampled};
-use super::rows::{Row, Rows, Step, Syntax};
+use super::header::{Grid, Sampled, uncommented};
+use super::rows::{Rows, Step, Syntax, is_comment};
 use super::source::Source;
+use super::{flux, line_protocol};
 use crate::error::{Error, Result};
 use crate::formula;
 use crate::input::options::ReadOptions;
@@ -19,10 +18,12 @@ const SAMPLE_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Layout {
-    encoding: &'static Encoding,
+    pub encoding: &'static Encoding,
     pub syntax: Syntax,
-    /// The header's cells, some of which may be empty or the same. JSON Lines has none.
-    names: Vec<String>,
+    /// The header's cells, some of which may be empty or the same. Only plain delimited text has any.
+    pub names: Vec<String>,
+    /// The column that seems to hold the times.
+    pub time: Option<usize>,
     /// The header as it was written.
     pub header: Option<String>,
     pub data_line: u64,
@@ -31,7 +32,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn detect(source: &Source, options: &ReadOptions) -> Result<Self> {
-        let head = source.head(4096)?;
+        let head = source.head(1 << 16)?;
         let encoding = super::encoding::choose(&head, options.encoding)?;
         let sample = |separator| -> Result<Grid> {
             let mut rows = Rows::new(source.read(&ProgressBar::hidden())?, encoding, Syntax::Delimited(separator));
@@ -50,8 +51,15 @@ impl Layout {
             Ok(Grid::new(sampled))
         };
         let data_line = options.data_line.unwrap_or(1);
-        let mut layout =
-            Self { encoding, syntax: Syntax::JsonLines, names: Vec::new(), header: None, data_line, notes: Vec::new() };
+        let mut layout = Self {
+            encoding,
+            syntax: Syntax::JsonLines,
+            names: Vec::new(),
+            time: None,
+            header: None,
+            data_line,
+            notes: Vec::new(),
+        };
 
         let head = encoding.decode(&head).0;
         if head.lines().next().is_some_and(|line| line.contains('\0')) {
@@ -61,8 +69,9 @@ impl Layout {
             ))
             .hint("If it is UTF-16 without a byte-order mark, add --encoding utf-16le or utf-16be."));
         }
-        if options.separator.is_none() && is_json_lines(&head)? {
-            return Ok(layout);
+        let keyed = || json_syntax(&head).or_else(|| line_protocol::begins(&head).then_some(Syntax::LineProtocol));
+        if let Some(syntax) = options.separator.is_none().then(keyed).flatten() {
+            return Ok(Self { syntax, ..layout });
         }
         let told = head.lines().next().and_then(|line| match line.trim_matches(['"', '\r']).as_bytes() {
             [b's', b'e', b'p', b'=', separator] => Some(*separator),
@@ -84,7 +93,13 @@ impl Layout {
                 best
             }
         };
-        layout.syntax = Syntax::Delimited(separator);
+        let is_flux = grid.above_data().any(|row| flux::is_heading(row.cells.iter().map(String::as_str)));
+        if options.header_line.is_none() && options.columns.is_empty() && is_flux {
+            layout.notes.push(format!("left out the columns of the query: {}", flux::OF_THE_QUERY.join(", ")));
+            return Ok(Self { syntax: Syntax::Flux(separator), ..layout });
+        }
+        let grid = if options.header_line.is_none() { grid.first_table() } else { grid };
+        (layout.syntax, layout.time) = (Syntax::Delimited(separator), grid.time_column());
         layout.name_columns(&grid, options)?;
         Ok(layout)
     }
@@ -106,6 +121,13 @@ impl Layout {
                 .hint("Name the columns with --columns time,a,b, or point to the header with --header-line.");
             return if self.names.is_empty() { Err(missing) } else { Ok(()) };
         };
+        if let Some(row) = grid.data_above(header.line) {
+            return Err(Error::failed(format!(
+                "line {} looks like a row, and is above the header on line {}",
+                row.line, header.line
+            ))
+            .hint("Give all tables the same name for the time, or leave the lines above out with --header-line."));
+        }
         self.header = Some(header.raw.clone());
         self.data_line = options.data_line.unwrap_or(0).max(header.line + 1);
         if first.line < header.line {
@@ -121,11 +143,7 @@ impl Layout {
             formula::unguarded(cell).filter(|_| !options.exact).as_ref().unwrap_or(cell).trim().to_owned()
         };
         self.names = header.cells.iter().map(name).collect();
-        if let Some(first) = self.names.first_mut()
-            && let Some(name) = first.strip_prefix("# ")
-        {
-            *first = name.into();
-        }
+        self.names.iter_mut().take(1).for_each(|first| *first = uncommented(first).into());
         if self.names.len() + 1 == grid.width
             && let Some(column) = grid.unnamed_column(header)
         {
@@ -151,6 +169,9 @@ impl Layout {
     pub fn describe(&self) -> String {
         let syntax = match self.syntax {
             Syntax::JsonLines => "JSON Lines".into(),
+            Syntax::JsonObjects => "JSON".into(),
+            Syntax::LineProtocol => "InfluxDB's line protocol".into(),
+            Syntax::Flux(_) => "InfluxDB's annotated CSV".into(),
             Syntax::Delimited(b',') => "comma-separated".into(),
             Syntax::Delimited(b';') => "semicolon-separated".into(),
             Syntax::Delimited(b'\t') => "tab-separated".into(),
@@ -159,16 +180,10 @@ impl Layout {
         };
         format!("{syntax}, {}", self.encoding.name())
     }
-
-    /// Starts a pass over the rows of data.
-    pub fn read(&self, input: Box<dyn Read>) -> Data {
-        let needed = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        Data { rows: Rows::new(input, self.encoding, self.syntax), layout: self.clone(), needed, repeated_headers: 0 }
-    }
 }
 
-fn is_json_lines(head: &str) -> Result<bool> {
-    let preamble = |line: &&str| line.is_empty() || ["//", "#", "```"].iter().any(|start| line.starts_with(start));
+fn json_syntax(head: &str) -> Option<Syntax> {
+    let preamble = |line: &&str| line.is_empty() || is_comment(line);
     let mut lines = head.split(['\n', '\r']).map(str::trim).skip_while(preamble);
     let (first, second) = (lines.next().unwrap_or(""), lines.find(|line| !line.is_empty()).unwrap_or(""));
     let opens = |bracket, inner: &[char]| {
@@ -176,57 +191,9 @@ fn is_json_lines(head: &str) -> Result<bool> {
             .strip_prefix(bracket)
             .is_some_and(|rest| if rest.is_empty() { second } else { rest.trim_start() }.starts_with(inner))
     };
-    if opens('[', &['{', '[']) {
-        return Err(
-            Error::failed("the input is one JSON array, not JSON Lines").hint("Pipe it in through `jq -c '.[]'`.")
-        );
-    }
-    Ok(opens('{', &['"', '}', '\'']))
-}
-
-/// A pass over the rows of data.
-pub struct Data {
-    rows: Rows,
-    layout: Layout,
-    /// The width up to the last named column.
-    needed: usize,
-    /// How often the header came again, as it does in files that were joined.
-    pub repeated_headers: u64,
-}
-
-impl Data {
-    pub fn advance(&mut self) -> Result<Step> {
-        loop {
-            let step = self.rows.advance()?;
-            if step != Step::Row {
-                return Ok(step);
-            }
-            let row = self.rows.row();
-            if row.line < self.layout.data_line {
-                continue;
-            }
-            if self.layout.header.as_deref() == Some(row.raw.strip_prefix('\u{feff}').unwrap_or(row.raw)) {
-                self.repeated_headers += 1;
-                continue;
-            }
-            let (width, names) = (row.width(), self.layout.names.len());
-            let misfit = width < self.needed || (width > names && row.used_width() > names);
-            if misfit && self.layout.syntax != Syntax::JsonLines && row.fault().is_none() {
-                let cells = counted(width as u64, "cell");
-                let fault = Error::failed(format!("{} has {cells}, but the file has {names} columns", quoted(row.raw)));
-                self.rows.reject(fault);
-            }
-            return Ok(Step::Row);
-        }
-    }
-
-    #[inline]
-    pub fn row(&self) -> Row<'_> {
-        self.rows.row()
-    }
-
-    /// The columns' names as the file has them. Those of JSON Lines grow during the pass.
-    pub fn names(&self) -> &[String] {
-        if self.layout.syntax == Syntax::JsonLines { &self.rows.keys.names } else { &self.layout.names }
+    if opens('[', &['{', '[', ']']) || first == "{" {
+        Some(Syntax::JsonObjects)
+    } else {
+        opens('{', &['"', '}', '\'']).then_some(Syntax::JsonLines)
     }
 }

@@ -1,15 +1,18 @@
-//! Reads rows of cells from either format, with no allocation per row.
+//! Reads rows of cells from text in any syntax, with no allocation per row.
 
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
 
 use encoding_rs::Encoding;
 
+use timecrypt::Kind;
+
 use super::encoding::{DAMAGE, Text};
-use super::json::Keys;
+use super::keys::Keys;
 use super::source::read_error;
-use super::{delimited, json};
+use super::{delimited, json, line_protocol};
 use crate::error::{Error, Result};
+use crate::terminal::quoted;
 
 /// The most bytes in a row, and so in a cell.
 pub const MAX_ROW: usize = 16 << 20;
@@ -19,7 +22,19 @@ pub const MAX_COLUMNS: usize = 16_384;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Syntax {
     Delimited(u8),
+    /// InfluxDB's annotated CSV.
+    Flux(u8),
     JsonLines,
+    /// Objects that may take several lines each or share one, in an array or not.
+    JsonObjects,
+    LineProtocol,
+}
+
+impl Syntax {
+    /// Whether it is one of InfluxDB's, where the fields of one point may come in several rows.
+    pub fn is_influx(self) -> bool {
+        matches!(self, Self::Flux(_) | Self::LineProtocol)
+    }
 }
 
 /// How a cell was written.
@@ -33,6 +48,20 @@ pub enum Form {
     JsonScalar,
     /// A JSON object or array.
     JsonNested,
+    /// The file states its kind.
+    Typed(Kind),
+    /// The file states that it is a tag.
+    Tag,
+    /// The name of a point's measurement, in InfluxDB's formats.
+    Measurement,
+}
+
+impl Form {
+    /// Whether a program wrote it, so that its decimal mark is a point.
+    #[inline]
+    pub fn is_by_program(self) -> bool {
+        matches!(self, Self::JsonScalar | Self::Typed(_))
+    }
 }
 
 /// A cell without its quotes and the spaces around it. The default, bare and empty, is no value.
@@ -57,14 +86,50 @@ pub struct Cells {
     pub unescaped: String,
     /// Why the row is malformed, if it is.
     pub fault: Option<Error>,
+    /// It ends before its header does.
+    pub is_short: bool,
+    /// No row with a time has come since its header.
+    pub follows_header: bool,
+}
+
+impl Cells {
+    /// The span of text that is not in the row as written.
+    pub fn copy(&mut self, text: &str, form: Form) -> Span {
+        let start = self.unescaped.len();
+        self.unescaped.push_str(text);
+        Span { range: start..self.unescaped.len(), form, unescaped: true }
+    }
+
+    /// Makes sure that there is an unused span for the column of `key`.
+    pub fn make_room(&mut self, column: usize, key: &str) -> std::result::Result<(), String> {
+        if column >= MAX_COLUMNS {
+            return Err("too many keys".into());
+        }
+        if self.spans.len() <= column {
+            self.spans.resize(column + 1, Span::default());
+        }
+        let span = &self.spans[column];
+        let is_unused = span.form == Form::Bare && span.range.is_empty();
+        if is_unused { Ok(()) } else { Err(format!("the key {} is there twice", quoted(key))) }
+    }
+
+    #[inline(always)]
+    pub fn text<'a>(&'a self, raw: &'a str, span: &Span) -> &'a str {
+        &(if span.unescaped { &self.unescaped } else { raw })[span.range.clone()]
+    }
 }
 
 pub struct Row<'a> {
     /// The line on which the row starts, from 1.
     pub line: u64,
+    /// Its place among the rows, from 1.
+    pub number: u64,
     /// The row as written, without its line end.
     pub raw: &'a str,
+    /// The lines that name its columns, as written.
+    pub header: &'a str,
     cells: &'a Cells,
+    syntax: Syntax,
 }
 
 impl<'a> Row<'a> {
@@ -80,10 +145,8 @@ impl<'a> Row<'a> {
 
     #[inline(always)]
     pub fn cell(&self, column: usize) -> Cell<'a> {
-        self.cells.spans.get(column).map_or_else(Cell::default, |span| {
-            let text = if span.unescaped { &self.cells.unescaped } else { self.raw };
-            Cell { text: &text[span.range.clone()], form: span.form }
-        })
+        let cell = |span: &Span| Cell { text: self.cells.text(self.raw, span), form: span.form };
+        self.cells.spans.get(column).map_or_else(Cell::default, cell)
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Cell<'a>> {
@@ -92,6 +155,20 @@ impl<'a> Row<'a> {
 
     pub fn fault(&self) -> Option<&'a Error> {
         self.cells.fault.as_ref()
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.cells.is_short
+    }
+
+    pub fn follows_header(&self) -> bool {
+        self.cells.follows_header
+    }
+
+    /// Where it is, for a message.
+    pub fn place(&self) -> String {
+        let object = (self.syntax == Syntax::JsonObjects).then(|| format!(", object {}", self.number));
+        format!("line {}{}", self.line, object.unwrap_or_default())
     }
 }
 
@@ -106,8 +183,9 @@ pub enum Step {
 pub struct Rows {
     text: Text,
     syntax: Syntax,
-    /// The columns of JSON Lines, which grow as rows bring new keys.
+    /// The columns, which grow as rows bring new names.
     pub keys: Keys,
+    pub header: String,
     /// Whether a row of empty cells counts, as it does for COPY.
     pub keeps_empty: bool,
     cells: Cells,
@@ -118,6 +196,9 @@ pub struct Rows {
     next_line: u64,
     /// The last row ended in CR, so a LF that comes next belongs to it.
     after_cr: bool,
+    number: u64,
+    /// An array of JSON has begun, and not ended.
+    in_array: bool,
 }
 
 impl Rows {
@@ -126,6 +207,7 @@ impl Rows {
             text: Text::new(input, encoding),
             syntax,
             keys: Keys::default(),
+            header: String::new(),
             keeps_empty: false,
             cells: Cells::default(),
             length: 0,
@@ -133,6 +215,8 @@ impl Rows {
             line: 0,
             next_line: 1,
             after_cr: false,
+            number: 0,
+            in_array: false,
         }
     }
 
@@ -144,8 +228,12 @@ impl Rows {
                 self.after_cr = false;
                 self.text.take(usize::from(self.text.rest().starts_with('\n')));
             }
+            if self.syntax == Syntax::JsonObjects {
+                self.skip_to_object();
+            }
             if self.text.ended && self.text.rest().is_empty() {
-                return Ok(Step::End);
+                let cut = || Error::failed(format!("line {}: the input ends within its array", self.next_line));
+                return if self.in_array { Err(cut()) } else { Ok(Step::End) };
             }
             if self.split()? {
                 if self.keeps_empty || self.cells.fault.is_some() || self.row().used_width() > 0 {
@@ -162,12 +250,31 @@ impl Rows {
 
     #[inline]
     pub fn row(&self) -> Row<'_> {
-        Row { line: self.line, raw: &self.text.rest()[..self.length], cells: &self.cells }
+        let Self { line, number, syntax, .. } = *self;
+        Row { line, number, raw: &self.text.rest()[..self.length], header: &self.header, cells: &self.cells, syntax }
     }
 
-    /// Whether any bytes so far could not be decoded.
-    pub fn reject(&mut self, fault: Error) {
-        self.cells.fault = Some(fault);
+    /// The row as written, its cells and the columns, to put the cells in their places.
+    #[inline]
+    pub fn parts(&mut self) -> (&str, &mut Cells, &mut Keys) {
+        (&self.text.rest()[..self.length], &mut self.cells, &mut self.keys)
+    }
+
+    pub fn has_line_end(&self) -> bool {
+        self.taken > self.length
+    }
+
+    fn skip_to_object(&mut self) {
+        while let Some(next) = self.text.rest().chars().next() {
+            match next {
+                '[' if !self.in_array => self.in_array = true,
+                ']' if self.in_array => self.in_array = false,
+                '\n' => self.next_line += 1,
+                _ if next.is_whitespace() || matches!(next, ',' | '\u{feff}') => {}
+                _ => return,
+            }
+            self.text.take(next.len_utf8());
+        }
     }
 
     /// Splits off a row, if the text holds a whole one.
@@ -176,13 +283,20 @@ impl Rows {
         cells.spans.clear();
         cells.unescaped.clear();
         cells.fault = None;
+        let lines = |end: usize| (end, 1 + memchr::memchr_iter(b'\n', &rest.as_bytes()[..end]).count() as u64);
         let found = match self.syntax {
-            Syntax::Delimited(separator) => delimited::split(rest, ended, separator, cells),
-            Syntax::JsonLines => line_end(rest, ended).map(|end| {
-                json::split(&rest[..end], &mut self.keys, cells);
-                (end, 1)
-            }),
+            Syntax::Delimited(separator) | Syntax::Flux(separator) => delimited::split(rest, ended, separator, cells),
+            Syntax::JsonLines => line_end(rest, ended).map(|end| (end, 1)),
+            Syntax::JsonObjects => json::value_end(rest, ended).map(lines),
+            Syntax::LineProtocol => line_protocol::line_end(rest, ended).map(lines),
         };
+        match (self.syntax, found) {
+            (Syntax::JsonLines | Syntax::JsonObjects, Some((end, _))) => {
+                json::split(&rest[..end], &mut self.keys, cells)
+            }
+            (Syntax::LineProtocol, Some((end, _))) => line_protocol::split(&rest[..end], &mut self.keys, cells),
+            _ => {}
+        }
         let too = |what| Err(Error::failed(format!("line {}: {what}", self.next_line)));
         if found.map_or(rest.len(), |(length, _)| length) > MAX_ROW {
             return too(format!("the row is longer than the limit of {} MiB", MAX_ROW >> 20));
@@ -197,11 +311,19 @@ impl Rows {
                     .hint("Name the encoding with --encoding. Excel on Windows saves Western text as windows-1252."),
             );
         }
-        self.after_cr = rest[length..].starts_with('\r');
-        (self.length, self.taken) = (length, rest.len().min(length + 1));
-        (self.line, self.next_line) = (self.next_line, self.next_line + lines);
+        // An object need not end its line.
+        let ends_line = self.syntax != Syntax::JsonObjects;
+        self.after_cr = ends_line && rest[length..].starts_with('\r');
+        (self.length, self.taken) = (length, rest.len().min(length + usize::from(ends_line)));
+        (self.line, self.next_line) = (self.next_line, self.next_line + lines - u64::from(!ends_line));
+        self.number += 1;
         Ok(true)
     }
+}
+
+/// Whether a line is a comment, or the fence of a block in Markdown.
+pub fn is_comment(line: &str) -> bool {
+    ["#", "//", "```"].iter().any(|start| line.trim_start_matches([' ', '\t']).starts_with(start))
 }
 
 /// The length of the first line, or `None` if more of it may come.
@@ -262,5 +384,17 @@ mod tests {
         let text =
             "{\"a\":1.50,\"b\":\"x\\ny\"}\n \n{\"c\":[1, 2],\"b\":null,\"\\u0061\":true}\n{\"a\":1,\"a\":2}\n[1]";
         assert_eq!(read(text, Syntax::JsonLines), ["1:1.50|x\ny", "3:true||[1, 2]", "4:bad", "5:bad"]);
+    }
+
+    #[test]
+    fn objects_of_an_array_may_share_lines_or_take_several() {
+        let text = "[{\"a\":\"}\\\"]\"},{\"a\":[{}]},\r\n {\r\n\"b\":2\r\n} , 7,\n{\"a\":1}]\n[{\"a\":3}]";
+        assert_eq!(read(text, Syntax::JsonObjects), ["1:}\"]", "1:[{}]", "2:|2", "4:bad", "5:1", "6:3"]);
+    }
+
+    #[test]
+    fn a_line_of_the_line_protocol_ends_outside_its_strings() {
+        let text = "# a b=\"c\r\nm,t=a\\ b s=\"x\ny\",n=2i 7\r\n\nm n=1.5\nm n= 1\n";
+        assert_eq!(read(text, Syntax::LineProtocol), ["2:7|m|a b|x\ny|2", "5:|m|||1.5", "6:bad"]);
     }
 }

@@ -3,9 +3,10 @@
 use timecrypt::Kind;
 
 use super::Tally;
+use crate::calendar::Calendar;
 use crate::input::format::rows::{Cell, Form};
 use crate::input::value::number::{self, FLOAT_WHOLE_LIMIT, Mark, Number};
-use crate::input::value::{is_missing, true_or_false};
+use crate::input::value::{boolean, is_missing, is_state, is_word, true_or_false};
 
 #[derive(Debug, Clone, Default)]
 pub struct ColumnSurvey {
@@ -37,11 +38,38 @@ pub struct ColumnSurvey {
     vocabulary: Vec<String>,
     /// Words such as NA, which stand for a missing number but may be real text.
     pub markers: Tally,
+    /// How many words are states of a device.
+    states: u64,
+    /// The cells that a column of numbers could not take, and one of booleans.
+    texts: [Tally; 2],
+    /// Some of them are plainly no mistyped values.
+    has_words: bool,
+    /// The kind that the file states, and whether it states others too.
+    stated: Option<Kind>,
+    states_several: bool,
+    pub calendar: Option<Calendar>,
+    /// The file says so.
+    pub is_tag: bool,
+    has_tags: bool,
+    is_measurement: bool,
 }
 
 impl ColumnSurvey {
+    /// Of a column whose type is known.
+    pub fn stated(kind: Option<Kind>, calendar: Option<Calendar>, is_tag: bool) -> Self {
+        Self { stated: kind, calendar, is_tag, ..Self::default() }
+    }
+
     #[inline]
     pub fn add(&mut self, line: u64, cell: Cell) {
+        match cell.form {
+            Form::Tag | Form::Measurement => {
+                (self.is_tag, self.has_tags, self.is_measurement) = (true, true, cell.form == Form::Measurement);
+                return self.learn(cell.text);
+            }
+            Form::Typed(kind) => self.states_several |= *self.stated.get_or_insert(kind) != kind,
+            _ => {}
+        }
         let text = if cell.form == Form::Bare { cell.text } else { cell.text.trim() };
         if text.is_empty() {
             return;
@@ -55,7 +83,7 @@ impl ColumnSurvey {
     #[inline(always)]
     fn add_with_point(&mut self, line: u64, text: &str, form: Form, number: Number) {
         if number.marked {
-            let open = form != Form::JsonScalar && number::is_ambiguous(text);
+            let open = !form.is_by_program() && number::is_ambiguous(text);
             self.ambiguous_comma |= open && text.as_bytes()[text.len() - 4] == b',';
             if open { self.ambiguous.add(line, text) } else { self.point.add(line, text) }
         }
@@ -74,15 +102,47 @@ impl ColumnSurvey {
             self.markers.add(line, text);
         } else if true_or_false(text).is_some() {
             self.booleans += 1;
+            self.texts[0].add(line, text);
+            self.has_words = true;
         } else if number::special_float(text).is_some() {
             self.special.add(line, text);
         } else {
             self.words.add(line, text);
             self.bare_words |= form == Form::Bare;
-            if self.vocabulary.len() < 3 && !self.vocabulary.iter().any(|word| word == text) {
-                self.vocabulary.push(text.into());
-            }
+            self.states += u64::from(is_state(text));
+            self.has_words |= is_word(text);
+            self.texts
+                .iter_mut()
+                .take(if boolean(text).is_some() { 1 } else { 2 })
+                .for_each(|texts| texts.add(line, text));
+            self.learn(text);
         }
+    }
+
+    fn learn(&mut self, word: &str) {
+        if self.vocabulary.len() < 3 && !self.vocabulary.iter().any(|known| known == word) {
+            self.vocabulary.push(word.into());
+        }
+    }
+
+    /// The name of the measurement, if this is its column and all rows have the same.
+    pub fn only_measurement(&self) -> Option<&str> {
+        if let ([only], true) = (&self.vocabulary[..], self.is_measurement) { Some(only) } else { None }
+    }
+
+    /// The text that a column of `kind` cannot take, if there is any. Unless it is `asked` for, text that may
+    /// all be mistyped values does not count.
+    pub fn texts(&self, kind: Kind, asked: bool) -> Option<&Tally> {
+        let texts = &self.texts[usize::from(kind == Kind::Boolean)];
+        ((kind.is_number() || kind == Kind::Boolean) && texts.any() && (asked || self.has_words)).then_some(texts)
+    }
+
+    pub fn stated_kind(&self) -> Option<Kind> {
+        self.stated.filter(|_| !self.states_several && !self.has_tags)
+    }
+
+    pub fn is_tag_and_field(&self) -> bool {
+        self.has_tags && self.stated.is_some()
     }
 
     #[inline(always)]
@@ -128,14 +188,17 @@ impl ColumnSurvey {
     /// The kind that holds this column, and what the user should know about that choice. There is
     /// no kind if there is no value.
     ///
-    /// A few words do not make a column of numbers text. They are reported as bad cells.
+    /// A few words do not make a column of numbers text, and nor do any number of a device's states.
     pub fn kind(&self) -> Option<(Kind, Option<String>)> {
         let numeric = self.numbers + self.special.count;
         let words = self.words.count;
-        let outweighs = |count: u64| count >= words || (count > 1 && self.vocabulary.len() < 3);
+        let outweighs =
+            |count: u64| count + self.states >= words - self.states || (count > 1 && self.vocabulary.len() < 3);
         // This is how export writes text that looks like a number.
         let quoted_to_be_text = self.quoted_numbers == self.numbers && self.bare_words;
-        Some(if self.nested > 0 {
+        Some(if let Some(kind) = self.stated_kind() {
+            (kind, None)
+        } else if self.nested > 0 {
             (Kind::Json, None)
         } else if numeric > 0 && numeric >= self.booleans && outweighs(numeric) && !quoted_to_be_text {
             self.kind_of_numbers()
@@ -194,6 +257,8 @@ mod tests {
             ("1,5|NA|?||-", Some(Kind::Float8)),
             ("1|oops|3", Some(Kind::Float8)),
             ("ERR|ERR|ERR|1|2", Some(Kind::Float8)),
+            ("on|off|on|unavailable|unknown|20.5", Some(Kind::Float8)),
+            ("on|off", Some(Kind::Text)),
             ("nan|-Infinity|1e300", Some(Kind::Float8)),
             ("1|9007199254740993", Some(Kind::BigInt)),
             ("0.5|9007199254740993", Some(Kind::Numeric)),

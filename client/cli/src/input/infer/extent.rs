@@ -13,8 +13,13 @@ const STEPS: usize = 100_000;
 /// A hash of a row's tags, which is close enough to a stream's identity for estimates and order.
 #[inline]
 pub fn stream_of(row: &Row, tags: impl Iterator<Item = usize>) -> u64 {
+    hash_of(tags.map(|column| row.cell(column).text))
+}
+
+#[inline]
+pub fn hash_of(tags: impl Iterator<Item = impl Hash>) -> u64 {
     let mut hasher = foldhash::quality::FixedState::default().build_hasher();
-    tags.for_each(|column| row.cell(column).text.hash(&mut hasher));
+    tags.for_each(|tag| tag.hash(&mut hasher));
     hasher.finish()
 }
 

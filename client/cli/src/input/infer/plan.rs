@@ -11,7 +11,7 @@ use crate::input::format::rows::Syntax;
 use crate::input::options::ReadOptions;
 use crate::input::value::number::Mark;
 use crate::names;
-use crate::terminal::{listed, quoted, shell_word};
+use crate::terminal::{counted, listed, quoted, shell_word};
 
 /// The columns of the table, if it exists.
 #[derive(Debug, Clone, Default)]
@@ -33,6 +33,7 @@ pub struct Wish {
     pub skip: bool,
     pub tag: bool,
     kind: Option<Kind>,
+    keeps_text: bool,
     unnamed: bool,
 }
 
@@ -52,7 +53,15 @@ pub fn wishes(header: &[String], complete: bool, options: &ReadOptions, stored: 
             taken.insert(label.clone());
         }
         *number = (*number).max(usize::from(!unnamed));
-        wishes.push(Wish { name: label.clone(), label, skip: false, tag: false, kind: None, unnamed });
+        wishes.push(Wish {
+            name: label.clone(),
+            label,
+            skip: false,
+            tag: false,
+            kind: None,
+            keeps_text: false,
+            unnamed,
+        });
     }
     fn found<T>(result: Result<T>, needed: bool, flag: &str) -> Result<Option<T>> {
         if needed { result.map(Some).map_err(|error| error.at(flag)) } else { Ok(result.ok()) }
@@ -70,6 +79,11 @@ pub fn wishes(header: &[String], complete: bool, options: &ReadOptions, stored: 
     for name in &options.tags {
         if let Some(column) = found(find(name), complete, "--tag")? {
             wishes[column].tag = true;
+        }
+    }
+    for name in &options.keep_text {
+        if let Some(column) = found(find(name), complete, "--keep-text")? {
+            wishes[column].keeps_text = true;
         }
     }
     for name in &options.skip {
@@ -122,6 +136,19 @@ pub struct Column {
     pub missing: Tally,
     /// The table does not have it yet.
     pub new: bool,
+    pub share: Share,
+}
+
+/// Which of a column's cells a field takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    /// Any that it cannot take is bad.
+    All,
+    /// As `All`, and the first word that comes in a live feed brings a field for text.
+    AllSoFar,
+    /// Its numbers or booleans. The next field has the text.
+    Values,
+    Text,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -140,7 +167,8 @@ pub struct Planner<'a> {
     pub time: &'a TimeColumns,
     pub stored: &'a Stored,
     pub options: &'a ReadOptions,
-    pub syntax: Syntax,
+    /// `None` unless the input is text.
+    pub syntax: Option<Syntax>,
     /// Rows will come that were not surveyed.
     pub live: bool,
 }
@@ -155,11 +183,21 @@ impl Planner<'_> {
             let place = names::position(&known_names, &wish.name).filter(|&place| {
                 *known_names[place] == wish.name || !self.wishes.iter().any(|other| other.name == *known_names[place])
             });
-            let tag = place.map_or(wish.tag, |place| place < self.stored.tags.len());
+            if let Some(name) = survey.only_measurement().filter(|_| place.is_none() && !wish.tag && !self.live) {
+                let (name, flag) = (quoted(name), shell_word(&wish.label));
+                plan.notes.push(format!("every row is of the measurement {name}; --tag {flag} stores that too"));
+                continue;
+            }
+            if survey.is_tag_and_field() && place.is_none() && !wish.tag {
+                let (label, flag) = (quoted(&wish.label), shell_word(&wish.label));
+                return Err(Error::failed(format!("{label} is a tag in some rows and a field in others"))
+                    .hint(format!("Import each measurement into a table of its own, or give --tag {flag}.")));
+            }
+            let tag = place.map_or(wish.tag || survey.is_tag, |place| place < self.stored.tags.len());
             let (name, kind) = match (place.map(|place| known[place]), wish.kind) {
                 (Some((name, kind)), _) => (name, agree(wish, *kind, tag)?),
                 (None, Some(kind)) => (&wish.name, kind),
-                (None, None) if tag => (&wish.name, Kind::Text),
+                (None, None) if tag => (&wish.name, survey.stated_kind().unwrap_or(Kind::Text)),
                 (None, None) => {
                     let Some((kind, remark)) = survey.kind() else {
                         plan.empty[source] = true;
@@ -173,8 +211,14 @@ impl Planner<'_> {
                 return Err(Error::usage(format!("the tag {} cannot be {kind}", quoted(name)))
                     .hint("Tags are text, integers or booleans."));
             }
-            let calendar =
-                self.stored.calendars.iter().find(|(stored, _)| stored == name).map(|&(_, calendar)| calendar);
+            let calendar = match place {
+                Some(_) => {
+                    self.stored.calendars.iter().find(|(stored, _)| stored == name).map(|&(_, calendar)| calendar)
+                }
+                None => survey.calendar.filter(|_| wish.kind.is_none()),
+            };
+            let may_keep_text = !tag && calendar.is_none() && (wish.kind.is_none() || wish.keeps_text);
+            let texts = survey.texts(kind, wish.keeps_text).filter(|_| may_keep_text);
             let column = Column {
                 source,
                 label: wish.label.clone(),
@@ -186,12 +230,24 @@ impl Planner<'_> {
                 } else {
                     None
                 },
-                guard_digits: wish.kind.is_none() && (self.live || survey.inexact.any() || kind == Kind::Float4),
+                guard_digits: wish.kind.is_none()
+                    && (self.live || self.syntax.is_none() || survey.inexact.any() || kind == Kind::Float4),
                 missing: if kind == Kind::Text { Tally::default() } else { survey.markers.clone() },
                 new: place.is_none(),
+                share: match texts {
+                    Some(_) => Share::Values,
+                    None if may_keep_text && (kind.is_number() || kind == Kind::Boolean) => Share::AllSoFar,
+                    None => Share::All,
+                },
             };
             plan.notes.extend(remark_on_kept(&column, survey));
-            if tag { plan.tags.push(column) } else { plan.fields.push(column) }
+            let for_text = texts.map(|texts| self.field_for_text(&column, texts, &mut plan.notes));
+            if tag {
+                plan.tags.push(column)
+            } else {
+                plan.fields.push(column)
+            }
+            plan.fields.extend(for_text);
         }
         let empty: Vec<_> = self.columns().filter(|(source, wish, _)| plan.empty[*source] && !wish.unnamed).collect();
         if !empty.is_empty() {
@@ -200,6 +256,23 @@ impl Planner<'_> {
         }
         self.check(&plan)?;
         Ok(plan)
+    }
+
+    /// The field that takes the text among the values of `column`.
+    fn field_for_text(&self, column: &Column, texts: &Tally, notes: &mut Vec<String>) -> Column {
+        let Stored { tags, fields, .. } = self.stored;
+        let name = names::unused(&format!("{}_text", column.name), |name| {
+            let mut unfit = tags.iter().chain(fields.iter().filter(|(_, kind)| *kind != Kind::Text));
+            self.wishes.iter().any(|wish| wish.name == name) || unfit.any(|(stored, _)| stored == name)
+        });
+        let (label, cells) = (quoted(&column.label), counted(texts.count, "cell"));
+        notes.push(format!(
+            "column {label}: kept {cells} of text in the field {}, first {}",
+            quoted(&name),
+            texts.example()
+        ));
+        let (new, missing) = (!fields.iter().any(|(stored, _)| *stored == name), Tally::default());
+        Column { name, kind: Kind::Text, mark: None, missing, new, share: Share::Text, ..column.clone() }
     }
 
     /// The columns that are neither the time nor skipped.
@@ -249,8 +322,8 @@ impl Planner<'_> {
                 Ok(Some(mark))
             }
             // Files with decimal commas are written with semicolons, and now and then with tabs.
-            (None, syntax) if first.is_none() && !survey.ambiguous_comma && syntax != Syntax::Delimited(b';') => {
-                if matches!(syntax, Syntax::Delimited(separator) if separator != b',') {
+            (None, syntax) if first.is_none() && !survey.ambiguous_comma && syntax != Some(Syntax::Delimited(b';')) => {
+                if matches!(syntax, Some(Syntax::Delimited(separator)) if separator != b',') {
                     notes.push(format!("column {column}: read {example} with a decimal point; see --decimal"));
                 }
                 Ok(Some(Mark::Point))

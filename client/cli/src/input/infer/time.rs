@@ -1,6 +1,9 @@
 //! Which columns hold the time, and how the whole file writes it.
 
+use jiff::tz::TimeZone;
+
 use super::Tally;
+use super::plan::{Stored, Wish};
 use crate::error::{Error, Result};
 use crate::input::format::header::is_time_name;
 use crate::input::format::rows::Row;
@@ -26,10 +29,15 @@ impl TimeColumns {
         if let [only] = self.0[..] {
             return row.cell(only).text.trim_ascii();
         }
+        self.join(self.0.iter().map(|&column| row.cell(column).text), joined)
+    }
+
+    /// Puts the cells of several columns together.
+    pub fn join<'a>(&self, parts: impl Iterator<Item = impl AsRef<str>>, joined: &'a mut String) -> &'a str {
         let joints: &[&str] = if self.0.len() == 2 { &["", " "] } else { &["", "-", "-", " ", ":", ":"] };
         joined.clear();
-        for (index, (&column, &joint)) in self.0.iter().zip(joints).enumerate() {
-            let part = row.cell(column).text.trim_ascii();
+        for (index, (part, &joint)) in parts.zip(joints).enumerate() {
+            let part = part.as_ref().trim_ascii();
             if is_missing(part) {
                 return "";
             }
@@ -42,7 +50,7 @@ impl TimeColumns {
     }
 
     /// The columns that `--time` names. A name may itself hold a comma.
-    pub fn named(names: &[String], flag: &str) -> Result<Self> {
+    fn named(names: &[String], flag: &str) -> Result<Self> {
         if let Some(column) = names::position(names, flag) {
             return Ok(Self(vec![column]));
         }
@@ -85,8 +93,25 @@ impl Candidate {
     }
 }
 
+/// The columns that `--time` names, or else those that the first cells and the names point to.
+pub fn find(
+    wishes: &[Wish],
+    candidates: &[Candidate],
+    (options, stored): (&ReadOptions, &Stored),
+    notes: &mut Vec<String>,
+) -> Result<TimeColumns> {
+    let (labels, renamed): (Vec<_>, Vec<_>) = wishes.iter().map(|wish| (wish.label.clone(), &wish.name)).unzip();
+    if let Some(flag) = &options.time {
+        return TimeColumns::named(&labels, flag).map_err(|error| error.at("--time"));
+    }
+    let known = stored.time.as_ref().and_then(|name| names::position(&renamed, name));
+    let kept = |name| stored.tags.iter().chain(&stored.fields).any(|(stored, _)| stored == name);
+    let free = |column: usize| !wishes[column].skip && !wishes[column].tag && !kept(renamed[column]);
+    choose(&labels, candidates, free, known, notes)
+}
+
 /// Picks the time among the columns that are `free`. `known` is the one with the table's name for it.
-pub fn choose(
+fn choose(
     names: &[String],
     candidates: &[Candidate],
     free: impl Fn(usize) -> bool,
@@ -109,9 +134,10 @@ pub fn choose(
         // The survey explains what is wrong with a column that only has the name.
         let by_name = known.or_else(|| columns().find(|&column| is_time_name(&names[column])));
         return by_name.map(|column| TimeColumns(vec![column])).ok_or_else(|| {
-            Error::failed("found no column with times")
-                .detail(format!("The columns are {}.", listed(names)))
-                .hint("Name it with --time. If the columns are wrong, give --separator or --header-line.")
+            Error::failed("found no column with times").detail(format!("The columns are {}.", listed(names))).hint(
+                "Name it with --time. If the columns are wrong, give --separator or --header-line. \
+                       If the rows are an array under a key of JSON, pipe in `jq .KEY`.",
+            )
         });
     };
     if written(best) && candidates[best].dates_with_clocks == 0 {
@@ -138,6 +164,15 @@ pub fn choose(
         notes.push(format!("the time is {}, not {others}; --time chooses another", quoted(&names[best])));
     }
     Ok(TimeColumns(vec![best]))
+}
+
+/// How times without a zone are read, in words.
+pub fn describe_local(zone: Option<&TimeZone>) -> String {
+    match zone.map(|zone| (zone.iana_name(), zone.to_fixed_offset())) {
+        Some((Some(name), _)) => format!("local time in {name}"),
+        Some((_, Ok(offset))) => format!("local time at UTC{offset}"),
+        _ => "no zone stated, so UTC".into(),
+    }
 }
 
 /// How the times of a whole file are written.
@@ -196,19 +231,24 @@ impl TimeSurvey {
         true
     }
 
-    /// The reader for these times, and a description of what it will do.
-    pub fn reader(&self, options: &ReadOptions, notes: &mut Vec<String>) -> Result<(TimeReader, String)> {
+    /// The reader for these times, and a description of what it will do. Numbers have the format's `usual` unit
+    /// unless their size shows another.
+    pub fn reader(
+        &self,
+        options: &ReadOptions,
+        usual: Option<Unit>,
+        notes: &mut Vec<String>,
+    ) -> Result<(TimeReader, String)> {
         let notation = match (&options.time_format, options.time_unit) {
             (Some(pattern), _) => Notation::Pattern(pattern.clone()),
             (_, Some(unit)) => Notation::Count(unit),
-            _ => self.notation()?,
+            _ => match (self.notation(), usual) {
+                (Ok(Notation::Written) | Err(_), Some(usual)) => Notation::Count(usual),
+                (notation, _) => notation?,
+            },
         };
         let zone = options.timezone.as_ref();
-        let local = match zone.map(|zone| (zone.iana_name(), zone.to_fixed_offset())) {
-            Some((Some(name), _)) => format!("local time in {name}"),
-            Some((_, Ok(offset))) => format!("local time at UTC{offset}"),
-            _ => "no zone stated, so UTC".into(),
-        };
+        let local = describe_local(zone);
         let (order, description) = match &notation {
             Notation::Count(Unit::Excel) => (None, format!("{}, {local}", Unit::Excel.describe())),
             Notation::Count(unit) | Notation::PlausibleCount(unit) => (None, unit.describe().into()),

@@ -8,7 +8,8 @@ pub mod time;
 pub fn is_missing(text: &str) -> bool {
     const MARKERS: [&str; 14] =
         ["", "na", "n/a", "#n/a", "<na>", "?", "-", "--", "–", "—", "null", "none", "nil", "\\n"];
-    MARKERS.iter().any(|marker| marker.eq_ignore_ascii_case(text))
+    // Loggers write this for no reading. In any other case, it is the float.
+    text == "NAN" || MARKERS.iter().any(|marker| marker.eq_ignore_ascii_case(text))
 }
 
 /// The spellings that make a column boolean.
@@ -24,4 +25,16 @@ pub fn boolean(text: &str) -> Option<bool> {
     } else {
         among(["false", "f", "no", "n", "off", "0"]).then_some(false)
     }
+}
+
+/// Whether text among numbers is plainly no number that was mistyped: it has no digit, or is a bound such
+/// as `<5` or a spreadsheet's error.
+pub fn is_word(text: &str) -> bool {
+    !text.contains(|c: char| c.is_ascii_digit()) || text.starts_with(['<', '>', '≤', '≥', '#'])
+}
+
+/// Whether it is what devices write where they have no number.
+pub fn is_state(text: &str) -> bool {
+    const STATES: &str = "unavailable unknown on off open closed low high lo hi error err offline invalid";
+    STATES.split(' ').any(|state| state.eq_ignore_ascii_case(text))
 }

@@ -245,7 +245,7 @@ pub fn is_ambiguous(text: &str) -> bool {
 
 /// NaN and the infinities, as PostgreSQL, Python and R spell them.
 pub fn special_float(text: &str) -> Option<f64> {
-    let word = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let word = Some(text.strip_prefix(['+', '-']).unwrap_or(text)).filter(|_| !super::is_missing(text))?;
     ["nan", "inf", "infinity"].iter().find(|known| known.eq_ignore_ascii_case(word))?;
     text.parse().ok().map(|float: f64| if float.is_nan() { f64::NAN } else { float })
 }

@@ -175,7 +175,7 @@ impl TimeReader {
         match (stated, &self.zone) {
             (Zone::Offset(seconds), _) => Ok(Moment::At(local - i64::from(seconds) * SECOND)),
             (Zone::Unstated, None) => Ok(Moment::At(local)),
-            (Zone::Unstated, Some(zone)) => in_zone(local, zone, text),
+            (Zone::Unstated, Some(zone)) => in_zone(local, zone, || text.into()),
             (Zone::Abbreviation(name), zone) => {
                 let found = zone.as_ref().map(|zone| abbreviated(local, zone, name, text)).transpose()?.flatten();
                 found.map(Moment::At).ok_or_else(|| {
@@ -188,15 +188,16 @@ impl TimeReader {
     }
 }
 
-fn in_zone(local: i64, zone: &TimeZone, text: &str) -> Result<Moment> {
-    let shown = Offset::UTC.to_datetime(Timestamp::from_microsecond(local).map_err(|_| out_of_range(text))?);
+/// The moment at which the clocks of `zone` showed `local`, which is written as `text`.
+pub fn in_zone(local: i64, zone: &TimeZone, text: impl Fn() -> String) -> Result<Moment> {
+    let shown = Offset::UTC.to_datetime(Timestamp::from_microsecond(local).map_err(|_| out_of_range(&text()))?);
     let at = |offset: Offset| local - i64::from(offset.seconds()) * SECOND;
     match zone.to_ambiguous_timestamp(shown).offset() {
         AmbiguousOffset::Unambiguous { offset } => Ok(Moment::At(at(offset))),
         AmbiguousOffset::Fold { before, after } => Ok(Moment::Repeated { earlier: at(before), later: at(after) }),
         AmbiguousOffset::Gap { before, .. } => {
             let name = zone.iana_name().unwrap_or("that zone");
-            Err(Error::failed(format!("{} does not exist in {name}: the clocks skipped it", quoted(text)))
+            Err(Error::failed(format!("{} does not exist in {name}: the clocks skipped it", quoted(&text())))
                 .hint(format!("If the file ignores summer time, give its fixed offset: --timezone={before}.")))
         }
     }
@@ -204,7 +205,7 @@ fn in_zone(local: i64, zone: &TimeZone, text: &str) -> Result<Moment> {
 
 /// The moment at which `zone` showed `local` and went by `name`.
 fn abbreviated(local: i64, zone: &TimeZone, name: &str, text: &str) -> Result<Option<i64>> {
-    let candidates = match in_zone(local, zone, text)? {
+    let candidates = match in_zone(local, zone, || text.into())? {
         Moment::At(time) => [time; 2],
         Moment::Repeated { earlier, later } => [earlier, later],
     };
