@@ -48,14 +48,30 @@ pub fn count_rounded(array: &dyn Array) -> usize {
     nanos.map_or(0, |nanos| nanos.iter().flatten().filter(|time| time % 1000 != 0).count())
 }
 
+type Put<'a> = dyn Fn(usize, &mut Value<'a>) + 'a;
+
 /// Gives the value in a row. Dates and timestamps come as times, as if they were in UTC.
-pub type Getter<'a> = Box<dyn Fn(usize) -> Value<'a> + 'a>;
+pub struct Getter<'a>(Box<Put<'a>>);
+
+impl<'a> Getter<'a> {
+    /// Moving each value to its place would take longer than all else that is done with it.
+    #[inline]
+    pub fn put(&self, row: usize, place: &mut Value<'a>) {
+        self.0(row, place)
+    }
+
+    pub fn get(&self, row: usize) -> Value<'a> {
+        let mut value = Value::Null;
+        self.put(row, &mut value);
+        value
+    }
+}
 
 fn getter_with<'a>(array: &'a dyn Array, get: impl Fn(usize) -> Value<'a> + 'a) -> Getter<'a> {
-    match array.nulls() {
-        Some(nulls) => Box::new(move |row| if nulls.is_null(row) { Value::Null } else { get(row) }),
-        None => Box::new(get),
-    }
+    let nulls = array.nulls();
+    Getter(Box::new(move |row, place| {
+        if nulls.is_some_and(|nulls| nulls.is_null(row)) { *place = Value::Null } else { *place = get(row) }
+    }))
 }
 
 fn mapped<'a, T: ArrowPrimitiveType>(array: &'a dyn Array, map: impl Fn(T::Native) -> Value<'a> + 'a) -> Getter<'a> {
@@ -110,15 +126,15 @@ pub fn getter(array: &dyn Array) -> Getter<'_> {
         }
         Utf8 => {
             let texts = array.as_string::<i32>();
-            getter_with(array, |row| texts.value(row).into())
+            getter_with(array, |row| Value::Text(texts.value(row).into()))
         }
         LargeUtf8 => {
             let texts = array.as_string::<i64>();
-            getter_with(array, |row| texts.value(row).into())
+            getter_with(array, |row| Value::Text(texts.value(row).into()))
         }
         Utf8View => {
             let texts = array.as_string_view();
-            getter_with(array, |row| texts.value(row).into())
+            getter_with(array, |row| Value::Text(texts.value(row).into()))
         }
         Time32(TimeUnit::Second) => clocks::<Time32SecondType>(array, 1_000_000_000),
         Time32(_) => clocks::<Time32MillisecondType>(array, 1_000_000),
@@ -134,10 +150,10 @@ pub fn getter(array: &dyn Array) -> Getter<'_> {
         }),
         Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
             let dictionary = array.as_any_dictionary();
-            let (keys, get) = (dictionary.normalized_keys(), getter(dictionary.values()));
-            getter_with(array, move |row| get(keys[row]))
+            let (keys, values) = (dictionary.normalized_keys(), getter(dictionary.values()));
+            getter_with(array, move |row| values.get(keys[row]))
         }
-        _ => Box::new(|_| Value::Null),
+        _ => getter_with(array, |_| Value::Null),
     }
 }
 

@@ -90,11 +90,11 @@ impl<'a> Frames<'a> {
         }
 
         let getters: Vec<_> = first.columns().iter().map(|array| arrays::getter(array)).collect();
-        let candidate = |(get, kind): (&Getter, &(Kind, Option<Calendar>))| {
+        let candidate = |(getter, kind): (&Getter, &(Kind, Option<Calendar>))| {
             let (mut candidate, pattern) =
                 (Candidate::default(), options.time_format.as_deref().filter(|_| kind.1.is_none()));
             (0..first.num_rows().min(SAMPLE_ROWS))
-                .for_each(|row| candidate.add(&arrays::text(get(row), *kind), pattern));
+                .for_each(|row| candidate.add(&arrays::text(getter.get(row), *kind), pattern));
             candidate
         };
         let candidates: Vec<_> = getters.iter().zip(&kinds).map(candidate).collect();
@@ -144,7 +144,7 @@ impl<'a> Frames<'a> {
     }
 
     fn time_text<'b>(&self, getters: &[Getter<'b>], row: usize) -> Cow<'b, str> {
-        let text = |&column: &usize| arrays::text(getters[column](row), self.kinds[column]);
+        let text = |&column: &usize| arrays::text(getters[column].get(row), self.kinds[column]);
         match &self.time.0[..] {
             [only] => text(only),
             several => self.time.join(several.iter().map(text), &mut String::new()).to_owned().into(),
@@ -154,17 +154,16 @@ impl<'a> Frames<'a> {
     /// Gives `keep` the time and the values of each good row, but for those that wait for [`Self::finish`].
     pub fn convert(&mut self, batch: &RecordBatch, rejects: &mut Rejects, keep: Keep<'_>) -> Result<()> {
         let getters: Vec<_> = batch.columns().iter().map(|array| arrays::getter(array)).collect();
-        let mut values = Vec::new();
+        let mut values = vec![Value::Null; self.reading.plan.tags.len() + self.reading.plan.fields.len()];
         self.rounded += batch.columns().iter().map(|array| arrays::count_rounded(array) as u64).sum::<u64>();
         for row in 0..batch.num_rows() {
             self.rows += 1;
-            values.clear();
             let moment = match self.row(&getters, row, &mut values) {
                 Ok(_) if rejects.doomed() => continue,
                 Ok(moment) => moment,
                 Err(fault) => {
-                    let cell = |(name, (get, kind)): (&String, (&Getter, _))| {
-                        let value = Some(get(row)).filter(|value| !value.is_null());
+                    let cell = |(name, (getter, kind)): (&String, (&Getter, _))| {
+                        let value = Some(getter.get(row)).filter(|value| !value.is_null());
                         (name.clone(), value.map(|value| arrays::text(value, kind)).into())
                     };
                     let cells = self.names.iter().zip(getters.iter().zip(self.kinds.iter().copied())).map(cell);
@@ -193,7 +192,7 @@ impl<'a> Frames<'a> {
                     .hint("Give the times their zone first."));
                 }
                 Moment::Repeated { earlier, later } => {
-                    let values = values.drain(..).map(Value::into_owned).collect();
+                    let values = values.iter().cloned().map(Value::into_owned).collect();
                     self.waiting.push(Waiting { number: self.rows, stream, times: [earlier, later], values });
                 }
             }
@@ -202,9 +201,11 @@ impl<'a> Frames<'a> {
     }
 
     #[inline]
-    fn row<'b>(&mut self, getters: &[Getter<'b>], row: usize, values: &mut Vec<Value<'b>>) -> Result<Moment> {
-        let moment = match (&self.reader, getters[self.time.0[0]](row)) {
-            (None, Value::Time(time)) if Timestamp::STORABLE.contains(&time) => {
+    fn row<'b>(&mut self, getters: &[Getter<'b>], row: usize, values: &mut [Value<'b>]) -> Result<Moment> {
+        let mut time = Value::Null;
+        getters[self.time.0[0]].put(row, &mut time);
+        let moment = match (&self.reader, &time) {
+            (None, Value::Time(time)) if Timestamp::STORABLE.contains(time) => {
                 self.zone.map_or(Ok(Moment::At(time.micros())), |zone| {
                     in_zone(time.micros(), zone, || self.time_text(getters, row).into())
                 })
@@ -217,31 +218,36 @@ impl<'a> Frames<'a> {
             }),
         };
         let moment = moment.map_err(|error| error.at(format_args!("row {}, {}", self.rows, self.time_label())))?;
-        for column in self.reading.plan.tags.iter().chain(&self.reading.plan.fields) {
-            let value = self.fitted(column, getters[column.source](row));
-            values.push(
-                value.map_err(|error| error.at(format_args!("row {}, column {}", self.rows, quoted(&column.label))))?,
-            );
+        for (column, value) in self.reading.plan.tags.iter().chain(&self.reading.plan.fields).zip(values) {
+            getters[column.source].put(row, value);
+            let fits = match &*value {
+                Value::Null => true,
+                _ if self.kinds[column.source] != (column.kind, None) || column.calendar.is_some() => false,
+                Value::Text(text) => column.kind == Kind::Text && !text.contains('\0'),
+                other => !matches!(other, Value::Numeric(_)),
+            };
+            if !fits || !self.options.nulls.is_empty() {
+                let fitted = self.fitted(column, std::mem::replace(value, Value::Null));
+                *value = fitted
+                    .map_err(|error| error.at(format_args!("row {}, column {}", self.rows, quoted(&column.label))))?;
+            }
         }
         Ok(moment)
     }
 
-    /// A value of another kind than its column's goes by way of its text, as it would in a file.
-    #[inline]
-    fn fitted<'b>(&self, column: &Column, value: Value<'b>) -> Result<Value<'b>> {
+    /// A value that its column may not take as it is goes by way of its text, as it would in a file.
+    fn fitted(&self, column: &Column, value: Value<'_>) -> Result<Value<'static>> {
         let own = self.kinds[column.source];
-        let is_alike = own == (column.kind, column.calendar) && self.options.nulls.is_empty();
-        match (&value, own.1) {
-            (Value::Null, _) => return Ok(value),
-            (Value::Time(time), Some(calendar)) if is_alike => return Ok(Value::Int(calendar.count_of(time.micros()))),
-            _ if is_alike && column.kind.accept(&value).is_ok() => return Ok(value),
+        match (&value, own.1.filter(|_| own.1 == column.calendar)) {
+            (Value::Null, _) => return Ok(Value::Null),
+            (Value::Time(time), Some(calendar)) => return Ok(Value::Int(calendar.count_of(time.micros()))),
             _ => {}
         }
         let (number, text) = (value.as_f64(), arrays::text(value, own));
         if self.options.nulls.iter().any(|null| *null == text || number.is_some() && null.parse().ok() == number) {
             return Ok(Value::Null);
         }
-        let form = if own.0 == Kind::Text { Form::Quoted } else { Form::Typed(own.0) };
+        let form = if own.0 == Kind::Text && column.kind != Kind::Text { Form::Quoted } else { Form::Typed(own.0) };
         cell::value(column, Cell { text: &text, form }, self.options.timezone.as_ref()).map(Value::into_owned)
     }
 
