@@ -9,6 +9,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::output::arrow::Batcher;
 use crate::output::distinct;
+use crate::terminal::note;
 
 /// A query's answer.
 pub struct Answer {
@@ -46,7 +47,8 @@ fn as_bigint(value: &Value) -> Option<Value<'static>> {
 
 impl Query {
     pub fn batches(&self, context: &Context) -> Result<Answer> {
-        let (Answered { rows, measures, by, read, .. }, _) = self.answer(context)?;
+        let (Answered { rows, measures, by, read, notes, .. }, _) = self.answer(context)?;
+        notes.iter().for_each(|text| note(text.to_string()));
         let fits = |at: usize| rows.iter().all(|row| as_bigint(&row.values[at]).is_some());
         let values: Vec<_> = measures.iter().enumerate().map(|(at, measure)| measure.column(|| fits(at))).collect();
         let mut columns: Vec<_> =

@@ -90,8 +90,9 @@ fn is_a_value(statistic: Statistic) -> bool {
 
 impl Query {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (Answered { mut rows, measures, by, zone, read }, histogram) = self.answer(context)?;
+        let (Answered { mut rows, measures, by, zone, read, notes }, histogram) = self.answer(context)?;
         tell_age(&read);
+        notes.iter().for_each(|text| note(text.to_string()));
         match histogram {
             Some(field) if self.plot => return self.histograms.draw(&rows, &field, &by, &zone),
             Some(_) => return self.print_histograms(&rows, &by),
@@ -255,6 +256,7 @@ struct Answered {
     by: Vec<Column>,
     zone: TimeZone,
     read: ReadCounts,
+    notes: Vec<timecrypt::Note>,
 }
 
 impl Answered {
@@ -268,9 +270,8 @@ impl Answered {
         let query = by.iter().fold(query, |query, tag| query.by(&tag.name));
         let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
         let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
-        notes.iter().for_each(|text| note(text.to_string()));
         rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
-        Ok(Self { rows, measures: Vec::new(), by, zone, read })
+        Ok(Self { rows, measures: Vec::new(), by, zone, read, notes })
     }
 }
 
