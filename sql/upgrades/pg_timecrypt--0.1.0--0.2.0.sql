@@ -1411,11 +1411,10 @@ COMMENT ON FUNCTION timecrypt.drop_slabs IS 'deletes the slabs that every head h
 CREATE FUNCTION timecrypt._widen_continuous(t timecrypt.catalog, width integer) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
-    narrow timecrypt.catalog := t;
+    narrow timecrypt.catalog :=
+        jsonb_populate_record(t, jsonb_build_object('columns', t.columns[:width], 'summed', t.summed[:width]));
     l record;
 BEGIN
-    narrow.columns := t.columns[:width];
-    narrow.summed := t.summed[:width];
     FOR l IN SELECT * FROM timecrypt._levels(t) LOOP
         EXECUTE format('ALTER MATERIALIZED VIEW %s RENAME TO narrow_%s', l.relation, l.level);
     END LOOP;
