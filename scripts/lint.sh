@@ -8,12 +8,13 @@ cd "$ROOT"
 
 shellcheck --external-sources scripts/*.sh .ci/run
 # PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
-# its path in each transaction.
+# its path in each transaction. Setting its caller's path is the job of _enter_schema, whose names must all be qualified.
 # It cannot read the SQL standard's form of a function's body, whose names are bound when that is created.
 check_sql() {
   local file=$CACHE/pgspot-$$.sql
   perl -0777 -pe 's/^CREATE (OR REPLACE )?FUNCTION [^;\$]*?(\bRETURN\s[^;]*;|BEGIN ATOMIC.*?^END;)//gms' >"$file"
-  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' "$@" "$file"
+  logged "$CACHE/pgspot.log" "$PGSPOT/bin/pgspot" --proc-without-search-path 'timecrypt.refresh_rollups(table_id bytea)' \
+    --proc-without-search-path 'timecrypt._enter_schema(table_id bytea)' "$@" "$file"
   rm "$file"
 }
 for extension in . client/fdw; do extension_script "$extension" | check_sql; done

@@ -49,7 +49,9 @@ def ward(db, name):
     frame = pd.DataFrame(
         {"time": time, "patient": TRICKY, TRICKY: 60.0 + time.day + time.minute / 10, "secret": 4711.0}
     )
-    db.write(name, [frame[~time.day.isin([4, 5])], frame.assign(patient="p2", **{TRICKY: 90.0})], tags="patient", window="1h")
+    db.write(
+        name, [frame[~time.day.isin([4, 5])], frame.assign(patient="p2", **{TRICKY: 90.0})], tags="patient", window="1h"
+    )
     return name
 
 
