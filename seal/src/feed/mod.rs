@@ -1,6 +1,6 @@
 //! Feeds: small commits that change no head.
 //!
-//! Such a commit is one signed [slab](slab), with a [parcel](parcel) of rows for each stream and window. Slabs
+//! Such a commit is one signed [slab], with a [parcel] of rows for each stream and window. Slabs
 //! follow each other on the tracks of their writer's feed. A stream has their rows only if its head
 //! *subscribes* to that feed, so a writer is believed only for its own streams and no feed can be hidden.
 //! Compaction *absorbs* parcels into records, and notes in the head how far it has got.
