@@ -25,7 +25,16 @@ from vectors import KEY, OWNER, ROOT, STREAM, WINDOW, directory, good
 
 TRACK, OTHER = Track(0, 0), Track(0, 1)
 ABSORBED, FENCED, LAST = ((TRACK, number, SLAB) for number in (1, 2, 3))
-SHEETS = [(TRACK, 2, 0), (TRACK, 2, 1)]
+SHEET = (TRACK, 2, "sheet")
+
+
+def places(place):
+    """The ids of the two streams are random, so their parcels are on either of the two sheets or on both."""
+    if place != SHEET:
+        return [place]
+    filled = {(TRACK, 2, stream[0] >> 7) for stream, head in table("kinds").heads.items() if head.subscriptions}
+    assert filled
+    return sorted(filled)
 
 
 @pytest.fixture
@@ -50,7 +59,7 @@ def refused(kept, why):
 def test_what_the_written_store_has(kept):
     """`test_store.py` compares the rows with the plaintext."""
     opened, fence = table("kinds"), table("kinds").directory.fence
-    assert (kept.tracks, kept.slabs.keys()) == ({TRACK: 3}, {ABSORBED, FENCED, LAST, *SHEETS})
+    assert (kept.tracks, kept.slabs.keys()) == ({TRACK: 3}, {ABSORBED, FENCED, LAST, *places(SHEET)})
     absorbed, fenced, last = (Slab.parse(kept.slabs[place]) for place in (ABSORBED, FENCED, LAST))
     assert [each.absorbed for head in opened.heads.values() for each in head.subscriptions] == [{0: 1}] * 2
     assert fence.tips == {TRACK: fenced.tip}
@@ -68,21 +77,21 @@ def test_the_feed_of_a_writer_with_a_certificate():
     assert (subscription.absorbed, len(list(opened.feeds.rows(head)))) == ({}, 9)
 
 
-@pytest.mark.parametrize("place", [ABSORBED, FENCED, LAST, *SHEETS], ids=lambda place: str(place[1:]))
+@pytest.mark.parametrize("place", [ABSORBED, FENCED, LAST, SHEET], ids=lambda place: str(place[1:]))
 def test_a_change_to_any_byte(kept, place):
     """Only the last slab's signature counts."""
-    original = kept.slabs[place]
-    spare = original[-64:] if place in (ABSORBED, FENCED) else b""
-    for changed in changes(original.removesuffix(spare)):
-        kept.slabs[place] = changed + spare
-        with pytest.raises(Refused):
-            fed(kept)
+    for at in places(place):
+        original = kept.slabs[at]
+        spare = original[-64:] if at in (ABSORBED, FENCED) else b""
+        for changed in changes(original.removesuffix(spare)):
+            with pytest.raises(Refused):
+                fed(replace(kept, slabs=kept.slabs | {at: changed + spare}))
 
 
-@pytest.mark.parametrize("place", [FENCED, LAST, *SHEETS], ids=lambda place: str(place[1:]))
+@pytest.mark.parametrize("place", [FENCED, LAST, SHEET], ids=lambda place: str(place[1:]))
 def test_a_lost_slab_or_sheet(kept, place):
-    del kept.slabs[place]
-    refused(kept, "is missing")
+    for lost in places(place):
+        refused(replace(kept, slabs={at: body for at, body in kept.slabs.items() if at != lost}), "is missing")
 
 
 def test_an_absorbed_slab_is_not_needed(kept):
@@ -95,13 +104,17 @@ def test_a_stored_track_that_ends_before_its_fence(kept, tracks):
     refused(replace(kept, tracks=tracks), "ends before its fence")
 
 
-@pytest.mark.parametrize(
-    ("a", "b", "why"),
-    [(ABSORBED, FENCED, "stands in"), (FENCED, LAST, "stands in"), (*SHEETS, "a sheet is not genuine")],
-)
-def test_swapped_slabs_or_sheets(kept, a, b, why):
+@pytest.mark.parametrize(("a", "b"), [(ABSORBED, FENCED), (FENCED, LAST)])
+def test_swapped_slabs(kept, a, b):
     kept.slabs[a], kept.slabs[b] = kept.slabs[b], kept.slabs[a]
-    refused(kept, why)
+    refused(kept, "stands in")
+
+
+def test_another_sheet_in_the_place_of_one(kept):
+    signed = [Slab.parse(kept.slabs[LAST]).sheets, *(kept.slabs[at] for at in places(SHEET))]
+    for at in places(SHEET):
+        for other in set(signed) - {kept.slabs[at]}:
+            refused(replace(kept, slabs=kept.slabs | {at: other}), "a sheet is not genuine")
 
 
 def test_a_slab_on_another_track(kept):

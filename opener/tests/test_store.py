@@ -143,7 +143,7 @@ def test_digests_and_extremes_of_records_and_nodes(name):
             assert repr(each.extremes) == repr(expected_extremes(each.column, list(chain(*records))))
             if stream in opened.directory.streams and not each.branch.level and each.column.role == Role.TIME:
                 counted += each.totals.count
-    in_the_tail, in_feeds = ({"heart": 9}, {}) if upgraded() else ({}, {"heart": 9, "kinds": 61})
+    in_the_tail, in_feeds = ({"heart": 9}, {}) if upgraded() else ({"heart": 3}, {"heart": 9, "kinds": 61})
     assert sum(len(list(opened.feeds.rows(head))) for head in opened.heads.values()) == in_feeds.get(name, 0)
     assert counted == len(plaintext(name)) - in_the_tail.get(name, 0) - in_feeds.get(name, 0)
 
