@@ -3,7 +3,7 @@
 
 export PG_CONFIG FILE ARGS SHARDS
 
-.PHONY: build setup demo test soak fuzz lint versions bench install package up second-store down env clean
+.PHONY: build setup demo test soak fuzz lint versions bench install package acceptance up second-store down env clean
 
 build: setup
 	@scripts/build.sh
@@ -33,7 +33,7 @@ lint:
 
 versions:
 	@scripts/setup.sh lint
-	@scripts/versions.sh
+	@scripts/versions.sh $(ARGS)
 
 bench:
 	@scripts/setup.sh bench
@@ -48,7 +48,12 @@ install:
 package:
 	@scripts/setup.sh package
 	@scripts/package.sh
+	@scripts/static.sh
 	@scripts/wheel.sh
+
+acceptance: package
+	@scripts/setup.sh acceptance
+	@scripts/acceptance.sh
 
 up: build
 	@scripts/dev.sh up

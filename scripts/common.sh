@@ -31,6 +31,10 @@ PYTHON_LISTS=("$ROOT/opener/requirements.txt" "$ROOT/client/fdw/tests/frameworks
 PYTHON_TOOLS=$CACHE/python-$(cat "${PYTHON_LISTS[@]}" | cksum | cut -d' ' -f1)
 # shellcheck disable=SC2034
 PGBOUNCER=$(command -v pgbouncer || echo "$CACHE/pgbouncer/usr/sbin/pgbouncer")
+# shellcheck disable=SC2034
+PROMTOOL=$(command -v promtool || echo "$CACHE/prometheus/usr/bin/promtool")
+# shellcheck disable=SC2034
+STATIC_TARGET=$(uname -m)-unknown-linux-musl
 # `make env` puts a private PostgreSQL first on PATH, and nothing may be built for that copy.
 PATH=$(tr : '\n' <<<"$PATH" | while read -r folder; do
   [[ $folder = */prefix/* && -e ${folder%%/prefix/*}/prefix/version ]] || printf %s: "$folder"
@@ -106,6 +110,29 @@ stage_cli() {
   "$cli" completions bash >"$share/bash-completion/completions/timecrypt"
   "$cli" completions zsh >"$share/zsh/$2/_timecrypt"
   "$cli" completions fish >"$share/fish/vendor_completions.d/timecrypt.fish"
+}
+
+# Prints the licence, then the notices of the crates that are linked into those that the arguments name.
+copyright() {
+  local crate version licence notice
+  echo "pg_timecrypt is under the Apache License 2.0: see /usr/share/common-licenses/Apache-2.0."
+  echo "Copyright the authors of pg_timecrypt. It is linked with the Rust crates below."
+  cargo tree --quiet --locked --edges normal,no-proc-macro --prefix none --format '{p} {l}' "${@/#/--package=}" |
+    sed '/ (\//d; s/ (\*)$//' | sort -u | while read -r crate version licence; do
+    [ -n "$crate" ] || continue
+    printf '\n==== %s %s: %s\n' "$crate" "$version" "$licence"
+    for notice in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"$crate-${version#v}"/{LICEN[CS]E,COPYRIGHT,NOTICE}*; do
+      if [ -f "$notice" ] && ! grep -q 'TERMS AND CONDITIONS FOR USE' "$notice"; then cat "$notice"; fi
+    done
+  done
+}
+
+# Prints the address of the Debian mirror that apt uses.
+debian_mirror() {
+  # shellcheck disable=SC2016
+  local list=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
+  [ -n "$("${list[@]}")" ] || privileged apt-get update -qq >&2 || true
+  "${list[@]}" | sed -n 1p | grep . || die "apt knows no Debian mirror"
 }
 
 has_community_edition() {

@@ -59,8 +59,6 @@ up_shards() {
 up_identity() {
   [ -e "$TIMECRYPT_HOME/identity" ] && return
   server_folder "$TIMECRYPT_HOME"
-  # Root shares this home with the server's user, who could not open a file that root had made.
-  (umask 077 && as_server touch "$TIMECRYPT_HOME"/{pins,seen,promises,summarised,cohorts}{,.lock})
   as_server "$BIN/timecrypt" keygen >/dev/null
 }
 

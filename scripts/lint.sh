@@ -6,7 +6,9 @@
 find_postgres
 cd "$ROOT"
 
-shellcheck --external-sources scripts/*.sh .ci/run
+shellcheck --external-sources scripts/*.sh .ci/run packaging/{postinst,prerm,tests/*.sh}
+logged "$CACHE/promtool.log" "$PROMTOOL" check rules contrib/prometheus/alerts.yml
+logged "$CACHE/promtool.log" "$PROMTOOL" test rules contrib/prometheus/alerts_test.yml
 # PostgreSQL forbids a SET clause on a procedure that commits. pgspot still checks that this one sets
 # its path in each transaction. Setting its caller's path is the job of _enter_schema, whose names must all be qualified.
 # It cannot read the SQL standard's form of a function's body, whose names are bound when that is created.

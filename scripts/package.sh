@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds two Debian packages in target/debian: the store's extension, and the CLI with the gateway's.
+# Builds the Debian packages in target/debian: the store's extension, the CLI with the gateway's, the gateway as a
+# service, and TimescaleDB's Apache edition if this machine has none installed.
 # They are for this release of Debian and the PostgreSQL of PG_CONFIG. DEBFULLNAME and DEBEMAIL name
 # their maintainer, and SOURCE_DATE_EPOCH their date.
 
@@ -23,6 +24,7 @@ export SOURCE_DATE_EPOCH
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$PACKAGES" "$work/debian"
+rm -f "$PACKAGES"/*.deb
 # dpkg-shlibdeps wants to find one.
 touch "$work/debian/control"
 
@@ -32,38 +34,25 @@ add_extension() {
   install -D -m 644 -t "$2$PG_SHARE/extension" "$STAGE$PG_SHARE/extension/$1"[.-]*
 }
 
-# The licence, then the notices of the crates that are linked into those that the arguments name.
-copyright() {
-  local crate version licence notice
-  echo "pg_timecrypt is under the Apache License 2.0: see /usr/share/common-licenses/Apache-2.0."
-  echo "Copyright the authors of pg_timecrypt. It is linked with the Rust crates below."
-  cargo tree --quiet --locked --edges normal,no-proc-macro --prefix none --format '{p} {l}' "${@/#/--package=}" |
-    sed '/ (\//d; s/ (\*)$//' | sort -u | while read -r crate version licence; do
-    [ -n "$crate" ] || continue
-    printf '\n==== %s %s: %s\n' "$crate" "$version" "$licence"
-    for notice in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"$crate-${version#v}"/{LICEN[CS]E,COPYRIGHT,NOTICE}*; do
-      if [ -f "$notice" ] && ! grep -q 'TERMS AND CONDITIONS FOR USE' "$notice"; then cat "$notice"; fi
-    done
-  done
-}
-
 # Packs the tree of the package $1, whose version is $2 and whose crates follow. Standard input has the
 # rest of its control file, with @LIBRARIES@ for the packages that its programs are linked to.
 pack() {
-  local name=$1 version=$2 tree=$work/debian/$1 fields programs libraries
+  local name=$1 version=$2 tree=$work/debian/$1 fields programs libraries=
   local documents=$tree/usr/share/doc/$name file=$PACKAGES/$1_$2_$ARCHITECTURE.deb
   shift 2
   fields=$(cat)
   mkdir -p "$tree/DEBIAN" "$documents"
-  copyright "$@" >"$documents/copyright"
+  [ -e "$documents/copyright" ] || copyright "$@" >"$documents/copyright"
   printf '%s (%s) unstable; urgency=medium\n\n  * Built from pg_timecrypt %s.\n\n -- %s  %s\n' \
     "$name" "$version" "$VERSION" "$MAINTAINER" "$(date -uRd "@$SOURCE_DATE_EPOCH")" |
     gzip -9n >"$documents/changelog.Debian.gz"
 
   mapfile -t programs < <(find "$tree" -name '*.so' -o -path '*/usr/bin/*')
-  strip --strip-unneeded --remove-section=.comment "${programs[@]}"
-  # The extensions take most of their symbols from the server, which is no cause for a warning.
-  libraries=$(cd "$work" && dpkg-shlibdeps --warnings=0 -O "${programs[@]}")
+  if [ ${#programs[@]} -gt 0 ]; then
+    strip --strip-unneeded --remove-section=.comment "${programs[@]}"
+    # The extensions take most of their symbols from the server, which is no cause for a warning.
+    libraries=$(cd "$work" && dpkg-shlibdeps --warnings=0 -O "${programs[@]}")
+  fi
   (cd "$tree" && find usr -type f -print0 | sort -z | xargs -0 md5sum) >"$tree/DEBIAN/md5sums"
   printf '%s\n' "Package: $name" "Version: $version" "Architecture: $ARCHITECTURE" "Maintainer: $MAINTAINER" \
     "Installed-Size: $(du -sk --apparent-size "$tree/usr" | cut -f1)" "Section: database" "Priority: optional" \
@@ -72,7 +61,7 @@ pack() {
   echo "$file"
 }
 
-# TimescaleDB is only recommended, because Debian 12 has no package of it and many build their own.
+# TimescaleDB is only recommended, because many build their own.
 store=postgresql-$PG_MAJOR-timecrypt
 add_extension pg_timecrypt "$work/debian/$store"
 pack "$store" "$VERSION-1" pg_timecrypt <<EOF
@@ -102,3 +91,28 @@ Description: client and SQL gateway for encrypted time series
  The extension timecrypt_fdw shows them as ordinary tables in a PostgreSQL $PG_MAJOR
  on this machine, for psql, Grafana and Telegraf.
 EOF
+
+tree=$work/debian/timecrypt-gateway
+install -D -m 644 -t "$tree/usr/lib/systemd/system" packaging/timecrypt-gateway.service
+install -D -m 755 -t "$tree/DEBIAN" packaging/{postinst,prerm}
+install -D -m 644 <(copyright timecrypt-core | sed 's/ It is linked.*//;2q') "$tree/usr/share/doc/timecrypt-gateway/copyright"
+pack timecrypt-gateway "$VERSION-1+pg$PG_MAJOR" <<EOF
+Depends: timecrypt (= $VERSION-1+pg$PG_MAJOR), postgresql-$PG_MAJOR, $TIMESCALEDB, adduser
+Description: SQL gateway for encrypted time series, as a service
+ This brings all that "timecrypt gateway" needs, a system user for it, and a
+ unit for systemd.
+EOF
+
+# Debian 12 has no package of it. This one has the name of Debian's, and a version that any of those replaces.
+if [ ! -e "$PG_SHARE/extension/timescaledb.control" ]; then
+  name=postgresql-$PG_MAJOR-timescaledb
+  cp -r --no-preserve=mode "$DEBIAN_TIMESCALEDB" "$work/debian/$name"
+  mv "$work/debian/$name/usr/share/doc/"{timescaledb,"$name"}
+  version=$(sed -n "s/^default_version = '\(.*\)'/\1/p" "$DEBIAN_TIMESCALEDB$PG_SHARE/extension/timescaledb.control")
+  pack "$name" "$version-0~timecrypt" <<EOF
+Depends: @LIBRARIES@, postgresql-$PG_MAJOR
+Conflicts: timescaledb-2-loader-postgresql-$PG_MAJOR
+Description: time-series extension for PostgreSQL (Apache edition)
+ TimescaleDB for PostgreSQL $PG_MAJOR, built from Debian's source package.
+EOF
+fi

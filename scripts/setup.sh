@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the build needs: packages and TimescaleDB. Does nothing twice.
 # With the argument "lint", also the linters; with "test", also what only the tests use; with
-# "package", also Debian's tools. Only running needs TimescaleDB, so linting and installing leave it out.
+# "package", also Debian's tools. Linting and installing leave TimescaleDB out.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -43,6 +43,11 @@ install_tools() {
   fi
   if [ "${1:-}" = package ]; then
     command -v dpkg-shlibdeps >/dev/null || missing+=(dpkg-dev)
+    command -v musl-gcc >/dev/null || missing+=(musl-tools)
+    [ -d "$(rustc --print target-libdir --target "$STATIC_TARGET")" ] || rustup target add "$STATIC_TARGET"
+  fi
+  if [ "${1:-}" = acceptance ]; then
+    [ -x /usr/sbin/debootstrap ] || missing+=(debootstrap)
   fi
   # Without these, the tests of clocks that jump, of PKCS #11 tokens and of reports are skipped.
   if [ "${1:-}" = test ] && can_use_apt; then
@@ -58,15 +63,15 @@ install_tools() {
   [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 }
 
-# Unpacked and not installed, since its package would start a service.
-unpack_pgbouncer() {
-  if [ -x "$PGBOUNCER" ] || ! can_use_apt; then return; fi
+# Unpacks the package $1 unless there is the program $2. To install it would start a service.
+unpack() {
+  if [ -x "$2" ] || ! can_use_apt; then return; fi
   local libraries
-  apt-cache show pgbouncer >/dev/null 2>&1 || privileged apt-get update -qq
-  mapfile -t libraries < <(apt-cache depends --important pgbouncer | sed -n 's/^ *Depends: \(lib[^ ]*\)$/\1/p')
+  apt-cache show "$1" >/dev/null 2>&1 || privileged apt-get update -qq
+  mapfile -t libraries < <(apt-cache depends --important "$1" | sed -n '/libjs-/d; s/^ *Depends: \(lib[^ ]*\)$/\1/p')
   apt_install --no-upgrade "${libraries[@]}"
-  mkdir -p "$CACHE/pgbouncer"
-  (cd "$CACHE/pgbouncer" && logged log apt-get download pgbouncer && dpkg-deb --extract pgbouncer_*.deb .)
+  mkdir -p "$CACHE/$1"
+  (cd "$CACHE/$1" && logged log apt-get download "$1" && dpkg-deb --extract "$1"_*.deb .)
 }
 
 install_pgspot() {
@@ -115,24 +120,20 @@ install_postgres() {
 }
 
 # Debian 13 packages the Apache edition, for one PostgreSQL only. Its source package builds for
-# the others, on Debian 12 too, and the result stays out of the system's folders.
+# the others up to 17, on Debian 12 too, and the result stays out of the system's folders.
 build_debian_timescaledb() {
-  local missing=() work=$CACHE/timescaledb-build mirror
+  local missing=() work=$CACHE/timescaledb-build mirror release=trixie
+  if [ "$PG_MAJOR" -ge 18 ]; then release=forky; fi
   command -v cmake >/dev/null || missing+=(cmake)
   command -v dpkg-source >/dev/null || missing+=(dpkg-dev)
   [ -e /usr/include/gssapi/gssapi.h ] || missing+=(libkrb5-dev)
   [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 
-  # shellcheck disable=SC2016
-  local list_mirrors=(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
-  [ -n "$("${list_mirrors[@]}")" ] || privileged apt-get update -qq || true
-  mirror=$("${list_mirrors[@]}" | sed -n 1p)
-  [ -n "$mirror" ] || die "apt knows no Debian mirror to take TimescaleDB's source from"
-
+  mirror=$(debian_mirror)
   say "Building Debian's TimescaleDB (Apache edition) for PostgreSQL $PG_MAJOR (once)"
   rm -rf "$work"
   mkdir -p "$work/lists/partial" "$work/cache"
-  echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$work/sources.list"
+  echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >"$work/sources.list"
   local apt=(apt-get -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
     -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache")
   (
@@ -143,6 +144,7 @@ build_debian_timescaledb() {
       -DPG_CONFIG="$PG_BIN/pg_config" -DUSE_TELEMETRY=OFF -DSEND_TELEMETRY_DEFAULT=OFF \
       -DREGRESS_CHECKS=OFF -DTAP_CHECKS=OFF -DWARNINGS_AS_ERRORS=OFF
     logged log env MAKEFLAGS= make -C build -j "$(nproc)" install DESTDIR="$work/root"
+    install -D -m 644 timescaledb-*/debian/copyright root/usr/share/doc/timescaledb/copyright
   )
   mv "$work/root" "$DEBIAN_TIMESCALEDB"
   rm -rf "$work"
@@ -165,14 +167,16 @@ install_tools "$@"
 if [ "${1:-}" = lint ]; then
   install_pgspot
   install_eslint
+  unpack prometheus "$PROMTOOL"
 fi
 if [[ ${1:-} = @(lint|test|bench|package) ]]; then install_python_tools; fi
-if [ "${1:-}" = test ]; then unpack_pgbouncer; fi
+if [ "${1:-}" = test ]; then unpack pgbouncer "$PGBOUNCER"; fi
 install_postgres
 find_postgres
 [[ " ${PG_MAJORS[*]} " = *" $PG_MAJOR "* ]] ||
   die "PostgreSQL $PG_MAJOR is not supported; set PG_CONFIG to one of the versions ${PG_MAJORS[*]}"
 case ${1:-} in
-  lint | install | package) ;;
+  lint | install | acceptance) ;;
+  package) TIMESCALEDB_ROOT='' install_timescaledb ;;
   *) install_timescaledb ;;
 esac

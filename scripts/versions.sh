@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Compiles the extensions with clippy for each supported PostgreSQL but that of PG_CONFIG, which
-# `make lint` covers. The headers are Debian's if they are installed, and else conda-forge's.
+# Runs clippy and all tests on each supported PostgreSQL but that of PG_CONFIG, which `make test` covers, or on the
+# versions that the arguments name. The server is Debian's if that is installed, and else conda-forge's.
+# EDITIONS picks among the kinds of store, as for scripts/test.sh.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -15,16 +16,23 @@ install_from_conda_forge() {
   echo '#include <locale.h>' >"$2/include/server/xlocale.h"
 }
 
-for major in "${PG_MAJORS[@]}"; do
-  [ "$major" != "$PG_MAJOR" ] || continue
+majors=("$@")
+[ $# -gt 0 ] || mapfile -t majors < <(printf '%s\n' "${PG_MAJORS[@]}" | grep -vx "$PG_MAJOR")
+# That one was built for another PostgreSQL.
+unset TIMESCALEDB_ROOT
+failed=()
+for major in "${majors[@]}"; do
   folder=$CACHE/postgresql-$major
   if [ -e "/usr/include/postgresql/$major/server/postgres.h" ]; then
     folder=/usr/lib/postgresql/$major
   elif [ ! -e "$folder/include/server/xlocale.h" ]; then
-    command -v micromamba >/dev/null || { say "SKIPPED: PostgreSQL $major, which takes its headers or micromamba"; continue; }
+    command -v micromamba >/dev/null || die "PostgreSQL $major takes Debian's packages of it, or micromamba"
     install_from_conda_forge "$major" "$folder"
   fi
-  say "Checking the extensions for PostgreSQL $major"
-  PGRX_PG_CONFIG_PATH=$folder/bin/pg_config cargo clippy --release --quiet --locked --workspace --lib \
-    --no-default-features --features "pg$major,oblivious,public-key" -- -D warnings
+  say "Testing on PostgreSQL $major"
+  export PG_CONFIG=$folder/bin/pg_config
+  find_postgres
+  { cargo clippy --release --quiet "${WORKSPACE[@]}" --lib -- -D warnings && make --no-print-directory test PG_CONFIG="$PG_CONFIG"; } ||
+    failed+=("$major")
 done
+[ ${#failed[@]} = 0 ] || die "the tests failed on PostgreSQL ${failed[*]}"

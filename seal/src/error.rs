@@ -67,6 +67,7 @@ struct Report {
     detail: Option<String>,
     hint: Option<String>,
     sqlstate: Option<String>,
+    table: Option<String>,
     is_temporary: bool,
 }
 
@@ -82,6 +83,7 @@ impl Error {
             detail: None,
             hint: None,
             sqlstate: None,
+            table: None,
             is_temporary: false,
         }))
     }
@@ -129,6 +131,27 @@ impl Error {
     pub fn with_sqlstate(mut self, code: &str) -> Self {
         self.0.sqlstate = Some(printable(code));
         self
+    }
+
+    /// The table that was being read, if that is known.
+    pub fn table(&self) -> Option<&str> {
+        self.0.table.as_deref()
+    }
+
+    #[doc(hidden)]
+    pub fn in_table(mut self, name: &str) -> Self {
+        self.0.table.get_or_insert_with(|| name.to_owned());
+        self
+    }
+
+    /// What a log says of a failed verification, and what to do. The detail may name a stream, and is left out.
+    #[doc(hidden)]
+    pub fn alarm(&self) -> (String, String) {
+        let table = self.table().map(|name| format!(" for the table {:?}", printable(name))).unwrap_or_default();
+        let hint = "Its data is damaged, forged or restored from an older backup. No wrong answer was given. \
+                    Run `timecrypt audit` with the table's name to see what is affected. \
+                    Further failures are only counted, until an audit passes.";
+        (format!("the store's answer did not verify{table}"), hint.to_owned())
     }
 
     /// Says what it is about, in front of its message.

@@ -729,8 +729,8 @@ BEGIN
               stale AS MATERIALIZED (SELECT * FROM %1$s WHERE %4$s),
               changed AS (SELECT bucket FROM (SELECT %3$I, ROW(fresh.*)::text, 1 FROM fresh UNION ALL SELECT %3$I, ROW(stale.*)::text, -1 FROM stale)
                           AS both_sides(bucket, whole, side) GROUP BY bucket, whole HAVING sum(side) <> 0),
-              gone AS (DELETE FROM %1$s WHERE %4$s AND %3$I IN (TABLE changed))
-         INSERT INTO %1$s SELECT * FROM fresh WHERE %3$I IN (TABLE changed)',
+              gone AS (DELETE FROM %1$s WHERE %4$s AND %3$I IN (TABLE changed) RETURNING 1)
+         INSERT INTO %1$s SELECT * FROM fresh WHERE %3$I IN (TABLE changed) AND (SELECT count(*) FROM gone) >= 0',
         relation, (SELECT query FROM timecrypt._aggregates WHERE rows = relation), timecrypt._time_column(relation),
         timecrypt._compare(relation, '>=', first) || ' AND ' || timecrypt._compare(relation, '<=', last));
 END
@@ -762,7 +762,8 @@ $$;
 
 -- "keys" are the places of the columns that the query groups by, and "time_at" that of its bucket.
 CREATE FUNCTION timecrypt._create_aggregate(source oid, schema oid, view_name text, columns text[], definition text, keys smallint[],
-                                            time_at smallint, width text, zone text, names text[], settings text[], has_data boolean)
+                                            time_at smallint, width text, zone text, names text[], settings text[], has_data boolean,
+                                            has_all_keys boolean)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 DECLARE
     table_of timecrypt._tables := (SELECT t FROM timecrypt._tables t WHERE t.id = coalesce(timecrypt._rows_of(source), source));
@@ -785,6 +786,14 @@ BEGIN
            AND (t.typcategory IN ('S', 'E', 'B') OR t.oid = ANY ('{int2,int4,int8,uuid}'::regtype[]))),
         ', timecrypt.unit = ' || quote_literal(table_of.options ->> 'unit'), query);
     PERFORM timecrypt._set_option(rows, 'bucket', bucket::text);
+    -- Two gateways share no lock, and only a key keeps both from adding the same new bucket.
+    IF has_all_keys THEN
+        BEGIN
+            EXECUTE format('ALTER TABLE %s ADD UNIQUE NULLS NOT DISTINCT (%s)', rows,
+                           (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute WHERE attrelid = query AND attnum = ANY (keys)));
+        EXCEPTION WHEN feature_not_supported OR undefined_object THEN
+        END;
+    END IF;
     PERFORM timecrypt._set_chunk_interval(rows, (10 * timecrypt._chunk_ticks(table_of.id))::text) WHERE NOT table_of.options ? 'unit';
     EXECUTE format('CREATE VIEW %s AS %s', view, timecrypt._view_definition(rows, query, false));
     EXECUTE format('SECURITY LABEL FOR timecrypt ON VIEW %s IS %L', view, jsonb_build_object('aggregate', stem));
@@ -902,6 +911,53 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION timecrypt._status(server text) RETURNS jsonb
+    AS 'MODULE_PATHNAME', 'status_wrapper' LANGUAGE c STRICT;
+
+CREATE VIEW timecrypt.status AS
+SELECT s.name AS server, t.*
+FROM timecrypt._servers() s,
+     pg_catalog.jsonb_to_recordset(timecrypt._status(s.name))
+         AS t(table_name text, reachable boolean, newest_row timestamptz, waiting_rows numeric, waiting_records numeric,
+              certificate_ends timestamptz, last_audit timestamptz, last_checkpoint timestamptz, failed_verifications bigint,
+              problems text[]);
+COMMENT ON VIEW timecrypt.status IS 'how the store, in the row without a table, and the current role''s tables are doing';
+GRANT SELECT ON timecrypt.status TO PUBLIC;
+
+CREATE FUNCTION timecrypt._fingerprint(relation oid) RETURNS text
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT md5(concat_ws('|', c.oid, c.oid::regclass, c.relowner, c.relacl, c.reloptions, c.relrowsecurity, c.relforcerowsecurity,
+        c.relam, c.relispartition, c.relispopulated,
+        ARRAY(SELECT ROW(attname, atttypid, atttypmod, attcollation, attnotnull, attidentity, attgenerated, attacl)::text
+              FROM pg_attribute WHERE attrelid = relation AND attnum > 0 ORDER BY attnum),
+        ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = relation ORDER BY 1),
+        ARRAY(SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = relation ORDER BY 1),
+        ARRAY(SELECT adnum || pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = relation ORDER BY 1),
+        ARRAY(SELECT tgenabled::text || pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = relation AND NOT tgisinternal ORDER BY 1),
+        ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = relation ORDER BY 1),
+        ARRAY(SELECT p::text FROM pg_policy p WHERE polrelid = relation ORDER BY 1),
+        ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = relation ORDER BY 1),
+        ARRAY(SELECT objsubid || description FROM pg_description WHERE (objoid, classoid) = (relation, 'pg_class'::regclass) ORDER BY 1),
+        (SELECT s::text FROM pg_sequence s WHERE seqrelid = relation),
+        (SELECT concat(options - '{gateway,revision,followed,refresh}'::text[], (options ->> 'refresh')::jsonb - 'next_start')
+         FROM timecrypt._tables WHERE id = relation)))
+    FROM pg_class c WHERE c.oid = relation
+$$;
+
+-- The fingerprint as of the last change that was not the worker's, or '-' for a table that only the worker has made.
+-- The option "followed" has that one, and the one that the worker has left.
+CREATE FUNCTION timecrypt._last_edit(relation oid) RETURNS text
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce((SELECT split_part(options ->> 'followed', ' ', 1) FROM timecrypt._tables
+                     WHERE id = relation AND split_part(options ->> 'followed', ' ', 2) = present), present)
+    FROM timecrypt._fingerprint(relation) AS present
+$$;
+
+CREATE FUNCTION timecrypt._note_followed(relation regclass, last_edit text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT timecrypt._set_option(relation, 'followed', last_edit || ' ' || timecrypt._fingerprint(relation))
+$$;
+
 CREATE TABLE timecrypt.followed (owner name, server name, schema name NOT NULL, PRIMARY KEY (owner, server));
 COMMENT ON TABLE timecrypt.followed IS 'the schemas in which the tables that other clients make appear';
 SELECT pg_catalog.pg_extension_config_dump('timecrypt.followed', '');
@@ -935,13 +991,18 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$ LOCK t
 -- Imports the tables that are shown nowhere, under any name.
 CREATE FUNCTION timecrypt._follow_tables(on_server name, target name, shows_hidden boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    earlier oid[];
 BEGIN
     PERFORM timecrypt._await_new_tables();
+    earlier := ARRAY(SELECT id FROM timecrypt._tables);
     EXECUTE format('IMPORT FOREIGN SCHEMA timecrypt %s FROM SERVER %I INTO %I', (
         SELECT 'EXCEPT (' || string_agg(quote_ident(name), ', ') || ')' FROM (
             SELECT relname::text COLLATE "default" FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = target
             UNION SELECT options ->> 'table_name' FROM timecrypt._tables WHERE options ->> 'server' = on_server
             UNION SELECT name FROM timecrypt._hidden WHERE server = on_server AND NOT shows_hidden) AS shown(name)), on_server, target);
+    PERFORM timecrypt._note_followed(t.id, '-') FROM timecrypt._tables t JOIN pg_class c ON c.oid = t.id
+    WHERE t.id <> ALL (earlier) AND age(c.xmin) <= 0 AND pg_get_userbyid(t.owner) = current_user;
 END
 $$;
 
@@ -952,13 +1013,16 @@ CREATE FUNCTION timecrypt._follow_columns(relation regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     command text;
+    last_edit text;
 BEGIN
     IF timecrypt._differences(relation) <> '{}' THEN
         -- A transaction here may be between its commit in the store and its own.
         EXECUTE format('LOCK %s', relation);
+        last_edit := timecrypt._last_edit(relation);
         FOREACH command IN ARRAY timecrypt._differences(relation) LOOP
             EXECUTE format('ALTER TABLE %s %s', relation, command);
         END LOOP;
+        PERFORM timecrypt._note_followed(relation, last_edit);
     END IF;
 END
 $$;
@@ -1005,7 +1069,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '200ms
 BEGIN
     EXECUTE statement;
 EXCEPTION
-    WHEN lock_not_available THEN
+    -- A failed verification is logged as it is counted.
+    WHEN lock_not_available OR SQLSTATE 'TC001' THEN
     -- Another message might have a row's values, and this one goes to the log.
     WHEN OTHERS THEN RAISE WARNING 'a job of timecrypt failed with %: %', SQLSTATE, statement USING HINT = 'timecrypt.catch_up() shows the error.';
 END
@@ -1051,5 +1116,170 @@ BEGIN
         DROP FOREIGN TABLE timecrypt._donor;
         EXECUTE format('SECURITY LABEL FOR timecrypt ON TABLE %s IS %L', t.oid::regclass, t.label);
     END LOOP;
+END
+$$;
+
+CREATE FUNCTION timecrypt._is_users(catalog regclass, object oid, schema oid) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT (SELECT nspname !~ '^(pg_|information_schema$|_timescaledb_|timescaledb_|timecrypt$)' FROM pg_namespace WHERE oid = schema)
+       AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, objsubid) = (catalog, object, 0) AND deptype IN ('e', 'i'))
+$$;
+
+CREATE FUNCTION timecrypt._describe_role(role name) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object('login', rolcanlogin, 'inherit', rolinherit, 'bypassrls', rolbypassrls, 'limit', rolconnlimit,
+        'password', rolpassword, 'until', rolvaliduntil AT TIME ZONE 'UTC' || '+00',
+        'groups', ARRAY(SELECT DISTINCT pg_get_userbyid(roleid) FROM pg_auth_members WHERE member = r.oid ORDER BY 1),
+        'settings', ARRAY(SELECT unnest(setconfig) FROM pg_db_role_setting WHERE (setrole, setdatabase) = (r.oid, 0) ORDER BY 1))
+    FROM pg_authid r WHERE rolname = role
+$$;
+
+-- Each part that is saved by itself, with its kind and a fingerprint. "rest" is all that is no role, function or relation.
+CREATE FUNCTION timecrypt._parts() RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    SELECT jsonb_build_object('gateway', timecrypt._gateway_id(),
+        'is_copy', EXISTS (SELECT FROM timecrypt._tables WHERE options ->> 'gateway' IS DISTINCT FROM timecrypt._gateway_id()),
+        'has_tables', EXISTS (SELECT FROM timecrypt._tables),
+        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'fingerprint', fingerprint)))
+    FROM (
+        SELECT 'role ' || rolname, 'role', md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
+        WHERE NOT rolsuper AND rolname !~ '^(pg_|gateway$|reader$)'
+        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', md5(concat(pg_get_functiondef(oid), proowner, proacl)) FROM pg_proc
+        WHERE oid >= 16384 AND prokind <> 'a' AND timecrypt._is_users('pg_proc', oid, pronamespace)
+        UNION ALL SELECT 'relation ' || oid::regclass,
+            CASE WHEN relkind = 'v' THEN 'view' WHEN oid IN (SELECT id FROM timecrypt._tables) THEN 'encrypted'
+                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, timecrypt._last_edit(oid)
+        FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
+            AND (relkind <> 'S' OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'a')))
+            -- TimescaleDB's own, in plaintext, are not whole without its catalog.
+            AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR pg_get_viewdef(oid) !~ '_timescaledb_internal')
+        UNION ALL SELECT 'rest', 'rest', md5(concat(
+            ARRAY(SELECT n::text FROM pg_namespace n WHERE timecrypt._is_users('pg_namespace', oid, oid) ORDER BY 1),
+            ARRAY(SELECT t::text FROM pg_type t WHERE oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace) ORDER BY 1),
+            ARRAY(SELECT oid FROM pg_constraint WHERE contypid >= 16384 ORDER BY 1), ARRAY(SELECT e::text FROM pg_enum e ORDER BY 1),
+            ARRAY(SELECT a::text FROM pg_default_acl a ORDER BY 1), ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
+            ARRAY(SELECT aggfnoid FROM pg_aggregate WHERE aggfnoid >= 16384 ORDER BY 1)))
+    ) AS parts(name, kind, fingerprint) WHERE fingerprint <> '-'
+$$;
+
+CREATE FUNCTION timecrypt._describe_function(routine regprocedure) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('%s; ALTER ROUTINE %s OWNER TO %s; REVOKE ALL ON ROUTINE %2$s FROM PUBLIC; %4$s', pg_get_functiondef(oid), routine,
+        proowner::regrole, (SELECT string_agg(format('GRANT EXECUTE ON ROUTINE %s TO %s;', routine, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), ' ')
+                            FROM aclexplode(coalesce(proacl, acldefault('f', proowner)))))
+    FROM pg_proc WHERE oid = routine
+$$;
+
+-- A dump has no statement for a type that is there and lacks a label.
+CREATE FUNCTION timecrypt._describe_labels() RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(string_agg(format('ALTER TYPE %s ADD VALUE IF NOT EXISTS %L %s;', type, label, 'BEFORE ' || quote_literal(next)), E'\n' ORDER BY type, place DESC), '')
+    FROM (SELECT enumtypid::regtype, enumlabel, lead(enumlabel) OVER (PARTITION BY enumtypid ORDER BY enumsortorder), enumsortorder
+          FROM pg_enum) AS labels(type, label, next, place)
+$$;
+
+CREATE FUNCTION timecrypt._restore_role(role name, saved jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    present jsonb := timecrypt._describe_role(role);
+    item text;
+    command text;
+BEGIN
+    IF present IS NULL THEN
+        EXECUTE format('CREATE ROLE %I', role);
+    ELSIF (SELECT rolsuper FROM pg_roles WHERE rolname = role) THEN
+        RAISE duplicate_object USING MESSAGE = format('the role "%s" is a superuser here', role);
+    END IF;
+    EXECUTE format('ALTER ROLE %1$I %2$sLOGIN %3$sINHERIT %4$sBYPASSRLS CONNECTION LIMIT %5$s PASSWORD %6$L VALID UNTIL %7$L; ALTER ROLE %1$I RESET ALL',
+        role, CASE saved ->> 'login' WHEN 'false' THEN 'NO' END, CASE saved ->> 'inherit' WHEN 'false' THEN 'NO' END,
+        CASE saved ->> 'bypassrls' WHEN 'false' THEN 'NO' END, (saved ->> 'limit')::integer, saved ->> 'password', coalesce(saved ->> 'until', 'infinity'));
+    FOR item IN SELECT jsonb_array_elements_text(present -> 'groups') EXCEPT SELECT jsonb_array_elements_text(saved -> 'groups') LOOP
+        EXECUTE format('REVOKE %I FROM %I', item, role);
+    END LOOP;
+    FOR item IN SELECT jsonb_array_elements_text(saved -> 'groups') EXCEPT SELECT jsonb_array_elements_text(present -> 'groups') LOOP
+        EXECUTE format('GRANT %I TO %I', item, role);
+    END LOOP;
+    FOR item IN SELECT jsonb_array_elements_text(saved -> 'settings') LOOP
+        -- A path is a list, which a literal would make one name of. The role has chosen its text.
+        command := format('ALTER ROLE %I SET %I %s', role, split_part(item, '=', 1), CASE WHEN item LIKE 'search\_path=%' THEN
+            'TO ' || (SELECT coalesce(string_agg(quote_literal(coalesce(replace(name[1], '""', '"'), lower(name[2]))), ', '), )
+                      FROM regexp_matches(substr(item, 13), '"((?:[^"]|"")*)"|([^,\s]+)', 'g') AS name)
+            ELSE 'TO ' || quote_literal(substr(item, strpos(item, '=') + 1)) END);
+        EXECUTE command;
+    END LOOP;
+END
+$$;
+
+-- The views and tables that are built on a relation, each after those that it needs.
+CREATE FUNCTION timecrypt._built_on(relation regclass) RETURNS text[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH RECURSIVE built(id, depth) AS (
+        SELECT relation::oid, 0 UNION SELECT other, depth + 1 FROM built, LATERAL (
+            SELECT ev_class FROM pg_depend d JOIN pg_rewrite r ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
+            WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, id)
+            UNION SELECT conrelid FROM pg_constraint WHERE confrelid = id
+            UNION SELECT inhrelid FROM pg_inherits WHERE inhparent = id) AS found(other)
+        WHERE other NOT IN (id, relation) AND depth < 100)
+    SELECT ARRAY(SELECT id::regclass::text FROM built WHERE depth > 0 GROUP BY id ORDER BY max(depth))
+$$;
+
+-- Removes a view or an encrypted table from this gateway alone. Nothing that keeps rows here goes with it.
+CREATE FUNCTION timecrypt._remove(relation regclass) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET check_function_bodies = off AS $$
+DECLARE
+    options jsonb := (SELECT t.options FROM timecrypt._tables t WHERE id = relation);
+BEGIN
+    IF options IS NULL AND (SELECT relkind FROM pg_class WHERE oid = relation) <> 'v' THEN
+        RAISE wrong_object_type USING MESSAGE = format('%s is in the way, and keeps its rows on this gateway', relation);
+    END IF;
+    EXECUTE format('DROP %s %s', CASE WHEN options IS NULL THEN 'VIEW' ELSE 'FOREIGN TABLE' END, relation);
+    PERFORM timecrypt._hide(options ->> 'server', options ->> 'table_name', false);
+END
+$$;
+
+-- Makes a table that was restored from its dump this gateway's, and brings it up to what the store has.
+CREATE FUNCTION timecrypt._take_over(relation regclass) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    own timecrypt._tables := (SELECT t FROM timecrypt._tables t WHERE id = relation);
+    serial record;
+BEGIN
+    IF own.id IS NULL THEN
+        RETURN;
+    ELSIF (SELECT relkind FROM pg_class WHERE oid = relation) = 'm' THEN
+        EXECUTE format('REFRESH MATERIALIZED VIEW %s', relation);
+    END IF;
+    PERFORM timecrypt.adopt(relation);
+    -- The worker may have shown it under its name in the store.
+    PERFORM timecrypt._remove(t.id) FROM timecrypt._tables t
+    WHERE t.id <> relation AND (t.server, t.options -> 'table_name') = (own.server, own.options -> 'table_name')
+      AND timecrypt._last_edit(t.id) = '-' AND timecrypt._built_on(t.id) = '{}';
+    PERFORM timecrypt._follow_columns(relation) FROM pg_class WHERE oid = relation AND relkind = 'r' AND NOT own.options ? 'bucket';
+    FOR serial IN SELECT a.attname, s.seqrelid FROM pg_attribute a, pg_sequence s
+                  WHERE a.attrelid = relation AND a.atttypid = ANY ('{int2,int4,int8}'::regtype[]) AND s.seqincrement > 0 AND (
+                      s.seqrelid = pg_get_serial_sequence(relation::text, a.attname)::regclass OR EXISTS (
+                          SELECT FROM pg_attrdef f JOIN pg_depend d ON (d.classid, d.objid) = ('pg_attrdef'::regclass, f.oid)
+                          WHERE (f.adrelid, f.adnum, d.refobjid) = (relation, a.attnum, s.seqrelid))) LOOP
+        EXECUTE format('SELECT setval($1, max(%1$I)) FROM %2$s HAVING max(%1$I) > coalesce(pg_sequence_last_value($1), 0)', serial.attname, relation)
+        USING serial.seqrelid::regclass;
+    END LOOP;
+END
+$$;
+
+-- A role with tables here would take their rows with it.
+CREATE FUNCTION timecrypt._remove_role(role name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET check_function_bodies = off AS $$
+DECLARE
+    id oid := (SELECT oid FROM pg_roles WHERE rolname = role AND NOT rolsuper);
+    kept regclass := (SELECT min(oid) FROM pg_class WHERE relowner = id AND relkind IN ('r', 'm') AND relpersistence <> 't'
+                      AND oid NOT IN (SELECT t.id FROM timecrypt._tables t));
+BEGIN
+    IF kept IS NOT NULL THEN
+        RAISE dependent_objects_still_exist USING MESSAGE = format('the role "%s" owns %s, which keeps its rows on this gateway', role, kept);
+    ELSIF id IS NOT NULL THEN
+        EXECUTE format('DROP OWNED BY %1$I; DROP SERVER IF EXISTS %2$I CASCADE; DROP ROLE %1$I', role, 'store of ' || role);
+        DELETE FROM timecrypt.followed WHERE owner = role;
+        DELETE FROM timecrypt._hidden WHERE server = 'store of ' || role;
+    END IF;
 END
 $$;

@@ -25,6 +25,8 @@ pub struct Report {
     pub message: String,
     pub details: Vec<String>,
     pub hint: Option<String>,
+    /// The library's error, if that is a table's failed verification.
+    pub unverified: Option<timecrypt::Error>,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -32,7 +34,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     #[cold]
     pub fn new(status: Status, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { status, message: message.into(), details: Vec::new(), hint: None }))
+        Self(Box::new(Report { status, message: message.into(), details: Vec::new(), hint: None, unverified: None }))
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
@@ -65,8 +67,17 @@ impl Error {
         let mut failures: Vec<_> = outcomes.filter_map(Result::err).collect();
         failures.sort_by_key(|error| error.status == Status::NotVerified);
         let last = failures.pop();
-        failures.iter().for_each(crate::terminal::say);
+        failures.iter().for_each(Self::tell);
         last.map_or(Ok(()), Err)
+    }
+
+    /// Shows it, and has the home count a failed verification for `timecrypt status`.
+    pub fn tell(&self) {
+        crate::terminal::say(self);
+        if let (Some(error), Ok(home)) = (&self.unverified, timecrypt::Home::default_folder()) {
+            // A home that cannot be written must not hide the error itself.
+            let _ = timecrypt::Health::in_home(home).note_failure(error);
+        }
     }
 
     /// A failure to write results.
@@ -96,7 +107,9 @@ impl From<timecrypt::Error> for Error {
         let confirm = (error.kind() == ErrorKind::Unconfirmed).then_some("To accept that, add --confirm.");
         let (details, hint) =
             (error.detail().map(String::from).into_iter().collect(), confirm.or(error.hint()).map(String::from));
-        Self(Box::new(Report { status, message: error.message().into(), details, hint }))
+        let message = error.message().into();
+        let unverified = Some(error).filter(|error| status == Status::NotVerified && error.table().is_some());
+        Self(Box::new(Report { status, message, details, hint, unverified }))
     }
 }
 

@@ -51,7 +51,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     let Arguments { context, command } = Arguments::parse_from(words);
     let Err(error) = command.run(&context) else { return 0 };
     if error.status != Status::PipeClosed {
-        terminal::say(&error);
+        error.tell();
     }
     error.status as u8
 }

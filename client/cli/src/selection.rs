@@ -66,6 +66,10 @@ impl Rows {
 }
 
 impl Streams {
+    pub fn is_everything(&self) -> bool {
+        self.tags.is_empty()
+    }
+
     pub fn filter(&self, table: &Table) -> Result<timecrypt::Filter> {
         let tags = columns(table, Role::Tag);
         self.tags.iter().try_fold(timecrypt::Filter::all(), |filter, flag| {

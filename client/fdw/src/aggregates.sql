@@ -57,8 +57,8 @@ BEGIN
               stale AS MATERIALIZED (SELECT * FROM %1$s WHERE %4$s),
               changed AS (SELECT bucket FROM (SELECT %3$I, ROW(fresh.*)::text, 1 FROM fresh UNION ALL SELECT %3$I, ROW(stale.*)::text, -1 FROM stale)
                           AS both_sides(bucket, whole, side) GROUP BY bucket, whole HAVING sum(side) <> 0),
-              gone AS (DELETE FROM %1$s WHERE %4$s AND %3$I IN (TABLE changed))
-         INSERT INTO %1$s SELECT * FROM fresh WHERE %3$I IN (TABLE changed)',
+              gone AS (DELETE FROM %1$s WHERE %4$s AND %3$I IN (TABLE changed) RETURNING 1)
+         INSERT INTO %1$s SELECT * FROM fresh WHERE %3$I IN (TABLE changed) AND (SELECT count(*) FROM gone) >= 0',
         relation, (SELECT query FROM timecrypt._aggregates WHERE rows = relation), timecrypt._time_column(relation),
         timecrypt._compare(relation, '>=', first) || ' AND ' || timecrypt._compare(relation, '<=', last));
 END
@@ -90,7 +90,8 @@ $$;
 
 -- "keys" are the places of the columns that the query groups by, and "time_at" that of its bucket.
 CREATE FUNCTION timecrypt._create_aggregate(source oid, schema oid, view_name text, columns text[], definition text, keys smallint[],
-                                            time_at smallint, width text, zone text, names text[], settings text[], has_data boolean)
+                                            time_at smallint, width text, zone text, names text[], settings text[], has_data boolean,
+                                            has_all_keys boolean)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres AS $$
 DECLARE
     table_of timecrypt._tables := (SELECT t FROM timecrypt._tables t WHERE t.id = coalesce(timecrypt._rows_of(source), source));
@@ -113,6 +114,14 @@ BEGIN
            AND (t.typcategory IN ('S', 'E', 'B') OR t.oid = ANY ('{int2,int4,int8,uuid}'::regtype[]))),
         ', timecrypt.unit = ' || quote_literal(table_of.options ->> 'unit'), query);
     PERFORM timecrypt._set_option(rows, 'bucket', bucket::text);
+    -- Two gateways share no lock, and only a key keeps both from adding the same new bucket.
+    IF has_all_keys THEN
+        BEGIN
+            EXECUTE format('ALTER TABLE %s ADD UNIQUE NULLS NOT DISTINCT (%s)', rows,
+                           (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute WHERE attrelid = query AND attnum = ANY (keys)));
+        EXCEPTION WHEN feature_not_supported OR undefined_object THEN
+        END;
+    END IF;
     PERFORM timecrypt._set_chunk_interval(rows, (10 * timecrypt._chunk_ticks(table_of.id))::text) WHERE NOT table_of.options ? 'unit';
     EXECUTE format('CREATE VIEW %s AS %s', view, timecrypt._view_definition(rows, query, false));
     EXECUTE format('SECURITY LABEL FOR timecrypt ON VIEW %s IS %L', view, jsonb_build_object('aggregate', stem));

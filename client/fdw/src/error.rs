@@ -5,7 +5,7 @@ use pgrx::pg_sys::{self, ErrorContextCallback};
 use pgrx::{PgLogLevel, PgSqlErrorCode};
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int, c_void};
-use timecrypt::{Error, ErrorKind};
+use timecrypt::{Error, ErrorKind, Health};
 
 pub type SqlState = &'static [u8; 5];
 
@@ -39,8 +39,13 @@ pub const INVALID_OPTION: SqlState = b"HV00D";
 #[must_use]
 pub struct Report(c_int, ErrorReport, Vec<(u8, CString)>);
 
+/// PostgreSQL's number for an SQLSTATE.
+pub fn code(state: SqlState) -> c_int {
+    state.iter().rev().fold(0, |code, character| code << 6 | c_int::from(character - b'0'))
+}
+
 pub fn report(state: SqlState, message: impl AsRef<str>) -> Report {
-    let code = state.iter().rev().fold(0, |code, character| code << 6 | c_int::from(character - b'0'));
+    let code = code(state);
     Report(code, ErrorReport::new(code.into(), message.as_ref().to_owned(), "timecrypt_fdw"), Vec::new())
 }
 
@@ -135,8 +140,34 @@ impl Report {
     }
 }
 
+thread_local! {
+    /// That of the identity which this process has used last.
+    static HEALTH: RefCell<Option<Health>> = RefCell::default();
+}
+
+pub fn report_to(health: &Health) {
+    HEALTH.set(Some(health.clone()));
+}
+
+/// Counts a failed verification, and logs it unless an earlier one of its table is still open.
+pub fn note_failure(error: &Error) {
+    let noted = HEALTH.with_borrow(|health| health.as_ref().map(|health| health.note_failure(error)));
+    if error.kind() == ErrorKind::Unverified && !matches!(noted, Some(Ok(false))) {
+        log_failure(error);
+    }
+}
+
+/// The error's own detail may name a stream, so the log does not get it.
+pub fn log_failure(error: &Error) {
+    let (message, hint) = error.alarm();
+    ErrorReport::new(PgSqlErrorCode::ERRCODE_DATA_CORRUPTED, message, "timecrypt_fdw")
+        .set_hint(hint)
+        .report(PgLogLevel::LOG_SERVER_ONLY);
+}
+
 #[cold]
 fn raise(error: &Error) -> ! {
+    note_failure(error);
     let state = match error.kind() {
         ErrorKind::Interrupted => {
             pgrx::check_for_interrupts!();

@@ -33,13 +33,18 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$ LOCK t
 -- Imports the tables that are shown nowhere, under any name.
 CREATE FUNCTION timecrypt._follow_tables(on_server name, target name, shows_hidden boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    earlier oid[];
 BEGIN
     PERFORM timecrypt._await_new_tables();
+    earlier := ARRAY(SELECT id FROM timecrypt._tables);
     EXECUTE format('IMPORT FOREIGN SCHEMA timecrypt %s FROM SERVER %I INTO %I', (
         SELECT 'EXCEPT (' || string_agg(quote_ident(name), ', ') || ')' FROM (
             SELECT relname::text COLLATE "default" FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = target
             UNION SELECT options ->> 'table_name' FROM timecrypt._tables WHERE options ->> 'server' = on_server
             UNION SELECT name FROM timecrypt._hidden WHERE server = on_server AND NOT shows_hidden) AS shown(name)), on_server, target);
+    PERFORM timecrypt._note_followed(t.id, '-') FROM timecrypt._tables t JOIN pg_class c ON c.oid = t.id
+    WHERE t.id <> ALL (earlier) AND age(c.xmin) <= 0 AND pg_get_userbyid(t.owner) = current_user;
 END
 $$;
 
@@ -50,13 +55,16 @@ CREATE FUNCTION timecrypt._follow_columns(relation regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     command text;
+    last_edit text;
 BEGIN
     IF timecrypt._differences(relation) <> '{}' THEN
         -- A transaction here may be between its commit in the store and its own.
         EXECUTE format('LOCK %s', relation);
+        last_edit := timecrypt._last_edit(relation);
         FOREACH command IN ARRAY timecrypt._differences(relation) LOOP
             EXECUTE format('ALTER TABLE %s %s', relation, command);
         END LOOP;
+        PERFORM timecrypt._note_followed(relation, last_edit);
     END IF;
 END
 $$;
@@ -103,7 +111,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '200ms
 BEGIN
     EXECUTE statement;
 EXCEPTION
-    WHEN lock_not_available THEN
+    -- A failed verification is logged as it is counted.
+    WHEN lock_not_available OR SQLSTATE 'TC001' THEN
     -- Another message might have a row's values, and this one goes to the log.
     WHEN OTHERS THEN RAISE WARNING 'a job of timecrypt failed with %: %', SQLSTATE, statement USING HINT = 'timecrypt.catch_up() shows the error.';
 END

@@ -137,6 +137,14 @@ unsafe extern "C-unwind" fn emit(report: *mut ErrorData) {
     } else if function == Some(c"LogChildExit") {
         // After a crash, the detail is the statement that was running.
         data.detail = std::ptr::null_mut();
+    } else if data.sqlerrcode == error::code(error::UNVERIFIED) {
+        // The first was logged as it was counted.
+        data.output_to_server = false;
+    } else if data.sqlerrcode == pgrx::PgSqlErrorCode::ERRCODE_DATA_CORRUPTED as c_int
+        && data.elevel <= pg_sys::LOG_SERVER_ONLY as c_int
+    {
+        // That one, which the statement or its context might add values to.
+        (data.hide_stmt, data.hide_ctx) = (true, true);
     } else if !matches!(data.elevel as u32, pg_sys::LOG | pg_sys::LOG_SERVER_ONLY | pg_sys::PANIC) && runs_statements()
     {
         data.output_to_server = false;

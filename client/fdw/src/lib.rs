@@ -51,6 +51,8 @@ mod life;
 
 mod sharing;
 
+mod status;
+
 mod ddl;
 
 mod commit;
@@ -82,7 +84,10 @@ extension_sql_file!("hypertables.sql", name = "hypertables");
 extension_sql_file!("chunks.sql", name = "chunks");
 extension_sql_file!("aggregates.sql", name = "aggregates");
 extension_sql_file!("information.sql", name = "information");
+extension_sql_file!("status.sql", name = "status");
+extension_sql_file!("fingerprints.sql", name = "fingerprints");
 extension_sql_file!("jobs.sql", name = "jobs");
+extension_sql_file!("saved.sql", name = "saved");
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {

@@ -91,8 +91,10 @@ impl Remote {
                 .with_hint("A privileged role sets the user mapping's option \"passphrase_file\" to a file with it.")
         };
         let passphrase = || timecrypt::read_passphrase(pg::option(settings, "passphrase_file").ok_or_else(unset)?);
-        let home = Home::open_with(pg::option(settings, "identity").unwrap_or_default(), passphrase)?;
-        let mut client = Client::interruptible(home, first, is_interrupted);
+        let folder = pg::option(settings, "identity").unwrap_or_default();
+        let home =
+            Home::open_with(folder, passphrase)?.reporting_to(pg::option(settings, "report_to").unwrap_or(folder));
+        let mut client = Client::interruptible(home, first, is_interrupted).lent();
         if is_oblivious(settings) {
             let batch_pages = pg::option(settings, "batch_pages").map(|pages| pages.parse().unwrap_or(0));
             client = client.oblivious(address(settings, options::of_second)?, batch_pages)?;
@@ -111,7 +113,7 @@ impl Remote {
         // A session follows a rotation of its identity, once no transaction has rows or a snapshot under the old one.
         let is_current = |remote: &&Rc<Self>| Rc::strong_count(remote) > 1 || !remote.client.home().is_replaced();
         if let Some(remote) = REMOTES.with_borrow(|remotes| remotes.get(&settings).filter(is_current).cloned()) {
-            remote.client.set_cache_size(cache_bytes());
+            remote.begin_use();
             return remote;
         }
         if !pg::is_utf8() {
@@ -124,9 +126,14 @@ impl Remote {
                 .raise();
         }
         let remote = Rc::new(Self::open(&settings).or_raise());
-        remote.client.set_cache_size(cache_bytes());
+        remote.begin_use();
         REMOTES.with_borrow_mut(|remotes| remotes.insert(settings, remote.clone()));
         remote
+    }
+
+    fn begin_use(&self) {
+        self.client.set_cache_size(cache_bytes());
+        error::report_to(self.client.home().health());
     }
 
     pub fn of_table(relation: Oid, user: Oid) -> Rc<Self> {
@@ -170,6 +177,7 @@ impl Remote {
         };
         if result.as_ref().is_err_and(is_gone) {
             self.forget_tables();
+            error::report_to(self.client.home().health());
         }
         result.or_raise()
     }

@@ -1,19 +1,20 @@
-//! Maintenance in the background: a round of the library's for each table that a mapping reaches, and then the
-//! database's own jobs.
+//! Maintenance in the background: a round of the library's and a part of an audit for each table that a mapping
+//! reaches, and then the database's own jobs.
 //!
 //! A launcher starts a short-lived worker for each database in turn, so none is held open.
 
 use crate::remote::{self, Remote, Settings};
-use crate::{label, leaks, pg, sql, version};
+use crate::{error, label, leaks, pg, sql, version};
 use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
 use pgrx::pg_sys::{Datum, Oid};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
-use timecrypt::ErrorKind;
+use timecrypt::{ErrorKind, Table};
 
 static INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(30);
+static AUDIT_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(Table::AUDIT_INTERVAL.as_secs() as i32);
 
 fn builder(name: &str, function: &str) -> BackgroundWorkerBuilder {
     let builder = BackgroundWorkerBuilder::new(name).set_library("timecrypt_fdw").set_function(function);
@@ -30,6 +31,16 @@ pub fn register() {
         &INTERVAL,
         0,
         86_400,
+        GucContext::Sighup,
+        GucFlags::UNIT_S,
+    );
+    GucRegistry::define_int_guc(
+        c"timecrypt.audit_interval",
+        c"Time between the end of a table's audit and the start of its next.",
+        c"The worker audits a little in each round. 0 turns that off.",
+        &AUDIT_INTERVAL,
+        0,
+        i32::MAX,
         GucContext::Sighup,
         GucFlags::UNIT_S,
     );
@@ -105,17 +116,24 @@ pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
     unsafe { pg_sys::BackgroundWorkerInitializeConnectionByOid(Oid::from(database.value() as u32), Oid::INVALID, 0) };
     for (settings, names) in BackgroundWorker::transaction(tables) {
         let remote = Remote::open(&settings);
+        remote.iter().for_each(|remote| error::report_to(remote.client.home().health()));
         for name in names {
-            let maintained =
-                remote.as_ref().map_err(Clone::clone).and_then(|remote| remote.client.table(&name)?.maintain());
+            let table = remote.as_ref().map_err(Clone::clone).and_then(|remote| remote.client.table(&name));
+            let maintained = table.as_ref().map_err(Clone::clone).and_then(|table| table.maintain().map(drop));
+            // Where maintenance stumbles over a fault, the audit still has the other streams to check.
+            let audited = match (&table, AUDIT_INTERVAL.get()) {
+                (Ok(table), seconds @ 1..) => table.audit_some(Duration::from_secs(seconds as u64)),
+                _ => Ok(()),
+            };
             check_for_interrupts!();
             if remote::is_interrupted() {
                 return;
             }
+            let errors: Vec<_> = [maintained, audited].into_iter().filter_map(Result::err).collect();
+            errors.iter().for_each(error::note_failure);
             // A mapping may be of an identity that only reads the table, or has nothing to do with it.
-            if let Some(error) =
-                maintained.err().filter(|error| !matches!(error.kind(), ErrorKind::NotGranted | ErrorKind::NotFound))
-            {
+            let is_news = |kind| !matches!(kind, ErrorKind::NotGranted | ErrorKind::NotFound | ErrorKind::Unverified);
+            if let Some(error) = errors.iter().find(|error| is_news(error.kind())) {
                 warning!("could not maintain encrypted table \"{name}\": {}", error.message());
             }
         }

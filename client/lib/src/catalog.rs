@@ -20,9 +20,15 @@ use timecrypt_seal::directory::owners::Owners;
 use timecrypt_seal::error::{Error, ErrorKind, Result, verify};
 use timecrypt_seal::schema::{Column, Definition, TableSpec, check_name};
 
+/// The table in which an identity's gateways keep their roles and their schema. No list shows it.
+const OF_GATEWAYS: &str = "timecrypt.gateways";
 const MAX_LISTED: usize = 100_000;
 const MAX_SALT_BYTES: usize = 64;
 const MAX_LINEAGE_BYTES: usize = 64 << 20;
+
+pub(crate) fn is_unlisted(name: &str) -> bool {
+    name == OF_GATEWAYS
+}
 
 pub(crate) fn vanished(name: &str) -> Error {
     Error::unverified(format!("The store no longer lists the table {name:?} that was used from here."))
@@ -144,12 +150,19 @@ impl Client {
 
     /// The tables of this identity and of the owners that it trusts, by name.
     pub fn tables(&self) -> Result<Vec<Listing>> {
+        Ok(self.all_tables()?.into_iter().filter(|listing| !is_unlisted(&listing.name)).collect())
+    }
+
+    pub(crate) fn all_tables(&self) -> Result<Vec<Listing>> {
         self.sort_out(self.list(&mut Session::new(self), None)?).map(|[live, _]| live)
     }
 
     /// The table that `name` means, or else a dropped one that the store shows under it.
     fn resolve(&self, session: &mut Session, name: &str) -> Result<Option<Listing>> {
         check_name("table", name)?;
+        if name == OF_GATEWAYS && self.is_lent() {
+            return Err(Error::new(ErrorKind::NotGranted, format!("the table {name:?} is closed to SQL")));
+        }
         let (me, [mut live, mut dropped]) = (self.home().first_key(), self.sort_out(self.list(session, Some(name))?)?);
         if let Some(id) = self.home().pinned(&self.store_name(), name)? {
             let Some(predecessor) = self.home().dropped(&id)? else {
@@ -198,7 +211,21 @@ impl Client {
     }
 
     pub(crate) fn table_in(&self, session: &mut Session, name: &str) -> Result<Option<Table>> {
-        self.find(session, name)?.map(|listing| self.pinned(self.open(session, &listing)?)).transpose()
+        let mut open =
+            || self.find(session, name)?.map(|listing| self.pinned(self.open(session, &listing)?)).transpose();
+        open().map_err(|error| error.in_table(name))
+    }
+
+    /// The table of this identity's gateways, which is made if there are `columns` for it. A gateway runs what it
+    /// finds there as a superuser, so another owner's never stands in for it.
+    #[doc(hidden)]
+    pub fn table_of_gateways(&self, columns: Option<Vec<Column>>) -> Result<Option<Table>> {
+        let is_own = |listing: &Listing| listing.owner == self.home().first_key();
+        let found = self.find(&mut Session::new(self), OF_GATEWAYS).map_err(|error| error.in_table(OF_GATEWAYS))?;
+        match found.filter(is_own) {
+            Some(listing) => self.pinned(self.open(&mut Session::new(self), &listing)?).map(Some),
+            None => columns.map(|columns| self.create_table(&TableSpec::new(OF_GATEWAYS, columns))).transpose(),
+        }
     }
 
     /// Opens a table of which this identity may be able to read nothing.
@@ -255,7 +282,7 @@ impl Client {
 
     /// The tables that this identity has made and that can be read, whether or not it still has keys.
     pub(crate) fn open_own_directories(&self) -> Result<Vec<Table>> {
-        let own = self.tables()?.into_iter().filter(|listing| listing.owner == self.home().first_key());
+        let own = self.all_tables()?.into_iter().filter(|listing| listing.owner == self.home().first_key());
         Ok(own.filter_map(|listing| self.read_directory(&mut Session::new(self), &listing).ok()).collect())
     }
 

@@ -35,6 +35,7 @@
 //! | keep histograms, trends and filters in digests | [`Declaration`], [`Table::add_statistics`] |
 //! | drop old points and keep their statistics | [`Retention`], [`Table::roll_up`] |
 //! | compact, seal, renew and expire what is due | [`Table::maintain`] |
+//! | see whether anything needs a person | [`Monitor`] |
 //! | bring a table of an earlier release up to date | [`Table::upgrade`] |
 //! | share a part of a table | [`Policy`], [`Table::create_view`], [`Table::grant`] |
 //! | let a device write | [`Table::add_writer`] |
@@ -106,6 +107,8 @@ mod oblivious;
 
 mod maintain;
 
+mod status;
+
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod measuring;
@@ -126,6 +129,7 @@ pub use handle::Table;
 pub use handle::client::Client;
 pub use handle::session::Snapshot;
 pub use home::Home;
+pub use home::health::Health;
 pub use home::locks::{Lock, read_passphrase};
 pub use inspect::{DigestOpener, OpenedDigest};
 pub use jiff;
@@ -143,6 +147,7 @@ pub use share::writers::Writer;
 #[cfg(feature = "internals")]
 pub use spool::log::RowLog;
 pub use spool::{Mark, Spool, SpoolStream, Written};
+pub use status::{Certificate, Monitor, Problem, Status, TableStatus};
 pub use store::Access;
 pub use store::conninfo::StoreAddress;
 pub use succession::{RecoverOptions, Succeeded};
@@ -171,7 +176,7 @@ pub use write::existing::Existing;
 pub use write::keys::Duplicate;
 pub use write::live::{LiveOptions, LiveWriter};
 pub use write::removal::{Deletion, Edit};
-pub use write::upkeep::{Compacted, Due};
+pub use write::upkeep::{Compacted, Due, Waiting};
 pub use write::writer::WriteOptions;
 pub use zeroize::Zeroizing;
 
@@ -179,7 +184,7 @@ pub use zeroize::Zeroizing;
 const _: fn() = || {
     fn is_shared<T: Send + Sync>() {}
     is_shared::<(Client, Table, Snapshot, Scan, ScanRow<'_>, Query<'_>, Answer, Error, DigestOpener)>();
-    is_shared::<(Spool, Edit, Deletion, WriteOptions<'_>, LiveWriter, Membership)>();
+    is_shared::<(Spool, Edit, Deletion, WriteOptions<'_>, LiveWriter, Membership, Monitor, Health)>();
     #[cfg(feature = "public-key")]
     is_shared::<public_key::Decryptor>();
 };

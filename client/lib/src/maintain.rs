@@ -65,11 +65,12 @@ impl Table {
     pub fn maintain_with(&self, options: &MaintainOptions) -> Result<Maintained> {
         let needs_upgrade =
             |round: &Result<Maintained>| round.as_ref().is_err_and(|error| error.kind() == ErrorKind::NeedsUpgrade);
-        match self.state().directory.is_upgraded().then(|| self.round(options)) {
+        let maintained = match self.state().directory.is_upgraded().then(|| self.round(options)) {
             Some(round) if !needs_upgrade(&round) || !self.is_own() => round,
             _ if self.is_own() => self.upgrade().and_then(|_| self.round(options)),
             _ => self.round(options),
-        }
+        };
+        maintained.map_err(|error| error.in_table(self.name()))
     }
 
     fn round(&self, options: &MaintainOptions) -> Result<Maintained> {

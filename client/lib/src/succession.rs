@@ -112,7 +112,7 @@ impl Client {
     fn succeed(&self, home: Home, access: Access) -> Result<Succeeded> {
         let (client, me) = (self.for_home(home), self.home().identity());
         let (mut tables, mut failures) = (Vec::new(), Vec::new());
-        for table in client.own_tables()? {
+        for table in client.own_among(&client.all_tables()?)? {
             match table.and_then(|table| table.upgrade().map(|_| table)) {
                 Ok(table) => tables.push(table),
                 Err(error) => failures.push(Err(error)),

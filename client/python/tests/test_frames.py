@@ -168,6 +168,17 @@ def test_local_times_pass_through_the_repeated_hour(db, name):
         db.write(name, local[:3], timezone="Europe/Brussels")
 
 
+def test_two_series_without_tags_pass_through_the_repeated_hour(db, name):
+    true = pd.date_range("2024-10-26 23:00", periods=8, freq="30min", tz="UTC", unit="us").repeat(2)
+    local = true.tz_convert("Europe/Brussels").tz_localize(None)
+    frame = pd.DataFrame({"time": local, "room": ["a", "b"] * 8, "n": range(16)})
+    # One series lags behind the other, so together they go back more than once.
+    lagging = frame.iloc[sorted(range(16), key=lambda n: n + 4 * (n % 2))]
+    with pytest.warns(timecrypt.Note):
+        db.write(name, lagging, timezone="Europe/Brussels")
+    assert list(db.read(name).read_pandas().sort_values("n").time) == list(true)
+
+
 def test_a_later_frame_is_fitted_to_the_table_or_refused(db, name):
     db.write(name, {"time": DAYS[:1], "n": [1]})
     assert db.write(name, {"time": DAYS, "n": [1.0, 2.0, None]}) == timecrypt.Written(2, 1, 0)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use timecrypt::{Client, ErrorKind, Listing, MaintainOptions};
+use timecrypt::{Client, ErrorKind, Listing, MaintainOptions, Table};
 
 use super::share::cohort;
 use crate::context::Context;
@@ -52,7 +52,7 @@ impl Maintain {
             let moved = counted(table.move_to_columnstore(age)?, "partition");
             say(format_args!("{}: moved {moved} to the columnstore", printable(name)));
         }
-        Ok(())
+        Ok(table.audit_some(Table::AUDIT_INTERVAL)?)
     }
 }
 

@@ -115,16 +115,18 @@ pub enum Command {
     /// Do the periodic work of an owner or a writer
     ///
     /// It upgrades tables, compacts small writes, seals the buckets that have closed, signs idle streams, renews certificates, applies
-    /// retention, shrinks the log, refreshes rollups and publishes to cohorts. Run it every few minutes, unless a gateway does.
+    /// retention, shrinks the log, refreshes rollups, publishes to cohorts and audits a little. Run it every few minutes, unless a gateway does.
     Maintain(maintain::Maintain),
+    /// Say how the store, the tables and the gateway are doing, and fail if something needs a person
+    Status(gateway::StatusCommand),
     /// Bring tables that an earlier release wrote to the present format
     ///
     /// Their owner runs it, after `timecrypt store init`. It can be stopped and run again.
     Upgrade(upgrade::Upgrade),
     /// Accept a table as it was restored from an older backup, for all its clients
     Reset(history::Reset),
-    /// Set up and run a PostgreSQL on this machine that shows encrypted tables as ordinary ones
-    Gateway(gateway::Gateway),
+    /// Set up and run a PostgreSQL that shows encrypted tables as ordinary ones
+    Gateway(Box<gateway::Gateway>),
     /// Move a TimescaleDB database to the gateway, and compare both sides
     ///
     /// It can be stopped and run again. It needs psql, pg_dump and pg_restore.
@@ -176,6 +178,7 @@ impl Command {
             #[cfg(feature = "oblivious")]
             Self::Mirror(command) => command.run(context),
             Self::Maintain(command) => command.run(context),
+            Self::Status(command) => command.run(context),
             Self::Upgrade(command) => command.run(context),
             Self::Reset(command) => command.run(context),
             Self::Migrate(command) => command.run(),

@@ -135,7 +135,7 @@ fn rebalance(address: &StoreAddress) -> Result<()> {
     Ok(())
 }
 
-fn read_password() -> Result<String> {
+pub fn read_password() -> Result<String> {
     let line = io::stdin().lines().next().transpose().map_err(read_error)?;
     line.filter(|line| !line.is_empty()).ok_or_else(|| Error::usage("standard input has no password"))
 }

@@ -24,11 +24,13 @@ pub struct Asides {
     run: (u64, u64),
 }
 
-fn is_total(cell: &str) -> bool {
-    const WORDS: &str =
-        "total totals subtotal grand sum average avg mean min max summe gesamt totaal totale somme suma";
+const TOTALS: &str = "total totals subtotal summe gesamt totaal totale somme suma";
+/// In place of a time these name a total too. In another column they may be a value, such as someone's name.
+const SUMMARIES: &str = "grand sum average avg mean min max";
+
+fn starts_with_word(cell: &str, words: &str) -> bool {
     let cell = folded(cell);
-    cell.split(|c: char| !c.is_alphabetic()).next().is_some_and(|first| WORDS.split(' ').any(|word| word == first))
+    cell.split(|c: char| !c.is_alphabetic()).next().is_some_and(|first| words.split(' ').any(|word| word == first))
 }
 
 impl Asides {
@@ -46,13 +48,14 @@ impl Asides {
             |text: &str| text.starts_with(|c: char| c.is_alphabetic() || "([*".contains(c)) && !is_missing(text);
         let has_label = row.cells().any(|cell| is_label(cell.text));
         // A spreadsheet's errors, such as #REF!, are no comments. psql ends a table with "(3 rows)".
-        let is_remark = is_comment(first) && !is_missing(first) && !first.ends_with('!')
+        let is_number = !is_alone && first.starts_with('#') && first[1..].starts_with(|c: char| c.is_ascii_digit());
+        let is_remark = is_comment(first) && !is_missing(first) && !first.ends_with('!') && !is_number
             || is_alone && is_label(first) && !times().any(|text| text.starts_with(|c: char| c.is_ascii_digit()));
         let is_above = row.follows_header() || row.line < *self.timed.start();
         let is_below = row.line > *self.timed.end() && has_label;
-        let is_aside = is_remark
-            || is_total(first) && (!has_digits || times().any(is_total))
-            || !has_digits && row.fault().is_none() && (is_above || is_below);
+        let is_total = times().any(|text| starts_with_word(text, TOTALS) || starts_with_word(text, SUMMARIES))
+            || !has_digits && TOTALS.split(' ').any(|word| word == folded(first).trim_end_matches(':'));
+        let is_aside = is_remark || is_total || !has_digits && row.fault().is_none() && (is_above || is_below);
 
         self.run = (if row.number == self.run.1 + 1 { self.run.0 } else { row.number }, row.number);
         if !is_aside || row.number - self.run.0 >= MOST_TOGETHER {

@@ -10,7 +10,7 @@ use super::format::rows::{Form, Row, Step, Syntax};
 use super::format::source::Source;
 use super::infer::Tally;
 use super::infer::extent::{Extent, stream_of};
-use super::infer::folds::{Folds, unsettled};
+use super::infer::folds::{Passes, unsettled};
 use super::infer::plan::{Plan, Share};
 use super::infer::time::TimeColumns;
 use super::options::{Pass, ReadOptions};
@@ -33,9 +33,8 @@ pub struct Converter<'a> {
     time_label: String,
     reader: TimeReader,
     joined: String,
-    /// Worked out when the first repeated time is met, which most files never have. The second takes fields of
-    /// text for tags, since a file of several series is often imported without any.
-    folds: Option<[Folds; 2]>,
+    /// Worked out when the first repeated time is met, which most files never have.
+    folds: Option<Passes>,
     asides: Asides,
     all_quoted: bool,
     rounded: Tally,
@@ -196,7 +195,7 @@ impl<'a> Converter<'a> {
         let shown = match self.source {
             Some(source) => {
                 let streams = [stream, self.finer_stream(row)];
-                self.folds(source)?.iter().zip(streams).find_map(|(folds, stream)| folds.pass(stream, row.number))
+                self.folds(source)?.of(streams, row.number)
             }
             // A live row is most likely from just now.
             None => [(earlier, Pass::Earlier), (later, Pass::Later)]
@@ -214,20 +213,18 @@ impl<'a> Converter<'a> {
         }
     }
 
-    fn folds(&mut self, source: &Source) -> Result<&[Folds; 2]> {
+    fn folds(&mut self, source: &Source) -> Result<&Passes> {
         if let Some(folds) = self.folds.take() {
             return Ok(self.folds.insert(folds));
         }
-        let (mut folds, mut data) =
-            (<[Folds; 2]>::default(), Data::new(&self.layout, source.read(&ProgressBar::hidden())?));
+        let (mut folds, mut data) = (Passes::default(), Data::new(&self.layout, source.read(&ProgressBar::hidden())?));
         while data.advance()? == Step::Row {
             let row = data.row();
             if let Ok((moment, _)) = self.reader.read(self.time.text(&row, &mut self.joined)) {
-                folds[0].add(self.stream(&row), row.number, moment);
-                folds[1].add(self.finer_stream(&row), row.number, moment);
+                folds.add([self.stream(&row), self.finer_stream(&row)], row.number, moment);
             }
         }
-        Ok(self.folds.insert(folds.map(Folds::finish)))
+        Ok(self.folds.insert(folds.finish()))
     }
 
     /// Whether the row has a time, and a value that the plan has no place for.

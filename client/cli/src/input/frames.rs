@@ -12,7 +12,7 @@ use super::format::layout::SAMPLE_ROWS;
 use super::format::rows::{Cell, Form};
 use super::infer::column::ColumnSurvey;
 use super::infer::extent::{Extent, hash_of};
-use super::infer::folds::{Folds, unsettled};
+use super::infer::folds::{Passes, Streams, unsettled};
 use super::infer::plan::{self, Column, Planner, Stored};
 use super::infer::time::{self, Candidate, TimeColumns, TimeSurvey};
 use super::options::{Pass, ReadOptions};
@@ -31,10 +31,19 @@ type Keep<'k> = &'k mut dyn FnMut(i64, &[Value]) -> Result<()>;
 /// A row in a repeated hour.
 struct Waiting {
     number: u64,
-    stream: u64,
+    streams: Streams,
     /// Its time in either pass.
     times: [i64; 2],
     values: Vec<Value<'static>>,
+}
+
+#[inline]
+fn stream_of<'v>(tags: impl Iterator<Item = &'v Value<'v>>) -> u64 {
+    hash_of(tags.map(|tag| match tag {
+        Value::Text(text) => (&**text, 0),
+        Value::Int(number) => ("", *number),
+        other => (if other.is_null() { "\0" } else { "" }, i64::from(*other == Value::Bool(true))),
+    }))
 }
 
 pub struct Frames<'a> {
@@ -50,7 +59,7 @@ pub struct Frames<'a> {
     zone: Option<&'a TimeZone>,
     rows: u64,
     rounded: u64,
-    folds: Folds,
+    folds: Passes,
     waiting: Vec<Waiting>,
 }
 
@@ -121,7 +130,7 @@ impl<'a> Frames<'a> {
             zone: options.timezone.as_ref().filter(|_| calendar != Some(Calendar::TimestampTz)),
             rows: 0,
             rounded: 0,
-            folds: Folds::default(),
+            folds: Passes::default(),
             waiting: Vec::new(),
         };
         frames.reading.time = match calendar {
@@ -171,13 +180,12 @@ impl<'a> Frames<'a> {
                     continue;
                 }
             };
-            let stream = hash_of(values[..self.reading.plan.tags.len()].iter().map(|tag| match tag {
-                Value::Text(text) => (&**text, 0),
-                Value::Int(number) => ("", *number),
-                other => (if other.is_null() { "\0" } else { "" }, i64::from(*other == Value::Bool(true))),
-            }));
+            let (tags, fields) = values.split_at(self.reading.plan.tags.len());
+            let (stream, mut streams) = (stream_of(tags.iter()), Streams::default());
             if self.zone.is_some() {
-                self.folds.add(stream, self.rows, moment);
+                let texts = fields.iter().zip(&self.reading.plan.fields).filter(|(_, of)| of.kind == Kind::Text);
+                streams = [stream, stream_of(tags.iter().chain(texts.map(|(value, _)| value)))];
+                self.folds.add(streams, self.rows, moment);
             }
             match moment {
                 Moment::At(time) => {
@@ -193,7 +201,7 @@ impl<'a> Frames<'a> {
                 }
                 Moment::Repeated { earlier, later } => {
                     let values = values.iter().cloned().map(Value::into_owned).collect();
-                    self.waiting.push(Waiting { number: self.rows, stream, times: [earlier, later], values });
+                    self.waiting.push(Waiting { number: self.rows, streams, times: [earlier, later], values });
                 }
             }
         }
@@ -255,15 +263,15 @@ impl<'a> Frames<'a> {
     pub fn finish(&mut self, rejects: &mut Rejects, keep: Keep<'_>) -> Result<Vec<String>> {
         rejects.check()?;
         let (folds, mut placed) = (std::mem::take(&mut self.folds).finish(), 0);
-        for Waiting { number, stream, times, values } in std::mem::take(&mut self.waiting) {
-            let shown = folds.pass(stream, number).inspect(|_| placed += 1);
+        for Waiting { number, streams, times, values } in std::mem::take(&mut self.waiting) {
+            let shown = folds.of(streams, number).inspect(|_| placed += 1);
             let pass = shown.or(self.options.repeated_hour).ok_or_else(|| {
                 let zone = self.zone.unwrap_or(const { &TimeZone::UTC });
                 unsettled(&zone.to_datetime(Timestamp::from_micros(times[0]).to_jiff()).to_string())
                     .at(format_args!("row {number}"))
             })?;
             let time = times[usize::from(pass == Pass::Later)];
-            self.reading.extent.add(stream, time);
+            self.reading.extent.add(streams[0], time);
             keep(time, &values)?;
         }
         let rounded = (self.rounded > 0).then(|| format!("rounded {} to a microsecond", counted(self.rounded, "time")));

@@ -153,13 +153,22 @@ fn units_totals_and_footers_are_reported_and_a_row_that_lost_its_time_is_bad() {
     for last in ["Total,,1234.25", ",Total,1234.25", "Summe 2024,,1", "(2 rows)", "Exported on 2024-04-01", "# end"] {
         assert!(gives(format!("{CLEAN}{last}\n"), "", &ROWS).contains(&format!("line 4, which has no time: \"{last}")));
     }
-    for middle in ["Subtotal,,1234.5", "# restarted at 10:05", "Sensor 2"] {
+    for middle in ["Subtotal,,1234.5", ",Total,1234.5", "Max,,1234.5", "# restarted at 10:05", "Sensor 2"] {
         assert!(gives(between(middle), "", &ROWS).contains("left out line 3"));
     }
     for units in [",,°C", "yyyy-mm-dd,,[K]", "Time,,kWh", "ts,,deg C\n,,Avg"] {
         assert!(gives(CLEAN.replacen('\n', &format!("\n{units}\n"), 1), "", &ROWS).contains("left out line 2"));
     }
-    for middle in [",Ulm,3", "soon,Ulm,3", "2024-13-45 10:00:00,Ulm,3", "Mar 45 2024,Ulm,3"] {
+    for middle in [
+        ",Ulm,3",
+        ",Max,3",
+        ",Grand Rapids,3",
+        ",Total Station 4,3",
+        "#42,Ulm,3",
+        "soon,Ulm,3",
+        "2024-13-45 10:00:00,Ulm,3",
+        "Mar 45 2024,Ulm,3",
+    ] {
         stops(between(middle), "", &["line 3", "--skip-bad-rows"]);
     }
     for last in [",,3", "#REF!,,3", "2024-03-1", "2024-03-32 10:00:00,Ulm,3"] {

@@ -3,51 +3,18 @@
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use tempfile::TempDir;
 use timecrypt_testkit::cluster::wait_until;
-use timecrypt_testkit::gateway::home_for_server;
 use timecrypt_testkit::{connect, program, text};
 
+use crate::machine::Machine;
 use crate::user::{Run, User};
-
-/// Stops the gateway when it is dropped.
-struct Machine {
-    user: User,
-    home: TempDir,
-}
-
-impl Machine {
-    fn command(&self, flags: &str) -> Command {
-        self.timecrypt(&format!("gateway {flags}"))
-    }
-
-    fn timecrypt(&self, line: &str) -> Command {
-        let mut command = Command::new(program("timecrypt"));
-        command.args(line.split_whitespace()).current_dir("/").uid(self.home.path().metadata().unwrap().uid());
-        command.env("TIMECRYPT_HOME", self.home.path()).env("TIMECRYPT_STORE", &self.user.store.owner.url);
-        // Meant for the store, and must not lead the gateway's own programs astray.
-        command.env("PGDATABASE", "nowhere");
-        command
-    }
-
-    fn run(&self, flags: &str) -> Run {
-        Run::new(&mut self.command(flags), "")
-    }
-}
-
-impl Drop for Machine {
-    fn drop(&mut self) {
-        self.run("--stop");
-    }
-}
 
 #[test]
 fn it_sets_up_serves_and_stops() {
     let user = User::new();
-    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let machine = Machine::new(user);
     let import = |table: &str| {
         machine.user.pipe("time,host,n\n2025-01-01,a,1\n2025-01-02,b,2\n", &format!("import {table} - --tag host")).ok()
     };
@@ -98,7 +65,7 @@ fn it_sets_up_serves_and_stops() {
 #[test]
 fn it_keeps_no_series_in_plaintext_unasked_and_its_reader_cannot_act_as_the_owner() {
     let user = User::new();
-    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let machine = Machine::new(user);
     let mut sql = connect(machine.run("--detach --port 0").ok().trim());
     let mut admin = connect(machine.run("--url postgres").ok().trim());
     admin
@@ -149,7 +116,7 @@ fn it_passes_on_the_file_with_the_passphrase() {
     let user = User::new();
     user.pipe("time,n\n2025-01-01,7\n", "import t -").ok();
     user.run(&format!("passphrase --new-file {}", user.file("phrase", "sesame"))).ok();
-    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let machine = Machine::new(user);
     machine.run("--detach --port 0").says(1, &["TIMECRYPT_PASSPHRASE_FILE"]);
 
     let file = machine.home.path().join("phrase");
@@ -167,7 +134,7 @@ fn its_worker_publishes_to_cohorts() {
     let members = [key(&user.store.owner), key(&user.store.add_user()), key(&user.store.add_user())];
     let terms = r#""fields": ["n"], "resolution": "1d", "from": "2025-01-01""#;
     let cohort = format!(r#"{{"name": "street", "analyst": "{}", "members": {members:?}, {terms}}}"#, members[1]);
-    let machine = Machine { home: home_for_server(&user.store.owner), user };
+    let machine = Machine::new(user);
     Run::new(&mut machine.timecrypt("cohort join - t --with-past"), cohort).ok();
 
     machine.run("--detach --port 0").ok();

@@ -14,7 +14,7 @@ pub struct User {
 
 /// A command that has ended.
 pub struct Run {
-    status: Option<i32>,
+    pub status: Option<i32>,
     pub out: String,
     pub err: String,
 }

@@ -44,6 +44,7 @@ pub fn create<'a>(statement: Ref<'a, CreateTableAsStmt>, memory: Memory<'a>) -> 
     };
     let (keys, columns): (Vec<_>, Vec<_>) =
         (keys.iter().map(|key| key.resno()).collect(), into.colNames().iter().map(|name| name.sval()).collect());
+    let has_all_keys = keys.len() == query.groupClause().iter().count();
     let (definition, has_data) = (query.to_sql(memory), !into.skipData());
     Plan::NOTHING.then(move || {
         pg::check_may_write("CREATE MATERIALIZED VIEW");
@@ -61,8 +62,12 @@ pub fn create<'a>(statement: Ref<'a, CreateTableAsStmt>, memory: Memory<'a>) -> 
             names.into(),
             values.into(),
             has_data.into(),
+            has_all_keys.into(),
         ];
-        sql::run("SELECT timecrypt._create_aggregate($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)", &arguments);
+        sql::run(
+            "SELECT timecrypt._create_aggregate($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
+            &arguments,
+        );
     })
 }
 

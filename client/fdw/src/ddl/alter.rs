@@ -201,7 +201,10 @@ pub fn index<'a>(statement: Ref<'a, pg_sys::IndexStmt>, memory: Memory<'a>) -> O
 /// What PostgreSQL has a relation for that a statement calls `kind`.
 pub fn real_kind(kind: ObjectType::Type, relation: Oid) -> ObjectType::Type {
     match kind {
-        ObjectType::OBJECT_FOREIGN_TABLE if label::is_encrypted(relation) => ObjectType::OBJECT_TABLE,
+        ObjectType::OBJECT_FOREIGN_TABLE if label::is_encrypted(relation) => match pg::class(relation) {
+            Some(class) if class.relkind as u8 == pg_sys::RELKIND_MATVIEW => ObjectType::OBJECT_MATVIEW,
+            _ => ObjectType::OBJECT_TABLE,
+        },
         ObjectType::OBJECT_MATVIEW if label::is_aggregate(relation) => ObjectType::OBJECT_VIEW,
         kind => kind,
     }

@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod envelopes;
+mod gradual;
 mod records;
 pub(crate) mod replay;
 mod report;
@@ -13,12 +14,14 @@ use crate::handle::client::Client;
 use crate::handle::feeds::Subscriber;
 use crate::handle::session::Session;
 use crate::handle::{State, Table};
+use crate::home::health::Audits;
 use checkpoint::Frontier;
 pub use checkpoint::{Checkpoint, Event, Proof};
 use records::Records;
 use replay::Replay;
 pub use report::{Change, Decision, Fault, Reason, Report};
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 use timecrypt_core::fact::Fact;
 use timecrypt_core::head::Head;
 use timecrypt_core::ids::{Hash, StreamId};
@@ -151,6 +154,8 @@ impl Auditor {
     ///
     /// Faults are in the report. A directory that does not verify is an error, since nothing else
     /// can be checked without it. This holds the hashes of all records ever written in memory.
+    ///
+    /// The home notes it for [`Monitor`](crate::Monitor), and one without faults settles the table's failed verifications.
     pub fn audit(&self, checkpoint: Option<&Checkpoint>) -> Result<Report> {
         match checkpoint {
             Some(checkpoint) if checkpoint.table != self.0.id() => {
@@ -167,15 +172,37 @@ impl Auditor {
             }
             _ => {}
         }
-        let (mut session, state) = self.begin()?;
+        let (began, health) = (Timestamp::now(), self.0.client().home().health());
+        let (report, _) = self.check(checkpoint, None, Duration::MAX).map_err(|error| error.in_table(self.0.name()))?;
+        health.set_audits(&self.0.id(), Audits { ended: Some(began), next: None, ..health.audits(&self.0.id())? })?;
+        match report.check_sound() {
+            Ok(()) => health.settle(self.0.name(), began)?,
+            Err(fault) => _ = health.note_failure(&fault.in_table(self.0.name()))?,
+        }
+        Ok(report)
+    }
+
+    /// Checks the history, and then the streams from `first` on until `budget` is spent. Also gives the next of them.
+    fn check(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        first: Option<StreamId>,
+        budget: Duration,
+    ) -> Result<(Report, Option<StreamId>)> {
+        let (began, (mut session, state)) = (Instant::now(), self.begin()?);
         let Replay { mut report, heads, lineage, .. } = self.replay(&mut session, &state, checkpoint)?;
-        let mut heads: Vec<Head> = heads.into_values().map(|latest| latest.head).collect();
-        heads.sort_by_key(|head| head.stream);
-        for head in &heads {
+        let mut all: Vec<Head> = heads.into_values().map(|latest| latest.head).collect();
+        all.sort_by_key(|head| head.stream);
+        // Every part replays the history, which should not be most of its work.
+        let (budget, start) = (budget.max(began.elapsed() * 4), all.partition_point(|head| Some(head.stream) < first));
+        let mut end = start;
+        while let Some(head) = all.get(end).filter(|_| end == start || began.elapsed() < budget) {
             let mut records = Records::new(&state, head, &lineage, &mut report)?;
             session.store.read_stream(self.0.id(), head.stream, &mut |row| records.row(row))?;
             records.finish();
+            end += 1;
         }
+        let heads = &all[start..end];
         let subscribed = heads.iter().filter(|head| !head.feeds.is_empty());
         let subscribers: Vec<_> = subscribed.map(|head| Subscriber { head, read: &[] }).collect();
         let length = session.directory_length;
@@ -188,14 +215,14 @@ impl Auditor {
         let (directory, signer) =
             (&state.directory, state.directory.signer(Timestamp::now()).ok().filter(|_| report.fault_count == 0));
         for envelopes in heads.iter().filter(|head| directory.ledger.derived.contains_key(&head.stream)) {
-            let head = |id: &StreamId| heads.get(heads.binary_search_by_key(id, |head| head.stream).ok()?);
+            let head = |id: &StreamId| all.get(all.binary_search_by_key(id, |head| head.stream).ok()?);
             if let Some(rows) = directory.ledger.members(&envelopes.stream).iter().map(head).collect::<Option<Vec<_>>>()
                 && signer.is_some_and(|signer| directory.ledger.can_seal(signer, envelopes.stream))
             {
                 report.compare_envelopes((&self.0, &state, &mut session), &rows, envelopes)?;
             }
         }
-        Ok(report)
+        Ok((report, all.get(end).map(|head| head.stream)))
     }
 
     /// Checks the history, without the records, and signs it. Also gives the number of events that it
@@ -221,6 +248,7 @@ impl Auditor {
             Err(error) if error.sqlstate() == Some("25006") => {}
             noted => noted?,
         }
+        self.0.client().home().health().note_checkpoint(&self.0.id())?;
         // An audit takes every later batch to be no older than the checkpoint.
         let time = waiting_since.map_or(began, |since| since.clamp(Timestamp(0), began.max(Timestamp(0))));
         Ok((Checkpoint::sign(&self.0, report.events, tree.root(), time)?, report.queued))

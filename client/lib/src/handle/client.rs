@@ -46,6 +46,7 @@ struct Inner {
     pool: Arc<Pool>,
     concealer: Option<Arc<dyn Concealer>>,
     cache: Arc<Mutex<Cache>>,
+    is_lent: bool,
 }
 
 fn cache_of(bytes: usize) -> Arc<Mutex<Cache>> {
@@ -71,6 +72,7 @@ impl Client {
             pool: Pool::new(address, waiting),
             concealer: None,
             cache: cache_of(DEFAULT_BYTES),
+            is_lent: false,
         }))
     }
 
@@ -93,6 +95,17 @@ impl Client {
     #[cfg(feature = "internals")]
     pub fn with_home(&self, home: Home) -> Self {
         self.for_home(home)
+    }
+
+    /// A client that acts for a gateway's role, and so keeps away from what the gateway has saved of itself.
+    #[must_use]
+    #[cfg(feature = "internals")]
+    pub fn lent(&self) -> Self {
+        Self(Arc::new(Inner { is_lent: true, ..Inner::clone(&self.0) }))
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.0.is_lent
     }
 
     pub(crate) fn for_home(&self, home: Home) -> Self {

@@ -112,8 +112,8 @@ impl Table {
         self.state().directory.owners.keys()
     }
 
-    /// The key that it is listed under.
-    pub(crate) fn creator(&self) -> PublicKey {
+    /// The key that it is listed under: the first of the identity that made it.
+    pub fn creator(&self) -> PublicKey {
         lock(&self.0.state).directory.creator
     }
 

@@ -100,7 +100,7 @@ impl Session {
         self.isolate();
         let result = work(self);
         self.end_isolation();
-        result
+        result.map_err(|error| error.in_table(table.name()))
     }
 
     fn read_whole(&mut self, table: &Table, (wanted, is_cached): (&Wanted, bool), sink: Sink<'_>) -> Result<Outcome> {

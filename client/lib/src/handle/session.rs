@@ -252,9 +252,8 @@ impl Session {
             return self.heads(table, wanted.request.streams.clone());
         }
         for _ in 0..ATTEMPTS {
-            if let Some(outcome) =
-                self.try_read(table, (wanted, known), &mut sink).map_err(|error| self.store.excuse(error))?
-            {
+            let read = self.try_read(table, (wanted, known), &mut sink);
+            if let Some(outcome) = read.map_err(|error| self.store.excuse(error).in_table(table.name()))? {
                 return self.check_same_heads(&wanted.request.streams, &outcome).map(|()| outcome);
             }
         }

@@ -53,7 +53,17 @@ pub struct KeyedLog {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+    let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    // Root may be using another user's home, and must not leave a file there that this user cannot open.
+    if rustix::process::geteuid().is_root()
+        && let (own, Some(folder)) = (file.metadata()?, path.parent().and_then(|folder| folder.metadata().ok()))
+        && (own.len(), own.nlink(), own.uid()) == (0, 1, 0)
+        && folder.uid() != 0
+        && !path.is_symlink()
+    {
+        std::os::unix::fs::fchown(&file, Some(folder.uid()), Some(folder.gid()))?;
+    }
+    Ok(file)
 }
 
 fn stamp(file: &File) -> io::Result<Vec<u8>> {

@@ -2,6 +2,7 @@
 
 mod erasure;
 mod files;
+pub mod health;
 pub mod journal;
 mod key_command;
 pub mod keyed_log;
@@ -14,6 +15,7 @@ pub mod tracks;
 pub mod waiting;
 
 use files::{create_folder, lock_folder, write_secret};
+use health::Health;
 use journal::Journal;
 use keyed_log::KeyedLog;
 use locks::{Guard, Lock, read_passphrase};
@@ -58,6 +60,7 @@ pub struct Home {
     /// The cohorts that it has joined, and how far it has published in each.
     pub(crate) memberships: Mutex<KeyedLog>,
     pub(crate) published: Mutex<KeyedLog>,
+    health: Health,
 }
 
 impl Home {
@@ -197,6 +200,7 @@ impl Home {
             promises: Mutex::new(KeyedLog::durable(folder.join("promises"))),
             memberships: Mutex::new(KeyedLog::durable(folder.join("cohorts"))),
             published: Mutex::new(KeyedLog::unique(folder.join("published"))),
+            health: Health::in_home(folder),
             folder: folder.to_owned(),
             identity,
         }
@@ -215,6 +219,7 @@ impl Home {
     pub(crate) fn again(&self) -> Self {
         Self {
             checksum: self.checksum.clone(),
+            health: self.health.clone(),
             ..Self::with_identity(&self.folder, self.identity.clone(), Hash::default())
         }
     }
@@ -224,6 +229,30 @@ impl Home {
     #[cfg(feature = "internals")]
     pub fn with_private_journal(self) -> Self {
         Self { journal: Journal::private(), ..self }
+    }
+
+    /// Notes failed verifications and audits in another home, so that one status shows those of several identities.
+    #[must_use]
+    pub fn reporting_to(self, folder: impl AsRef<Path>) -> Self {
+        Self { health: Health::in_home(folder), ..self }
+    }
+
+    /// Its record of failed verifications and audits.
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    /// The identity with no lock on it, for [`Self::create_from`].
+    #[doc(hidden)]
+    pub fn secret(&self) -> Result<Zeroizing<Vec<u8>>> {
+        self.identity.to_file(None)
+    }
+
+    /// Like [`Self::create_with`], for an identity that exists elsewhere.
+    #[doc(hidden)]
+    pub fn create_from(folder: impl AsRef<Path>, secret: &str, passphrase: Option<&str>) -> Result<Self> {
+        let identity = Keychain::from_file(secret, &mut || Err(Error::usage("the identity has a passphrase")))?;
+        Self::create_as(folder.as_ref(), identity, |identity| identity.to_file(passphrase))
     }
 
     /// The key that others know this identity by.

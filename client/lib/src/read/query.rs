@@ -96,7 +96,7 @@ impl<'a> Query<'a> {
     pub(crate) fn run(&self, table: &Table, session: &mut Session) -> Result<Answer> {
         let Some(concealer) = table.client().concealer().filter(|_| table.is_stored() && session.source.is_none())
         else {
-            return self.answer(table, session);
+            return self.answer(table, session).map_err(|error| error.in_table(table.name()));
         };
         let mut last = None;
         let mut read = |session: &mut Session| self.answer(table, session).map(|answer| last = Some(answer));

@@ -366,6 +366,7 @@ impl Cursor {
 /// Each row is genuine when it is returned, and in a scan by time none before it is missing. That
 /// the scan is complete is known once it returns `None`.
 pub struct Scan {
+    table: String,
     snapshot: Snapshot,
     cursor: Cursor,
     failure: Option<Error>,
@@ -375,13 +376,13 @@ impl Scan {
     /// The next row. After an error, the same error again.
     #[inline]
     pub fn next_row(&mut self) -> Result<Option<ScanRow<'_>>> {
-        let Self { snapshot, cursor, failure } = self;
+        let Self { table, snapshot, cursor, failure } = self;
         if let Some(error) = failure {
             return Err(error.clone());
         }
         cursor
             .next(&mut |pager| pager.next(&mut snapshot.session()))
-            .inspect_err(|error| *failure = Some(error.clone()))
+            .map_err(|error| failure.insert(error.in_table(table)).clone())
     }
 
     /// What its reader should know about it.
@@ -400,8 +401,9 @@ impl Scan {
 impl Snapshot {
     /// Like [`Table::scan`], in this snapshot.
     pub fn scan(&self, table: &Table, selection: &Selection<'_>, fields: &[&str], order: Order) -> Result<Scan> {
-        let cursor = Cursor::open(table, &mut self.session(), selection, fields, order)?;
-        Ok(Scan { snapshot: self.clone(), cursor, failure: None })
+        let cursor = Cursor::open(table, &mut self.session(), selection, fields, order);
+        let cursor = cursor.map_err(|error| error.in_table(table.name()))?;
+        Ok(Scan { table: table.name().to_owned(), snapshot: self.clone(), cursor, failure: None })
     }
 
     /// Like [`Self::scan`], and leaves out the rows that fail `condition`, which compares some of `fields`.

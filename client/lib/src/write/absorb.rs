@@ -33,10 +33,10 @@ const MOST_MICROS: i64 = 3600 * SECOND;
 pub(crate) struct Backlog {
     subscribers: u64,
     slabs: u64,
-    rows: u64,
+    pub rows: u64,
     pub windows: Range<Window>,
     /// When the first and the last of them were signed.
-    times: Range<Timestamp>,
+    pub times: Range<Timestamp>,
 }
 
 impl Backlog {
@@ -187,7 +187,7 @@ impl Batch {
 
 impl Table {
     /// The feeds of this identity's streams for whose backlog `is_due` holds, and whether others have slabs to delete.
-    pub(super) fn due_feeds(&self, is_due: impl Fn(u32, &Backlog) -> bool) -> Result<(DueFeeds, bool)> {
+    pub(super) fn due_feeds(&self, mut is_due: impl FnMut(u32, &Backlog) -> bool) -> Result<(DueFeeds, bool)> {
         let (streams, mut session) = (self.writable_streams()?, Session::new(self.client()));
         session.isolate();
         let heads = session.heads(self, streams.iter().map(|stream| stream.id).collect())?.heads;

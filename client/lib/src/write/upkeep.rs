@@ -46,6 +46,18 @@ pub struct Compacted {
     pub rows: u64,
 }
 
+/// The small writes that wait for compaction.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// Rows in feeds.
+    pub rows: u64,
+    /// Records in tails.
+    pub records: u64,
+    /// When the oldest feed began or the oldest tail last grew, by its writer's clock.
+    pub since: Option<Timestamp>,
+}
+
 /// The chains of a stream that should be merged.
 fn chains_due(definition: &Definition, verified: &VerifiedHead, due: Due) -> Vec<ChainId> {
     let spans = definition.rewritable(&verified.head, Timestamp::now());
@@ -126,6 +138,24 @@ impl Table {
             let mut batch = Batch::begin(self, streams.iter().cloned())?;
             change(&mut batch, streams).and_then(|()| batch.commit())
         })
+    }
+
+    /// What waits in the streams that this identity may write.
+    pub(crate) fn waiting(&self) -> Result<Waiting> {
+        let (mut waiting, mut times) = (Waiting::default(), Vec::new());
+        self.due_feeds(|_, backlog| {
+            waiting.rows = waiting.rows.saturating_add(backlog.rows);
+            times.push(backlog.times.start);
+            false
+        })?;
+        let streams = self.writable_streams()?.iter().map(|stream| stream.id).collect();
+        for verified in Session::new(self.client()).heads(self, streams)?.heads.iter().flatten() {
+            let spans = self.state().definition.rewritable(&verified.head, Timestamp::now());
+            let records = spans.iter().filter(|span| span.tail).map(Span::records).fold(0, u64::saturating_add);
+            waiting.records = waiting.records.saturating_add(records);
+            times.extend((records > 0).then_some(verified.signed_at));
+        }
+        Ok(Waiting { since: times.into_iter().min(), ..waiting })
     }
 
     /// Merges feeds and tails into records with digests, and the smallest spans where there are too many.

@@ -1,104 +1,25 @@
-//! The gateway's PostgreSQL: the installed programs, and a cluster on loopback with its passwords, port and log.
+//! The gateway's PostgreSQL: making it, whom it lets in, starting and stopping it, and running SQL there.
 
-use std::ffi::OsStr;
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::Command;
 
+use serde::de::DeserializeOwned;
 use timecrypt::admin;
 
+use super::folder::{DATABASE, Folder, Login, file_error};
+use super::programs::{Programs, run, with_tail};
+use super::settings::Settings;
+use super::tls;
 use crate::error::{Error, Result};
 
-/// The folder of `initdb`, `pg_ctl` and `psql`.
-pub struct Programs(PathBuf);
-
-fn ask(program: impl AsRef<OsStr>, flag: &str) -> Option<String> {
-    let output = Command::new(program).arg(flag).output().ok().filter(|output| output.status.success())?;
-    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
-}
-
-fn has_wrapper(bindir: &Path) -> bool {
-    let libraries = ask(bindir.join("pg_config"), "--pkglibdir").map_or_else(|| bindir.join("../lib"), PathBuf::from);
-    ["so", "dylib"].iter().any(|ending| libraries.join("timecrypt_fdw").with_extension(ending).exists())
-}
-
-/// Whether the server prints something like "postgres (PostgreSQL) 15.4".
-fn has_version(bindir: &Path, major: &str) -> bool {
-    let version = ask(bindir.join("postgres"), "--version").unwrap_or_default();
-    version.split(' ').nth(2).and_then(|number| number.split(|c: char| !c.is_ascii_digit()).next()) == Some(major)
-}
-
-/// Beside this program, where `pg_config` points, and where Debian keeps each version.
-fn candidates() -> impl Iterator<Item = PathBuf> {
-    let own = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
-    let configured = ask(std::env::var_os("PG_CONFIG").unwrap_or_else(|| "pg_config".into()), "--bindir");
-    let versions = Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten();
-    let mut debian: Vec<_> = versions.map(|version| version.path().join("bin")).collect();
-    debian.sort();
-    own.into_iter().chain(configured.map(PathBuf::from)).chain(debian.into_iter().rev())
-}
-
-impl Programs {
-    /// A cluster that exists needs its `major` version.
-    pub fn find(given: Option<&Path>, major: Option<&str>) -> Result<Self> {
-        let has_server = |bindir: &Path| bindir.join("initdb").exists();
-        if let Some(bindir) = given {
-            let missing = || Error::usage(format!("there is no initdb in {}", bindir.display()));
-            return has_server(bindir).then(|| Self(bindir.to_owned())).ok_or_else(missing);
-        }
-        let fits = |bindir: &PathBuf| {
-            has_server(bindir) && has_wrapper(bindir) && major.is_none_or(|major| has_version(bindir, major))
-        };
-        candidates().find(fits).map(Self).ok_or_else(|| {
-            let version = major.map(|major| format!(" {major}")).unwrap_or_default();
-            Error::failed(format!("found no PostgreSQL{version} that has timecrypt_fdw"))
-                .hint("Install it with `make install`, or name the folder of initdb with --bindir.")
-        })
-    }
-
-    /// The `PG*` variables are meant for the store, and so are not passed on. Nor are Rust's, with which
-    /// pgrx would add a backtrace to SQL errors.
-    pub fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(self.0.join(name));
-        for (variable, _) in std::env::vars_os() {
-            let name = variable.as_encoded_bytes();
-            if name.starts_with(b"PG") || name.starts_with(b"RUST_") || name == b"TIMECRYPT_STORE" {
-                command.env_remove(variable);
-            }
-        }
-        command
-    }
-}
-
-/// Feeds `input` to a program. An error holds the end of what it said.
-pub fn run(command: &mut Command, input: &str) -> Result<()> {
-    let name = Path::new(command.get_program()).display().to_string();
-    let failed = |cause| Error::failed(format!("cannot run {name}: {cause}"));
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().map_err(failed)?;
-    // A program that stops reading says why by itself.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-    let output = child.wait_with_output().map_err(failed)?;
-    if output.status.success() {
-        Ok(())
-    } else {
-        Err(with_tail(Error::failed(format!("{name} failed")), &output.stderr))
-    }
-}
-
-pub fn with_tail(error: Error, text: &[u8]) -> Error {
-    let text = String::from_utf8_lossy(text);
-    text.lines().skip(text.lines().count().saturating_sub(5)).fold(error, Error::detail)
-}
-
-pub const DATABASE: &str = "timecrypt";
 const DEFAULT_PORT: u16 = 7432;
+/// Its members log in with a certificate.
+pub const CERTIFIED: &str = "timecrypt_certified";
 
-const SETTINGS: &str = "
-listen_addresses = '127.0.0.1'
+const DEFAULTS: &str = "
 unix_socket_directories = ''
 timezone = 'UTC'
 shared_preload_libraries = 'timescaledb, timecrypt_fdw'
@@ -107,116 +28,98 @@ timescaledb.telemetry_level = off
 # A statement that fails may hold values.
 log_min_error_statement = panic
 ";
+const INCLUDE: &str = "include 'gateway.conf'";
 
-/// The roles that a gateway starts with.
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Login {
-    /// Creates, writes and reads tables
-    Gateway,
-    /// Reads them, as a dashboard does
-    Reader,
-    /// The superuser
-    Postgres,
+/// A balancer on this machine makes every client look local, so loopback needs TLS too.
+const RULES: &str = "
+hostssl all       postgres 127.0.0.1/32 scram-sha-256
+hostssl all       postgres all          reject
+hostssl timecrypt all      all          scram-sha-256
+hostnossl all     all      all          reject";
+
+pub fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
 }
 
-impl Login {
-    pub fn name(self) -> &'static str {
-        ["gateway", "reader", "postgres"][self as usize]
-    }
-
-    fn file(self) -> String {
-        format!("{}.password", self.name())
-    }
-}
-
-fn file_error(path: &Path, cause: io::Error) -> Error {
-    Error::failed(format!("cannot use {}: {cause}", path.display()))
-}
-
-pub fn absolute(path: &Path) -> Result<PathBuf> {
-    std::path::absolute(path).map_err(|cause| file_error(path, cause))
-}
-
-fn read(folder: &Path, name: &str) -> Result<String> {
-    let path = folder.join(name);
-    fs::read_to_string(&path).map(|text| text.trim().to_owned()).map_err(|cause| match cause.kind() {
-        io::ErrorKind::NotFound => Error::failed(format!("there is no gateway in {}", folder.display()))
-            .hint("Run `timecrypt gateway` to set one up."),
-        _ => file_error(&path, cause),
-    })
-}
-
-pub fn url(folder: &Path, login: Login) -> Result<String> {
-    let (password, port) = (read(folder, &login.file())?, read(folder, "port")?);
-    Ok(format!("postgresql://{}:{password}@127.0.0.1:{port}/{DATABASE}", login.name()))
+pub fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 /// The port that was bound, which for 0 is the system's choice.
-fn try_port(port: u16) -> io::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, port))?.local_addr()?.port())
+fn try_port(host: &str, port: u16) -> io::Result<u16> {
+    Ok(TcpListener::bind((if host == "*" { "0.0.0.0" } else { host }, port))?.local_addr()?.port())
 }
 
 pub struct Cluster {
-    folder: PathBuf,
+    pub folder: Folder,
     programs: Programs,
+    /// Whether the server logs to this program's standard error, and not to its file.
+    pub logs_here: bool,
 }
 
 impl Cluster {
-    pub fn at(folder: PathBuf, bindir: Option<&Path>) -> Result<Self> {
-        Ok(Self { programs: Programs::find(bindir, read(&folder, "data/PG_VERSION").ok().as_deref())?, folder })
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn at(folder: &Folder, settings: &Settings) -> Result<Self> {
+        let programs = Programs::find(settings.bindir.as_deref(), folder.read("data/PG_VERSION").ok().as_deref())?;
+        Ok(Self { folder: folder.clone(), programs, logs_here: false })
     }
 
     pub fn log(&self) -> PathBuf {
         self.folder.join("log")
     }
 
-    pub fn port(&self) -> Option<u16> {
-        read(&self.folder, "port").ok()?.parse().ok()
-    }
-
-    pub fn password(&self, login: Login) -> Result<String> {
-        read(&self.folder, &login.file())
-    }
-
-    /// Replaces a file with one that only this user can read.
-    pub fn write(&self, name: &str, line: &str) -> Result<PathBuf> {
-        let path = self.folder.join(name);
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            writeln!(file, "{line}")?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            fs::File::open(&self.folder)?.sync_all()
-        };
-        write().map_err(|cause| file_error(&path, cause)).map(|()| path)
+    fn append_to_configuration(data: &std::path::Path, text: &str) -> io::Result<()> {
+        let mut file = fs::File::options().append(true).open(data.join("postgresql.conf"))?;
+        writeln!(file, "\n{text}").and_then(|()| file.sync_all())
     }
 
     /// Does nothing if the cluster exists. It gets its name last, so an interrupted attempt leaves none.
     pub fn create(&self) -> Result<()> {
-        let (data, failed) = (self.folder.join("data"), |cause| file_error(&self.folder, cause));
-        if data.join("PG_VERSION").exists() {
+        let (folder, failed) = (&self.folder, |cause| file_error(self.folder.path(), cause));
+        if folder.join("data/PG_VERSION").exists() {
             return Ok(());
         }
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).map_err(failed)?;
         for login in [Login::Gateway, Login::Reader, Login::Postgres] {
-            self.write(&login.file(), &admin::random_password()?)?;
+            folder.write(&login.file(), &admin::random_password()?)?;
         }
-        let draft = tempfile::tempdir_in(&self.folder).map_err(failed)?;
-        let mut initdb = self.programs.command("initdb");
+        let draft = tempfile::tempdir_in(folder.path()).map_err(failed)?;
+        let (data, mut initdb) = (draft.path().join("data"), self.programs.command("initdb"));
         initdb.args(["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C.UTF-8"]);
-        initdb.arg("--pwfile").arg(self.folder.join(Login::Postgres.file())).arg(draft.path().join("data"));
-        run(&mut initdb, "")?;
-        let settings = fs::File::options().append(true).open(draft.path().join("data/postgresql.conf"));
-        settings
-            .and_then(|mut file| file.write_all(SETTINGS.as_bytes()).and_then(|()| file.sync_all()))
-            .map_err(failed)?;
-        fs::rename(draft.path().join("data"), data)
-            .and_then(|()| fs::File::open(&self.folder)?.sync_all())
+        run(initdb.arg("--pwfile").arg(folder.join(Login::Postgres.file())).arg(&data), "")?;
+        Self::append_to_configuration(&data, DEFAULTS)
+            .and_then(|()| fs::rename(&data, folder.join("data")))
+            .and_then(|()| fs::File::open(folder.path())?.sync_all())
             .map_err(failed)
+    }
+
+    /// Writes the settings for PostgreSQL. Those that decide who gets in come last, and so count.
+    fn configure(&self, settings: &Settings) -> Result<()> {
+        let text = |value: &serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let mut lines: Vec<_> = settings.postgresql.iter().map(|(name, value)| (name.as_str(), text(value))).collect();
+        let addresses = match settings.listen.as_deref() {
+            Some(all @ ("*" | "0.0.0.0")) => all.to_owned(),
+            Some("::") => "*".to_owned(),
+            Some("127.0.0.1") | None => "127.0.0.1".to_owned(),
+            Some(one) => format!("127.0.0.1,{one}"),
+        };
+        lines.push(("listen_addresses", addresses));
+        if settings.listen.is_some() {
+            tls::renew(&self.folder, settings)?;
+            let certified = settings.client_ca.as_ref().map(|_| format!("hostssl timecrypt +{CERTIFIED} all cert"));
+            let rules = self.folder.write("data/gateway_hba.conf", &(certified.unwrap_or_default() + RULES))?;
+            let [certificate, key] = tls::files(&self.folder, settings);
+            let files = [("hba_file", rules), ("ssl_cert_file", certificate), ("ssl_key_file", key)].into_iter();
+            let files = files.chain(settings.client_ca.clone().map(|file| ("ssl_ca_file", file)));
+            lines.extend(files.map(|(name, file)| (name, file.display().to_string())).chain([("ssl", "on".into())]));
+        }
+        let line = |(name, value): &(&str, String)| format!("{name} = {}\n", &literal(value)[1..].replace('\n', r"\n"));
+        let text =
+            "# Written at each start, from gateway.toml.\n".to_owned() + &lines.iter().map(line).collect::<String>();
+        self.folder.write("data/gateway.conf", &text)?;
+        if !self.folder.read("data/postgresql.conf")?.contains(INCLUDE) {
+            let data = self.folder.join("data");
+            Self::append_to_configuration(&data, INCLUDE).map_err(|cause| file_error(&data, cause))?;
+        }
+        Ok(())
     }
 
     fn pg_ctl(&self, action: &str) -> Command {
@@ -225,44 +128,79 @@ impl Cluster {
         command
     }
 
-    pub fn is_running(&self) -> bool {
-        run(&mut self.pg_ctl("status"), "").is_ok()
-    }
-
-    /// Of a server that is not running.
-    pub fn has_crashed(&self) -> bool {
-        self.folder.join("data/postmaster.pid").exists()
-    }
-
     /// An error with the end of the server's log.
     pub fn failure(&self, message: &str) -> Error {
-        with_tail(Error::failed(message), &fs::read(self.log()).unwrap_or_default())
+        let log = fs::read(self.log()).ok().filter(|_| !self.logs_here);
+        with_tail(Error::failed(message), &log.unwrap_or_default())
     }
 
-    pub fn start(&self, port: Option<u16>) -> Result<()> {
-        let wanted = port.filter(|&port| port != 0).or(self.port()).or(port).unwrap_or(DEFAULT_PORT);
-        let port = try_port(wanted).or_else(|cause| if port == Some(0) { try_port(0) } else { Err(cause) });
+    /// With `takes_any_port`, a free one stands in for one that is taken.
+    pub fn start(&self, settings: &Settings, takes_any_port: bool) -> Result<()> {
+        let host = settings.listen.clone().unwrap_or(Ipv4Addr::LOCALHOST.to_string());
+        let wanted = settings.port.or(self.folder.port()).unwrap_or(if takes_any_port { 0 } else { DEFAULT_PORT });
+        let port =
+            try_port(&host, wanted).or_else(|cause| if takes_any_port { try_port(&host, 0) } else { Err(cause) });
         let port = port.map_err(|cause| {
-            Error::failed(format!("cannot listen on port {wanted}: {cause}")).hint("Choose another with --port.")
+            Error::failed(format!("cannot listen on {host}, port {wanted}: {cause}"))
+                .hint("Choose another with --listen or --port.")
         })?;
-        self.write("port", &port.to_string())?;
-        run(self.pg_ctl("start").args(["-o", &format!("-p {port}"), "--log"]).arg(self.log()), "").map_err(|_| {
+        self.configure(settings)?;
+        self.folder.write("port", &port.to_string())?;
+        let mut start = self.pg_ctl("start");
+        start.args(["-o", &format!("-p {port}")]);
+        let is_started = match self.logs_here {
+            true => start.stdout(io::stderr()).status().is_ok_and(|status| status.success()),
+            false => run(start.arg("--log").arg(self.log()), "").is_ok(),
+        };
+        is_started.then_some(()).ok_or_else(|| {
             self.failure("the gateway's server did not start")
-                .hint("Its PostgreSQL needs the extensions timescaledb and timecrypt_fdw.")
+                .hint("Check gateway.toml, and that its PostgreSQL has the extensions timescaledb and timecrypt_fdw.")
         })
     }
 
-    pub fn stop(&self) -> Result<()> {
-        if self.is_running() { run(self.pg_ctl("stop").arg("--mode=fast"), "") } else { Ok(()) }
+    pub fn reload(&self) -> Result<()> {
+        run(&mut self.pg_ctl("reload"), "").map(drop)
     }
 
-    /// Runs a script of psql's.
-    pub fn run(&self, login: Login, database: &str, script: &str) -> Result<()> {
-        let mut psql = self.programs.command("psql");
-        psql.args(["--no-psqlrc", "--no-password", "--quiet", "--set=ON_ERROR_STOP=1", "--set=SHOW_CONTEXT=never"]);
-        psql.args(["--host=127.0.0.1", "--port", &read(&self.folder, "port")?, database, login.name()]);
-        psql.env("PGPASSWORD", self.password(login)?).env("PGCLIENTENCODING", "UTF8");
+    pub fn stop(&self) -> Result<()> {
+        let is_running = || run(&mut self.pg_ctl("status"), "").is_ok();
+        // Another process may be stopping it too.
+        let stopped = run(self.pg_ctl("stop").arg("--mode=fast"), "").map(drop);
+        stopped.or_else(|error| if is_running() { Err(error) } else { Ok(()) })
+    }
+
+    /// One of PostgreSQL's clients, set up to reach the server.
+    pub fn client(&self, program: &str, login: Login, database: &str) -> Result<Command> {
+        let mut command = self.programs.command(program);
+        command.env("PGHOST", "127.0.0.1").env("PGPORT", self.folder.read("port")?).env("PGDATABASE", database);
+        command.env("PGUSER", login.name()).env("PGPASSWORD", self.folder.read(&login.file())?);
+        // The files in ~/.postgresql are meant for the store. SCRAM proves the server.
+        command.env("PGSSLROOTCERT", "/nonexistent").env("PGSSLCERT", "/nonexistent");
         // The database's owner must not choose what a superuser's names mean.
-        run(psql.env("PGOPTIONS", "-c search_path=pg_catalog,pg_temp -c client_min_messages=error"), script)
+        command.env(
+            "PGOPTIONS",
+            "-c search_path=pg_catalog,pg_temp -c client_min_messages=error -c statement_timeout=0 -c role=none",
+        );
+        command.env("PGCLIENTENCODING", "UTF8").env("PGCONNECT_TIMEOUT", "10");
+        Ok(command)
+    }
+
+    /// Runs a script of psql's, and gives its rows without headings.
+    pub fn run(&self, login: Login, database: &str, script: &str) -> Result<String> {
+        let mut psql = self.client("psql", login, database)?;
+        psql.args(["--no-psqlrc", "--no-password", "--quiet", "--set=ON_ERROR_STOP=1", "--set=SHOW_CONTEXT=never"]);
+        run(psql.args(["--no-align", "--tuples-only"]), script)
+    }
+
+    /// Likewise as the superuser, in the gateway's database.
+    pub fn administer(&self, script: &str) -> Result<String> {
+        self.run(Login::Postgres, DATABASE, script)
+    }
+
+    /// Runs `script`, and then gives the value of `expression`.
+    pub fn ask<T: DeserializeOwned>(&self, script: &str, expression: &str, sequel: &str) -> Result<T> {
+        let rows = self.administer(&format!("{script}\nSELECT coalesce(to_jsonb({expression}), 'null');\n{sequel}"))?;
+        serde_json::from_str(rows.lines().last().unwrap_or_default())
+            .map_err(|cause| Error::failed(format!("cannot read the answer of the gateway's server: {cause}")))
     }
 }

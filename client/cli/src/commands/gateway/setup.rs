@@ -1,28 +1,32 @@
-//! The gateway's roles, server, mappings and schema. Each step can be run again.
+//! The gateway's roles, servers, mappings and schema. Each step can be run again.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use timecrypt::StoreAddress;
 
-use super::cluster::{self, Cluster, DATABASE, Login};
+use super::cluster::{Cluster, identifier, literal};
+use super::folder::{DATABASE, Folder, Login};
+use super::settings::{FILES, SettingsFile};
+use super::site::Site;
 use crate::error::{Error, Result};
 
 /// The version of this set-up. The file is written last.
 const MARKER: (&str, u32) = ("version", 2);
 
-pub fn is_done(cluster: &Cluster) -> bool {
-    [MARKER.0, "data/PG_VERSION"].iter().all(|name| cluster.folder().join(name).exists())
+pub fn is_done(folder: &Folder) -> bool {
+    [MARKER.0, "data/PG_VERSION"].iter().all(|name| folder.join(name).exists())
 }
 
-fn version(folder: &Path) -> Option<u32> {
-    Some(std::fs::read_to_string(folder.join(MARKER.0)).ok()?.trim().parse().unwrap_or(u32::MAX))
+fn version(folder: &Folder) -> Option<u32> {
+    Some(folder.read(MARKER.0).ok()?.parse().unwrap_or(u32::MAX))
 }
 
 /// Refuses a folder that a later release has set up.
-pub fn check_version(folder: &Path) -> Result<()> {
+pub fn check_version(folder: &Folder) -> Result<()> {
     match version(folder) {
         Some(version) if version > MARKER.1 => {
-            Err(Error::failed(format!("the gateway in {} has a newer format", folder.display()))
+            Err(Error::failed(format!("the gateway in {} has a newer format", folder.path().display()))
                 .hint("Upgrade timecrypt."))
         }
         _ => Ok(()),
@@ -45,83 +49,107 @@ const LIMIT_READER: &str = "
 /// Brings the extensions up to the versions that are installed, whose libraries a server that has just
 /// started has loaded. TimescaleDB's update must be a session's first statement.
 pub fn update(cluster: &Cluster) -> Result<()> {
-    let script = "ALTER EXTENSION timescaledb UPDATE;\nALTER EXTENSION timecrypt_fdw UPDATE;";
-    let updated = cluster.run(Login::Postgres, DATABASE, script);
+    let updated = cluster.administer("ALTER EXTENSION timescaledb UPDATE;\nALTER EXTENSION timecrypt_fdw UPDATE;");
     updated
         .map_err(|error| error.hint("If a newer release has run this gateway, upgrade its extensions' packages."))?;
-    if version(cluster.folder()) == Some(1) {
-        cluster.run(Login::Postgres, DATABASE, &format!("{ENCRYPT_ALL} {LIMIT_READER}"))?;
-        cluster.write(MARKER.0, &MARKER.1.to_string())?;
+    if version(&cluster.folder) == Some(1) {
+        cluster.administer(&format!("{ENCRYPT_ALL} {LIMIT_READER}"))?;
+        cluster.folder.write(MARKER.0, &MARKER.1.to_string())?;
     }
     Ok(())
 }
 
-fn literal(text: &str) -> String {
-    format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
-}
-
-fn options(settings: &[(String, String)]) -> String {
-    settings.iter().map(|(key, value)| format!("{key} {}", literal(value))).collect::<Vec<_>>().join(", ")
-}
-
-/// The second store, and the pages of every batch.
-type Second = Option<(StoreAddress, Option<usize>)>;
-
-/// The options of the server and of the user mappings.
-fn all_options(cluster: &Cluster, home: &Path, store: &StoreAddress, second: &Second) -> Result<[String; 2]> {
-    let (mut server, mut mapping) = (Vec::new(), vec![("identity".to_owned(), home.display().to_string())]);
-    if let Some(file) = crate::passphrase::file() {
-        mapping.push(("passphrase_file".into(), cluster::absolute(&file)?.display().to_string()));
-    }
-    let [of_server, of_mapping] = store_options(cluster, store, "store.pgpass")?;
-    server.extend(of_server);
-    mapping.extend(of_mapping);
-    if let Some((second, pages)) = second {
-        let renamed = |(key, value): (String, String)| (format!("second_{key}"), value);
-        let [of_server, of_mapping] = store_options(cluster, second, "second.pgpass")?;
-        server.push(("oblivious".into(), "true".into()));
-        server.extend(pages.map(|pages| ("batch_pages".into(), pages.to_string())));
-        server.extend(of_server.into_iter().map(renamed));
-        mapping.extend(of_mapping.into_iter().map(renamed));
-    }
-    Ok([options(&server), options(&mapping)])
-}
-
-/// Those for one store. Its password goes in `passfile`, since a role can read its own mapping.
-fn store_options(cluster: &Cluster, store: &StoreAddress, passfile: &str) -> Result<[Vec<(String, String)>; 2]> {
-    let (mut server, mut mapping) = (Vec::new(), Vec::new());
-    for (key, value) in store.settings() {
-        let file = || cluster::absolute(Path::new(&value)).map(|path| path.display().to_string());
-        match key.as_str() {
-            "application_name" => {}
-            "password" => {
-                let line = format!("*:*:*:*:{}", value.replace('\\', r"\\").replace(':', r"\:"));
-                mapping.push(("passfile".into(), cluster.write(passfile, &line)?.display().to_string()));
-            }
-            "user" => mapping.push((key, value)),
-            "sslcert" | "sslkey" => mapping.push((key, file()?)),
-            "sslrootcert" | "sslcrl" | "sslcrldir" if value != "system" => server.push((key, file()?)),
-            _ => server.push((key, value)),
+/// Gives the file what it lacks of a gateway that has its stores only in its catalog, as one of release 0.1.0 does.
+pub fn recall(cluster: &Cluster, file: &mut SettingsFile) -> Result<()> {
+    let options = "(SELECT jsonb_object_agg(option_name, option_value) FROM pg_foreign_server JOIN pg_user_mappings USING (srvname),
+                    pg_options_to_table(srvoptions || umoptions) WHERE srvname = 'store' AND usename = 'gateway')";
+    let mut options: BTreeMap<String, String> = cluster.ask("", options, "")?;
+    let is_oblivious = options.remove("oblivious").is_some_and(|value| value == "true");
+    let [pages, passphrase, ..] =
+        ["batch_pages", "passphrase_file", "identity", "report_to"].map(|key| options.remove(key));
+    file.set("batch_pages", pages.and_then(|pages| pages.parse::<i64>().ok()).filter(|_| !file.has("batch_pages")));
+    file.set("passphrase_file", passphrase.filter(|_| !file.has("passphrase_file")));
+    for (key, prefix) in [("store", ""), ("second_store", "second_")] {
+        let own = options.iter().filter_map(|(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())));
+        if !file.has(key) && (prefix.is_empty() || is_oblivious) {
+            file.set_store(key, &StoreAddress::from_settings(own.filter(|(name, _)| !name.starts_with("second_")))?)?;
         }
     }
-    Ok([server, mapping])
+    Ok(())
 }
 
-/// Stops a set-up that would make an oblivious gateway's queries open.
-const KEEP_OBLIVIOUS: &str = "
-    DO $$ BEGIN
-        IF EXISTS (SELECT FROM pg_foreign_server WHERE srvname = 'store' AND 'oblivious=true' = ANY (srvoptions)) THEN
-            RAISE 'this gateway is oblivious: add --oblivious, or use another --folder for open queries';
-        END IF;
-    END $$;";
+/// Options of a server and of its user mappings.
+#[derive(Default)]
+struct Options {
+    server: Vec<(String, String)>,
+    mapping: Vec<(String, String)>,
+}
 
-/// Points the gateway at `store`, with the identity in `home`.
-pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress, second: Second) -> Result<()> {
+impl Options {
+    /// Adds those for one store. Its password goes in `passfile`, since a role can read its own mapping.
+    fn add_store(&mut self, folder: &Folder, store: &StoreAddress, prefix: &str, passfile: &str) -> Result<()> {
+        for (key, mut value) in store.settings().into_iter().filter(|(key, _)| key != "application_name") {
+            let mut key = key.as_str();
+            if key == "password" {
+                let line = format!("*:*:*:*:{}", value.replace('\\', r"\\").replace(':', r"\:"));
+                (key, value) = ("passfile", folder.write(passfile, &line)?.display().to_string());
+            } else if FILES.contains(&key) && value != "system" {
+                value = folder.join(value).display().to_string();
+            }
+            let is_of_mapping = ["user", "passfile", "sslcert", "sslkey"].contains(&key);
+            if is_of_mapping { &mut self.mapping } else { &mut self.server }.push((format!("{prefix}{key}"), value));
+        }
+        Ok(())
+    }
+}
+
+fn listed(options: &[(String, String)]) -> String {
+    options.iter().map(|(key, value)| format!("{key} {}", literal(value))).collect::<Vec<_>>().join(", ")
+}
+
+/// A script that points `server` at the store, and maps `roles` and the superuser to the identity in `home`. A role
+/// comes with whether it only reads.
+pub fn mapping(site: &Site, server: &str, home: &Path, roles: &[(&str, bool)]) -> Result<String> {
+    let (mut options, path) = (Options::default(), |path: &Path| path.display().to_string());
+    options.mapping.extend([("identity".into(), path(home)), ("report_to".into(), path(&site.home))]);
+    options.mapping.extend(site.settings.passphrase_file.iter().map(|file| ("passphrase_file".into(), path(file))));
+    options.add_store(&site.folder, &site.store()?, "", "store.pgpass")?;
+    if let Some(second) = site.settings.second_store()? {
+        options.server.push(("oblivious".into(), "true".into()));
+        options.server.extend(site.settings.batch_pages.map(|pages| ("batch_pages".into(), pages.to_string())));
+        options.add_store(&site.folder, &second, "second_", "second.pgpass")?;
+    }
+    let (name, server) = (literal(server), identifier(server));
+    let mut script = format!(
+        "CREATE SERVER IF NOT EXISTS {server} FOREIGN DATA WRAPPER timecrypt_fdw;
+         SELECT format('ALTER SERVER %I OPTIONS (%s)', srvname, string_agg(format('DROP %I', option_name), ', '))
+         FROM pg_foreign_server, pg_options_to_table(srvoptions) WHERE srvname = {name} GROUP BY srvname \\gexec
+         ALTER SERVER {server} OPTIONS ({});",
+        listed(&options.server)
+    );
+    for &(role, only_reads) in roles.iter().chain(&[(Login::Postgres.name(), false)]) {
+        let (role, limit) = (identifier(role), if only_reads { ", read_only 'true'" } else { "" });
+        script += &format!(
+            "DROP USER MAPPING IF EXISTS FOR {role} SERVER {server};
+             CREATE USER MAPPING FOR {role} SERVER {server} OPTIONS ({}{limit});",
+            listed(&options.mapping)
+        );
+    }
+    Ok(script)
+}
+
+/// Points the gateway at its store, and the first time makes its roles and its database.
+pub fn run(cluster: &Cluster, site: &Site) -> Result<()> {
+    let roles = [(Login::Gateway.name(), false), (Login::Reader.name(), true)];
+    let mapping = mapping(site, "store", &site.home, &roles)?;
+    if is_done(&site.folder) {
+        return cluster.administer(&format!("BEGIN; {mapping} COMMIT;")).map(drop);
+    }
     let unless =
         |exists: &str, sql: &str| format!("SELECT {} WHERE NOT EXISTS (SELECT FROM {exists}) \\gexec\n", literal(sql));
     let mut script = String::new();
     for login in [Login::Gateway, Login::Reader] {
-        let (role, password) = (login.name(), literal(&cluster.password(login)?));
+        let (role, password) = (login.name(), literal(&site.folder.read(&login.file())?));
         script += &unless(
             &format!("pg_roles WHERE rolname = '{role}'"),
             &format!("CREATE ROLE {role} LOGIN PASSWORD {password}"),
@@ -132,44 +160,25 @@ pub fn run(cluster: &Cluster, home: &Path, store: &StoreAddress, second: Second)
         &format!("CREATE DATABASE {DATABASE} OWNER gateway"),
     );
     cluster.run(Login::Postgres, "postgres", &script)?;
-
-    let first = format!(
-        "CREATE EXTENSION IF NOT EXISTS timescaledb SCHEMA public;
+    cluster.administer(&format!(
+        "BEGIN;
+         CREATE EXTENSION IF NOT EXISTS timescaledb SCHEMA public;
          CREATE EXTENSION IF NOT EXISTS timecrypt_fdw SCHEMA public;
-         CREATE SERVER IF NOT EXISTS store FOREIGN DATA WRAPPER timecrypt_fdw;
+         {mapping}
          CREATE SCHEMA IF NOT EXISTS encrypted AUTHORIZATION gateway;
          SELECT timecrypt.encrypt_schema('encrypted', 'store');
          GRANT USAGE ON FOREIGN SERVER store TO gateway;
          GRANT USAGE ON SCHEMA encrypted TO reader;
          ALTER DEFAULT PRIVILEGES FOR ROLE gateway IN SCHEMA encrypted GRANT SELECT ON TABLES TO reader;
          ALTER DATABASE {DATABASE} SET search_path = encrypted, public;
-         {ENCRYPT_ALL}"
-    );
-    let [server, mapping] = all_options(cluster, home, store, &second)?;
-    let mut script = format!(
-        "BEGIN; {} {}
-         SELECT format('ALTER SERVER store OPTIONS (DROP %I)', option_name)
-         FROM pg_foreign_server, pg_options_to_table(srvoptions) WHERE srvname = 'store' \\gexec
-         ALTER SERVER store OPTIONS ({server});",
-        if is_done(cluster) { "" } else { &first },
-        if second.is_some() { "" } else { KEEP_OBLIVIOUS }
-    );
-    for role in [Login::Gateway, Login::Reader, Login::Postgres].map(Login::name) {
-        let limit = if role == Login::Reader.name() { ", read_only 'true'" } else { "" };
-        script += &format!(
-            "DROP USER MAPPING IF EXISTS FOR {role} SERVER store;
-             CREATE USER MAPPING FOR {role} SERVER store OPTIONS ({mapping}{limit});"
-        );
-    }
-    cluster.run(Login::Postgres, DATABASE, &(script + "COMMIT;"))?;
-    cluster.write(MARKER.0, &MARKER.1.to_string()).map(drop)
+         {ENCRYPT_ALL}
+         COMMIT;"
+    ))?;
+    site.folder.write(MARKER.0, &MARKER.1.to_string()).map(drop)
 }
 
 /// Shows the store's tables in the schema `encrypted`, but for those that are shown anywhere, under any name.
 pub fn import(cluster: &Cluster) -> Result<()> {
-    cluster.run(
-        Login::Gateway,
-        DATABASE,
-        "SELECT timecrypt._follow_tables('store', 'encrypted', shows_hidden => true);",
-    )
+    let script = "SELECT timecrypt._follow_tables('store', 'encrypted', shows_hidden => true);";
+    cluster.run(Login::Gateway, DATABASE, script).map(drop)
 }

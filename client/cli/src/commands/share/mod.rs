@@ -20,7 +20,7 @@ pub struct Confirm {
 }
 
 impl Confirm {
-    fn leaks(&self) -> Leaks {
+    pub fn leaks(&self) -> Leaks {
         if self.confirm { Leaks::Accept } else { Leaks::Refuse }
     }
 }

@@ -91,12 +91,34 @@ pub fn unsettled(time: &str) -> Error {
 /// The most rows with one and the same time that are split between the passes.
 const MAX_LEVEL: usize = 10_000;
 
+/// A row's stream by its tags, and by its fields of text as well, since several series often come without tags.
+pub type Streams = [u64; 2];
+
+/// Goes by the tags, and where those show nothing by the finer streams.
 #[derive(Default)]
-pub struct Folds(HashMap<u64, Stream>);
+pub struct Passes([Folds; 2]);
+
+impl Passes {
+    /// Takes the rows of the whole input, in its order.
+    pub fn add(&mut self, streams: Streams, row: u64, moment: Moment) {
+        self.0.iter_mut().zip(streams).for_each(|(folds, stream)| folds.add(stream, row, moment));
+    }
+
+    pub fn finish(self) -> Self {
+        Self(self.0.map(Folds::finish))
+    }
+
+    /// The pass of a row, if the order of the rows shows it.
+    pub fn of(&self, streams: Streams, row: u64) -> Option<Pass> {
+        self.0.iter().zip(streams).find_map(|(folds, stream)| folds.pass(stream, row))
+    }
+}
+
+#[derive(Default)]
+struct Folds(HashMap<u64, Stream>);
 
 impl Folds {
-    /// Takes the rows of the whole file, in its order.
-    pub fn add(&mut self, stream: u64, row: u64, moment: Moment) {
+    fn add(&mut self, stream: u64, row: u64, moment: Moment) {
         let stream = self.0.entry(stream).or_default();
         let (Moment::At(time) | Moment::Repeated { earlier: time, .. }) = moment;
         match (moment, &mut stream.visit) {
@@ -141,13 +163,12 @@ impl Folds {
         stream.time = Some(time);
     }
 
-    pub fn finish(mut self) -> Self {
+    fn finish(mut self) -> Self {
         self.0.values_mut().for_each(|stream| stream.leave(None));
         self
     }
 
-    /// The pass of a row, if the order of the rows shows it.
-    pub fn pass(&self, stream: u64, row: u64) -> Option<Pass> {
+    fn pass(&self, stream: u64, row: u64) -> Option<Pass> {
         let Stream { settled, has_twins, .. } = self.0.get(&stream)?;
         let visit =
             settled.get(settled.partition_point(|visit| visit.last < row)).filter(|visit| visit.first <= row)?;
