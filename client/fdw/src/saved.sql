@@ -9,7 +9,7 @@ $$;
 CREATE FUNCTION timecrypt._describe_role(role name) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT jsonb_build_object('login', rolcanlogin, 'inherit', rolinherit, 'bypassrls', rolbypassrls, 'limit', rolconnlimit,
-        'password', rolpassword, 'until', rolvaliduntil AT TIME ZONE 'UTC' || '+00',
+        'password', rolpassword, 'until', nullif(rolvaliduntil, 'infinity') AT TIME ZONE 'UTC' || '+00',
         'groups', ARRAY(SELECT DISTINCT pg_get_userbyid(roleid) FROM pg_auth_members WHERE member = r.oid ORDER BY 1),
         'settings', ARRAY(SELECT unnest(setconfig) FROM pg_db_role_setting WHERE (setrole, setdatabase) = (r.oid, 0) ORDER BY 1))
     FROM pg_authid r WHERE rolname = role
@@ -83,7 +83,7 @@ BEGIN
     FOR item IN SELECT jsonb_array_elements_text(saved -> 'settings') LOOP
         -- A path is a list, which a literal would make one name of. The role has chosen its text.
         command := format('ALTER ROLE %I SET %I %s', role, split_part(item, '=', 1), CASE WHEN item LIKE 'search\_path=%' THEN
-            'TO ' || (SELECT coalesce(string_agg(quote_literal(coalesce(replace(name[1], '""', '"'), lower(name[2]))), ', '), )
+            'TO ' || (SELECT coalesce(string_agg(quote_literal(coalesce(replace(name[1], '""', '"'), lower(name[2]))), ', '), quote_literal(''))
                       FROM regexp_matches(substr(item, 13), '"((?:[^"]|"")*)"|([^,\s]+)', 'g') AS name)
             ELSE 'TO ' || quote_literal(substr(item, strpos(item, '=') + 1)) END);
         EXECUTE command;

@@ -189,7 +189,7 @@ impl Cluster {
     pub fn run(&self, login: Login, database: &str, script: &str) -> Result<String> {
         let mut psql = self.client("psql", login, database)?;
         psql.args(["--no-psqlrc", "--no-password", "--quiet", "--set=ON_ERROR_STOP=1", "--set=SHOW_CONTEXT=never"]);
-        run(psql.args(["--no-align", "--tuples-only"]), script)
+        run(psql.args(["--no-align", "--tuples-only", "--set=VERBOSITY=terse"]), script)
     }
 
     /// Likewise as the superuser, in the gateway's database.
