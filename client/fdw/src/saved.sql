@@ -97,7 +97,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH RECURSIVE built(id, depth) AS (
         SELECT relation::oid, 0 UNION SELECT other, depth + 1 FROM built, LATERAL (
             SELECT ev_class FROM pg_depend d JOIN pg_rewrite r ON (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
-            WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, id)
+            WHERE (d.refclassid, d.refobjid) IN (('pg_class'::regclass, id), ('pg_type'::regclass, (SELECT reltype FROM pg_class WHERE oid = id)))
             UNION SELECT conrelid FROM pg_constraint WHERE confrelid = id
             UNION SELECT inhrelid FROM pg_inherits WHERE inhparent = id) AS found(other)
         WHERE other NOT IN (id, relation) AND depth < 100)
