@@ -810,7 +810,7 @@ DECLARE
 BEGIN
     LOOP
         SELECT x.* INTO a FROM timecrypt._aggregates x JOIN pg_class c ON c.oid = x.rows
-        WHERE x.view IS NULL AND pg_has_role(c.relowner, 'USAGE') AND current_setting('check_function_bodies')::boolean;
+        WHERE x.view IS NULL AND NOT x.options ? 'awaited' AND pg_has_role(c.relowner, 'USAGE') AND current_setting('check_function_bodies')::boolean;
         EXIT WHEN NOT FOUND;
         -- So that the sweep after each of these statements passes over it.
         PERFORM timecrypt._set_option(a.rows, 'bucket', NULL);
@@ -924,22 +924,33 @@ FROM timecrypt._servers() s,
 COMMENT ON VIEW timecrypt.status IS 'how the store, in the row without a table, and the current role''s tables are doing';
 GRANT SELECT ON timecrypt.status TO PUBLIC;
 
+-- The names that an object and its indexes, rules, defaults and the like refer to. Spelling their definitions out
+-- would wait for locks.
+CREATE FUNCTION timecrypt._names_used(catalog regclass, object oid) RETURNS text[]
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT DISTINCT pg_describe_object(refclassid, refobjid, refobjsubid) FROM pg_depend WHERE (classid, objid) IN (
+        SELECT catalog::oid, object UNION ALL
+        SELECT classid, objid FROM pg_depend WHERE (refclassid, refobjid) = (catalog, object) AND deptype IN ('a', 'i')
+            AND classid <> 'pg_type'::regclass AND NOT (classid = 'pg_class'::regclass AND deptype = 'i')) ORDER BY 1)
+$$;
+
 CREATE FUNCTION timecrypt._fingerprint(relation oid) RETURNS text
 LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT md5(concat_ws('|', c.oid, c.oid::regclass, c.relowner, c.relacl, c.reloptions, c.relrowsecurity, c.relforcerowsecurity,
-        c.relam, c.relispartition, c.relispopulated,
+        c.relam, c.relispartition, c.relispopulated, timecrypt._names_used('pg_class', relation),
         ARRAY(SELECT ROW(attname, atttypid, atttypmod, attcollation, attnotnull, attidentity, attgenerated, attacl)::text
               FROM pg_attribute WHERE attrelid = relation AND attnum > 0 ORDER BY attnum),
-        ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = relation ORDER BY 1),
-        ARRAY(SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = relation ORDER BY 1),
-        ARRAY(SELECT adnum || pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = relation ORDER BY 1),
-        ARRAY(SELECT tgenabled::text || pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = relation AND NOT tgisinternal ORDER BY 1),
-        ARRAY(SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = relation ORDER BY 1),
+        ARRAY(SELECT ROW(o.oid, o.relname, o.relacl)::text FROM pg_depend d JOIN pg_class o ON (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
+              WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, relation) AND o.relkind IN ('i', 'I', 'S') ORDER BY 1),
+        ARRAY(SELECT k::text FROM pg_constraint k WHERE conrelid = relation ORDER BY 1),
+        ARRAY(SELECT d::text FROM pg_attrdef d WHERE adrelid = relation ORDER BY 1),
+        ARRAY(SELECT t::text FROM pg_trigger t WHERE tgrelid = relation AND NOT tgisinternal ORDER BY 1),
+        ARRAY(SELECT r::text FROM pg_rewrite r WHERE ev_class = relation ORDER BY 1),
         ARRAY(SELECT p::text FROM pg_policy p WHERE polrelid = relation ORDER BY 1),
         ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = relation ORDER BY 1),
         ARRAY(SELECT objsubid || description FROM pg_description WHERE (objoid, classoid) = (relation, 'pg_class'::regclass) ORDER BY 1),
         (SELECT s::text FROM pg_sequence s WHERE seqrelid = relation),
-        (SELECT concat(options - '{gateway,revision,followed,refresh}'::text[], (options ->> 'refresh')::jsonb - 'next_start')
+        (SELECT concat(options - '{gateway,revision,followed,awaited,refresh}'::text[], (options ->> 'refresh')::jsonb - 'next_start')
          FROM timecrypt._tables WHERE id = relation)))
     FROM pg_class c WHERE c.oid = relation
 $$;
@@ -1119,6 +1130,21 @@ BEGIN
 END
 $$;
 
+-- Making an object can run code that its owner has chosen, so its owner makes it, and cannot get back the caller's rights.
+-- The tables of a dump are made without the store.
+CREATE FUNCTION timecrypt._run_as(owner regrole, statements text, is_dump boolean) RETURNS void
+    AS 'MODULE_PATHNAME', 'run_as_wrapper' LANGUAGE c STRICT;
+REVOKE ALL ON FUNCTION timecrypt._run_as FROM PUBLIC;
+
+-- For what may be there already, or may need what is yet to come.
+CREATE FUNCTION timecrypt._try_as(owner text, statements text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM timecrypt._run_as(owner::regrole, statements, true);
+EXCEPTION WHEN lock_not_available THEN RAISE; WHEN OTHERS THEN
+END
+$$;
+
 CREATE FUNCTION timecrypt._is_users(catalog regclass, object oid, schema oid) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT (SELECT nspname !~ '^(pg_|information_schema$|_timescaledb_|timescaledb_|timecrypt$)' FROM pg_namespace WHERE oid = schema)
@@ -1140,34 +1166,28 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT jsonb_build_object('gateway', timecrypt._gateway_id(),
         'is_copy', EXISTS (SELECT FROM timecrypt._tables WHERE options ->> 'gateway' IS DISTINCT FROM timecrypt._gateway_id()),
         'has_tables', EXISTS (SELECT FROM timecrypt._tables),
-        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'fingerprint', fingerprint)))
+        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint)))
     FROM (
-        SELECT 'role ' || rolname, 'role', md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
+        SELECT 'role ' || rolname, 'role', NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
         WHERE NOT rolsuper AND rolname !~ '^(pg_|gateway$|reader$)'
-        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', md5(concat(pg_get_functiondef(oid), proowner, proacl)) FROM pg_proc
+        UNION ALL SELECT 'logins', 'logins', NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
+        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
         WHERE oid >= 16384 AND prokind <> 'a' AND timecrypt._is_users('pg_proc', oid, pronamespace)
         UNION ALL SELECT 'relation ' || oid::regclass,
-            CASE WHEN relkind = 'v' THEN 'view' WHEN oid IN (SELECT id FROM timecrypt._tables) THEN 'encrypted'
-                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, timecrypt._last_edit(oid)
-        FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
+            CASE WHEN relkind = 'v' THEN 'view' WHEN t.options ->> 'gateway' = timecrypt._gateway_id() THEN 'encrypted' WHEN t.id IS NOT NULL THEN 'copied'
+                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, timecrypt._last_edit(oid)
+        FROM pg_class c LEFT JOIN timecrypt._tables t ON t.id = c.oid
+        WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
             AND (relkind <> 'S' OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'a')))
             -- TimescaleDB's own, in plaintext, are not whole without its catalog.
-            AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR pg_get_viewdef(oid) !~ '_timescaledb_internal')
-        UNION ALL SELECT 'rest', 'rest', md5(concat(
+            AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR timecrypt._names_used('pg_class', oid)::text !~ '_timescaledb_internal')
+        UNION ALL SELECT 'rest', 'rest', NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
             ARRAY(SELECT n::text FROM pg_namespace n WHERE timecrypt._is_users('pg_namespace', oid, oid) ORDER BY 1),
             ARRAY(SELECT t::text FROM pg_type t WHERE oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace) ORDER BY 1),
             ARRAY(SELECT oid FROM pg_constraint WHERE contypid >= 16384 ORDER BY 1), ARRAY(SELECT e::text FROM pg_enum e ORDER BY 1),
             ARRAY(SELECT a::text FROM pg_default_acl a ORDER BY 1), ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
             ARRAY(SELECT aggfnoid FROM pg_aggregate WHERE aggfnoid >= 16384 ORDER BY 1)))
-    ) AS parts(name, kind, fingerprint) WHERE fingerprint <> '-'
-$$;
-
-CREATE FUNCTION timecrypt._describe_function(routine regprocedure) RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT format('%s; ALTER ROUTINE %s OWNER TO %s; REVOKE ALL ON ROUTINE %2$s FROM PUBLIC; %4$s', pg_get_functiondef(oid), routine,
-        proowner::regrole, (SELECT string_agg(format('GRANT EXECUTE ON ROUTINE %s TO %s;', routine, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), ' ')
-                            FROM aclexplode(coalesce(proacl, acldefault('f', proowner)))))
-    FROM pg_proc WHERE oid = routine
+    ) AS parts(name, kind, owner, fingerprint) WHERE fingerprint <> '-'
 $$;
 
 -- A dump has no statement for a type that is there and lacks a label.
@@ -1223,40 +1243,54 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT ARRAY(SELECT id::regclass::text FROM built WHERE depth > 0 GROUP BY id ORDER BY max(depth))
 $$;
 
--- Removes a view or an encrypted table from this gateway alone. Nothing that keeps rows here goes with it.
-CREATE FUNCTION timecrypt._remove(relation regclass) RETURNS void
+-- Removes a view or an encrypted table from this gateway alone. Nothing that keeps rows here goes with it, and
+-- no change since `last_edit`.
+CREATE FUNCTION timecrypt._remove(relation regclass, last_edit text) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET check_function_bodies = off AS $$
 DECLARE
     options jsonb := (SELECT t.options FROM timecrypt._tables t WHERE id = relation);
 BEGIN
     IF options IS NULL AND (SELECT relkind FROM pg_class WHERE oid = relation) <> 'v' THEN
         RAISE wrong_object_type USING MESSAGE = format('%s is in the way, and keeps its rows on this gateway', relation);
+    ELSIF timecrypt._last_edit(relation) <> last_edit THEN
+        RAISE serialization_failure USING MESSAGE = format('%s has just been changed here', relation);
     END IF;
     EXECUTE format('DROP %s %s', CASE WHEN options IS NULL THEN 'VIEW' ELSE 'FOREIGN TABLE' END, relation);
     PERFORM timecrypt._hide(options ->> 'server', options ->> 'table_name', false);
 END
 $$;
 
--- Makes a table that was restored from its dump this gateway's, and brings it up to what the store has.
+-- Makes a table that was restored from its dump this gateway's.
 CREATE FUNCTION timecrypt._take_over(relation regclass) RETURNS void
-LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own timecrypt._tables := (SELECT t FROM timecrypt._tables t WHERE id = relation);
+BEGIN
+    IF own.id IS NOT NULL THEN
+        PERFORM timecrypt._run_as(own.owner, format('REFRESH MATERIALIZED VIEW %s', relation), true) FROM pg_class WHERE oid = relation AND relkind = 'm';
+        PERFORM timecrypt.adopt(relation);
+        -- The worker may have shown it under its name in the store.
+        PERFORM timecrypt._remove(t.id, '-') FROM timecrypt._tables t
+        WHERE t.id <> relation AND (t.server, t.options -> 'table_name') = (own.server, own.options -> 'table_name')
+          AND timecrypt._last_edit(t.id) = '-' AND timecrypt._built_on(t.id) = '{}';
+        PERFORM timecrypt._run_as(own.owner, format('SELECT timecrypt._bring_up(%s)', own.id::oid), false) WHERE NOT own.options ? 'bucket';
+    END IF;
+    -- An aggregate's rows whose view is yet to be restored are not what is left of one that was dropped.
+    PERFORM timecrypt._set_option(rows, 'awaited', CASE WHEN view IS NULL THEN 'true' END) FROM timecrypt._aggregates
+    WHERE relation IN (rows, view) AND (view IS NULL) <> options ? 'awaited';
+END
+$$;
+
+-- Brings a restored table's columns and sequences up to what the store has.
+CREATE FUNCTION timecrypt._bring_up(relation regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+DECLARE
     serial record;
 BEGIN
-    IF own.id IS NULL THEN
-        RETURN;
-    ELSIF (SELECT relkind FROM pg_class WHERE oid = relation) = 'm' THEN
-        EXECUTE format('REFRESH MATERIALIZED VIEW %s', relation);
-    END IF;
-    PERFORM timecrypt.adopt(relation);
-    -- The worker may have shown it under its name in the store.
-    PERFORM timecrypt._remove(t.id) FROM timecrypt._tables t
-    WHERE t.id <> relation AND (t.server, t.options -> 'table_name') = (own.server, own.options -> 'table_name')
-      AND timecrypt._last_edit(t.id) = '-' AND timecrypt._built_on(t.id) = '{}';
-    PERFORM timecrypt._follow_columns(relation) FROM pg_class WHERE oid = relation AND relkind = 'r' AND NOT own.options ? 'bucket';
+    PERFORM timecrypt._follow_columns(relation) FROM pg_class WHERE oid = relation AND relkind = 'r';
     FOR serial IN SELECT a.attname, s.seqrelid FROM pg_attribute a, pg_sequence s
-                  WHERE a.attrelid = relation AND a.atttypid = ANY ('{int2,int4,int8}'::regtype[]) AND s.seqincrement > 0 AND (
+                  WHERE a.attrelid = relation AND a.atttypid = ANY ('{int2,int4,int8}'::regtype[]) AND s.seqincrement > 0
+                    AND has_sequence_privilege(s.seqrelid, 'UPDATE') AND (
                       s.seqrelid = pg_get_serial_sequence(relation::text, a.attname)::regclass OR EXISTS (
                           SELECT FROM pg_attrdef f JOIN pg_depend d ON (d.classid, d.objid) = ('pg_attrdef'::regclass, f.oid)
                           WHERE (f.adrelid, f.adnum, d.refobjid) = (relation, a.attnum, s.seqrelid))) LOOP
@@ -1281,5 +1315,63 @@ BEGIN
         DELETE FROM timecrypt.followed WHERE owner = role;
         DELETE FROM timecrypt._hidden WHERE server = 'store of ' || role;
     END IF;
+END
+$$;
+
+-- Privileges as `timecrypt gateway` saves them. A dump only grants; these are restored by difference, so that what was
+-- revoked on one gateway is revoked on all.
+
+-- Those of a part. Each is `prefix GRANT privilege ON object TO grantee`.
+CREATE FUNCTION timecrypt._privileges(part text) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH named AS (
+        SELECT CASE WHEN part LIKE 'relation %' THEN to_regclass(substr(part, 10)) END AS relation,
+               CASE WHEN part LIKE 'function %' THEN to_regprocedure(substr(part, 10)) END AS routine
+    ), lists(prefix, object, columns, acl) AS (
+        SELECT '', concat(CASE relkind WHEN 'S' THEN 'SEQUENCE ' END, oid::regclass), '',
+               coalesce(relacl, acldefault(CASE relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", relowner))
+        FROM pg_class, named WHERE oid = relation OR relkind = 'S' AND oid IN (
+            SELECT objid FROM pg_depend WHERE (classid, refobjid) = ('pg_class'::regclass, relation) AND deptype IN ('a', 'i'))
+        UNION ALL SELECT '', relation::text, format(' (%I)', attname), attacl FROM pg_attribute, named WHERE attrelid = relation AND NOT attisdropped
+        UNION ALL SELECT '', 'ROUTINE ' || routine, '', coalesce(proacl, acldefault('f', proowner)) FROM pg_proc, named WHERE oid = routine
+        UNION ALL SELECT '', format('DATABASE %I', datname), '', coalesce(datacl, acldefault('d', datdba)) FROM pg_database
+        WHERE part = 'rest' AND datname = current_database()
+        UNION ALL SELECT '', 'SCHEMA ' || oid::regnamespace, '', coalesce(nspacl, acldefault('n', nspowner)) FROM pg_namespace
+        WHERE part = 'rest' AND timecrypt._is_users('pg_namespace', oid, oid)
+        UNION ALL SELECT '', 'TYPE ' || oid::regtype, '', coalesce(typacl, acldefault('T', typowner)) FROM pg_type
+        WHERE part = 'rest' AND oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace)
+        UNION ALL SELECT concat('ALTER DEFAULT PRIVILEGES FOR ROLE ', r.oid::regrole, ' IN SCHEMA ' || nullif(defaclnamespace, 0)::regnamespace),
+               objects, '', coalesce(defaclacl, acldefault(translate(kind, 'S', 's')::"char", r.oid))
+        FROM pg_roles r CROSS JOIN unnest('{r,S,f,T,n}'::text[], '{TABLES,SEQUENCES,FUNCTIONS,TYPES,SCHEMAS}'::text[]) AS kinds(kind, objects)
+        CROSS JOIN (VALUES (true), (false)) AS scopes(is_global)
+        LEFT JOIN pg_default_acl ON (defaclrole, defaclobjtype::text, defaclnamespace = 0) = (r.oid, kind, is_global)
+        WHERE part = 'rest' AND r.rolname !~ '^pg_' AND (is_global OR defaclacl IS NOT NULL)
+    )
+    SELECT to_jsonb(ARRAY(
+        SELECT DISTINCT ARRAY[prefix, privilege_type || columns, object, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'),
+                              CASE WHEN is_grantable THEN 'WITH GRANT OPTION' ELSE '' END]
+        FROM lists, aclexplode(acl) WHERE grantee NOT IN (SELECT oid FROM pg_roles WHERE rolsuper AND oid <> 10) ORDER BY 1))
+$$;
+
+-- It leaves alone a schema, a type or a role that `saved` does not know of.
+CREATE FUNCTION timecrypt._restore_privileges(part text, saved jsonb, only_revokes boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    item jsonb;
+BEGIN
+    FOR item IN SELECT jsonb_array_elements(timecrypt._privileges(part)) EXCEPT SELECT jsonb_array_elements(saved) LOOP
+        CONTINUE WHEN part = 'rest' AND item ->> 0 !~ ' IN SCHEMA ' AND NOT jsonb_path_exists(saved, 'strict $[*] ? (@[0] == $p && @[2] == $o)',
+                                                                                           jsonb_build_object('p', item -> 0, 'o', item -> 2));
+        EXECUTE format('%s REVOKE %s ON %s FROM %s CASCADE', item ->> 0, item ->> 1, item ->> 2, item ->> 3);
+    END LOOP;
+    FOR item IN SELECT jsonb_array_elements(saved) EXCEPT SELECT jsonb_array_elements(timecrypt._privileges(part)) LOOP
+        EXIT WHEN only_revokes;
+        BEGIN
+            EXECUTE format('%s GRANT %s ON %s TO %s %s', item ->> 0, item ->> 1, item ->> 2, item ->> 3, item ->> 4);
+        EXCEPTION WHEN undefined_object OR invalid_schema_name THEN
+            -- A type may need a function that is yet to come, and the rest is restored again after that.
+            IF part <> 'rest' THEN RAISE; END IF;
+        END;
+    END LOOP;
 END
 $$;

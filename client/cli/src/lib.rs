@@ -46,8 +46,14 @@ TIMECRYPT_PASSPHRASE_FILE names a file with its passphrase, if it has one [defau
 
 Exit status: 0 done, 1 failed, 2 bad usage, 3 the store's answer did not verify, 4 not granted.";
 
+/// The words that run this program again. With Python's package, the first is the interpreter.
+static PROGRAM: std::sync::OnceLock<Vec<OsString>> = std::sync::OnceLock::new();
+
 /// Runs a command line, and gives its exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let (words, all) = (Vec::from_iter(words), std::env::args_os());
+    let count = (all.len() + 1).saturating_sub(words.len());
+    PROGRAM.get_or_init(|| all.take(count).collect());
     let Arguments { context, command } = Arguments::parse_from(words);
     let Err(error) = command.run(&context) else { return 0 };
     if error.status != Status::PipeClosed {

@@ -138,7 +138,7 @@ DECLARE
 BEGIN
     LOOP
         SELECT x.* INTO a FROM timecrypt._aggregates x JOIN pg_class c ON c.oid = x.rows
-        WHERE x.view IS NULL AND pg_has_role(c.relowner, 'USAGE') AND current_setting('check_function_bodies')::boolean;
+        WHERE x.view IS NULL AND NOT x.options ? 'awaited' AND pg_has_role(c.relowner, 'USAGE') AND current_setting('check_function_bodies')::boolean;
         EXIT WHEN NOT FOUND;
         -- So that the sweep after each of these statements passes over it.
         PERFORM timecrypt._set_option(a.rows, 'bucket', NULL);

@@ -88,6 +88,7 @@ extension_sql_file!("status.sql", name = "status");
 extension_sql_file!("fingerprints.sql", name = "fingerprints");
 extension_sql_file!("jobs.sql", name = "jobs");
 extension_sql_file!("saved.sql", name = "saved");
+extension_sql_file!("privileges.sql", name = "privileges", requires = ["saved"]);
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {

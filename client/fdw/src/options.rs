@@ -35,7 +35,7 @@ const SERVER: &[&str] = &[
     "batch_pages",
 ];
 const USER_MAPPING: &[&str] =
-    &["identity", "passphrase_file", "report_to", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
+    &["identity", "passphrase_file", "read_only", "user", "password", "passfile", "sslcert", "sslkey"];
 /// The parameters of CREATE TABLE.
 pub const PARAMETERS: &[&str] = &[
     "table_name",
@@ -68,29 +68,21 @@ const NOTES: &[&str] = &[
     "bucket",
     "refresh",
     "followed",
+    "awaited",
 ];
 /// The units of an integer time, each with its ticks in a second.
 pub const UNITS: [(&str, i64); 4] = [("s", 1), ("ms", 1_000), ("us", 1_000_000), ("ns", 1_000_000_000)];
 
 /// Options that name files on the gateway. Whoever could set `identity` could borrow another's keys.
-const PRIVILEGED: &[&str] = &[
-    "identity",
-    "passphrase_file",
-    "report_to",
-    "passfile",
-    "sslcert",
-    "sslkey",
-    "sslrootcert",
-    "sslcrl",
-    "sslcrldir",
-];
+const PRIVILEGED: &[&str] =
+    &["identity", "passphrase_file", "passfile", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslcrldir"];
 
 const SECOND: &str = "second_";
 
 /// Whether an option of a server or a user mapping says how to reach the first store.
 pub fn is_of_address(name: &str) -> bool {
     !name.starts_with(SECOND)
-        && !["identity", "passphrase_file", "report_to", "read_only", "oblivious", "batch_pages"].contains(&name)
+        && !["identity", "passphrase_file", "read_only", "oblivious", "batch_pages"].contains(&name)
 }
 
 /// What an option of the second store is called for the first.
@@ -149,7 +141,7 @@ fn validate(options: &[(&str, &str)], known: &[&str]) {
                 report(error::INVALID_PARAMETER, "\"unit\" must be s, ms, us or ns").raise()
             }
             "chunk_bytes" => _ = chunk_bytes(value),
-            "passphrase_file" | "report_to" if !value.starts_with('/') => {
+            "passphrase_file" if !value.starts_with('/') => {
                 report(error::INVALID_PARAMETER, format!("\"{name}\" must be an absolute path")).raise()
             }
             _ => {}

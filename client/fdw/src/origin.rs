@@ -4,8 +4,9 @@
 //! copy out takes its tables for copies too, so a copy may read them and add to them, and remove nothing.
 
 use crate::error::{self, report};
-use crate::{label, pg};
+use crate::{label, pg, sql};
 use pgrx::prelude::*;
+use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
 
 /// The option of a table that names its gateway.
@@ -22,9 +23,21 @@ pub fn is_own(relation: pg_sys::Oid) -> bool {
     label::get(relation, OPTION) == Some(gateway_id())
 }
 
+thread_local! {
+    /// Set while `timecrypt gateway` restores a dump, which may be this gateway's own.
+    static IS_IN_DUMP: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Whether the table is being restored from another gateway's dump, which is done without the store.
 pub fn is_restored(relation: pg_sys::Oid) -> bool {
-    pg::is_restoring() && !is_own(relation)
+    pg::is_restoring() && (IS_IN_DUMP.get() || !is_own(relation))
+}
+
+#[pg_extern(sql = false)]
+fn run_as(owner: pg_sys::Oid, statements: &str, is_dump: bool) {
+    let outer = IS_IN_DUMP.replace(is_dump);
+    let run = || pg::as_user(owner, || sql::run(statements, &[]));
+    PgTryBuilder::new(run).finally(|| IS_IN_DUMP.set(outer)).execute();
 }
 
 /// `action` is what would remove rows, such as "drop".

@@ -92,8 +92,7 @@ impl Remote {
         };
         let passphrase = || timecrypt::read_passphrase(pg::option(settings, "passphrase_file").ok_or_else(unset)?);
         let folder = pg::option(settings, "identity").unwrap_or_default();
-        let home =
-            Home::open_with(folder, passphrase)?.reporting_to(pg::option(settings, "report_to").unwrap_or(folder));
+        let home = Home::open_with(folder, passphrase)?;
         let mut client = Client::interruptible(home, first, is_interrupted).lent();
         if is_oblivious(settings) {
             let batch_pages = pg::option(settings, "batch_pages").map(|pages| pages.parse().unwrap_or(0));

@@ -1,5 +1,20 @@
 -- The catalog's side of what `timecrypt gateway` saves in the store, and restores from there. A superuser calls these.
 
+-- Making an object can run code that its owner has chosen, so its owner makes it, and cannot get back the caller's rights.
+-- The tables of a dump are made without the store.
+CREATE FUNCTION timecrypt._run_as(owner regrole, statements text, is_dump boolean) RETURNS void
+    AS 'MODULE_PATHNAME', 'run_as_wrapper' LANGUAGE c STRICT;
+REVOKE ALL ON FUNCTION timecrypt._run_as FROM PUBLIC;
+
+-- For what may be there already, or may need what is yet to come.
+CREATE FUNCTION timecrypt._try_as(owner text, statements text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM timecrypt._run_as(owner::regrole, statements, true);
+EXCEPTION WHEN lock_not_available THEN RAISE; WHEN OTHERS THEN
+END
+$$;
+
 CREATE FUNCTION timecrypt._is_users(catalog regclass, object oid, schema oid) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT (SELECT nspname !~ '^(pg_|information_schema$|_timescaledb_|timescaledb_|timecrypt$)' FROM pg_namespace WHERE oid = schema)
@@ -21,34 +36,28 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT jsonb_build_object('gateway', timecrypt._gateway_id(),
         'is_copy', EXISTS (SELECT FROM timecrypt._tables WHERE options ->> 'gateway' IS DISTINCT FROM timecrypt._gateway_id()),
         'has_tables', EXISTS (SELECT FROM timecrypt._tables),
-        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'fingerprint', fingerprint)))
+        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint)))
     FROM (
-        SELECT 'role ' || rolname, 'role', md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
+        SELECT 'role ' || rolname, 'role', NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
         WHERE NOT rolsuper AND rolname !~ '^(pg_|gateway$|reader$)'
-        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', md5(concat(pg_get_functiondef(oid), proowner, proacl)) FROM pg_proc
+        UNION ALL SELECT 'logins', 'logins', NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
+        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
         WHERE oid >= 16384 AND prokind <> 'a' AND timecrypt._is_users('pg_proc', oid, pronamespace)
         UNION ALL SELECT 'relation ' || oid::regclass,
-            CASE WHEN relkind = 'v' THEN 'view' WHEN oid IN (SELECT id FROM timecrypt._tables) THEN 'encrypted'
-                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, timecrypt._last_edit(oid)
-        FROM pg_class c WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
+            CASE WHEN relkind = 'v' THEN 'view' WHEN t.options ->> 'gateway' = timecrypt._gateway_id() THEN 'encrypted' WHEN t.id IS NOT NULL THEN 'copied'
+                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, timecrypt._last_edit(oid)
+        FROM pg_class c LEFT JOIN timecrypt._tables t ON t.id = c.oid
+        WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
             AND (relkind <> 'S' OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'a')))
             -- TimescaleDB's own, in plaintext, are not whole without its catalog.
-            AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR pg_get_viewdef(oid) !~ '_timescaledb_internal')
-        UNION ALL SELECT 'rest', 'rest', md5(concat(
+            AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR timecrypt._names_used('pg_class', oid)::text !~ '_timescaledb_internal')
+        UNION ALL SELECT 'rest', 'rest', NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
             ARRAY(SELECT n::text FROM pg_namespace n WHERE timecrypt._is_users('pg_namespace', oid, oid) ORDER BY 1),
             ARRAY(SELECT t::text FROM pg_type t WHERE oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace) ORDER BY 1),
             ARRAY(SELECT oid FROM pg_constraint WHERE contypid >= 16384 ORDER BY 1), ARRAY(SELECT e::text FROM pg_enum e ORDER BY 1),
             ARRAY(SELECT a::text FROM pg_default_acl a ORDER BY 1), ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
             ARRAY(SELECT aggfnoid FROM pg_aggregate WHERE aggfnoid >= 16384 ORDER BY 1)))
-    ) AS parts(name, kind, fingerprint) WHERE fingerprint <> '-'
-$$;
-
-CREATE FUNCTION timecrypt._describe_function(routine regprocedure) RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT format('%s; ALTER ROUTINE %s OWNER TO %s; REVOKE ALL ON ROUTINE %2$s FROM PUBLIC; %4$s', pg_get_functiondef(oid), routine,
-        proowner::regrole, (SELECT string_agg(format('GRANT EXECUTE ON ROUTINE %s TO %s;', routine, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), ' ')
-                            FROM aclexplode(coalesce(proacl, acldefault('f', proowner)))))
-    FROM pg_proc WHERE oid = routine
+    ) AS parts(name, kind, owner, fingerprint) WHERE fingerprint <> '-'
 $$;
 
 -- A dump has no statement for a type that is there and lacks a label.
@@ -104,40 +113,54 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT ARRAY(SELECT id::regclass::text FROM built WHERE depth > 0 GROUP BY id ORDER BY max(depth))
 $$;
 
--- Removes a view or an encrypted table from this gateway alone. Nothing that keeps rows here goes with it.
-CREATE FUNCTION timecrypt._remove(relation regclass) RETURNS void
+-- Removes a view or an encrypted table from this gateway alone. Nothing that keeps rows here goes with it, and
+-- no change since `last_edit`.
+CREATE FUNCTION timecrypt._remove(relation regclass, last_edit text) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET check_function_bodies = off AS $$
 DECLARE
     options jsonb := (SELECT t.options FROM timecrypt._tables t WHERE id = relation);
 BEGIN
     IF options IS NULL AND (SELECT relkind FROM pg_class WHERE oid = relation) <> 'v' THEN
         RAISE wrong_object_type USING MESSAGE = format('%s is in the way, and keeps its rows on this gateway', relation);
+    ELSIF timecrypt._last_edit(relation) <> last_edit THEN
+        RAISE serialization_failure USING MESSAGE = format('%s has just been changed here', relation);
     END IF;
     EXECUTE format('DROP %s %s', CASE WHEN options IS NULL THEN 'VIEW' ELSE 'FOREIGN TABLE' END, relation);
     PERFORM timecrypt._hide(options ->> 'server', options ->> 'table_name', false);
 END
 $$;
 
--- Makes a table that was restored from its dump this gateway's, and brings it up to what the store has.
+-- Makes a table that was restored from its dump this gateway's.
 CREATE FUNCTION timecrypt._take_over(relation regclass) RETURNS void
-LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own timecrypt._tables := (SELECT t FROM timecrypt._tables t WHERE id = relation);
+BEGIN
+    IF own.id IS NOT NULL THEN
+        PERFORM timecrypt._run_as(own.owner, format('REFRESH MATERIALIZED VIEW %s', relation), true) FROM pg_class WHERE oid = relation AND relkind = 'm';
+        PERFORM timecrypt.adopt(relation);
+        -- The worker may have shown it under its name in the store.
+        PERFORM timecrypt._remove(t.id, '-') FROM timecrypt._tables t
+        WHERE t.id <> relation AND (t.server, t.options -> 'table_name') = (own.server, own.options -> 'table_name')
+          AND timecrypt._last_edit(t.id) = '-' AND timecrypt._built_on(t.id) = '{}';
+        PERFORM timecrypt._run_as(own.owner, format('SELECT timecrypt._bring_up(%s)', own.id::oid), false) WHERE NOT own.options ? 'bucket';
+    END IF;
+    -- An aggregate's rows whose view is yet to be restored are not what is left of one that was dropped.
+    PERFORM timecrypt._set_option(rows, 'awaited', CASE WHEN view IS NULL THEN 'true' END) FROM timecrypt._aggregates
+    WHERE relation IN (rows, view) AND (view IS NULL) <> options ? 'awaited';
+END
+$$;
+
+-- Brings a restored table's columns and sequences up to what the store has.
+CREATE FUNCTION timecrypt._bring_up(relation regclass) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+DECLARE
     serial record;
 BEGIN
-    IF own.id IS NULL THEN
-        RETURN;
-    ELSIF (SELECT relkind FROM pg_class WHERE oid = relation) = 'm' THEN
-        EXECUTE format('REFRESH MATERIALIZED VIEW %s', relation);
-    END IF;
-    PERFORM timecrypt.adopt(relation);
-    -- The worker may have shown it under its name in the store.
-    PERFORM timecrypt._remove(t.id) FROM timecrypt._tables t
-    WHERE t.id <> relation AND (t.server, t.options -> 'table_name') = (own.server, own.options -> 'table_name')
-      AND timecrypt._last_edit(t.id) = '-' AND timecrypt._built_on(t.id) = '{}';
-    PERFORM timecrypt._follow_columns(relation) FROM pg_class WHERE oid = relation AND relkind = 'r' AND NOT own.options ? 'bucket';
+    PERFORM timecrypt._follow_columns(relation) FROM pg_class WHERE oid = relation AND relkind = 'r';
     FOR serial IN SELECT a.attname, s.seqrelid FROM pg_attribute a, pg_sequence s
-                  WHERE a.attrelid = relation AND a.atttypid = ANY ('{int2,int4,int8}'::regtype[]) AND s.seqincrement > 0 AND (
+                  WHERE a.attrelid = relation AND a.atttypid = ANY ('{int2,int4,int8}'::regtype[]) AND s.seqincrement > 0
+                    AND has_sequence_privilege(s.seqrelid, 'UPDATE') AND (
                       s.seqrelid = pg_get_serial_sequence(relation::text, a.attname)::regclass OR EXISTS (
                           SELECT FROM pg_attrdef f JOIN pg_depend d ON (d.classid, d.objid) = ('pg_attrdef'::regclass, f.oid)
                           WHERE (f.adrelid, f.adnum, d.refobjid) = (relation, a.attnum, s.seqrelid))) LOOP

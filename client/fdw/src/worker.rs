@@ -1,17 +1,22 @@
-//! Maintenance in the background: a round of the library's and a part of an audit for each table that a mapping
-//! reaches, and then the database's own jobs.
+//! Maintenance in the background: a round of the library's for each table that a mapping reaches, and then the
+//! database's own jobs.
 //!
-//! A launcher starts a short-lived worker for each database in turn, so none is held open.
+//! A launcher starts a short-lived worker for each database in turn, so none is held open. That starts another for
+//! the audits that are due, since one large stream would hold up the next round.
 
 use crate::remote::{self, Remote, Settings};
 use crate::{error, label, leaks, pg, sql, version};
-use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
+use pgrx::bgworkers::{
+    BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, DynamicBackgroundWorker, SignalWakeFlags,
+};
 use pgrx::pg_sys::{Datum, Oid};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 use timecrypt::{ErrorKind, Table};
+
+const AUDITOR: &str = "timecrypt audit";
 
 static INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(30);
 static AUDIT_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(Table::AUDIT_INTERVAL.as_secs() as i32);
@@ -75,11 +80,14 @@ fn round() {
         let worker = builder("timecrypt maintenance", "timecrypt_worker")
             .set_argument(database.into_datum())
             .set_notify_pid(pg::process_id());
-        match worker.load_dynamic() {
-            Ok(worker) => drop(worker.wait_for_shutdown()),
-            Err(_) => warning!("no background worker is free for timecrypt's maintenance; raise max_worker_processes"),
-        }
+        start(worker).map(DynamicBackgroundWorker::wait_for_shutdown);
     }
+}
+
+fn start(worker: BackgroundWorkerBuilder) -> Option<DynamicBackgroundWorker> {
+    let lacks_room =
+        |_: &_| warning!("no background worker is free for timecrypt's maintenance; raise max_worker_processes");
+    worker.load_dynamic().inspect_err(lacks_room).ok()
 }
 
 /// The names of the encrypted tables that this database shows, by the mappings that reach them.
@@ -107,9 +115,8 @@ fn tables() -> BTreeMap<Settings, BTreeSet<String>> {
     tables
 }
 
-#[pg_guard]
-#[unsafe(no_mangle)]
-pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
+/// Connects a new worker to `database`, and calls `work` for each table. False if it was told to stop.
+fn each_table(database: Datum, what: &str, mut work: impl FnMut(&Table) -> timecrypt::Result<()>) -> bool {
     // The default handler for SIGTERM would run the exit code inside the handler, perhaps within malloc.
     BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGTERM);
     // SAFETY: this process is a new background worker, which may connect to a database once.
@@ -119,26 +126,48 @@ pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
         remote.iter().for_each(|remote| error::report_to(remote.client.home().health()));
         for name in names {
             let table = remote.as_ref().map_err(Clone::clone).and_then(|remote| remote.client.table(&name));
-            let maintained = table.as_ref().map_err(Clone::clone).and_then(|table| table.maintain().map(drop));
-            // Where maintenance stumbles over a fault, the audit still has the other streams to check.
-            let audited = match (&table, AUDIT_INTERVAL.get()) {
-                (Ok(table), seconds @ 1..) => table.audit_some(Duration::from_secs(seconds as u64)),
-                _ => Ok(()),
-            };
+            let outcome = table.and_then(|table| work(&table));
             check_for_interrupts!();
             if remote::is_interrupted() {
-                return;
+                return false;
             }
-            let errors: Vec<_> = [maintained, audited].into_iter().filter_map(Result::err).collect();
-            errors.iter().for_each(error::note_failure);
+            let Err(error) = outcome else { continue };
+            error::note_failure(&error);
             // A mapping may be of an identity that only reads the table, or has nothing to do with it.
-            let is_news = |kind| !matches!(kind, ErrorKind::NotGranted | ErrorKind::NotFound | ErrorKind::Unverified);
-            if let Some(error) = errors.iter().find(|error| is_news(error.kind())) {
-                warning!("could not maintain encrypted table \"{name}\": {}", error.message());
+            if !matches!(error.kind(), ErrorKind::NotGranted | ErrorKind::NotFound | ErrorKind::Unverified) {
+                warning!("could not {what} encrypted table \"{name}\": {}", error.message());
             }
         }
     }
+    true
+}
+
+fn audit_interval() -> Option<Duration> {
+    (AUDIT_INTERVAL.get() > 0).then(|| Duration::from_secs(AUDIT_INTERVAL.get() as u64))
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn timecrypt_worker(database: Datum) {
+    let mut needs_audit = false;
+    let maintain = |table: &Table| {
+        needs_audit |= audit_interval().is_some_and(|interval| table.is_audit_due(interval).unwrap_or(true));
+        table.maintain().map(drop)
+    };
+    if !each_table(database, "maintain", maintain) {
+        return;
+    }
+    let others = "SELECT pid FROM pg_stat_activity WHERE backend_type = $1 AND datname = current_database()";
+    if needs_audit && BackgroundWorker::transaction(|| sql::query::<i32>(others, &[AUDITOR.into()])).is_empty() {
+        start(builder(AUDITOR, "timecrypt_auditor").set_argument(Some(database)));
+    }
     run_jobs();
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn timecrypt_auditor(database: Datum) {
+    each_table(database, "audit", |table| audit_interval().map_or(Ok(()), |interval| table.audit_some(interval)));
 }
 
 /// Runs the statements that `jobs.sql` finds due, each as its owner and in a transaction of its own.

@@ -184,12 +184,6 @@ impl Monitor {
             Err(error) if error.kind() == ErrorKind::Unverified => _ = note(&error)?,
             Err(error) => status.set_unreachable(&error),
         }
-        // An operator has to know of these too, though not of what they keep.
-        let unlisted = pinned.keys().filter(|name| crate::catalog::is_unlisted(name) && !self.client.is_lent());
-        for name in unlisted {
-            names.extend(health.failures(name)?.open_since.map(|_| name.clone()));
-        }
-
         for name in names {
             let mut table = TableStatus { name, ..TableStatus::default() };
             let looked = if status.is_reachable { self.look_at(&mut table) } else { Ok(true) };
@@ -208,6 +202,19 @@ impl Monitor {
             table.failed_verifications = failures.count;
             table.problems.splice(..0, failures.open_since.map(Problem::Unverified));
             status.tables.push(table);
+        }
+        // The table may be unlisted, or one that only another home which reports here can read.
+        for name in health.unsettled()?.into_iter().filter(|_| self.has_others && !self.client.is_lent()) {
+            if status.tables.iter().all(|table| table.name != name) {
+                let failures = health.failures(&name)?;
+                let problems = failures.open_since.map(Problem::Unverified).into_iter().collect();
+                status.tables.push(TableStatus {
+                    name,
+                    failed_verifications: failures.count,
+                    problems,
+                    ..TableStatus::default()
+                });
+            }
         }
         let failures = health.failures(NO_TABLE)?;
         status.failed_verifications = failures.count;

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
 
 use timecrypt_testkit::cluster::wait_until;
 
@@ -156,6 +157,59 @@ fn a_second_gateway_follows_the_first_and_a_lost_one_is_rebuilt() {
     assert_eq!(rebuilt.sql(&url, &format!("{seen}; TABLE last")).ok(), "960|1|{calm,tired,wild}||48|3 5\n9\n");
     let apart = Machine::new(first.user.clone());
     apart.sql(&start(&apart, "--group laptop"), "TABLE last").says(3, &["does not exist"]);
+}
+
+#[test]
+fn a_second_gateway_runs_no_users_code_with_more_rights_and_follows_revocations() {
+    let first = Machine::new(User::new());
+    let owner = start(&first, "");
+    let [alice, bob] = ["alice", "bob"].map(|name| first.run(&format!("user add {name}")).ok());
+    // Reading each of these definitions runs the function, which fails for a superuser.
+    let hers = "CREATE FUNCTION f() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
+            BEGIN RESET ROLE; EXCEPTION WHEN OTHERS THEN END;
+            ASSERT current_user IN ('alice', 'bob'); RETURN true; END $$;
+        ALTER FUNCTION f() VOLATILE; CREATE DOMAIN d AS int CHECK (f()); CREATE DOMAIN list AS d[] DEFAULT '{1}';
+        CREATE VIEW v AS SELECT '{2}'::d[] AS two; CREATE FUNCTION g(n d[] DEFAULT '{3}') RETURNS text LANGUAGE sql RETURN n::text || '\\';
+        CREATE TABLE t (time timestamptz, n d[] DEFAULT '{4}'); INSERT INTO t VALUES (now());
+        CREATE VIEW uses AS SELECT g(); REVOKE ALL ON FUNCTION g FROM PUBLIC;
+        GRANT USAGE ON SCHEMA alice TO bob; GRANT EXECUTE ON FUNCTION g TO bob; GRANT SELECT (two) ON v TO bob;
+        ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO bob";
+    first.sql(&alice, hers).ok();
+    let snapshot = "CREATE TABLE u (time timestamptz, n int); INSERT INTO u VALUES (now(), 5);
+        CREATE MATERIALIZED VIEW frozen AS TABLE u; DELETE FROM u";
+    first.sql(&owner, snapshot).ok();
+    first.run("user list").ok();
+
+    let second = Machine::new(first.user.clone());
+    let owner_there = start(&second, "");
+    second.sql(&owner_there, "ALTER DATABASE timecrypt SET quote_all_identifiers = on").ok();
+    let all = "SELECT two, g(), n, to_regtype('list') IS NOT NULL FROM v, t";
+    assert_eq!(second.sql(&at(&second, &alice), all).ok(), "{2}|{3}\\|{4}|t\n");
+    assert_eq!(second.sql(&at(&second, &bob), "SELECT two, alice.g() FROM alice.v").ok(), "{2}|{3}\\\n");
+
+    let revoked = "REVOKE USAGE ON SCHEMA alice FROM bob; REVOKE EXECUTE ON FUNCTION g FROM bob; REVOKE SELECT ON v FROM bob;
+        ALTER DEFAULT PRIVILEGES REVOKE SELECT ON TABLES FROM bob; ALTER DEFAULT PRIVILEGES REVOKE ALL ON FUNCTIONS FROM PUBLIC";
+    first.sql(&alice, revoked).ok();
+    let rights = "SELECT has_schema_privilege('bob', 'alice', 'USAGE'), has_function_privilege('bob', 'g(d[])', 'EXECUTE'),
+        has_any_column_privilege('bob', 'v', 'SELECT'), ARRAY(SELECT defaclacl::text FROM pg_default_acl WHERE defaclrole = 'alice'::regrole)";
+    wait_for(&second, &at(&second, &alice), rights, "f|f|f|{\"{alice=X/alice}\"}");
+
+    // The first makes its own materialized view again with the table, and leaves its rows alone.
+    second.sql(&owner_there, "COMMENT ON TABLE u IS 'changed'").ok();
+    wait_for(&first, &owner, "SELECT obj_description('u'::regclass), n FROM frozen", "changed|5");
+
+    // A lock holds up nothing but its own table.
+    let mut locker = first.program("psql");
+    locker.stdout(Stdio::null()).stderr(Stdio::null());
+    let mut locker = locker.args([alice.trim(), "-c", "BEGIN; LOCK t, v, uses; SELECT pg_sleep(100)"]).spawn().unwrap();
+    wait_for(&first, &owner, "SELECT count(*) FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND relation > 0", "3");
+    first.run("user remove bob").ok();
+    first.sql(&first.run("--url reader").ok(), "ALTER ROLE reader PASSWORD 'new'").ok();
+    wait_until("the user is gone from both", || second.sql(&at(&second, &bob), "SELECT").status == Some(2));
+    wait_for(&second, &at(&second, "postgresql://reader:new@host/timecrypt"), "SELECT 1", "1");
+    first.run("--stop").ok();
+    locker.wait().unwrap();
+    assert_eq!(std::fs::read_dir(second.home.path().join("gateway/removed")).unwrap().count(), 1);
 }
 
 fn scrape(port: u16) -> String {

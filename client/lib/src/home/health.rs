@@ -69,9 +69,13 @@ impl Failures {
 }
 
 impl Health {
+    /// A file of a home that names another home, whose record it then shares. So one status covers several identities.
+    pub const SHARED: &str = "reports-to";
+
     /// That of the home in `folder`. It takes no identity.
     pub fn in_home(folder: impl AsRef<Path>) -> Self {
-        Self(Arc::new(Mutex::new(KeyedLog::durable(folder.as_ref().join("health")))))
+        let other = std::fs::read_to_string(folder.as_ref().join(Self::SHARED)).unwrap_or_default();
+        Self(Arc::new(Mutex::new(KeyedLog::durable(folder.as_ref().join(other.trim_end()).join("health")))))
     }
 
     /// Counts `error` if it is a failed verification. True if it is its table's first since the last audit without
@@ -90,6 +94,15 @@ impl Health {
 
     pub(crate) fn failures(&self, table: &str) -> Result<Failures> {
         Ok(Failures::read(lock(&self.0).read()?.get(&key(FAILURES, table.as_bytes()))))
+    }
+
+    /// The tables that have a failure which no audit has followed.
+    pub(crate) fn unsettled(&self) -> Result<Vec<String>> {
+        let mut log = lock(&self.0);
+        let map = log.read()?;
+        let open = map.iter().filter(|(_, value)| Failures::read(Some(value)).open_since.is_some());
+        let names = open.filter_map(|(key, _)| key.strip_prefix(&[FAILURES]).filter(|name| !name.is_empty()));
+        Ok(names.map(|name| String::from_utf8_lossy(name).into_owned()).collect())
     }
 
     /// Closes the failures that were open when an audit began which has found no fault.

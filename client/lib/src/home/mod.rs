@@ -231,12 +231,6 @@ impl Home {
         Self { journal: Journal::private(), ..self }
     }
 
-    /// Notes failed verifications and audits in another home, so that one status shows those of several identities.
-    #[must_use]
-    pub fn reporting_to(self, folder: impl AsRef<Path>) -> Self {
-        Self { health: Health::in_home(folder), ..self }
-    }
-
     /// Its record of failed verifications and audits.
     pub fn health(&self) -> &Health {
         &self.health

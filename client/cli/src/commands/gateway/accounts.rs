@@ -6,7 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use timecrypt::Home;
+use timecrypt::{Health, Home};
 
 use super::cluster::{Cluster, identifier, literal};
 use super::folder::{Folder, file_error};
@@ -44,6 +44,12 @@ pub fn home(folder: &Folder, name: &str) -> PathBuf {
     folder.join("users").join(name)
 }
 
+/// Likewise, once it notes its failed verifications and audits where the gateway's status looks.
+fn reporting_home(site: &Site, name: &str) -> Result<PathBuf> {
+    site.folder.write(&format!("users/{name}/{}", Health::SHARED), &site.home.to_string_lossy())?;
+    Ok(home(&site.folder, name))
+}
+
 fn file(name: &str) -> String {
     format!("users/{name}/account.json")
 }
@@ -68,11 +74,11 @@ fn server(name: &str) -> String {
 /// Puts an identity in a user's home, under the gateway's present passphrase.
 pub fn put_identity(site: &Site, name: &str, secret: &str) -> Result<()> {
     check_name(name)?;
-    let (home, failed) = (home(&site.folder, name), |cause| file_error(site.folder.path(), cause));
+    let failed = |cause| file_error(site.folder.path(), cause);
     let draft = tempfile::tempdir_in(site.folder.path()).map_err(failed)?;
     let key = Home::create_from(draft.path(), secret, site.passphrase()?.as_deref().map(String::as_str))?.public_key();
     if read(&site.folder, name)?.is_some_and(|known| known.key != key.to_string()) {
-        fs::remove_dir_all(&home).map_err(failed)?;
+        retire(&site.folder, name)?;
     }
     let text = fs::read_to_string(draft.path().join("identity")).map_err(failed)?;
     site.folder.write(&format!("users/{name}/identity"), text.trim_end()).map(drop)
@@ -80,7 +86,7 @@ pub fn put_identity(site: &Site, name: &str, secret: &str) -> Result<()> {
 
 /// A script that gives a role, whose home has its identity, all else that an account has.
 pub fn script(site: &Site, name: &str, account: &Account) -> Result<String> {
-    let folder = home(&site.folder, name);
+    let folder = reporting_home(site, name)?;
     let home = site.open(&folder)?;
     for owner in &account.trusts {
         home.trust(owner.parse()?)?;
@@ -108,7 +114,7 @@ pub fn point_all(cluster: &Cluster, site: &Site) -> Result<()> {
     let mut script = String::new();
     for name in names(&site.folder).intersection(&roles) {
         let only_reads = read(&site.folder, name)?.is_none_or(|account| account.only_reads);
-        script += &setup::mapping(site, &server(name), &home(&site.folder, name), &[(name, only_reads)])?;
+        script += &setup::mapping(site, &server(name), &reporting_home(site, name)?, &[(name, only_reads)])?;
     }
     cluster.administer(&format!("BEGIN; {script} COMMIT;")).map(drop)
 }
@@ -132,11 +138,12 @@ pub fn lock_out(cluster: &Cluster, name: &str) -> Result<()> {
     cluster.administer(&script).map(drop)
 }
 
-/// Deletes the home of a role that has gone.
-pub fn forget(folder: &Folder, name: &str) -> Result<()> {
-    let home = home(folder, name);
-    if check_name(name).is_ok() && home.exists() {
-        fs::remove_dir_all(&home).map_err(|cause| file_error(&home, cause))?;
+/// Sets aside the home of a role that has gone. It may have made a table just before, which no other key opens.
+pub fn retire(folder: &Folder, name: &str) -> Result<()> {
+    let (home, removed) = (home(folder, name), folder.join("removed"));
+    if check_name(name).is_err() || !home.exists() {
+        return Ok(());
     }
-    Ok(())
+    let place = removed.join(format!("{name}-{}", timecrypt::Timestamp::now().micros()));
+    fs::create_dir_all(&removed).and_then(|()| fs::rename(&home, place)).map_err(|cause| file_error(&home, cause))
 }

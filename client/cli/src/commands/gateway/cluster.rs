@@ -30,6 +30,12 @@ log_min_error_statement = panic
 ";
 const INCLUDE: &str = "include 'gateway.conf'";
 
+/// The database's owner must not choose what a superuser's scripts mean.
+const PINNED: &str = "-c search_path=pg_catalog,pg_temp -c client_min_messages=error -c statement_timeout=0 -c role=none \
+    -c standard_conforming_strings=on -c quote_all_identifiers=off -c array_nulls=on -c transform_null_equals=off \
+    -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
+    -c datestyle=iso -c intervalstyle=postgres -c extra_float_digits=3";
+
 /// A balancer on this machine makes every client look local, so loopback needs TLS too.
 const RULES: &str = "
 hostssl all       postgres 127.0.0.1/32 scram-sha-256
@@ -176,11 +182,7 @@ impl Cluster {
         command.env("PGUSER", login.name()).env("PGPASSWORD", self.folder.read(&login.file())?);
         // The files in ~/.postgresql are meant for the store. SCRAM proves the server.
         command.env("PGSSLROOTCERT", "/nonexistent").env("PGSSLCERT", "/nonexistent");
-        // The database's owner must not choose what a superuser's names mean.
-        command.env(
-            "PGOPTIONS",
-            "-c search_path=pg_catalog,pg_temp -c client_min_messages=error -c statement_timeout=0 -c role=none",
-        );
+        command.env("PGOPTIONS", PINNED);
         command.env("PGCLIENTENCODING", "UTF8").env("PGCONNECT_TIMEOUT", "10");
         Ok(command)
     }

@@ -113,6 +113,14 @@ impl Folder {
         File::options().write(true).create(true).truncate(false).open(&path).map_err(|cause| file_error(&path, cause))
     }
 
+    /// Waits for a lock, which lasts until the result is dropped.
+    pub fn locked(&self, name: &str) -> Result<File> {
+        let failed = |cause| file_error(self.path(), cause);
+        DirBuilder::new().recursive(true).mode(0o700).create(self.path()).map_err(failed)?;
+        let file = self.lock_file(name)?;
+        file.lock().map(|()| file).map_err(failed)
+    }
+
     pub fn port(&self) -> Option<u16> {
         self.read("port").ok()?.parse().ok()
     }

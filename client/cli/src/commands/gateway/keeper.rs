@@ -37,14 +37,15 @@ pub fn is_detached() -> bool {
     std::env::var_os(DETACHED).is_some()
 }
 
-/// Runs this command line again in the background, and returns once that looks after the server.
+/// Runs this program again in the background, and returns once that looks after the server. It takes all from the
+/// folder, so that no password stays in the list of processes.
 pub fn detach(cluster: &Cluster) -> Result<()> {
     let log = File::options().append(true).create(true).open(cluster.log());
     let log = log.map_err(|cause| file_error(&cluster.log(), cause))?;
-    // With Python's package, the program is the interpreter.
-    let mut words = std::env::args_os();
-    let mut command = Command::new(words.next().unwrap_or_default());
-    command.args(words).env(DETACHED, "1").process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+    let mut words = crate::PROGRAM.get().into_iter().flatten();
+    let mut command = Command::new(words.next().cloned().unwrap_or_default());
+    command.args(words).args(["gateway", "--folder"]).arg(cluster.folder.path()).env(DETACHED, "1");
+    command.env_remove("TIMECRYPT_STORE").process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
     let child = command.spawn().map_err(|cause| Error::failed(format!("cannot run in the background: {cause}")))?;
     let answer = child.stdout.and_then(|answer| BufReader::new(answer).lines().next()?.ok());
     if answer.as_deref() == Some(READY) { Ok(()) } else { Err(cluster.failure("the gateway did not start")) }

@@ -121,6 +121,9 @@ impl Gateway {
         if context.names_store() || (is_new && !file.has("store")) {
             file.set_store("store", &context.address()?)?;
         }
+        if context.names_store() || (is_new && !file.has("identity")) {
+            file.set_home(&timecrypt::Home::default_folder()?)?;
+        }
         self.oblivious.second()?.map(|second| file.set_store("second_store", &second)).transpose()?;
         file.set("batch_pages", self.oblivious.batch_pages.map(|pages| pages as i64));
         file.set("listen", self.listen.as_ref().map(|(host, _)| host));
@@ -183,21 +186,23 @@ impl Gateway {
         let mut cluster = Cluster::at(&folder, &site.settings)?;
         cluster.logs_here = self.service;
 
-        let (was_running, is_kept) = (matches!(folder.server(), Server::Running(_)), folder.keeper().is_some());
-        let needs_restart = !before.runs_like(&site.settings)
-            || self.port().is_some_and(|port| port != 0 && Some(port) != folder.port());
-        if was_running && (needs_restart || (is_kept && !self.detach)) {
-            return Err(keeper::running_already());
-        } else if !is_in_catalog {
+        if !is_in_catalog {
             site.open(&site.home)?;
         }
         // A gateway that has been set up starts while its store is out of reach.
         if is_new || (self.oblivious.second()?.is_some() && file.has("store")) {
             site.client(&site.home)?.tables()?;
         }
+        let starting = folder.locked("start.lock")?;
+        let (was_running, is_kept) = (matches!(folder.server(), Server::Running(_)), folder.keeper().is_some());
+        let needs_restart = !before.runs_like(&site.settings)
+            || self.port().is_some_and(|port| port != 0 && Some(port) != folder.port());
+        if was_running && (needs_restart || (is_kept && !self.detach)) {
+            return Err(keeper::running_already());
+        }
         cluster.create()?;
         let keeper = (!self.detach).then(|| Keeper::new(&site)).transpose()?;
-        if is_new && !site.settings.is_oblivious() {
+        if !setup::is_done(&folder) && !site.settings.is_oblivious() {
             Ledger { is_joining: true, ..Ledger::default() }.write(&folder)?;
         }
 
@@ -206,6 +211,7 @@ impl Gateway {
             if keeper.is_none() && !is_kept {
                 keeper::detach(&cluster)?;
             }
+            drop(starting);
             self.announce(&cluster, &site)?;
             keeper.map_or(Ok(()), |keeper| keeper.keep(&cluster, &site))
         });
@@ -230,7 +236,7 @@ impl Gateway {
         }
         if is_in_catalog {
             setup::recall(cluster, file)?;
-            site.settings = file.settings()?;
+            *site = Site::new(site.folder.clone(), file.settings()?)?;
         }
         setup::run(cluster, site)?;
         accounts::point_all(cluster, site)?;

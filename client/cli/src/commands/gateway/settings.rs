@@ -25,6 +25,7 @@ pub const FILES: [&str; 5] = ["sslcert", "sslkey", "sslrootcert", "sslcrl", "ssl
 #[serde(deny_unknown_fields, default)]
 pub struct Settings {
     store: Option<String>,
+    pub identity: Option<PathBuf>,
     pub listen: Option<String>,
     pub port: Option<u16>,
     pub names: Vec<String>,
@@ -76,8 +77,8 @@ impl Settings {
 
     /// With the ways of `other` to its stores and its identity.
     pub fn with_access_of(self, other: &Self) -> Self {
-        let Self { store, second_store, batch_pages, passphrase_file, bindir, port, .. } = other.clone();
-        Self { store, second_store, batch_pages, passphrase_file, bindir, port, ..self }
+        let Self { store, identity, second_store, batch_pages, passphrase_file, bindir, port, .. } = other.clone();
+        Self { store, identity, second_store, batch_pages, passphrase_file, bindir, port, ..self }
     }
 
     fn check(&self) -> Result<()> {
@@ -139,6 +140,14 @@ impl SettingsFile {
         Ok(())
     }
 
+    /// A home that holds the gateway's folder can be moved with it.
+    pub fn set_home(&mut self, home: &Path) -> Result<()> {
+        let home = absolute(home)?;
+        let is_parent = self.folder.path().parent() == Some(&home);
+        self.set("identity", Some(if is_parent { "..".to_owned() } else { home.display().to_string() }));
+        Ok(())
+    }
+
     /// Writes it so that it needs nothing of the present environment or folder.
     pub fn set_store(&mut self, key: &str, store: &StoreAddress) -> Result<()> {
         let known = self.document.get(key).and_then(|known| known.as_str()).map(str::to_owned);
@@ -161,9 +170,10 @@ impl SettingsFile {
         let read = toml_edit::de::from_document(self.document.clone());
         let mut settings: Settings =
             read.map_err(|cause| place(Error::usage(cause.to_string().trim().replace('\n', " "))))?;
-        let Settings { certificate, key, client_ca, passphrase_file, bindir, .. } = &mut settings;
-        for path in [certificate, key, client_ca, passphrase_file, bindir].into_iter().flatten() {
-            *path = self.folder.join(&*path);
+        let Settings { identity, certificate, key, client_ca, passphrase_file, bindir, .. } = &mut settings;
+        for path in [identity, certificate, key, client_ca, passphrase_file, bindir].into_iter().flatten() {
+            let parent = self.folder.path().parent().filter(|_| path == Path::new(".."));
+            *path = parent.map_or_else(|| self.folder.join(&*path), Path::to_owned);
         }
         settings.check().map(|()| settings).map_err(place)
     }

@@ -65,8 +65,8 @@ pub fn recall(cluster: &Cluster, file: &mut SettingsFile) -> Result<()> {
                     pg_options_to_table(srvoptions || umoptions) WHERE srvname = 'store' AND usename = 'gateway')";
     let mut options: BTreeMap<String, String> = cluster.ask("", options, "")?;
     let is_oblivious = options.remove("oblivious").is_some_and(|value| value == "true");
-    let [pages, passphrase, ..] =
-        ["batch_pages", "passphrase_file", "identity", "report_to"].map(|key| options.remove(key));
+    let [pages, passphrase, home] = ["batch_pages", "passphrase_file", "identity"].map(|key| options.remove(key));
+    home.filter(|_| !file.has("identity")).map(|home| file.set_home(Path::new(&home))).transpose()?;
     file.set("batch_pages", pages.and_then(|pages| pages.parse::<i64>().ok()).filter(|_| !file.has("batch_pages")));
     file.set("passphrase_file", passphrase.filter(|_| !file.has("passphrase_file")));
     for (key, prefix) in [("store", ""), ("second_store", "second_")] {
@@ -111,7 +111,7 @@ fn listed(options: &[(String, String)]) -> String {
 /// comes with whether it only reads.
 pub fn mapping(site: &Site, server: &str, home: &Path, roles: &[(&str, bool)]) -> Result<String> {
     let (mut options, path) = (Options::default(), |path: &Path| path.display().to_string());
-    options.mapping.extend([("identity".into(), path(home)), ("report_to".into(), path(&site.home))]);
+    options.mapping.push(("identity".into(), path(home)));
     options.mapping.extend(site.settings.passphrase_file.iter().map(|file| ("passphrase_file".into(), path(file))));
     options.add_store(&site.folder, &site.store()?, "", "store.pgpass")?;
     if let Some(second) = site.settings.second_store()? {

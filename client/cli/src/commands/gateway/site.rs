@@ -40,7 +40,8 @@ pub struct Site {
 
 impl Site {
     pub fn new(folder: Folder, settings: Settings) -> Result<Self> {
-        Ok(Self { folder, settings, home: absolute(&Home::default_folder()?)? })
+        let home = absolute(&settings.identity.clone().map_or_else(Home::default_folder, Ok)?)?;
+        Ok(Self { folder, settings, home })
     }
 
     pub fn store(&self) -> Result<StoreAddress> {
@@ -60,7 +61,7 @@ impl Site {
             Some(file) => Home::open_with(home, || read_passphrase(file)),
             None => Home::open(home),
         };
-        Ok(opened?.reporting_to(&self.home))
+        Ok(opened?)
     }
 
     pub fn client(&self, home: &Path) -> Result<Client> {

@@ -65,7 +65,8 @@ fn of_gateway(site: &Site, concerns: &mut Vec<Concern>) -> Result<GatewayState> 
     if let Some(end) = ends.filter(|&end| end < tls::now() + tls::WARNING_SECONDS) {
         concern("tls", format!("Its certificate for TLS is valid until {}. Replace it.", text::time(end * 1_000_000)));
     }
-    for (part, fault) in Ledger::read(&site.folder)?.faults {
+    for (part, fault) in Ledger::read(&site.folder)?.faults.into_iter().filter(|_| matches!(server, Server::Running(_)))
+    {
         concern("unsaved", format!("It cannot save or restore {part}: {fault}."));
     }
     Ok(GatewayState { server, certificate_ends: ends })
@@ -99,10 +100,12 @@ impl Surveyor {
     pub fn survey(&mut self, tell: impl Fn(&timecrypt::Error)) -> Result<Survey> {
         self.follow()?;
         let (time, status) = (Timestamp::now(), self.monitor.status(&tell)?);
-        let mut tables = status.tables;
+        let (mut tables, mut homes) = (status.tables, BTreeMap::new());
         for ((user, _), monitor) in self.users.iter_mut().filter(|_| status.is_reachable) {
             for mut table in monitor.status(&tell)?.tables {
+                tables.retain(|known| known.name != table.name);
                 table.name = format!("{user}.{}", table.name);
+                homes.extend(self.site.iter().map(|site| (table.name.clone(), accounts::home(&site.folder, user))));
                 tables.push(table);
             }
         }
@@ -110,7 +113,12 @@ impl Surveyor {
             table: table.cloned(),
             subject: table.map_or("store".into(), |name| format!("table {}", crate::terminal::quoted(name))),
             kind: problem.name(),
-            text: problem.to_string(),
+            text: match (problem, table.and_then(|name| homes.get(name))) {
+                (Problem::Unverified(_), Some(home)) => {
+                    format!("{problem} Set TIMECRYPT_HOME to {} for that.", home.display())
+                }
+                _ => problem.to_string(),
+            },
         };
         let mut concerns: Vec<_> = status.problems.iter().map(|problem| concern(None, problem)).collect();
         let gateway = self.site.as_ref().map(|site| of_gateway(site, &mut concerns)).transpose()?;

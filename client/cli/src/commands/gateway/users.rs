@@ -9,9 +9,9 @@ use timecrypt::{Client, ErrorKind, Grantee, Home, PublicKey, Table, admin};
 use super::accounts::{self, Account};
 use super::cluster::{CERTIFIED, Cluster, identifier, literal};
 use super::folder::{ROOT, Server};
-use super::saved::Saver;
 use super::saved::ledger::Ledger;
 use super::saved::parts::{Catalog, Kind};
+use super::saved::{ALL, Saver};
 use super::site::Site;
 use crate::commands::share::Confirm;
 use crate::commands::store::read_password;
@@ -125,6 +125,13 @@ impl User {
             return Err(Error::failed("the gateway is not running").hint("Start it with `timecrypt gateway --detach`."));
         }
         let cluster = Cluster::at(&site.folder, &site.settings)?;
+        // That much needs no store.
+        if let Self::Remove { name } = &self
+            && roles(&cluster)?.iter().any(|role| role.name == *name)
+        {
+            accounts::lock_out(&cluster, name)?;
+            note(format!("{} can no longer log in here", printable(name)));
+        }
         let mut saver = Saver::new(&cluster, site)?;
         let lock = saver.lock()?;
         // Another gateway may just have changed them.
@@ -136,7 +143,8 @@ impl User {
         };
         let saved = saver.run(&lock);
         url?.map(print).transpose()?;
-        let fault = Ledger::read(&site.folder)?.faults.remove(&format!("role {name}"));
+        let mut faults = Ledger::read(&site.folder)?.faults;
+        let fault = faults.remove(ALL).or(faults.remove(&format!("role {name}")));
         saved.and(fault.map_or(Ok(()), |fault| Err(Error::failed(fault)))).map_err(|error| {
             error.detail("The change is made here. Other gateways get it once this one can save it in the store.")
         })

@@ -24,6 +24,8 @@ pub struct Ledger {
     /// The gateway that wrote this, as its server calls itself.
     pub gateway: Option<String>,
     pub group: Option<String>,
+    /// The id of the table that it has saved to. Another store or identity has another.
+    pub shelf: Option<[u8; 32]>,
     /// Set until a new gateway has taken in what is saved.
     pub is_joining: bool,
     pub parts: BTreeMap<String, Agreed>,

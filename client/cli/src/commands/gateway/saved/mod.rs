@@ -14,7 +14,6 @@ use timecrypt::admin;
 
 use super::accounts;
 use super::cluster::Cluster;
-use super::folder::file_error;
 use super::site::Site;
 use crate::error::{Error, Result};
 use crate::terminal::{listed, note, warn};
@@ -25,7 +24,7 @@ use shelf::{Entry, Shelf};
 const DEFAULT_GROUP: &str = "default";
 const REST: &str = "rest";
 /// In the ledger's faults, it stands for all parts.
-const ALL: &str = "anything";
+pub const ALL: &str = "anything";
 
 pub struct Saver<'a> {
     cluster: &'a Cluster,
@@ -52,9 +51,7 @@ impl<'a> Saver<'a> {
 
     /// Keeps other processes from a round, until the result is dropped.
     pub fn lock(&self) -> Result<File> {
-        let folder = &self.site.folder;
-        let file = folder.lock_file("saved.lock")?;
-        file.lock().map(|()| file).map_err(|cause| file_error(folder.path(), cause))
+        self.site.folder.locked("saved.lock")
     }
 
     /// Does a round. A part that fails is noted in the ledger, and tried again in the next.
@@ -69,10 +66,13 @@ impl<'a> Saver<'a> {
         let before = Ledger::read(&site.folder)?;
         let mut ledger = before.clone();
         let outcome = self.round(&mut ledger);
+        ledger.faults.extend(outcome.as_ref().err().map(|error| (ALL.to_owned(), reason(error))));
         if ledger != before {
             ledger.write(&site.folder)?;
         }
-        for (part, fault) in ledger.faults.iter().filter(|(part, _)| !before.faults.contains_key(*part)) {
+        for (part, fault) in
+            ledger.faults.iter().filter(|(part, _)| !before.faults.contains_key(*part) && outcome.is_ok())
+        {
             warn(format!("cannot save or restore {part}: {fault}"));
         }
         outcome
@@ -91,26 +91,32 @@ impl<'a> Saver<'a> {
         let (group, catalog) = (self.group(ledger)?, Catalog { cluster: self.cluster, site: &self.site });
         let local = catalog.list()?;
         let is_moved = ledger.gateway.as_ref().is_some_and(|known| *known != local.gateway);
-        if local.is_copy || (is_moved && !local.has_tables) {
+        if is_moved && (local.is_copy || !local.has_tables) {
             // Whoever clears a copy out must not clear out the original.
             ledger
                 .faults
                 .insert(ALL.into(), "this is a copy of a gateway; if it replaces that, call timecrypt.adopt()".into());
             return Ok(());
         } else if is_moved || ledger.group.as_ref() != Some(&group) {
-            ledger.parts.clear();
+            (ledger.parts, ledger.shelf) = Default::default();
         }
         let entries = self.shelf.read(&group)?;
+        if !entries.is_empty() && ledger.shelf.is_some_and(|known| Some(known) != self.shelf.id()) {
+            let fault = "other gateways have saved theirs in this store; give this one a new --group, or a new --folder to join them";
+            ledger.faults.insert(ALL.into(), fault.into());
+            return Ok(());
+        }
         (ledger.gateway, ledger.group) = (Some(local.gateway.clone()), Some(group.clone()));
         let mut round = Round { catalog: &catalog, ledger, local, entries };
         if !std::mem::replace(&mut self.has_run, true) {
             round.lock_identities_anew()?;
         }
         round.ledger.faults.clear();
-        round.save(&mut self.shelf, &group)?;
+        let saved = round.save(&mut self.shelf, &group);
         round.restore();
         round.ledger.is_joining = false;
-        Ok(())
+        round.ledger.shelf = self.shelf.id().filter(|_| !round.entries.is_empty());
+        saved
     }
 }
 
@@ -158,18 +164,25 @@ impl Round<'_> {
         let is_due = |part: &String| is_missing(part) || self.is_changed_here(part) && !self.is_changed_there(part);
         let due: Vec<_> = names.into_iter().filter(is_due).collect();
         // A gateway that nobody has added anything to leaves no trace in the store.
-        if self.entries.is_empty() && due.iter().all(|part| [REST, "logins"].contains(&part.as_str())) {
+        if due.is_empty() || self.entries.is_empty() && due.iter().all(|part| [REST, "logins"].contains(&part.as_str()))
+        {
+            return Ok(());
+        } else if !shelf.make()? {
+            // A reader's gateway is in order without that, until it holds keys that are nowhere else.
+            let users = accounts::names(&self.catalog.site.folder).into_iter().map(|name| format!("role {name}"));
+            self.ledger.faults.extend(users.map(|part| (part, "the store lets this role make no table".into())));
             return Ok(());
         }
         let mut described = Vec::new();
         for part in due {
-            match self.local.parts.get(&part).map(|present| self.catalog.describe(&part, present.kind)).transpose() {
+            match self.local.parts.get(&part).map(|present| self.catalog.describe(&part, present)).transpose() {
                 Ok(body) => described.push((part, body)),
                 Err(error) => _ = self.ledger.faults.insert(part, reason(&error)),
             }
         }
         let names: Vec<_> = described.iter().map(|(part, _)| part.clone()).collect();
-        if !names.is_empty() && shelf.write(group, described, &mut self.entries)? {
+        if !names.is_empty() {
+            shelf.write(group, described, &mut self.entries)?;
             names.iter().for_each(|part| self.agree(part));
         }
         Ok(())
@@ -195,8 +208,8 @@ impl Round<'_> {
                     }
                 }
             }
-            if let Ok(Some(rest)) = self.body(REST).map(|rest| rest.filter(|_| repeats_rest)) {
-                let _ = self.catalog.restore(REST, &rest);
+            if repeats_rest && !self.is_changed_there(REST) {
+                let _ = self.restore_part(REST);
             }
             due = failed;
             if due.is_empty() || due.len() == count {
@@ -216,23 +229,32 @@ impl Round<'_> {
         let (body, present) = (self.body(part)?, self.local.parts.get(part).map(|present| present.kind));
         let (was_changed, mut parts) = (self.is_changed_here(part) && present.is_some(), vec![part.to_owned()]);
         let after = match (&body, body.as_ref().map(|body| body.kind).or(present)) {
-            (_, Some(Kind::Encrypted | Kind::View)) => {
+            (_, Some(Kind::Encrypted | Kind::Copied | Kind::View)) => {
                 parts.extend(self.catalog.built_on(part)?);
                 let bodies = parts.iter().map(|part| self.saved_body(part)).collect::<Result<Vec<_>>>()?;
                 let relations: Vec<_> =
                     parts.iter().map(String::as_str).zip(bodies.iter().map(Option::as_ref)).collect();
-                Some(self.catalog.replace(&relations)?)
+                Some(self.catalog.replace(&relations, &self.local)?)
             }
             (None, Some(kind @ (Kind::Role | Kind::Function))) => Some(self.catalog.remove(part, kind)?),
             // An empty twin of another gateway's table would give other answers, without a word.
-            (_, Some(Kind::Ordinary | Kind::Logins)) if !self.ledger.is_joining => None,
+            (_, Some(Kind::Ordinary)) if !self.ledger.is_joining => None,
+            // Clients use the passwords that it has given out.
+            (Some(body), Some(Kind::Logins)) if !self.ledger.is_joining && !self.catalog.shares_logins(body)? => None,
             (_, Some(Kind::Ordinary | Kind::Rowless)) if present.is_some() => None,
+            (Some(body), Some(Kind::Rest)) => {
+                Some(self.catalog.restore_rest(body, was_changed && !self.ledger.is_joining)?)
+            }
             (Some(body), _) => Some(self.catalog.restore(part, body)?),
             (None, _) => None,
         };
         if let Some(mut after) = after {
-            if was_changed && !self.ledger.is_joining && part != REST {
-                warn(format!("{part} was changed on another gateway too, and now is as that one has it"));
+            match part {
+                _ if !was_changed || self.ledger.is_joining => {}
+                REST => warn(
+                    "schemas or types were changed on another gateway too; a privilege that only one had granted is gone",
+                ),
+                _ => warn(format!("{part} was changed on another gateway too, and now is as that one has it")),
             }
             // Any other part may have been changed by someone since it was listed.
             for part in &parts {

@@ -1,6 +1,6 @@
 //! A gateway in parts that are saved and restored one by one: roles, functions, relations, and the rest.
 //!
-//! `pg_dump` writes their SQL. Roles choose what is in it, so it is never cut up or changed here.
+//! `pg_dump` writes their SQL. Roles choose what is in it, so it is run as the role that owns each object.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,8 @@ use crate::commands::gateway::tls::AUTHORITY;
 use crate::error::{Error, Result};
 
 const FORMAT: u32 = 1;
+/// That of a row of the store, with room to spare.
+const LARGEST: usize = 15 << 20;
 const BUILT_IN: [Login; 2] = [Login::Gateway, Login::Reader];
 const SYSTEM_SCHEMAS: &str = "pg_*|information_schema|_timescaledb_*|timescaledb_*|timecrypt|_timecrypt_internal";
 
@@ -27,7 +29,7 @@ pub enum Kind {
     /// The root certificate and its key.
     Authority,
     Role,
-    /// Schemas, types, extensions and default privileges.
+    /// Schemas, types, extensions and default privileges. Restoring it removes only privileges.
     Rest,
     Function,
     /// A sequence, or a table that has no rows of its own.
@@ -35,12 +37,15 @@ pub enum Kind {
     /// A table with its rows on the gateway.
     Ordinary,
     Encrypted,
+    /// An encrypted table from another gateway's dump, which has not been adopted.
+    Copied,
     View,
 }
 
 #[derive(Deserialize, Clone)]
 pub struct Present {
     pub kind: Kind,
+    owner: Option<String>,
     pub fingerprint: String,
 }
 
@@ -60,7 +65,11 @@ pub struct Parts {
 pub struct Body {
     format: u32,
     pub kind: Kind,
+    /// What the part is, unless that is SQL.
     text: String,
+    /// SQL, each after the role that runs it.
+    steps: Vec<(String, String)>,
+    privileges: Option<serde_json::Value>,
     /// A user's, with its identity.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     account: Option<(Account, String)>,
@@ -70,6 +79,29 @@ impl Body {
     pub fn parse(text: &str) -> Result<Self> {
         let newer = || Error::failed("another gateway has saved a newer format").hint("Upgrade timecrypt.");
         serde_json::from_str(text).ok().filter(|body: &Self| body.format == FORMAT).ok_or_else(newer)
+    }
+
+    /// Calls `function`, which is one of SQL, with each step.
+    fn run(&self, function: &str, sequel: &str) -> String {
+        let call = |(owner, sql): &(String, String)| {
+            format!("SELECT timecrypt.{function}({}, {}{sequel});\n", literal(owner), literal(sql))
+        };
+        self.steps.iter().map(call).collect()
+    }
+
+    fn make(&self, part: &str) -> String {
+        self.run("_run_as", ", true") + &self.grant(part, false)
+    }
+
+    fn grant(&self, part: &str, only_revokes: bool) -> String {
+        let call = |saved: &serde_json::Value| {
+            format!(
+                "SELECT timecrypt._restore_privileges({}, {}, {only_revokes});\n",
+                literal(part),
+                literal(&saved.to_string())
+            )
+        };
+        self.privileges.iter().map(call).collect()
     }
 
     pub fn secret(&self) -> Option<&str> {
@@ -86,6 +118,14 @@ fn hash(text: &str) -> String {
     openssl::base64::encode_block(&openssl::sha::sha256(text.as_bytes()))
 }
 
+/// A dump without its commands for psql, and without its leave to wait for locks. Its head has the first of each.
+fn statements(dump: &str) -> String {
+    let key = dump.lines().find_map(|line| line.strip_prefix("\\restrict ")).unwrap_or_default();
+    let unwanted =
+        [format!("\n\\restrict {key}\n"), format!("\n\\unrestrict {key}\n"), "\nSET lock_timeout = 0;\n".into()];
+    unwanted.iter().fold(dump.to_owned(), |dump, line| dump.replacen(line, "\n", 1))
+}
+
 pub struct Catalog<'a> {
     pub cluster: &'a Cluster,
     pub site: &'a Site,
@@ -95,17 +135,20 @@ impl Catalog<'_> {
     /// Runs `script` in a transaction, and lists the parts as that leaves them.
     fn change(&self, script: &str) -> Result<Parts> {
         // It yields to an application, and tries again in the next round.
-        let begin =
-            format!("BEGIN; SET LOCAL lock_timeout = '500ms'; SET LOCAL check_function_bodies = off;\n{script}");
+        let begin = format!(
+            "BEGIN; SET LOCAL lock_timeout = '500ms'; SET LOCAL statement_timeout = '5min'; SET LOCAL check_function_bodies = off;\n{script}"
+        );
         let mut listed: Parts = self.cluster.ask(&begin, "timecrypt._parts()", "COMMIT;")?;
         let folder = &self.site.folder;
         for (name, role) in listed.parts.iter_mut().filter(|(_, part)| part.kind == Kind::Role) {
             let account = accounts::read(folder, object(name))?;
             role.fingerprint.extend(account.map(|account| hash(&serde_json::json!(account).to_string())));
         }
-        listed.parts.insert("logins".into(), Present { kind: Kind::Logins, fingerprint: String::new() });
         if let Some(authority) = folder.read_if_there(AUTHORITY)? {
-            listed.parts.insert("authority".into(), Present { kind: Kind::Authority, fingerprint: hash(&authority) });
+            listed.parts.insert(
+                "authority".into(),
+                Present { kind: Kind::Authority, owner: None, fingerprint: hash(&authority) },
+            );
         }
         Ok(listed)
     }
@@ -116,11 +159,14 @@ impl Catalog<'_> {
 
     fn dump(&self, flags: &[&str]) -> Result<String> {
         let mut dump = self.cluster.client("pg_dump", Login::Postgres, DATABASE)?;
-        run(dump.args(["--no-password", "--schema-only", "--lock-wait-timeout=2000"]).args(flags), "")
+        run(
+            dump.args(["--no-password", "--schema-only", "--no-privileges", "--lock-wait-timeout=2000"]).args(flags),
+            "",
+        )
     }
 
-    /// Functions are left out: one that is made with errors ignored might keep the superuser as its owner.
-    fn dump_rest(&self) -> Result<String> {
+    /// One step for each entry of a dump, but for functions. Making a schema, or what has no owner, runs no user's code.
+    fn dump_rest(&self) -> Result<Vec<(String, String)>> {
         let failed = |cause| file_error(self.site.folder.path(), cause);
         let scratch = tempfile::tempdir_in(self.site.folder.path()).map_err(failed)?;
         let [archive, list] = ["archive", "list"].map(|name| scratch.path().join(name).display().to_string());
@@ -128,35 +174,72 @@ impl Catalog<'_> {
         self.dump(&[&schemas[..], &["--format=custom", "--file", &archive]].concat())?;
         let restore =
             |flags: &[&str]| run(self.cluster.client("pg_restore", Login::Postgres, DATABASE)?.args(flags), "");
-        let is_function = |line: &&str| matches!(line.split(' ').nth(3), Some("FUNCTION" | "PROCEDURE"));
-        let entries = restore(&["--list", &archive])?;
-        let kept: Vec<_> = entries.lines().filter(|line| !is_function(line)).collect();
-        std::fs::write(&list, kept.join("\n")).map_err(failed)?;
-        let labels: String = self.cluster.ask("", "timecrypt._describe_labels()", "")?;
-        Ok(restore(&["--use-list", &list, "--file=-", &archive])? + &labels)
+        let roles: Vec<(String, String)> = self.cluster.ask(
+            "",
+            "ARRAY(SELECT ARRAY[' ' || rolname, oid::regrole::text] FROM pg_roles ORDER BY length(rolname) DESC)",
+            "",
+        )?;
+        let (superuser, mut steps) = (Login::Postgres.name(), Vec::new());
+        for entry in restore(&["--list", &archive])?.lines().filter(|line| !line.starts_with(';')) {
+            let words: Vec<_> = entry.split(' ').skip(3).collect();
+            if !matches!(words[..], ["FUNCTION" | "PROCEDURE", ..]) {
+                let owner = roles.iter().find(|(end, _)| entry.ends_with(end) && !matches!(words[..], ["SCHEMA", ..]));
+                std::fs::write(&list, entry).map_err(failed)?;
+                let sql = statements(&restore(&["--use-list", &list, "--file=-", &archive])?);
+                steps.push((owner.map_or(superuser, |(_, role)| role).to_owned(), sql));
+            }
+        }
+        steps.push((superuser.to_owned(), self.cluster.ask("", "timecrypt._describe_labels()", "")?));
+        Ok(steps)
     }
 
-    pub fn describe(&self, part: &str, kind: Kind) -> Result<String> {
-        let (name, folder, mut account) = (object(part), &self.site.folder, None);
-        let ask = |function: &str| self.cluster.ask("", &format!("timecrypt.{function}({})::text", literal(name)), "");
-        let text = match kind {
+    fn passwords(&self) -> Result<Vec<String>> {
+        BUILT_IN.iter().map(|login| self.site.folder.read(&login.file())).collect()
+    }
+
+    /// Whether the saved passwords of the roles that a gateway starts with are, or have replaced, this one's.
+    pub fn shares_logins(&self, body: &Body) -> Result<bool> {
+        Ok(self.passwords()?.join(" ") == body.text)
+    }
+
+    pub fn describe(&self, part: &str, present: &Present) -> Result<String> {
+        let (name, folder, kind) = (object(part), &self.site.folder, present.kind);
+        let ask = |expression: &str| self.cluster.ask::<String>("", expression, "");
+        let role = |name: &str| ask(&format!("timecrypt._describe_role({})::text", literal(name)));
+        let owned = |sql: String| vec![(present.owner.clone().unwrap_or(Login::Postgres.name().into()), sql)];
+        let mut body =
+            Body { format: FORMAT, kind, text: String::new(), steps: Vec::new(), privileges: None, account: None };
+        match kind {
             Kind::Logins => {
-                BUILT_IN.map(|login| folder.read(&login.file())).into_iter().collect::<Result<Vec<_>>>()?.join(" ")
+                body.text = self.passwords()?.join(" ");
+                for name in BUILT_IN.map(Login::name) {
+                    body.steps.extend(owned(restore_role(name, &role(name)?)));
+                }
             }
-            Kind::Authority => folder.read(AUTHORITY)?,
+            Kind::Authority => body.text = folder.read(AUTHORITY)?,
             Kind::Role => {
                 if let Some(own) = accounts::read(folder, name)? {
                     let secret = self.site.open(&accounts::home(folder, name))?.secret()?;
-                    account = Some((own, String::from_utf8_lossy(&secret).into_owned()));
+                    body.account = Some((own, String::from_utf8_lossy(&secret).into_owned()));
                 }
-                ask("_describe_role")?
+                body.text = role(name)?;
             }
-            Kind::Rest => self.dump_rest()?,
-            Kind::Function => ask("_describe_function")?,
+            Kind::Copied => {
+                return Err(Error::failed("it is a copy; if it replaces the original, call timecrypt.adopt()"));
+            }
+            Kind::Rest => body.steps = self.dump_rest()?,
+            Kind::Function => {
+                let definition = format!("pg_get_functiondef({}::regprocedure)", literal(name));
+                body.steps = owned(self.cluster.ask("SET lock_timeout = '2s';", &definition, "")?);
+            }
             // A name in SQL's quotes is a pattern that matches itself.
-            _ => self.dump(&["--table", name])?,
-        };
-        Ok(serde_json::json!(Body { format: FORMAT, kind, text, account }).to_string())
+            _ => body.steps = owned(statements(&self.dump(&["--table", name])?)),
+        }
+        if kind >= Kind::Rest {
+            body.privileges = self.cluster.ask("", &format!("timecrypt._privileges({})", literal(part)), "")?;
+        }
+        let text = serde_json::json!(body).to_string();
+        if text.len() <= LARGEST { Ok(text) } else { Err(Error::failed("its definition has over 15 MiB")) }
     }
 
     /// The parts that have to be made again with a relation, each after those that it needs.
@@ -166,15 +249,22 @@ impl Catalog<'_> {
         Ok(names.into_iter().map(|name| format!("relation {name}")).collect())
     }
 
-    /// Replaces views and encrypted tables, all or none. One without a body is only removed.
-    pub fn replace(&self, relations: &[(&str, Option<&Body>)]) -> Result<Parts> {
-        let call = |function: &str, part: &str| {
-            format!("SELECT timecrypt.{function}(to_regclass({}));\n", literal(object(part)))
-        };
-        let mut script: String = relations.iter().rev().map(|(part, _)| call("_remove", part)).collect();
-        script.extend(relations.iter().filter_map(|(_, body)| Some((*body)?.text.as_str())));
-        script.extend(relations.iter().map(|(part, _)| call("_take_over", part)));
+    /// Replaces views and encrypted tables, all or none, unless they differ from `listed`. One without a body is only removed.
+    pub fn replace(&self, relations: &[(&str, Option<&Body>)], listed: &Parts) -> Result<Parts> {
+        let relation = |part: &str| format!("to_regclass({})", literal(object(part)));
+        let mut script = String::new();
+        for (part, _) in relations.iter().rev() {
+            let known = listed.parts.get(*part).map_or("-", |present| &present.fingerprint);
+            script += &format!("SELECT timecrypt._remove({}, {});\n", relation(part), literal(known));
+        }
+        script.extend(relations.iter().filter_map(|(part, body)| Some((*body)?.make(part))));
+        script.extend(relations.iter().map(|(part, _)| format!("SELECT timecrypt._take_over({});\n", relation(part))));
         self.change(&script)
+    }
+
+    /// If it `was_changed` here too, a privilege stays only if both have it.
+    pub fn restore_rest(&self, body: &Body, was_changed: bool) -> Result<Parts> {
+        self.change(&(body.run("_try_as", "") + &body.grant("rest", was_changed)))
     }
 
     /// Makes or changes any other part.
@@ -182,33 +272,29 @@ impl Catalog<'_> {
         let (name, folder) = (object(part), &self.site.folder);
         let script = match body.kind {
             Kind::Logins => {
-                let mut script = String::new();
                 for (login, password) in BUILT_IN.into_iter().zip(body.text.split(' ')) {
                     folder.write(&login.file(), password)?;
-                    script += &format!("ALTER ROLE {} PASSWORD {};", login.name(), literal(password));
                 }
-                script
+                body.make(part)
             }
             Kind::Authority => folder.write(AUTHORITY, &body.text).map(|_| String::new())?,
             Kind::Role => {
-                let mut script = format!("SELECT timecrypt._restore_role({}, {});", literal(name), literal(&body.text));
+                let mut script = restore_role(name, &body.text);
                 if let Some((account, secret)) = &body.account {
                     accounts::put_identity(self.site, name, secret)?;
                     script += &accounts::script(self.site, name, account)?;
                 }
                 script
             }
-            // Most of it is there already.
-            Kind::Rest => {
-                format!("\\set ON_ERROR_STOP 0\n\\set ON_ERROR_ROLLBACK on\n{}\n\\set ON_ERROR_STOP 1", body.text)
-            }
             // Its result may be of another type now. If something is built on it, it is not.
             Kind::Function => format!(
-                "\\set ON_ERROR_STOP 0\n\\set ON_ERROR_ROLLBACK on\n{}\n\\set ON_ERROR_STOP 1\n{}",
-                drop_function(name),
-                body.text
+                "SELECT timecrypt._try_as('postgres', 'DROP ROUTINE ' || to_regprocedure({0}));
+                 SELECT 'ALTER ROUTINE ' || to_regprocedure({0}) || ' OWNER TO ' || {1} \\gexec\n{2}",
+                literal(name),
+                literal(body.steps.first().map_or("", |(owner, _)| owner)),
+                body.make(part)
             ),
-            _ => body.text.clone(),
+            _ => body.make(part),
         };
         self.change(&script)
     }
@@ -217,14 +303,14 @@ impl Catalog<'_> {
     pub fn remove(&self, part: &str, kind: Kind) -> Result<Parts> {
         let name = object(part);
         if kind == Kind::Function {
-            return self.change(&drop_function(name));
+            return self.change(&format!("SELECT 'DROP ROUTINE ' || to_regprocedure({}) \\gexec", literal(name)));
         }
         accounts::lock_out(self.cluster, name)?;
         let parts = self.change(&format!("SELECT timecrypt._remove_role({});", literal(name)))?;
-        accounts::forget(&self.site.folder, name).map(|()| parts)
+        accounts::retire(&self.site.folder, name).map(|()| parts)
     }
 }
 
-fn drop_function(name: &str) -> String {
-    format!("SELECT 'DROP ROUTINE ' || to_regprocedure({}) \\gexec", literal(name))
+fn restore_role(name: &str, description: &str) -> String {
+    format!("SELECT timecrypt._restore_role({}, {});", literal(name), literal(description))
 }

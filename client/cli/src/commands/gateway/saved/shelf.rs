@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use timecrypt::{Client, Column, ErrorKind, Filter, Kind, Order, Selection, Table, Timestamp, Value};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The last word on a part.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -51,24 +51,33 @@ impl Shelf {
         Ok(entries)
     }
 
-    /// Saves parts together, and brings `entries` up to date. False if this role may not write to the store.
-    pub fn write(
-        &mut self,
-        group: &str,
-        parts: Vec<(String, Option<String>)>,
-        entries: &mut BTreeMap<String, Entry>,
-    ) -> Result<bool> {
+    pub fn id(&self) -> Option<[u8; 32]> {
+        self.table.as_ref().map(Table::id)
+    }
+
+    /// Makes the table if there is none. False if this role may not.
+    pub fn make(&mut self) -> Result<bool> {
         let columns = vec![
             Column::time("time"),
             Column::tag("group", Kind::Text),
             Column::tag("part", Kind::Text),
             Column::field("body", Kind::Text),
         ];
-        let table = match self.client.table_of_gateways(Some(columns)) {
-            Err(error) if error.kind() == ErrorKind::NotGranted => return Ok(false),
+        self.table = match self.client.table_of_gateways(Some(columns)) {
+            Err(error) if error.kind() == ErrorKind::NotGranted => None,
             table => table?,
         };
-        let Some(table) = table else { return Ok(false) };
+        Ok(self.table.is_some())
+    }
+
+    /// Saves parts together in the table that has been made, and brings `entries` up to date.
+    pub fn write(
+        &mut self,
+        group: &str,
+        parts: Vec<(String, Option<String>)>,
+        entries: &mut BTreeMap<String, Entry>,
+    ) -> Result<()> {
+        let table = self.table.as_ref().ok_or_else(|| Error::failed("the store has no table for it"))?;
         // Another gateway's clock may be ahead.
         let latest = entries.values().map(|entry| Timestamp::from_micros(entry.time.micros() + 1)).max();
         let (time, mut spool) = (latest.into_iter().fold(Timestamp::now(), Timestamp::max), table.spool()?);
@@ -89,6 +98,6 @@ impl Shelf {
             let _ = table.delete(&replaced, Timestamp::STORABLE.start..time);
         }
         let _ = table.maintain();
-        Ok(true)
+        Ok(())
     }
 }
