@@ -10,7 +10,7 @@ datasources:
       password: $TIMECRYPT_READER_PASSWORD
     jsonData:
       database: timecrypt
-      # The gateway listens on loopback.
+      # For a gateway on loopback. One with --listen needs verify-full.
       sslmode: disable
       postgresVersion: 1500
       timescaledb: true

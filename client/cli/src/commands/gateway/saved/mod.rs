@@ -194,6 +194,7 @@ impl Round<'_> {
         let mut due: Vec<_> = self.entries.keys().filter(|part| self.is_changed_there(part)).cloned().collect();
         due.sort_by_cached_key(kind);
         let ordinary: Vec<_> = due.iter().filter(|part| kind(part) == Some(Kind::Ordinary)).cloned().collect();
+        let roles: Vec<_> = due.iter().filter(|part| kind(part) == Some(Kind::Role)).cloned().collect();
         // Types and functions can be built on each other.
         let repeats_rest =
             due.iter().any(|part| part == REST) && due.iter().any(|part| kind(part) == Some(Kind::Function));
@@ -215,6 +216,12 @@ impl Round<'_> {
             if due.is_empty() || due.len() == count {
                 break;
             }
+        }
+        // A client may come before the worker does, which tries again after a failure.
+        for name in
+            accounts::names(&self.catalog.site.folder).iter().filter(|name| roles.contains(&format!("role {name}")))
+        {
+            let _ = accounts::show_tables(self.catalog.cluster, name);
         }
         let (made, missing): (Vec<_>, Vec<_>) = ordinary.iter().partition(|part| self.local.parts.contains_key(*part));
         let names = |parts: Vec<&String>| listed(parts.into_iter().map(|part| object(part)));
