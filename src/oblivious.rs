@@ -23,8 +23,9 @@ fn read_shares(table_id: &[u8], root: &[u8], batch: &[u8]) -> SetOfIterator<'sta
 
     let index = |number: i32| number.try_into().unwrap_or(usize::MAX);
     let mut shares = Shares::new(batch, index(pages)).or_raise("batch");
-    let sql = format!("SELECT number, page FROM {} WHERE image = $1", layout.relation("pages"));
-    Plan::Kept.for_all_rows(&sql, &[Argument::new(id)], |row| {
+    let limit = if shares.pages() < index(pages) { "AND number < $2" } else { "" };
+    let sql = format!("SELECT number, page FROM {} WHERE image = $1 {limit}", layout.relation("pages"));
+    Plan::Kept.for_all_rows(&sql, &[id, shares.pages() as i64].map(Argument::new), |row| {
         shares.add(index(row.get(0).unwrap_or(-1)), row.bytes(1)).or_raise("image");
     });
     let starts = (0..shares.bytes().len()).step_by(ROW_BYTES);

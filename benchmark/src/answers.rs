@@ -56,6 +56,20 @@ impl Answer {
         Self(answer.rows.iter().map(cells).collect())
     }
 
+    pub fn of_points(points: Vec<(timecrypt::Timestamp, f64)>) -> Self {
+        Self(points.into_iter().map(|(time, value)| vec![Cell::Whole(time.micros()), Cell::Float(value)]).collect())
+    }
+
+    /// For estimates, whose floats may be off by this part.
+    pub fn assert_is_within(&self, exact: &Self, error: f64) {
+        let is_near = |pair: (&Cell, &Cell)| match pair {
+            (Cell::Float(ours), Cell::Float(exact)) => (ours / exact - 1.0).abs() <= error,
+            (ours, exact) => ours == exact,
+        };
+        let (ours, theirs) = (self.0.concat(), exact.0.concat());
+        assert!(ours.len() == theirs.len() && ours.iter().zip(&theirs).all(is_near), "{self:?} is not near {exact:?}");
+    }
+
     /// For a query without ORDER BY.
     pub fn sorted(mut self) -> Self {
         self.0.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));

@@ -45,6 +45,10 @@ impl Opens {
     pub const TRENDS: Self = Self(64);
     /// Its other statistics again, for each declared filter.
     pub const FILTERS: Self = Self(128);
+    /// Their sketches, which have sums in their bins.
+    pub const SKETCHES: Self = Self(Self::HISTOGRAMS.0 | Self::TOTALS.0);
+    /// Their weights in time, which are sealed with sums and extremes.
+    pub const COURSES: Self = Self(Self::TRENDS.0 | Self::TOTALS.0 | Self::SQUARES.0 | Self::EXTREMES.0);
     /// All but the points.
     pub const STATISTICS: Self = Self(254);
     /// Everything.
@@ -57,7 +61,7 @@ impl Opens {
 
     /// Both sets together.
     #[must_use]
-    pub fn with(self, other: Self) -> Self {
+    pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 }

@@ -22,6 +22,12 @@ pub fn ladder(window: u32) -> Vec<u64> {
     levels
 }
 
+/// The width in windows of the buckets in an image's index, for windows of this many seconds. They count from 1970.
+pub fn index_width(window: u32) -> i64 {
+    let widths = ladder(window).into_iter().map(|seconds| (seconds / u64::from(window)) as i64);
+    widths.reduce(|narrower, wider| if narrower < 48 { wider } else { narrower }).unwrap_or(1)
+}
+
 /// The time that one partition of a hypertable covers, in seconds.
 pub fn partition(window: u32) -> u64 {
     (2048 * u64::from(window)).next_multiple_of(7 * DAY)

@@ -23,7 +23,7 @@ class Column:
     id: int
     since: int
     statistic: str = ""
-    """Set for a derived column, which has its declaration as its name and the kind of its field."""
+    """Set for a derived column, which has its declaration as its name and the kind of its values."""
     bins: int = 0
     lacks: tuple[range, ...] = ()
     is_dropped: bool = False
@@ -39,12 +39,14 @@ class Column:
 
     @property
     def has_extremes(self) -> bool:
-        return self.has_digests and self.statistic in ("", "filter")
+        return self.has_digests and self.statistic in ("", "filter", "time_weight", "duration_in")
 
 
 def _derived(r: Reader, columns: list[Column], declarations: dict[int, str]) -> Column:
     clear, number = r.text(), r.u()
     text = clear or declarations.get(number, "")
+    if of_floats := re.match(r"(sketch|time_weight|duration_in)\(", text):
+        return Column(text, Kind.FLOAT8, Role.FIELD, "", number, r.u(), of_floats[1], 0, tuple(r.ranges()))
     if match := re.fullmatch(r'(filter|histogram|trend)\((?:"((?:[^"]|"")+)"|([^,]+))(?:, (.*))?\)', text):
         bins = len((match[4] or "").split()) if match[1] == "histogram" else 0
         for field in columns:
@@ -73,6 +75,7 @@ class Definition:
         if r.left():
             dropped = r.each(r.u)
             _former_names, _keys = r.each(lambda: (r.text(), r.u())), r.each(lambda: (r.each(r.text), r.flag()))
+            require(not r.left() or r.flag(), "a definition goes on after its end")
             columns = [replace(column, is_dropped=column.id in dropped) for column in columns]
             require(not any(c.is_dropped and c.role == Role.TIME for c in columns), "the time is dropped")
         return cls(window_seconds, chunk_bytes, columns, downsampled)

@@ -98,6 +98,8 @@ def shape(column: Column) -> list[int]:
         return [1 + (column.bins + 3) // 4]
     if column.statistic == "trend":
         return [12]
+    if column.statistic == "sketch":
+        return [255, 255]
     return [3, 3] if column.kind in FLOATS else {Kind.TIME: [1], Kind.NUMERIC: [7, 3]}.get(column.kind, [2, 2])
 
 
@@ -109,7 +111,7 @@ class Totals:
     sum: Fraction = Fraction(0)
     squares: Fraction = Fraction(0)
     counters: list[int] = field(default_factory=list)
-    """A histogram's bins, or the scales of a `numeric`."""
+    """A histogram's bins, a sketch's classes and then its bins' lanes, or the scales of a `numeric`."""
     trend: tuple[int, int, Fraction] | None = None
     """Σt, Σt² and Σt·x."""
 
@@ -128,6 +130,8 @@ def totals(column: Column, lanes: list[int]) -> Totals:
 
     if column.statistic == "histogram":
         return Totals(*counts, counters=counters(1, len(lanes))[: column.bins])
+    if column.statistic == "sketch":
+        return Totals(*counts, limbs(1, 3) * unit, counters=counters(3, 62) + lanes[62:])
     if column.statistic == "trend":
         trend = limbs(6, 7), limbs(7, 9), limbs(9, 12) * unit
         return Totals(*counts, limbs(1, 3) * unit, limbs(3, 6) * unit**2, trend=trend)

@@ -14,6 +14,8 @@ pub const NAME_BYTES: usize = 1024;
 pub const TAG_BYTES: usize = 16 << 10;
 /// Bytes of text in one row.
 pub const ROW_BYTES: usize = 16 << 20;
+/// The values that a query holds for exact quantiles, or to put overlapping rows in order.
+pub const HELD_VALUES: u64 = 1 << 27;
 /// Streams in a table.
 pub const STREAMS: usize = 1_000_000;
 /// Times that an identity can be rotated, and times that it can be recovered.

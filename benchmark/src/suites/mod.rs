@@ -24,6 +24,7 @@ mod sharing;
 mod statistics;
 mod stock;
 mod streams;
+mod values;
 mod week;
 
 use crate::Result;
@@ -57,6 +58,7 @@ pub const ALL: &[Suite] = &[
     Suite { name: "frames", run: frames::run },
     Suite { name: "sharing", run: sharing::run },
     Suite { name: "statistics", run: statistics::run },
+    Suite { name: "values", run: values::run },
     Suite { name: "disorder", run: disorder::run },
     Suite { name: "public-key", run: public_key::run },
     Suite { name: "oblivious", run: oblivious::run },

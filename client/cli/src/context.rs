@@ -1,5 +1,9 @@
 //! The identity and the store that a command works with.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use timecrypt::{Client, Column, Home, Role, StoreAddress, Table};
 
 use crate::error::{Error, Result};
@@ -50,6 +54,14 @@ impl Context {
             |store: &str| note(format!("the store at {store} has not answered for 10 s; still waiting, Ctrl-C stops"));
         Ok(Client::new(home, self.address()?).on_silence(tell))
     }
+}
+
+/// A client whose calls fail once the store has been silent for ten seconds.
+pub fn impatient(home: Home, store: StoreAddress) -> Client {
+    let is_silent = Arc::new(AtomicBool::new(false));
+    let noted = is_silent.clone();
+    Client::interruptible(home, store, move || is_silent.swap(false, Relaxed))
+        .on_silence(move |_| noted.store(true, Relaxed))
 }
 
 /// Calls `work` with the tables for which this identity has any keys. One that cannot be opened

@@ -27,6 +27,8 @@ pub struct Report {
     pub hint: Option<String>,
     /// The library's error, if that is a table's failed verification.
     pub unverified: Option<timecrypt::Error>,
+    /// Whether the store did not answer.
+    pub is_outage: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -34,7 +36,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     #[cold]
     pub fn new(status: Status, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { status, message: message.into(), details: Vec::new(), hint: None, unverified: None }))
+        Self(Box::new(Report {
+            status,
+            message: message.into(),
+            details: Vec::new(),
+            hint: None,
+            unverified: None,
+            is_outage: false,
+        }))
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
@@ -108,8 +117,9 @@ impl From<timecrypt::Error> for Error {
         let (details, hint) =
             (error.detail().map(String::from).into_iter().collect(), confirm.or(error.hint()).map(String::from));
         let message = error.message().into();
+        let is_outage = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted);
         let unverified = Some(error).filter(|error| status == Status::NotVerified && error.table().is_some());
-        Self(Box::new(Report { status, message, details, hint, unverified }))
+        Self(Box::new(Report { status, message, details, hint, unverified, is_outage }))
     }
 }
 

@@ -19,6 +19,7 @@ mod oblivious;
 mod output;
 mod passphrase;
 mod selection;
+mod signals;
 mod terminal;
 
 use std::ffi::OsString;

@@ -40,7 +40,7 @@ pub struct Times {
 pub struct Streams {
     /// Only streams with this tag; of several values for one tag, any will do
     #[arg(long = "where", value_name = "TAG=VALUE")]
-    tags: Vec<String>,
+    pub tags: Vec<String>,
 }
 
 impl Rows {
@@ -59,13 +59,19 @@ impl Rows {
     }
 
     pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
-        let (range, streams) = (self.range()?, self.streams(table)?);
-        let range = Selection::all().from(range.start).to(range.end);
-        Ok(streams.tags().fold(range, |selection, (tag, values)| selection.tag(tag, values.iter().cloned())))
+        let range = self.range()?;
+        Ok(self.streams.selection(table)?.from(range.start).to(range.end))
     }
 }
 
 impl Streams {
+    pub fn selection(&self, table: &Table) -> Result<Selection<'static>> {
+        Ok(self
+            .filter(table)?
+            .tags()
+            .fold(Selection::all(), |selection, (tag, values)| selection.tag(tag, values.iter().cloned())))
+    }
+
     pub fn is_everything(&self) -> bool {
         self.tags.is_empty()
     }

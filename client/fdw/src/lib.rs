@@ -48,6 +48,7 @@ mod access;
 mod histogram;
 
 mod life;
+mod toolkit;
 
 mod sharing;
 
@@ -89,6 +90,7 @@ extension_sql_file!("fingerprints.sql", name = "fingerprints");
 extension_sql_file!("jobs.sql", name = "jobs");
 extension_sql_file!("saved.sql", name = "saved");
 extension_sql_file!("privileges.sql", name = "privileges", requires = ["saved"]);
+extension_sql_file!("toolkit.sql", name = "toolkit", requires = ["statistics"]);
 
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {

@@ -77,6 +77,12 @@ fn add_statistics(relation: PgRelation, statistics: &str) {
 }
 
 #[pg_extern(sql = false)]
+fn allow_search(relation: PgRelation, allowed: bool, confirm: bool) {
+    let leaks = if confirm { timecrypt::Leaks::Accept } else { timecrypt::Leaks::Refuse };
+    change("allow_search", &relation, |shape| shape.table.allow_search(allowed, leaks));
+}
+
+#[pg_extern(sql = false)]
 fn statistics(relation: PgRelation) -> SetOfIterator<'static, String> {
     SetOfIterator::new(current(&relation).table.statistics().into_iter().map(|declaration| declaration.to_string()))
 }

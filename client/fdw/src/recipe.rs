@@ -2,6 +2,7 @@
 //! finds them when the plan runs. An `expression` is an index into the plan's `custom_exprs`.
 
 use crate::pg::{self, List, Memory, Node};
+use crate::toolkit::Summary;
 use pgrx::pg_sys::{self, AttrNumber, Oid};
 use serde::{Deserialize, Serialize};
 
@@ -87,12 +88,23 @@ pub enum Output {
     Bucket(Bucket),
     Tag(AttrNumber),
     Statistic(Measure),
+    /// A course, as one of Toolkit's aggregates gives it.
+    Summary(Measure, Summary),
     Histogram {
         of: AttrNumber,
         edges: usize,
     },
     /// A column that is NULL in the result, such as a tag that only a filter uses.
     Spare(AttrNumber),
+}
+
+/// The only rows that `ORDER BY field LIMIT count` can use. PostgreSQL sorts them.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Top {
+    pub field: AttrNumber,
+    pub count: usize,
+    pub is_highest: bool,
+    pub nulls_first: bool,
 }
 
 /// Whether a scan's rows can be fetched again by their `ctid`.
@@ -113,6 +125,7 @@ pub enum Work {
         rows: Rows,
         /// Comparisons that skip rows early. PostgreSQL checks them again.
         prefilters: Vec<Comparison>,
+        top: Option<Top>,
         /// Why the query's aggregates were not pushed down.
         refusal: Option<String>,
     },

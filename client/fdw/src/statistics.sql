@@ -43,6 +43,10 @@ CREATE FUNCTION timecrypt.statistics(relation regclass) RETURNS SETOF text
     AS 'MODULE_PATHNAME', 'statistics_wrapper' LANGUAGE c STRICT ROWS 10;
 COMMENT ON FUNCTION timecrypt.statistics IS 'the declared statistics of a table';
 
+CREATE FUNCTION timecrypt.allow_search(relation regclass, allowed boolean DEFAULT true, confirm boolean DEFAULT false) RETURNS void
+    AS 'MODULE_PATHNAME', 'allow_search_wrapper' LANGUAGE c STRICT;
+COMMENT ON FUNCTION timecrypt.allow_search IS 'lets conditions on values fetch only the windows that can match, which shows the store those';
+
 CREATE FUNCTION timecrypt.set_retention(relation regclass, policy text) RETURNS void
     AS 'MODULE_PATHNAME', 'set_retention_wrapper' LANGUAGE c;
 COMMENT ON FUNCTION timecrypt.set_retention IS 'signs a retention policy, or with NULL none; maintenance applies it';

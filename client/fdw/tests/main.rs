@@ -26,6 +26,7 @@ mod shortcuts;
 mod snapshots;
 mod statistics;
 mod telegraf;
+mod toolkit;
 mod twin;
 mod types;
 mod unique;

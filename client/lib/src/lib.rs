@@ -109,6 +109,8 @@ mod maintain;
 
 mod status;
 
+mod watch;
+
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod measuring;
@@ -139,6 +141,7 @@ pub use oblivious::mirror::{MirrorOptions, Mirrored};
 pub use read::note::Note;
 pub use read::query::{Answer, AnswerRow, Query};
 pub use read::scan::{Order, Scan, ScanRow};
+pub use read::search::Top;
 pub use read::selection::Selection;
 pub use share::policy::Policy;
 pub use share::reset::Restored;
@@ -154,6 +157,8 @@ pub use succession::{RecoverOptions, Succeeded};
 pub use timecrypt_core::ids::StreamId;
 pub use timecrypt_seal::crypto::identity::PublicKey;
 pub use timecrypt_seal::data::buckets::{Buckets, parse_duration};
+pub use timecrypt_seal::data::course::Course;
+pub use timecrypt_seal::data::sketch::{Bounds, Quantile, Sketch};
 pub use timecrypt_seal::data::tally::Statistic;
 pub use timecrypt_seal::data::time::Timestamp;
 pub use timecrypt_seal::data::value::{Kind, Value};
@@ -164,12 +169,13 @@ pub use timecrypt_seal::error::{Error, ErrorKind, Result};
 pub use timecrypt_seal::schema::alteration::{Alteration, Key};
 pub use timecrypt_seal::schema::condition::Condition;
 pub use timecrypt_seal::schema::downsampling::{Decayed, Retention};
-pub use timecrypt_seal::schema::histogram::{Bin, Bins, Histogram, Quantile};
+pub use timecrypt_seal::schema::histogram::{Bin, Bins, Histogram};
 pub use timecrypt_seal::schema::statistics::Declaration;
 pub use timecrypt_seal::schema::stream::Stream;
 pub use timecrypt_seal::schema::{Column, Role, TableSpec};
 pub use timecrypt_seal::verify::ReadCounts;
 pub use upgrade::Upgraded;
+pub use watch::{Looked, Match, Watch};
 pub use write::envelopes::Closing;
 pub use write::existing::Existing;
 #[cfg(feature = "internals")]

@@ -199,17 +199,19 @@ class Database:
         start: Time | None = None,
         end: Time | None = None,
         where: Where | None = None,
+        filter: str | None = None,
         timezone: str | tzinfo | None = None,
         max_age: Length | None = None,
     ) -> pa.RecordBatchReader:
         """The rows from `start` up to `end` in time order, as they are verified, in bounded memory.
 
-        Each batch is genuine. That none is missing is known once the reader ends without raising.
+        `filter` is a condition on fields. Each batch is genuine. That none is missing is known once the reader
+        ends without raising.
         """
         import pyarrow as pa
 
         flags = {"field": fields, "from": start, "to": end, "where": where, "timezone": timezone, "max-age": max_age}
-        rows = _noted(self._connection.read(_words(flags, table)))
+        rows = _noted(self._connection.read(_words(flags | {"filter": filter}, table)))
         return pa.RecordBatchReader.from_batches(rows.schema(), _Batches(rows))
 
     def create_view(self, policy: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@
 //! for a place past the bucket's end. A store's *share* of a bucket is the XOR of the pages that its
 //! key selects, so the two shares XOR to the page, or to zeros.
 //!
-//! What a store sees depends on the [`Class`] and the number of pages in the image, and on nothing else.
+//! What a store sees depends on the [`Class`] and the number of pages that it is to scan, and on nothing else.
 
 use super::dpf::{self, Key};
 use super::image::{MAX_PAGES, PAGE_BYTES};
@@ -146,6 +146,17 @@ impl Batch {
     }
 }
 
+impl Batch {
+    /// The same for a batch that was made for only the first `pages` of an image.
+    #[must_use]
+    pub fn of_first(mut self, pages: usize) -> Self {
+        let mut limit = vec![0];
+        limit.put_unsigned(pages as u64);
+        self.requests.iter_mut().for_each(|request| drop(request.splice(1..1, limit.iter().copied())));
+        self
+    }
+}
+
 /// XORs `other` into `bytes`.
 #[inline]
 pub fn xor(bytes: &mut [u8], other: &[u8]) {
@@ -165,11 +176,20 @@ impl Shares {
     pub fn new(request: &[u8], pages: usize) -> Result<Self> {
         require(pages <= MAX_PAGES, "number of pages")?;
         Format::PAGE_REQUEST.whole(request, |reader| {
-            let class = Class::of(reader.number()?).ok_or(FormatError::Invalid("size class"))?;
+            let (pages, class) = match reader.number()? {
+                0 => (reader.number::<usize>()?.min(pages), reader.number()?),
+                class => (pages, class),
+            };
+            let class = Class::of(class).ok_or(FormatError::Invalid("size class"))?;
             let Layout { seats, sizes, domain } = Layout::new(&reader.array()?, class, pages);
             let selected = sizes.iter().map(|_| Ok(Key::read(reader, domain)?.expand())).collect::<Result<_>>()?;
             Ok(Self { seats, selected, shares: vec![0; class.share_bytes()] })
         })
+    }
+
+    /// How many of the image's first pages it takes.
+    pub fn pages(&self) -> usize {
+        self.seats.len()
     }
 
     /// Takes in a page. Each must come once, in any order.

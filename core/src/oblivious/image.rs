@@ -3,7 +3,8 @@
 //! Pages belong to *shelves*, each a series of entries in the order of their places. A column's
 //! shelf has an entry wherever a sum may start: the running total of the span so far, and the link
 //! of the next record. So a range of any length takes two look-ups. The shelf of points has an
-//! entry for each record's chunks.
+//! entry for each record's chunks. An image with points starts with its *index*: the sealed extremes
+//! of wide buckets and of each record, by which a search finds those that it needs.
 
 use crate::codec::{Format, FormatError, Reader, Result, Writer, require};
 use crate::digest::{self, GroupKey, MAX_PARTS, Wrap};
@@ -108,6 +109,29 @@ pub enum Shelf {
     Points,
     /// The running totals of a column.
     Totals(ColumnId),
+    /// The extremes of the largest nodes within each of the index's buckets.
+    Summaries,
+    /// The extremes of each record.
+    Extremes,
+}
+
+impl Shelf {
+    const INDEX: [Self; 2] = [Self::Summaries, Self::Extremes];
+
+    fn number(self) -> u64 {
+        match self {
+            Self::Points => 0,
+            Self::Totals(column) => u64::from(column.0) + 1,
+            Self::Summaries => (1 << 16) + 1,
+            Self::Extremes => (1 << 16) + 2,
+        }
+    }
+
+    fn numbered(number: u64) -> Result<Self> {
+        let totals = number.checked_sub(1).and_then(|id| id.try_into().ok()).map(|id| Self::Totals(ColumnId(id)));
+        let other = [Self::Points].into_iter().chain(Self::INDEX).find(|shelf| shelf.number() == number);
+        totals.or(other).ok_or(FormatError::Invalid("shelf"))
+    }
 }
 
 /// Where an entry stands on its shelf.
@@ -157,7 +181,7 @@ pub struct Fence {
 
 impl Fence {
     pub(super) fn write(&self, shelf: Shelf, out: &mut Vec<u8>) {
-        out.put_unsigned(if let Shelf::Totals(column) = shelf { u64::from(column.0) + 1 } else { 0 });
+        out.put_unsigned(shelf.number());
         self.last.write(out);
         out.extend(self.hash);
     }
@@ -180,15 +204,19 @@ impl Manifest {
             let (state, pages, mut shelves) = (State::read(reader)?, reader.count()?, BTreeMap::<_, Vec<Fence>>::new());
             require(pages <= MAX_PAGES, "number of pages")?;
             for number in 0..pages as u32 {
-                let column = reader.unsigned()?.checked_sub(1).map(u16::try_from).transpose();
-                let shelf = column.map_err(|_| FormatError::Invalid("shelf"))?.map(ColumnId).map(Shelf::Totals);
-                let fences = shelves.entry(shelf.unwrap_or(Shelf::Points)).or_default();
+                let fences = shelves.entry(Shelf::numbered(reader.unsigned()?)?).or_default();
                 let fence = Fence { number, last: Place::read(reader)?, hash: reader.array()? };
                 require(fences.last().is_none_or(|before| before.last <= fence.last), "order of pages")?;
                 fences.push(fence);
             }
             Ok(Self { state, pages, shelves })
         })
+    }
+
+    /// How many of its first pages hold its index.
+    pub fn index_pages(&self) -> usize {
+        let last = Shelf::INDEX.iter().filter_map(|shelf| self.shelves.get(shelf)?.last());
+        last.map(|fence| fence.number as usize + 1).max().unwrap_or(0)
     }
 
     /// Each page's hash, in the order of their numbers.

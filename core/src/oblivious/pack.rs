@@ -8,6 +8,7 @@ use crate::head::{Head, Span};
 use crate::ids::{ColumnId, StreamId};
 use crate::link::{Link, Node};
 use crate::record::write_cells;
+use crate::tree::Branch;
 use std::collections::BTreeMap;
 
 /// What a page holds after its version.
@@ -182,6 +183,36 @@ impl Packer {
         }
         filling.border.total.iter_mut().zip(group.elements()).for_each(|(total, element)| *total += element);
         Ok(())
+    }
+
+    /// Takes the sealed extremes of a record or a node for a shelf of the index, by column id. Those of a span come in
+    /// order, and all before anything else.
+    pub fn extremes(
+        &mut self,
+        shelf: Shelf,
+        (stream, branch): (StreamId, &Branch),
+        context: &[u8],
+        cells: &[&[u8]],
+    ) -> Result<()> {
+        let found = self.streams.binary_search_by_key(&stream, |(head, _)| head.stream).ok().and_then(|at| {
+            let ((head, first), last) = (&self.streams[at], &branch.last);
+            let holds =
+                |span: &Span| span.last.chain == last.chain && (span.first_seq..=span.last.seq).contains(&last.seq);
+            Some(first + head.spans.iter().position(holds)?)
+        });
+        let place = Place::of(found.ok_or(PackError::Incomplete)?, &branch.last);
+        let filling = self.shelves.entry(shelf).or_insert_with(|| Filling::new(shelf));
+        complete(filling.last < Some(place))?;
+        filling.body.push(branch.level);
+        filling.body.put_signed(branch.last.window.0 - branch.first_window.0);
+        filling.body.put_bytes(context);
+        write_cells(&mut filling.body, cells);
+        filling.put(place, &mut self.pages)
+    }
+
+    /// Gives the index its last pages, so that they come before all others.
+    pub fn end_index(&mut self) -> Result<()> {
+        self.shelves.values_mut().try_for_each(|filling| filling.flush(filling.entries.len(), &mut self.pages))
     }
 
     /// Takes a record's chunks, by column id.

@@ -85,6 +85,7 @@ impl Label {
     pub const SLAB: Self = Self("2 slab");
     pub const SIGNED_SLAB: Self = Self("2 signed slab");
     pub const ABSORBED: Self = Self("2 absorbed");
+    pub const MATCH: Self = Self("2 match");
     pub const IMAGE: Self = Self("2 image");
     pub const MERKLE_NODE: Self = Self("1 merkle node");
 }

@@ -5,6 +5,7 @@
 
 use super::decimal::{self, power_of_ten};
 use super::points::Series;
+use super::sketch::Sketch;
 use super::tally::Statistic;
 use super::value::{Kind, Value};
 use num_bigint::BigInt;
@@ -120,6 +121,9 @@ pub enum Extra {
     Bins(Vec<u64>),
     /// For a trend, with t in microseconds: Σt, Σt², and Σt·x in the unit of the sum.
     Times([BigInt; 3]),
+    Sketch(Sketch),
+    /// The values themselves, for exact quantiles. No digest has this.
+    Values(Vec<f64>),
 }
 
 /// The moments of the values of one column that are not NULL.
@@ -154,7 +158,12 @@ pub fn fixed_places(kind: Kind) -> u32 {
 impl Moments {
     /// About how much memory it takes beside its own.
     pub fn heap_bytes(&self) -> usize {
-        64 + self.extra.as_deref().map_or(0, |extra| if let Extra::Bins(bins) = extra { 8 * bins.len() } else { 256 })
+        64 + match self.extra.as_deref() {
+            None => 0,
+            Some(Extra::Bins(bins)) => 8 * bins.len(),
+            Some(Extra::Sketch(sketch)) => sketch.heap_bytes(),
+            Some(_) => 256,
+        }
     }
 
     pub fn of(series: &Series, rows: Range<usize>, precision: Precision) -> Self {
@@ -244,6 +253,8 @@ impl Moments {
             (Some(Extra::Times(sums)), Some(Extra::Times(more))) => {
                 sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more)
             }
+            (Some(Extra::Sketch(sketch)), Some(Extra::Sketch(more))) => sketch.merge(more),
+            (Some(Extra::Values(values)), Some(Extra::Values(more))) => values.extend(more),
             (None, _) => self.extra = other.extra,
             _ => {}
         }

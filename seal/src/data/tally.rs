@@ -1,7 +1,9 @@
 //! What a query has gathered of one column in one bucket, and the statistics that follow.
 
-use super::moments::{self, Moments};
+use super::course::Course;
+use super::moments::{self, Extra, Moments};
 use super::points::Series;
+use super::sketch::between;
 use super::time::Timestamp;
 use super::value::{Kind, Value, compare_floats};
 use crate::error::{Error, Result};
@@ -43,10 +45,36 @@ pub enum Statistic {
     Intercept,
     /// The share of the variance that the line explains.
     R2,
+    /// `percentile_cont(0.5)`. It is exact for a reader of all the points, and otherwise comes from a sketch.
+    Median,
+    /// `percentile_cont(0.95)`. It comes from the field's sketch if there is one, and is otherwise exact.
+    P95,
+    /// Likewise for 0.99.
+    P99,
+    /// A whole sketch, as text that `Sketch` parses.
+    Sketch,
+    /// The average over time from the first value to the last, each held until the next.
+    TimeWeight,
+    /// The same with straight lines between the values.
+    TimeWeightLinear,
+    /// The area under the held values, in their unit times seconds.
+    Integral,
+    /// The area under those lines.
+    IntegralLinear,
+    /// How much a counter has grown, if it starts at 0 wherever it has fallen.
+    Delta,
+    /// That per second.
+    Rate,
+    /// How often it has fallen.
+    NumResets,
+    /// For how many seconds a condition has held, each row until the next. It takes that condition.
+    DurationIn,
+    /// All that those follow from, as text that `Course` parses. With a condition, its values are 1 and 0.
+    Course,
 }
 
 impl Statistic {
-    const NAMES: [(Self, &str); 16] = [
+    const NAMES: [(Self, &str); 29] = [
         (Self::Count, "count"),
         (Self::Sum, "sum"),
         (Self::Avg, "avg"),
@@ -63,6 +91,19 @@ impl Statistic {
         (Self::Slope, "slope"),
         (Self::Intercept, "intercept"),
         (Self::R2, "r2"),
+        (Self::Median, "median"),
+        (Self::P95, "p95"),
+        (Self::P99, "p99"),
+        (Self::Sketch, "sketch"),
+        (Self::TimeWeight, "time_weight"),
+        (Self::TimeWeightLinear, "time_weight_linear"),
+        (Self::Integral, "integral"),
+        (Self::IntegralLinear, "integral_linear"),
+        (Self::Delta, "delta"),
+        (Self::Rate, "rate"),
+        (Self::NumResets, "num_resets"),
+        (Self::DurationIn, "duration_in"),
+        (Self::Course, "course"),
     ];
 
     /// Its name, which `parse` reads.
@@ -73,7 +114,7 @@ impl Statistic {
     /// Whether it is defined for a column of `kind`.
     pub fn applies_to(self, kind: Kind) -> bool {
         match self {
-            Self::Count | Self::First | Self::Last | Self::FirstRow | Self::LastRow => true,
+            Self::Count | Self::First | Self::Last | Self::FirstRow | Self::LastRow | Self::DurationIn => true,
             Self::Min | Self::Max => kind.is_number() || kind == Kind::Time,
             _ => kind.is_number(),
         }
@@ -87,6 +128,22 @@ impl Statistic {
     #[doc(hidden)]
     pub fn is_of_trend(self) -> bool {
         matches!(self, Self::Slope | Self::Intercept | Self::R2)
+    }
+
+    /// That of a quantile.
+    #[doc(hidden)]
+    pub fn fraction(self) -> Option<f64> {
+        [(Self::Median, 0.5), (Self::P95, 0.95), (Self::P99, 0.99)].iter().find(|(of, _)| *of == self).map(|of| of.1)
+    }
+
+    #[doc(hidden)]
+    pub fn is_of_sketch(self) -> bool {
+        self == Self::Sketch || self.fraction().is_some()
+    }
+
+    #[doc(hidden)]
+    pub fn is_of_course(self) -> bool {
+        self as usize >= Self::TimeWeight as usize
     }
 
     #[doc(hidden)]
@@ -166,6 +223,9 @@ impl Tally {
             Statistic::Slope | Statistic::Intercept | Statistic::R2 => {
                 return moments::trend_value(moments, kind, statistic);
             }
+            Statistic::Median | Statistic::P95 | Statistic::P99 | Statistic::Sketch => {
+                return of_distribution(moments, statistic).unwrap_or(Value::Null);
+            }
             Statistic::Min => extremes.map(|e| &e.min),
             Statistic::Max => extremes.map(|e| &e.max),
             Statistic::First => extremes.map(|e| &e.first.1),
@@ -176,9 +236,26 @@ impl Tally {
             Statistic::LastRow => {
                 extremes.zip(rows).filter(|(e, rows)| e.last.0 == rows.last.0).map(|(e, _)| &e.last.1)
             }
+            _ => return extremes.and_then(|e| e.course.as_ref()).map_or(Value::Null, |course| course.value(statistic)),
         };
         point.cloned().unwrap_or(Value::Null)
     }
+}
+
+fn of_distribution(moments: &Moments, statistic: Statistic) -> Option<Value<'static>> {
+    Some(match (moments.extra.as_deref().filter(|_| moments.count > 0)?, statistic.fraction()) {
+        (Extra::Sketch(sketch), Some(fraction)) => Value::Float(sketch.quantile(fraction)?.estimate),
+        (Extra::Sketch(sketch), None) => {
+            Value::Text(sketch.clone().with_sum(moments.sum(Kind::Float8).as_f64()?).to_string().into())
+        }
+        (Extra::Values(values), Some(fraction)) => {
+            let (mut values, rank) = (values.clone(), values.len().checked_sub(1)? as f64 * fraction);
+            let (_, low, later) = values.select_nth_unstable_by(rank as usize, |a, b| compare_floats(*a, *b));
+            let high = later.iter().copied().min_by(|a, b| compare_floats(*a, *b));
+            Value::Float(between(*low, high.unwrap_or(*low), rank.fract()))
+        }
+        _ => return None,
+    })
 }
 
 // Minimum, maximum, first and last. They are points, and do not add.
@@ -190,6 +267,8 @@ pub struct Extremes {
     pub max: Value<'static>,
     pub first: (Timestamp, Value<'static>),
     pub last: (Timestamp, Value<'static>),
+    /// Only a column that is derived for it has one. Such extremes must be merged in the order of their times.
+    pub course: Option<Box<Course>>,
 }
 
 impl Extremes {
@@ -211,7 +290,7 @@ impl Extremes {
             }
         };
         let point = |row: usize| (Timestamp(times[row]), value(row));
-        Some(Self { min, max, first: point(first), last: point(last) })
+        Some(Self { min, max, first: point(first), last: point(last), course: None })
     }
 
     /// The sum of the values, if any is NaN or infinite. NaN is the greatest number.
@@ -226,6 +305,9 @@ impl Extremes {
     pub fn merge(into: &mut Option<Self>, other: Option<Self>) {
         let Some(other) = other else { return };
         let Some(this) = into else { return *into = Some(other) };
+        if let Some((course, next)) = this.course.as_mut().zip(other.course.as_ref()) {
+            course.extend(next);
+        }
         if other.min < this.min {
             this.min = other.min;
         }

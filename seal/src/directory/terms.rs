@@ -42,8 +42,14 @@ pub fn statistics(opens: Opens) -> Vec<&'static str> {
         (Opens::EXTREMES, &["min", "max", "first", "last"]),
     ];
     // A view of all statistics has whatever is declared, now or later.
-    let declared: [(Opens, &[&str]); 3] =
-        [(Opens::HISTOGRAMS, &["histogram"]), (Opens::TRENDS, &["trend"]), (Opens::FILTERS, &["filters"])];
+    let declared: [(Opens, &[&str]); 6] = [
+        (Opens::HISTOGRAMS, &["histogram"]),
+        (Opens::SKETCHES, &["sketch"]),
+        (Opens::TRENDS, &["trend"]),
+        (Opens::COURSES, &["time_weight"]),
+        (Opens::FILTERS, &["filters"]),
+        (Opens::COURSES.with(Opens::FILTERS), &["duration_in"]),
+    ];
     let all = names.into_iter().chain(declared.into_iter().filter(|_| !opens.has(Opens::STATISTICS)));
     all.filter(|(part, _)| opens.has(*part)).flat_map(|(_, names)| names).copied().collect()
 }

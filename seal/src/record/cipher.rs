@@ -5,6 +5,7 @@ use crate::crypto::aead::{self, finish_padded};
 use crate::crypto::homac::{Lanes, PartCipher};
 use crate::crypto::keys::{KeyTree, Purpose, StreamKeys};
 use crate::crypto::prf::{Key, Label};
+use crate::data::course::Course;
 use crate::data::moments::Moments;
 use crate::data::points::Series;
 use crate::data::tally::Extremes;
@@ -84,7 +85,7 @@ impl StreamCipher {
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
         encode_extremes(of, attribute.column.kind, &mut scratch.plain);
-        pad_extremes(attribute.column.kind, &mut scratch.plain);
+        pad_extremes(attribute, &mut scratch.plain);
         aead::seal(&self.summary_key(attribute, salted)?, &[], &scratch.plain)
     }
 
@@ -94,7 +95,8 @@ impl StreamCipher {
         salted: (&Branch, &[u8]),
         sealed: &[u8],
     ) -> Result<Option<Extremes>> {
-        Ok(decode_extremes(attribute.column.kind, &aead::open(&self.summary_key(attribute, salted)?, &[], sealed)?)?)
+        let plain = aead::open(&self.summary_key(attribute, salted)?, &[], sealed)?;
+        Ok(decode_extremes((attribute.column.kind, attribute.has_course()), &plain)?)
     }
 
     fn part(&mut self, attribute: &Attribute, part: Purpose, lanes: u8) -> Result<&mut PartCipher> {
@@ -130,7 +132,7 @@ impl StreamCipher {
         scratch: &mut Scratch,
     ) -> Result<Vec<u8>> {
         encode_extremes(of, attribute.column.kind, &mut scratch.plain);
-        pad_extremes(attribute.column.kind, &mut scratch.plain);
+        pad_extremes(attribute, &mut scratch.plain);
         scratch.bind(link);
         aead::seal(&self.cell_key(attribute, Purpose::Extremes, link)?, &scratch.link.1, &scratch.plain)
     }
@@ -144,7 +146,7 @@ impl StreamCipher {
     ) -> Result<Option<Extremes>> {
         scratch.bind(link);
         let plain = aead::open(&self.cell_key(attribute, Purpose::Extremes, link)?, &scratch.link.1, sealed)?;
-        Ok(decode_extremes(attribute.column.kind, &plain)?)
+        Ok(decode_extremes((attribute.column.kind, attribute.has_course()), &plain)?)
     }
 
     pub fn seal_digest(
@@ -182,7 +184,9 @@ impl StreamCipher {
         verify(group.shape == shape, "A digest has other parts than its schema.")?;
         let records = group.runs().map(|(run, _)| run.records()).fold(0, u64::saturating_add);
         let (mut opened, mut elements) = ([Lanes::new(), Lanes::new()], group.elements());
-        for (index, &count) in shape.iter().enumerate().take(if with_squares { 2 } else { 1 }) {
+        for (index, &count) in
+            shape.iter().enumerate().take(if with_squares || !attribute.is_like_field() { 2 } else { 1 })
+        {
             let runs = group.runs().map(|(run, wraps)| (run, wraps[index], head.width_of(&run)));
             let lanes = &mut opened[index];
             elements.by_ref().take(count.into()).for_each(|lane| lanes.push(lane));
@@ -213,21 +217,24 @@ pub fn encode_extremes(extremes: Option<&Extremes>, kind: Kind, out: &mut Vec<u8
             other => out.put_bytes(other.to_string().as_bytes()),
         }
     }
+    out.extend(extremes.iter().flat_map(|e| &e.course).flat_map(|course| course.words()).flat_map(u64::to_le_bytes));
 }
 
 /// Four values of `numeric` fit this unless they are too long for a digest.
 const NUMERIC_EXTREMES_BYTES: usize = 192;
+const COURSE_BYTES: usize = 96;
 
-fn pad_extremes(kind: Kind, plain: &mut Vec<u8>) {
+fn pad_extremes(attribute: &Attribute, plain: &mut Vec<u8>) {
     match plain.len() {
-        _ if kind != Kind::Numeric => {}
+        _ if attribute.has_course() => plain.resize(COURSE_BYTES, 0),
+        _ if attribute.column.kind != Kind::Numeric => {}
         ..=NUMERIC_EXTREMES_BYTES => plain.resize(NUMERIC_EXTREMES_BYTES, 0),
         length => plain.resize(length.next_power_of_two(), 0),
     }
 }
 
 /// Reads a padded plaintext.
-pub fn decode_extremes(kind: Kind, plain: &[u8]) -> codec::Result<Option<Extremes>> {
+pub fn decode_extremes((kind, has_course): (Kind, bool), plain: &[u8]) -> codec::Result<Option<Extremes>> {
     let mut reader = Reader::new(plain);
     let word = |reader: &mut Reader<'_>| reader.array().map(i64::from_le_bytes);
     let (first, last) = (word(&mut reader)?, word(&mut reader)?);
@@ -243,8 +250,16 @@ pub fn decode_extremes(kind: Kind, plain: &[u8]) -> codec::Result<Option<Extreme
         }
     }
     let [min, max, first_value, last_value] = [0, 1, 2, 3].map(|index| values.get(index).into_owned());
+    let mut course = None;
+    if has_course {
+        let ends =
+            [(first, &first_value), (last, &last_value)].map(|(time, of)| (time, of.as_f64().unwrap_or(f64::NAN)));
+        let bytes: [u8; 48] = reader.array()?;
+        let words = std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
+        course = Some(Box::new(Course::from_words(ends, words)));
+    }
     let (first, last) = ((Timestamp(first), first_value), (Timestamp(last), last_value));
-    finish_padded(&reader).map(|()| Some(Extremes { min, max, first, last }))
+    finish_padded(&reader).map(|()| Some(Extremes { min, max, first, last, course }))
 }
 
 // Keeps keys and ciphers from their first use on.

@@ -12,11 +12,13 @@
 //! | totals | counters; the limbs of the sum; for `numeric`, 16 counters of scales |
 //! | squares | the limbs of the sum of squares |
 //! | a histogram's only part | the count; the bins, four to a lane |
+//! | a sketch's two parts | a float's totals; its classes, four to a lane; its bins, each a count below its offsets |
 //! | a trend's only part | a float's totals and squares; the limbs of Σt, Σt² and Σt·x |
 
 use crate::crypto::homac::Lanes;
 use crate::crypto::keys::Purpose;
 use crate::data::moments::{DECIMAL_PLACES, Extra, Moments, fixed_places};
+use crate::data::sketch::{CLASSES, SLOTS, Sketch};
 use crate::data::value::Kind;
 use crate::error::{Error, Result, verify};
 use crate::schema::Attribute;
@@ -149,6 +151,53 @@ pub fn decode(kind: Kind, records: u64, totals: &[Element], squares: &[Element])
     })
 }
 
+/// A count that does not fit is in a total that no reader opens.
+fn pack(counts: impl DoubleEndedIterator<Item = u64>) -> i128 {
+    counts.rfold(0, |lane, n| lane << COUNTER_BITS | i128::from(n % (1 << COUNTER_BITS)))
+}
+
+fn unpack(lane: &Element) -> impl Iterator<Item = u64> + use<> {
+    let lane = lane.to_signed();
+    (0..COUNTERS_PER_LANE).map(move |at| (lane >> (at * COUNTER_BITS)) as u64 % (1 << COUNTER_BITS))
+}
+
+/// No counter holds more than all do, so below this total none has spilt into the next.
+fn check_count(count: i128, of: &str) -> Result<u64> {
+    u64::try_from(count).ok().filter(|count| count >> COUNTER_BITS == 0).ok_or_else(|| {
+        Error::limit(format!("a {of} of one bucket of one stream has 2^31 values or more"))
+            .with_hint("Ask for smaller buckets.")
+    })
+}
+
+/// The lanes in each of a sketch's parts, which is the most that a part can have.
+const SKETCH_LANES: usize = 255;
+const CLASS_LANES: usize = CLASSES / COUNTERS_PER_LANE as usize;
+const _: () = assert!(3 + CLASS_LANES + SLOTS - CLASSES == 2 * SKETCH_LANES && CLASSES.is_multiple_of(4));
+
+fn encode_sketch(moments: &Moments, sketch: &Sketch, part: Purpose) -> Lanes {
+    let classes = (0..CLASS_LANES).map(|lane| pack((4 * lane..4 * lane + 4).map(|at| sketch.slot(at).0)));
+    let bins = (CLASSES..SLOTS).map(|at| sketch.slot(at));
+    let bins =
+        bins.map(|(count, offsets)| pack([count].into_iter()) | ((offsets % (1 << LIMB_BITS)) as i128) << COUNTER_BITS);
+    let lanes =
+        encode(moments, Kind::Float8, Purpose::Totals).into_iter().chain(classes.chain(bins).map(Element::from_signed));
+    lanes.skip(if part == Purpose::Totals { 0 } else { SKETCH_LANES }).take(SKETCH_LANES).collect()
+}
+
+fn decode_sketch(records: u64, [first, second]: &[Lanes; 2]) -> Result<(Moments, Extra)> {
+    let moments = decode(Kind::Float8, records, &first[..3], &[])?;
+    let (count, (classes, bins)) = (check_count(moments.count.into(), "sketch")?, first[3..].split_at(CLASS_LANES));
+    let bins = bins.iter().chain(second).map(|lane| lane.to_signed() as u128);
+    let bins = bins.map(|lane| (lane as u64 % (1 << COUNTER_BITS), lane >> COUNTER_BITS));
+    let sketch =
+        Sketch::from_slots((0..).zip(classes.iter().flat_map(unpack).map(|count| (count, 0)).chain(bins)), 0.0);
+    let sketch = sketch.filter(|sketch| sketch.count() == count);
+    Ok((
+        moments,
+        Extra::Sketch(sketch.ok_or_else(|| Error::unverified("A digest has counters that no writer makes."))?),
+    ))
+}
+
 /// The limbs of a trend's Σt, Σt² and Σt·x.
 const TIME_LIMBS: [usize; 3] = [1, 2, 3];
 
@@ -160,46 +209,35 @@ impl Attribute {
                 smallvec![1 + (bins.edges().len() + 1).div_ceil(COUNTERS_PER_LANE as usize) as u8]
             }
             Some(Form::Trend) => smallvec![12],
+            Some(Form::Sketch) => smallvec![SKETCH_LANES as u8; 2],
             _ => SmallVec::from_slice(shape(self.column.kind)),
         }
     }
 
     pub fn encode(&self, moments: &Moments, part: Purpose) -> Lanes {
-        let mut lanes: Lanes = match (self.form(), moments.extra.as_deref()) {
-            (None | Some(Form::Filter(_)), _) => return encode(moments, self.column.kind, part),
-            (_, Some(Extra::Bins(counts))) => {
-                // A count that does not fit is in a total that no reader opens.
-                let pack = |counts: &[u64]| {
-                    counts.iter().rfold(0, |lane, &n| lane << COUNTER_BITS | i128::from(n % (1 << COUNTER_BITS)))
-                };
-                let packed = counts.chunks(COUNTERS_PER_LANE as usize).map(pack);
+        let mut lanes: Lanes = match moments.extra.as_deref() {
+            _ if self.is_like_field() => return encode(moments, self.column.kind, part),
+            Some(Extra::Sketch(sketch)) => encode_sketch(moments, sketch, part),
+            Some(Extra::Bins(counts)) => {
+                let packed = counts.chunks(COUNTERS_PER_LANE as usize).map(|counts| pack(counts.iter().copied()));
                 [moments.count.into()].into_iter().chain(packed).map(Element::from_signed).collect()
             }
-            (_, Some(Extra::Times(sums))) => {
+            Some(Extra::Times(sums)) => {
                 let times =
                     sums.iter().zip(TIME_LIMBS).flat_map(|(sum, limbs)| split(sum, limbs)).map(Element::from_signed);
                 PARTS.into_iter().flat_map(|part| encode(moments, Kind::Float8, part)).chain(times).collect()
             }
-            (_, None) => Lanes::new(),
+            Some(Extra::Values(_)) | None => Lanes::new(),
         };
         lanes.resize(self.shape()[0].into(), Element::default());
         lanes
     }
 
-    pub fn decode(&self, records: u64, [first, second]: &[Lanes; 2]) -> Result<Moments> {
+    pub fn decode(&self, records: u64, parts @ [first, second]: &[Lanes; 2]) -> Result<Moments> {
         let (moments, extra) = match self.form() {
-            None | Some(Form::Filter(_)) => return decode(self.column.kind, records, first, second),
+            Some(Form::Sketch) => decode_sketch(records, parts)?,
             Some(Form::Histogram(bins)) => {
-                // No bin holds more than all do, so below this total none has spilt into the next.
-                let count = u64::try_from(first[0].to_signed()).ok().filter(|count| count >> COUNTER_BITS == 0);
-                let count = count.ok_or_else(|| {
-                    Error::limit("a histogram of one bucket of one stream has 2^31 values or more")
-                        .with_hint("Ask for smaller buckets.")
-                })?;
-                let unpack = |lane: &Element| {
-                    let lane = lane.to_signed();
-                    (0..COUNTERS_PER_LANE).map(move |at| (lane >> (at * COUNTER_BITS)) as u64 % (1 << COUNTER_BITS))
-                };
+                let count = check_count(first[0].to_signed(), "histogram")?;
                 let counts: Vec<u64> = first[1..].iter().flat_map(unpack).take(bins.edges().len() + 1).collect();
                 verify(counts.iter().sum::<u64>() == count, "A digest has counters that no writer makes.")?;
                 (Moments { count, ..Moments::default() }, Extra::Bins(counts))
@@ -209,6 +247,7 @@ impl Attribute {
                 let sums = [&first[6..7], &first[7..9], &first[9..]].map(join);
                 (Moments { places: fixed_places(self.column.kind), ..moments }, Extra::Times(sums))
             }
+            _ => return decode(self.column.kind, records, first, second),
         };
         Ok(Moments { extra: Some(Box::new(extra)), ..moments })
     }

@@ -165,7 +165,7 @@ impl Definition {
     /// Writes nothing for a table that has no keys, and all its columns under their first names.
     pub(super) fn write_alterations(&self, out: &mut Vec<u8>) {
         let dropped: Vec<_> = self.attributes.iter().filter(|attribute| attribute.is_dropped).collect();
-        if dropped.is_empty() && self.former_names.is_empty() && self.keys.is_empty() {
+        if dropped.is_empty() && self.former_names.is_empty() && self.keys.is_empty() && !self.allows_search {
             return;
         }
         out.put_list(dropped, |out, attribute| out.put_unsigned(attribute.id.0.into()));
@@ -177,6 +177,7 @@ impl Definition {
             out.put_list(&key.columns, |out, name| out.put_bytes(name.as_bytes()));
             out.push(key.nulls_are_equal.into());
         });
+        out.extend(self.allows_search.then_some(1));
     }
 
     pub(super) fn read_alterations(&mut self, reader: &mut Reader<'_>) -> codec::Result<()> {
@@ -190,6 +191,8 @@ impl Definition {
             let columns: Vec<&str> = reader.list(Reader::text)?;
             Ok(Key::new(columns).with_equal_nulls(reader.flag()?))
         })?;
+        self.allows_search = !reader.rest().is_empty();
+        require(!self.allows_search || reader.flag()?, "definition")?;
         require(!dropped.contains(&ColumnId::TIME) && self.check_keys().is_ok(), "definition")
     }
 }

@@ -31,6 +31,17 @@ pub struct Clause {
 }
 
 impl Clause {
+    /// That a column is `value` or beyond it, upwards or downwards.
+    pub fn reaching(column: ColumnId, value: Value<'static>, is_upwards: bool) -> Self {
+        Self { column, operator: is_upwards.into(), value }
+    }
+
+    /// Whether it can hold for one of some values that have these extremes.
+    pub fn may_hold(&self, min: &Value<'_>, max: &Value<'_>) -> bool {
+        let orderings = min.cmp(&self.value)..=max.cmp(&self.value);
+        OPERATORS[self.operator].1.iter().any(|ordering| orderings.contains(ordering))
+    }
+
     #[inline]
     pub fn holds(&self, value: &Value<'_>) -> bool {
         !value.is_null() && OPERATORS[self.operator].1.contains(&value.cmp(&self.value))

@@ -4,6 +4,7 @@ use super::Definition;
 use super::statistics::Declaration;
 use crate::data::moments::{Extra, Moments};
 use crate::data::points::Series;
+use crate::data::sketch::Quantile;
 use crate::data::value::{Value, compare_floats};
 use crate::error::{Error, Result};
 use crate::limits;
@@ -124,18 +125,6 @@ pub struct Bin {
     pub high: f64,
     /// How many values it holds.
     pub count: u64,
-}
-
-/// An approximate quantile.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub struct Quantile {
-    /// The quantile if values are spread evenly within their bins. Beyond the edges, the nearest edge.
-    pub estimate: f64,
-    /// `percentile_cont` is at least this.
-    pub low: f64,
-    /// And at most this.
-    pub high: f64,
 }
 
 /// The counts of one group of an answer.

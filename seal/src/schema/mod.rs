@@ -129,7 +129,7 @@ pub struct TableSpec {
     pub chunk_bytes: Option<u32>,
     /// Pads chunks only by up to 12%. They then take less room, and their sizes show how much their values vary.
     pub compact_chunks: bool,
-    /// Histograms, trends and filters to keep in digests.
+    /// Further statistics to keep beside the points.
     pub statistics: Vec<Declaration>,
     /// What is kept of old data. Without a policy, all of it.
     pub retention: Option<Retention>,
@@ -267,6 +267,8 @@ pub struct Definition {
     pub keys: Vec<Key>,
     /// The latest names that columns have lost, for clients that still use them.
     pub former_names: Vec<(String, ColumnId)>,
+    /// Whether its owner accepts that a search shows one store which windows match.
+    pub allows_search: bool,
 }
 
 impl Definition {
@@ -309,6 +311,7 @@ impl Definition {
             heartbeat,
             keys: spec.keys.clone(),
             former_names: Vec::new(),
+            allows_search: false,
         };
         // A policy must fit the window.
         empty.aged(Timestamp::STORABLE.end)?;
@@ -470,6 +473,7 @@ impl Definition {
             heartbeat,
             keys: Vec::new(),
             former_names: Vec::new(),
+            allows_search: false,
         };
         definition.read_derived(reader, known)?;
         definition.read_downsampled(reader)?;

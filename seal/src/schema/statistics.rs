@@ -1,4 +1,4 @@
-//! Statistics that are declared for a field: histograms, trends and filters.
+//! Statistics that are declared for a field: histograms, sketches, trends, courses and filters.
 //!
 //! Each is a *derived column*. It has an id, digests and keys like a field, and no chunks, since it
 //! follows from its source's points. One that a query wants and the table lacks is computed from those.
@@ -7,8 +7,10 @@ use super::condition::{Clause, Condition, quoted, take_name};
 use super::histogram::Bins;
 use super::{Attribute, Column, Definition, NEVER, Role};
 use crate::crypto::keys::Purpose;
-use crate::data::moments::{self, Moments, Precision};
+use crate::data::course::{self, Point};
+use crate::data::moments::{self, Extra, Moments, Precision};
 use crate::data::points::{Points, Series};
+use crate::data::sketch::Sketch;
 use crate::data::tally::{Extremes, Tally};
 use crate::data::time::{self, Ranges};
 use crate::data::value::Kind;
@@ -35,6 +37,11 @@ pub enum Form {
     Histogram(Bins),
     Trend,
     Filter(Vec<Clause>),
+    Sketch,
+    /// That of the source, or with clauses that of 1 where they hold and 0 where one does not.
+    Course(Vec<Clause>),
+    /// All values, for exact quantiles. It is never declared.
+    Values,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,7 +55,7 @@ pub struct Derivation {
 impl Derivation {
     /// The columns whose points it is computed from.
     pub fn inputs(&self) -> impl Iterator<Item = ColumnId> {
-        let clauses = if let Form::Filter(clauses) = &self.form { &clauses[..] } else { &[] };
+        let clauses = if let Form::Filter(clauses) | Form::Course(clauses) = &self.form { &clauses[..] } else { &[] };
         clauses.iter().map(|clause| clause.column).chain([self.source])
     }
 }
@@ -60,7 +67,11 @@ impl Attribute {
 
     /// Whether it has the parts and extremes of a field.
     pub fn is_like_field(&self) -> bool {
-        matches!(self.form(), None | Some(Form::Filter(_)))
+        matches!(self.form(), None | Some(Form::Filter(_) | Form::Course(_)))
+    }
+
+    pub fn has_course(&self) -> bool {
+        matches!(self.form(), Some(Form::Course(_)))
     }
 
     /// The key trees that it has.
@@ -69,6 +80,7 @@ impl Attribute {
             Purpose::Chunks => self.derivation.is_none(),
             Purpose::Totals => self.has_digests(),
             Purpose::Extremes => self.has_digests() && self.is_like_field(),
+            Purpose::Squares if self.form() == Some(&Form::Sketch) => self.has_digests(),
             Purpose::Squares => self.has_digests() && self.is_like_field() && self.column.kind != Kind::Time,
         })
     }
@@ -89,11 +101,34 @@ impl Attribute {
         let is_granted =
             |id: ColumnId| id == ColumnId::TIME || view.fields.as_ref().is_none_or(|ids| ids.contains(&id));
         derivation.inputs().all(is_granted)
-            && match derivation.form {
+            && match &derivation.form {
                 Form::Histogram(_) => view.opens.has(Opens::HISTOGRAMS),
                 Form::Trend => view.opens.has(Opens::TRENDS),
                 Form::Filter(_) => view.opens.has(Opens::FILTERS) && opens(view, derivation.source, purpose),
+                Form::Sketch => view.opens.has(Opens::SKETCHES),
+                Form::Course(clauses) => {
+                    view.opens.has(Opens::COURSES) && (clauses.is_empty() || view.opens.has(Opens::FILTERS))
+                }
+                Form::Values => view.opens.has(Opens::POINTS),
             }
+    }
+
+    /// The points of its course among some rows, in their order.
+    pub fn course_points(&self, (chunks, points): (&[Attribute], &Points), rows: Range<usize>) -> Vec<Point> {
+        let series = |id: ColumnId| &points.columns[chunks.partition_point(|attribute| attribute.id < id)];
+        let Some(Derivation { source, form: Form::Course(clauses), .. }) = self.derivation.as_deref() else {
+            return Vec::new();
+        };
+        let (source, tests) =
+            (series(*source), Vec::from_iter(clauses.iter().map(|clause| (clause, series(clause.column)))));
+        // As in SQL, what fails one comparison is false even if another meets NULL.
+        let value = |row: usize| match tests.iter().any(|(clause, of)| !of.is_null(row) && !clause.holds(&of.get(row)))
+        {
+            _ if tests.is_empty() => source.get(row).as_f64(),
+            true => Some(0.0),
+            false => tests.iter().all(|(_, of)| !of.is_null(row)).then_some(1.0),
+        };
+        rows.filter_map(|row| Some((points.times()[row], value(row)?))).collect()
     }
 
     /// Its moments and its extremes, as far as they are wanted, over some rows. `chunks` are the
@@ -112,7 +147,27 @@ impl Attribute {
         };
         let Some(derivation) = &self.derivation else { return of_field(points.times(), series(self.id), rows) };
         let source = series(derivation.source);
+        let floats = || source.present(rows.clone()).filter_map(|row| source.get(row).as_f64());
         let moments = match &derivation.form {
+            Form::Sketch => {
+                let mut series = Series::new(Kind::Float8);
+                series.words.extend(floats().map(|value| value.to_bits() as i64));
+                let extra = Some(Box::new(Extra::Sketch(Sketch::of(floats()))));
+                Moments { extra, ..Moments::of(&series, 0..series.len(), precision) }
+            }
+            Form::Values => {
+                let values = Vec::from_iter(floats());
+                Moments {
+                    count: values.len() as u64,
+                    extra: Some(Box::new(Extra::Values(values))),
+                    ..Moments::default()
+                }
+            }
+            Form::Course(_) => {
+                let (series, extremes) = course::of_points(self.course_points((chunks, points), rows));
+                let moments = wanted[0].then(|| Moments::of(&series, 0..series.len(), precision));
+                return Tally { moments: moments.unwrap_or_default(), extremes };
+            }
             Form::Histogram(bins) => bins.count(source, rows),
             Form::Trend => moments::trend_moments(points.times(), source, rows, precision),
             Form::Filter(clauses) => {
@@ -149,25 +204,41 @@ impl Definition {
 
     fn derived_attribute(&self, derivation: Derivation, id: ColumnId, since: u32) -> Attribute {
         let source = &self.attribute_by_id(derivation.source).column;
-        let form = match derivation.form {
-            Form::Histogram(_) => "histogram",
-            Form::Trend => "trend",
-            Form::Filter(_) => "filter",
+        let (form, kind) = match &derivation.form {
+            Form::Histogram(_) => ("histogram", source.kind),
+            Form::Trend => ("trend", source.kind),
+            Form::Filter(_) => ("filter", source.kind),
+            Form::Sketch => ("sketch", Kind::Float8),
+            Form::Course(clauses) if clauses.is_empty() => ("time_weight", Kind::Float8),
+            Form::Course(_) => ("duration_in", Kind::Float8),
+            Form::Values => ("values", Kind::Float8),
         };
-        let column = Column::field(format!("{}_{form}", source.name), source.kind);
+        let column = Column::field(format!("{}_{form}", source.name), kind);
         Attribute { column, id, since, salt: None, derivation: Some(Arc::new(derivation)), is_dropped: false }
     }
 
     /// The derived column for a declaration. If the table has none, it is one without digests.
     pub fn derive(&self, declaration: &Declaration) -> Result<Attribute> {
-        let (field, form) = match declaration {
-            Declaration::Histogram(field, bins) => (field, Form::Histogram(bins.clone())),
-            Declaration::Trend(field) => (field, Form::Trend),
-            Declaration::Filter(field, condition) => (field, Form::Filter(condition.clauses(self)?)),
+        let form = match declaration {
+            Declaration::Histogram(_, bins) => Form::Histogram(bins.clone()),
+            Declaration::Trend(_) => Form::Trend,
+            Declaration::Filter(_, condition) => Form::Filter(condition.clauses(self)?),
+            Declaration::Sketch(_) => Form::Sketch,
+            Declaration::TimeWeight(_) => Form::Course(Vec::new()),
+            Declaration::DurationIn(condition) => Form::Course(condition.clauses(self)?),
         };
-        let source = self.attribute_as(field, false)?;
-        let counts_rows = matches!(form, Form::Filter(_)) && source.column.role == Role::Time;
-        if !source.column.kind.is_number() && !counts_rows {
+        self.derive_as(declaration.field(), form)
+    }
+
+    /// Likewise, for any form.
+    pub fn derive_as(&self, field: &str, form: Form) -> Result<Attribute> {
+        let (source, takes_any_kind) = match &form {
+            Form::Course(clauses) if !clauses.is_empty() => (self.attribute_by_id(clauses[0].column), true),
+            _ => self
+                .attribute_as(field, false)
+                .map(|of| (of, matches!(form, Form::Filter(_)) && of.column.role == Role::Time))?,
+        };
+        if !source.column.kind.is_number() && !takes_any_kind {
             return Err(Error::usage(format!(
                 "{field:?} is of type {}, and this statistic needs a number",
                 source.column.kind
@@ -231,6 +302,9 @@ impl Definition {
                 Form::Histogram(bins) => Declaration::Histogram(field, bins.clone()),
                 Form::Trend => Declaration::Trend(field),
                 Form::Filter(clauses) => Declaration::Filter(field, Condition::of(clauses, self)),
+                Form::Sketch | Form::Values => Declaration::Sketch(field),
+                Form::Course(clauses) if clauses.is_empty() => Declaration::TimeWeight(field),
+                Form::Course(clauses) => Declaration::DurationIn(Condition::of(clauses, self)),
             }
         };
         self.derived.iter().flat_map(|attribute| &attribute.derivation).map(declare).collect()
@@ -291,6 +365,9 @@ impl Definition {
 /// | `trend(bpm)` | the least-squares line over time |
 /// | `filter(bpm > 160)` | all statistics of `bpm` over the rows that meet a [`Condition`] |
 /// | `filter(watts, bpm > 160)` | the same for another field |
+/// | `sketch(bpm)` | a [`Sketch`], for any quantile and any threshold |
+/// | `time_weight(watts)` | its time-weighted averages and integrals, and its growth as a counter |
+/// | `duration_in(celsius > -15)` | the time for which a [`Condition`] has held |
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Declaration {
@@ -300,9 +377,24 @@ pub enum Declaration {
     Trend(String),
     /// Of a field, or of the time column to count rows.
     Filter(String, Condition),
+    /// Of a field.
+    Sketch(String),
+    /// Of a field.
+    TimeWeight(String),
+    /// Of a condition.
+    DurationIn(Condition),
 }
 
 impl Declaration {
+    /// The column that it is of, or the first that it compares.
+    pub fn field(&self) -> &str {
+        match self {
+            Self::Histogram(field, _) | Self::Filter(field, _) => field,
+            Self::Trend(field) | Self::Sketch(field) | Self::TimeWeight(field) => field,
+            Self::DurationIn(condition) => condition.fields().next().unwrap_or_default(),
+        }
+    }
+
     /// Reads any number of declarations, with `;` between them.
     pub fn parse_list(text: &str) -> Result<Vec<Self>> {
         let mut is_quoted = false;
@@ -320,12 +412,15 @@ impl std::str::FromStr for Declaration {
     fn from_str(text: &str) -> Result<Self> {
         let wrong = || {
             Error::usage(format!("{:?} is not a statistic", text.trim()))
-                .with_hint("Write it like trend(bpm), histogram(bpm, linear 40 200 16) or filter(bpm > 160).")
+                .with_hint("Write it like sketch(bpm), trend(bpm), time_weight(bpm), histogram(bpm, linear 40 200 16), filter(bpm > 160) or duration_in(bpm > 160).")
         };
         let (form, inner) = text.trim().strip_suffix(')').and_then(|text| text.split_once('(')).ok_or_else(wrong)?;
         let (field, rest) = take_name(inner).ok_or_else(wrong)?;
         match (form.trim().to_ascii_lowercase().as_str(), rest.strip_prefix(',')) {
             ("trend", _) if rest.is_empty() => Ok(Self::Trend(field)),
+            ("sketch", _) if rest.is_empty() => Ok(Self::Sketch(field)),
+            ("time_weight", _) if rest.is_empty() => Ok(Self::TimeWeight(field)),
+            ("duration_in", None) => Ok(Self::DurationIn(inner.parse()?)),
             ("histogram", Some(bins)) => Ok(Self::Histogram(field, bins.parse()?)),
             ("filter", condition) => Ok(Self::Filter(field, condition.unwrap_or(inner).parse()?)),
             _ => Err(wrong()),
@@ -338,6 +433,9 @@ impl std::fmt::Display for Declaration {
         match self {
             Self::Histogram(field, bins) => write!(f, "histogram({}, {bins})", quoted(field)),
             Self::Trend(field) => write!(f, "trend({})", quoted(field)),
+            Self::Sketch(field) => write!(f, "sketch({})", quoted(field)),
+            Self::TimeWeight(field) => write!(f, "time_weight({})", quoted(field)),
+            Self::DurationIn(condition) => write!(f, "duration_in({condition})"),
             Self::Filter(field, condition) => write!(f, "filter({}, {condition})", quoted(field)),
         }
     }

@@ -8,12 +8,13 @@ use arrow_schema::SchemaRef;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
-use timecrypt::{Column, Kind, Order, Role, Scan, ScanRow, Value};
+use timecrypt::{Column, Condition, Kind, Order, Role, Scan, ScanRow, Table, Value};
 
 use crate::allowance::Allowance;
 use crate::calendar::Calendar;
 use crate::context::{Context, time_name};
 use crate::error::{Error, Result};
+use crate::oblivious::Oblivious;
 use crate::output::arrow::Batcher;
 use crate::output::{self, Line, Printer, line_protocol};
 use crate::selection::Age;
@@ -50,6 +51,9 @@ pub struct Export {
     fields: Vec<String>,
     #[command(flatten)]
     rows: Rows,
+    /// Only rows that meet a condition on fields, such as 'bpm > 180'
+    #[arg(long = "filter", value_name = "CONDITION")]
+    condition: Option<String>,
     #[command(flatten)]
     age: Age,
     /// How to print the rows
@@ -58,6 +62,18 @@ pub struct Export {
     /// Print text byte for byte, even if a spreadsheet would run it as a formula
     #[arg(long)]
     exact: bool,
+    #[command(flatten)]
+    oblivious: Oblivious,
+}
+
+/// `fields`, and then those that only `condition` has.
+pub fn with_compared(table: &Table, mut fields: Vec<Column>, condition: Option<&Condition>) -> Vec<Column> {
+    let is_missing = |column: &Column| {
+        !fields.contains(column) && condition.iter().flat_map(|of| of.fields()).any(|name| name == column.name)
+    };
+    let more: Vec<_> = table.columns().into_iter().filter(is_missing).collect();
+    fields.extend(more);
+    fields
 }
 
 /// The rows of an export, as they are verified.
@@ -127,17 +143,25 @@ impl Export {
     }
 
     fn open(&self, context: &Context) -> Result<Exported> {
-        let table = context.client()?.table(&self.table)?;
+        let condition = self.condition.as_deref().map(str::parse::<Condition>).transpose()?;
+        let client = self.oblivious.client(context)?;
+        let table = client.table(&self.table)?;
         let allowance = Allowance::of(&table)?;
         let fields = if self.fields.is_empty() {
             allowance.fields_with_points(&table)
         } else {
             pick(&table, Role::Field, &self.fields)?
         };
-        let wanted: Vec<_> = fields.iter().map(|field| &*field.name).collect();
-        let tags = allowance.tags_with_points(&table, &fields);
+        let read = with_compared(&table, fields.clone(), condition.as_ref());
+        let wanted: Vec<_> = read.iter().map(|field| &*field.name).collect();
+        let tags = allowance.tags_with_points(&table, &read);
         let selection = self.age.limit(self.rows.selection(&table)?).showing(tags.iter().map(|tag| &tag.name));
-        let scan = table.scan(&selection, &wanted, Order::Ascending)?;
+        let scan = match &condition {
+            Some(condition) => {
+                client.snapshot().scan_where(&table, &selection, &wanted, Order::Ascending, condition)?
+            }
+            None => table.scan(&selection, &wanted, Order::Ascending)?,
+        };
         scan.notes().iter().for_each(|text| note(text.to_string()));
         Ok(Exported { scan, time: Column::time(time_name(&table)), tags, fields })
     }

@@ -22,6 +22,7 @@ mod store;
 mod succession;
 mod tables;
 mod upgrade;
+mod watch;
 
 use timecrypt::Table;
 
@@ -53,6 +54,10 @@ pub enum Command {
     Query(Box<query::Query>),
     /// Print a table's rows
     Export(export::Export),
+    /// Print each new row that meets a condition, once and verified, as JSON Lines
+    Watch(watch::Watch),
+    /// Let conditions on values fetch only the windows that can match, on one store
+    Search(watch::Search),
     /// Write a page with charts of a view, which any browser shows without a network
     Report(report::Report),
     /// Delete a range of time, some streams or all rows
@@ -150,6 +155,8 @@ impl Command {
             Self::Import(command) => command.run(context),
             Self::Query(command) => command.run(context),
             Self::Export(command) => command.run(context),
+            Self::Watch(command) => command.run(context),
+            Self::Search(command) => command.run(context),
             Self::Report(command) => command.run(context),
             Self::Delete(command) => command.run(context),
             Self::Erase(command) => command.run(context),

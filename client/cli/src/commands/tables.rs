@@ -105,9 +105,8 @@ fn show(table: &Table, format: Format) -> Result<()> {
     };
     columns.iter().try_for_each(|column| row([&column.name, text::role(column.role), column.kind.name()]))?;
     for statistic in table.statistics() {
-        if let Declaration::Histogram(field, _) | Declaration::Trend(field) | Declaration::Filter(field, _) = &statistic
-            && columns.iter().any(|column| column.name == *field)
-        {
+        let field = statistic.field();
+        if columns.iter().any(|column| column.name == field) {
             row([field, "statistic", &statistic.to_string()])?;
         }
     }

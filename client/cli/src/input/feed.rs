@@ -7,8 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-
 use super::format::columnar::Columnar;
 use super::format::source::{GZIP, Source, read_error};
 use crate::error::{Error, Result};
@@ -32,12 +30,7 @@ impl Feed {
     /// A file that was `named` is watched for more rows, where a pipe or standard input would end.
     pub fn new(mut input: File, named: bool) -> Result<Self> {
         let grows = named && input.metadata().map_err(read_error)?.is_file();
-        let stop = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, stop.clone())
-                .and_then(|_| signal_hook::flag::register(signal, stop.clone()))
-                .map_err(|error| Error::failed(format!("cannot handle signals: {error}")))?;
-        }
+        let stop = crate::signals::stop_flag()?;
         let (sender, pieces) = sync_channel(16);
         std::thread::spawn(move || {
             let mut buffer = vec![0; 1 << 16];

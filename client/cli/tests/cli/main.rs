@@ -25,3 +25,4 @@ mod sharing;
 mod statistics;
 mod status;
 mod user;
+mod watch;

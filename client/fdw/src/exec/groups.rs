@@ -9,6 +9,7 @@ use crate::error::{self, OrRaise, report};
 use crate::histogram;
 use crate::pg::{self, Datum, Memory, Row, ThreadBound};
 use crate::recipe::{Bucket, Measure, Output};
+use crate::toolkit::Summary;
 use crate::types::{self, Codec, DAY, SECOND, fixed_micros, library_time, postgres_time};
 use pgrx::pg_sys::{self, AttrNumber};
 use std::cell::{Cell, RefCell};
@@ -27,6 +28,7 @@ enum Source {
     Bucket(usize),
     Tag(usize, Codec),
     Statistic(usize, Codec),
+    Summary(usize, Summary, Codec),
     /// With the type of the result.
     Histogram(usize, pg_sys::Oid),
     Nothing,
@@ -110,6 +112,10 @@ impl Groups {
                     let kind = types::kind_of(oid).filter(|_| !is_time).unwrap_or(Kind::Time);
                     Source::Statistic(measures.len() - 1, Codec::new(oid, kind))
                 }
+                Output::Summary(measure, summary) => {
+                    measures.push(asked(context, measure));
+                    Source::Summary(measures.len() - 1, *summary, Codec::new(oid, Kind::Text))
+                }
                 Output::Histogram { of, edges } => {
                     let edges = context.node.briefly(|memory| context.node.evaluate(*edges, memory)?.floats());
                     let bins = histogram::bins_of(edges);
@@ -137,6 +143,10 @@ impl Groups {
                 Source::Bucket(label) => row.time.and_then(|time| context.evaluate_at(*label, time, memory)),
                 Source::Tag(tag, codec) => codec.datum(&row.tags[*tag], memory),
                 Source::Statistic(measure, codec) => codec.datum(&row.values[*measure], memory),
+                Source::Summary(measure, summary, codec) => match &row.values[*measure] {
+                    Value::Text(course) => codec.datum(&summary.text(&course.parse().or_raise()).into(), memory),
+                    _ => None,
+                },
                 Source::Histogram(at, oid) => histogram::counts(*oid, &row.histograms[*at], memory),
                 Source::Nothing => None,
             };

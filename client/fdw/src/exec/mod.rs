@@ -10,7 +10,7 @@ mod rows;
 
 use crate::error;
 use crate::pg::{self, DatumCache, Memory, Methods, Node, Ref, Row};
-use crate::recipe::{Comparison, Numbered, Output, Recipe, Rows, Work};
+use crate::recipe::{Comparison, Numbered, Output, Recipe, Rows, Top, Work};
 use context::Context;
 use groups::Groups;
 use kept::{Kept, KeptScan};
@@ -70,8 +70,8 @@ impl<'q> Execution<'q> {
                     |column| if columns.contains(&column) { Output::Tag(column) } else { Output::Spare(column) };
                 Running::Groups(Groups::start(&self.context, &(1..=width).map(output).collect::<Vec<_>>(), None, None))
             }
-            Work::Scan { columns, numbered, rows, prefilters, .. } => {
-                Running::Rows(Box::new(RowScan::start(&self.context, (columns, *numbered), *rows, prefilters)))
+            Work::Scan { columns, numbered, rows, prefilters, top, .. } => {
+                Running::Rows(Box::new(RowScan::start(&self.context, (columns, *numbered), *rows, (prefilters, *top))))
             }
             Work::Aggregate { outputs, required, latest } => {
                 Running::Groups(Groups::start(&self.context, outputs, required.as_ref(), *latest))
@@ -164,7 +164,7 @@ fn explain_plan<'a>(plan: Ref<'a, CustomScan>, state: Ref<'a, ExplainState>, mem
     };
 
     match &recipe.work {
-        Work::Scan { columns, rows, prefilters, refusal, .. } => {
+        Work::Scan { columns, rows, prefilters, top, refusal, .. } => {
             let rows = match rows {
                 Rows::All => "rows",
                 Rows::Ascending => "rows by time",
@@ -175,6 +175,10 @@ fn explain_plan<'a>(plan: Ref<'a, CustomScan>, state: Ref<'a, ExplainState>, mem
             say(c"Reads", vec![rows.into()], "");
             say(c"Columns", columns.iter().map(|&column| name(column)).collect(), ", ");
             say(c"Early Filter", prefilters.iter().map(comparison).collect(), " AND ");
+            let end = |top: &Top| {
+                format!("{} {} of {}", if top.is_highest { "highest" } else { "lowest" }, top.count, name(top.field))
+            };
+            say(c"Top Rows", top.iter().map(end).collect(), "");
             say(c"Aggregate Not Pushed Down", refusal.iter().cloned().collect(), "");
         }
         Work::Delete { .. } => say(c"Deletes", vec!["a range".into()], ""),
@@ -191,7 +195,7 @@ fn explain_plan<'a>(plan: Ref<'a, CustomScan>, state: Ref<'a, ExplainState>, mem
             say(c"Reads", vec![format!("statistics of {}", pg::relation_name(recipe.relation))], "");
             say(
                 c"Pushed Aggregates",
-                shown(|output| matches!(output, Output::Statistic(_) | Output::Histogram { .. })),
+                shown(|output| matches!(output, Output::Statistic(_) | Output::Summary(..) | Output::Histogram { .. })),
                 ", ",
             );
             say(c"Pushed Groups", shown(|output| matches!(output, Output::Bucket(_) | Output::Tag(_))), ", ");

@@ -3,7 +3,7 @@
 use super::context::Context;
 use crate::access::log::{self, Fingerprint, Origin};
 use crate::pg::{DatumCache, Memory, Row};
-use crate::recipe::{Comparison, Numbered, Operator, Rows};
+use crate::recipe::{Comparison, Numbered, Operator, Rows, Top};
 use crate::rows::{Layout, Record, time_of};
 use crate::types::{self, Codec};
 use pgrx::pg_sys::AttrNumber;
@@ -67,7 +67,7 @@ impl RowScan {
         context: &Context<'_>,
         (columns, numbered): (&[AttrNumber], Numbered),
         rows: Rows,
-        prefilters: &[Comparison],
+        (prefilters, top): (&[Comparison], Option<Top>),
     ) -> Self {
         let attributes =
             columns.iter().map(|&number| context.shape.planned(number, &[Role::Time, Role::Tag, Role::Field]));
@@ -98,16 +98,22 @@ impl RowScan {
             Rows::Earliest => Order::Earliest,
         };
         let filter_tags = context.filter_tags();
-        let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest);
+        let must_be_exact = matches!(rows, Rows::Latest | Rows::Earliest) || top.is_some();
+        let ranked = top.map(|Top { field, count, is_highest, nulls_first }| {
+            let end = if is_highest { timecrypt::Top::highest } else { timecrypt::Top::lowest };
+            let ranked = end(&shape.planned(field, &[Role::Field]).column.name, count);
+            if nulls_first { ranked.nulls_first() } else { ranked }
+        });
         let scan = context.select(&filter_tags, must_be_exact, |snapshot, selection| {
             let selection = selection.showing(layout.columns[..layout.tags].iter().map(|tag| &tag.name));
-            match &condition {
-                Some(condition) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
-                None => snapshot.scan(&context.shape.table, &selection, &names, order),
+            match (&condition, &ranked) {
+                (Some(condition), _) => snapshot.scan_where(&context.shape.table, &selection, &names, order, condition),
+                (_, Some(top)) => snapshot.scan_top(&context.shape.table, &selection, &names, top),
+                _ => snapshot.scan(&context.shape.table, &selection, &names, order),
             }
         });
         if is_whole && layout.is_outdated(shape) {
-            return Self::start(context, (columns, numbered), rows, prefilters);
+            return Self::start(context, (columns, numbered), rows, (prefilters, top));
         }
         context.tell(scan.notes());
         let (last, copies) = ((Vec::new(), Origin::Partial), (Timestamp::STORABLE.end, HashMap::new()));

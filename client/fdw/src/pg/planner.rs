@@ -28,7 +28,7 @@ fields! {
         limitOffset: Option<Node<'a>>,
         limitCount: Option<Node<'a>>,
     }
-    SortGroupClause { tleSortGroupRef: Index, sortop: Oid }
+    SortGroupClause { tleSortGroupRef: Index, sortop: Oid, nulls_first: bool }
     PlannerInfo { parse: Ref<'a, pg_sys::Query>, query_pathkeys: List<'a, PathKey>, rowMarks: List<'a, pg_sys::PlanRowMark> }
     PlanRowMark { rti: Index, markType: pg_sys::RowMarkType::Type }
     PlannedStmt { planTree: Option<Node<'a>>, hasModifyingCTE: bool, rowMarks: List<'a> }

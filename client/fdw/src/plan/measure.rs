@@ -7,6 +7,7 @@ use crate::declared::Attribute;
 use crate::pg::{self, Node, Ref};
 use crate::recipe::{Measure, Output};
 use crate::shape::Shape;
+use crate::toolkit::Summary;
 use crate::types::{self, Codec};
 use pgrx::pg_sys::{self, Aggref, AttrNumber, BoolExprType, BoolTestType, Oid};
 use timecrypt::{Condition, Declaration, Role, Statistic, Value};
@@ -127,6 +128,25 @@ fn uncast(expression: Node<'_>) -> Node<'_> {
     }
 }
 
+/// The condition that `expression` makes a number or a word of, and whether that is a word.
+fn state(mut expression: Node<'_>, shape: &Shape) -> Option<(Condition, bool)> {
+    let is_word = expression.result_type() == pg_sys::TEXTOID;
+    let casts: &[_] = if is_word { &["text"] } else { &["float8", "int8", "int4"] };
+    while expression.result_type() != pg_sys::BOOLOID {
+        let call = expression
+            .call()
+            .filter(|call| pg::known_function(call.function).is_some_and(|name| casts.contains(&&*name)))?;
+        [expression] = call.arguments[..].try_into().ok()?;
+    }
+    // These are never NULL, unlike what they test.
+    let mut has_test = false;
+    expression.walk(|node| {
+        has_test |= node.cast::<pg_sys::BooleanTest>().is_some();
+        true
+    });
+    recognise(expression, shape).filter(|_| !has_test).map(|condition| (condition, is_word))
+}
+
 fn trend(function: Oid) -> Option<Statistic> {
     pg::known_function(function)?
         .strip_prefix("regr_")?
@@ -202,9 +222,48 @@ impl<'s> Restriction<'s> {
         self.check_not_null(field).map(|()| (field, second.expr()))
     }
 
+    /// One of Toolkit's aggregates. The library computes it from points where it is not declared.
+    fn summary(&self, call: Ref<'_, Aggref>, name: &str) -> Result<Output, Refusal> {
+        check_plain(call)?;
+        if self.condition.is_some() || call.aggfilter().is_some() {
+            return Err(format!("{name}() with a condition on values needs the rows"));
+        }
+        let other = || format!("{name}() is of something other than the time and a field or a condition");
+        let (arguments, time) =
+            (Vec::from_iter(call.args().iter().map(|entry| entry.expr())), self.shape.time().number);
+        let (method, value) = match arguments[..] {
+            [value] => (None, value),
+            [at, value] if at.column() == Some(time) => (Some(Summary::Held), value),
+            [method, at, value] if at.column() == Some(time) => (
+                Some(method.constant().and_then(|method| Summary::of_method(&method.string()?)).ok_or_else(other)?),
+                value,
+            ),
+            _ => return Err(other()),
+        };
+        let measure = |of, statistic: Statistic, condition| Measure { of, statistic: statistic.to_string(), condition };
+        if let Some(of) = field(uncast(value), self.shape).filter(|_| name != "state_agg").map(|field| field.number) {
+            self.check_not_null(of)?;
+            let course = |method| Output::Summary(measure(of, Statistic::Course, None), method);
+            return Ok(method.map_or_else(|| Output::Statistic(measure(of, Statistic::Sketch, None)), course));
+        }
+        let (method, (condition, is_word)) = method.zip(state(value, self.shape)).ok_or_else(other)?;
+        self.check_not_null(time)?;
+        let summary = if name != "state_agg" {
+            method
+        } else if is_word {
+            Summary::Words
+        } else {
+            Summary::Numbers
+        };
+        Ok(Output::Summary(measure(time, Statistic::Course, Some(condition.to_string())), summary))
+    }
+
     pub fn output<'a>(&self, call: Ref<'a, Aggref>, expressions: &mut Expressions<'a>) -> Result<Output, Refusal> {
         let name = pg::function_name(call.aggfnoid());
-        if pg::function_of(c"timecrypt_fdw", call.aggfnoid()).as_deref() == Some("histogram") {
+        let own = pg::function_of(c"timecrypt_fdw", call.aggfnoid());
+        if let Some(own @ ("percentile_agg" | "time_weight" | "counter_agg" | "state_agg")) = own.as_deref() {
+            return self.summary(call, own);
+        } else if own.as_deref() == Some("histogram") {
             let (of, edges) = self.unfiltered(call, &name)?;
             let output = is_constant(edges).then(|| Output::Histogram { of, edges: expressions.add(edges) });
             return output.ok_or_else(|| "the edges of histogram() can differ from row to row".into());

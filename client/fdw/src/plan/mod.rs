@@ -215,6 +215,7 @@ impl<'a> Planning<'a> {
             },
             rows: order.or(self.edge).unwrap_or(Rows::All),
             prefilters: self.filters.prefilters.clone(),
+            top: pushdown::top(self.root, &self.shape, &self.filters).filter(|_| self.rel.is_base() && order.is_none()),
             refusal: match &*self.pushdown.borrow() {
                 Some(Err(refusal)) => Some(refusal.clone()),
                 None if self.root.parse().hasAggs() && self.root.count_base_relations() > 1 => {

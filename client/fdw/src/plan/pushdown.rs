@@ -8,7 +8,7 @@ use super::expression::{DATETIME_OPS, Expressions, is_constant, uses_only_tags};
 use super::filters::Filters;
 use super::measure::{Refusal, Restriction, statistic};
 use crate::pg::{self, List, Memory, Node, Ref};
-use crate::recipe::{Output, Rows, Work};
+use crate::recipe::{Output, Rows, Top, Work};
 use crate::shape::Shape;
 use pgrx::pg_sys::{self, Aggref, AttrNumber, PlannerInfo, Query, RelOptInfo, SortGroupClause};
 use timecrypt::{Role, Statistic};
@@ -206,4 +206,30 @@ pub fn edge(root: Ref<'_, PlannerInfo>, shape: &Shape, filters: &Filters<'_>) ->
     } else {
         None
     }
+}
+
+/// `ORDER BY field LIMIT n`, if every row that the scan gives with a value can be among those.
+pub fn top(root: Ref<'_, PlannerInfo>, shape: &Shape, filters: &Filters<'_>) -> Option<Top> {
+    let query = root.parse();
+    let first = query.sortClause().get(0)?;
+    let field = shape.attribute(query.expression_of(first).column()?)?;
+    let is_number =
+        field.column.role == Role::Field && field.column.kind.is_number() && pg::is_number_type(field.codec.oid());
+    let keeps_rows = query.commandType() == pg_sys::CmdType::CMD_SELECT
+        && root.count_base_relations() == 1
+        && root.rowMarks().is_empty()
+        && !(query.hasAggs() || query.hasWindowFuncs() || query.hasTargetSRFs())
+        && query.groupClause().is_empty()
+        && query.groupingSets().is_empty()
+        && query.distinctClause().is_empty()
+        && filters.local.len() == filters.not_null.len()
+        && filters.not_null.iter().all(|&tested| tested == field.number);
+    let is_highest = match pg::is_built_in(first.sortop()).then(|| pg::operator_name(first.sortop()))?.as_str() {
+        ">" => true,
+        "<" => false,
+        _ => return None,
+    };
+    let count = count(query.limitCount()?)?.checked_add(query.limitOffset().map_or(Some(0), count)?)?;
+    let nulls_first = first.nulls_first() && filters.not_null.is_empty();
+    (is_number && keeps_rows).then_some(Top { field: field.number, count, is_highest, nulls_first })
 }

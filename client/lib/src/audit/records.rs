@@ -16,6 +16,7 @@ use timecrypt_core::ids::{ChainId, ColumnId, Hash, Window};
 use timecrypt_core::link::{Link, Positions, Run};
 use timecrypt_core::sum::Sum;
 use timecrypt_core::tree::{Branch, Part, Proof, cell_hash};
+use timecrypt_seal::data::course::Course;
 use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::points::{Points, Series};
 use timecrypt_seal::data::tally::{Extremes, Tally};
@@ -54,7 +55,8 @@ impl Summed {
     }
 
     fn is_right(&self) -> bool {
-        same(&self.claimed, &self.merged) && self.has_ends == [true; 2]
+        let [claimed, merged] = [&self.claimed, &self.merged].map(|of| course(of).and_then(Course::tangle));
+        same(&self.claimed, &self.merged) && self.has_ends == [true; 2] && claimed == merged
     }
 }
 
@@ -468,6 +470,13 @@ fn same_ends(a: &Option<Extremes>, b: &Option<Extremes>) -> [bool; 2] {
 
 /// Of several rows at the first or last time, any may stand for them.
 fn same(a: &Option<Extremes>, b: &Option<Extremes>) -> bool {
+    let scale =
+        a.iter().flat_map(|e| [&e.min, &e.max]).filter_map(|value| value.as_f64()).map(f64::abs).fold(0.0, f64::max);
+    let are_alike = course(a).zip(course(b)).is_none_or(|(a, b)| a.is_like(b, scale));
     let [a, b] = [a, b].map(|extremes| extremes.as_ref().map(|e| (&e.min, &e.max, e.first.0, e.last.0)));
-    a == b
+    a == b && are_alike
+}
+
+fn course(extremes: &Option<Extremes>) -> Option<&Course> {
+    extremes.as_ref()?.course.as_deref()
 }

@@ -297,8 +297,9 @@ fn points(bytes: &[u8]) -> Option<()> {
 
 fn sealed_extremes(bytes: &[u8]) -> Option<()> {
     let (kind, plain) = of_kind(bytes).filter(|(kind, _)| kind.is_number() || *kind == Kind::Time)?;
-    let mut extremes = cipher::decode_extremes(kind, plain).ok()?;
-    let other = extremes.clone().map(|e| Extremes { min: e.max, max: e.min, first: e.last, last: e.first });
+    let mut extremes = cipher::decode_extremes((kind, kind == Kind::Float8 && plain.len() >= 96), plain).ok()?;
+    let other =
+        extremes.clone().map(|e| Extremes { min: e.max, max: e.min, first: e.last, last: e.first, course: e.course });
     Extremes::merge(&mut extremes, other);
     extremes.inspect(|extremes| drop(format!("{} {}", extremes.min, extremes.first.0)));
     Some(())

@@ -15,15 +15,23 @@ use timecrypt_seal::sync::lock;
 
 /// How an oblivious client answers a query.
 pub(crate) trait Concealer: Send + Sync {
-    /// Calls `read`, perhaps several times, with a [`Source`](super::session::Source) in `session`
-    /// that tells no store what it is asked. The last call is the one that counts.
+    /// Calls `read` with the number of each round, perhaps several times, and with a [`Source`](super::session::Source)
+    /// in `session` that tells no store what it is asked. A round's last call is the one that counts.
     fn run(
         &self,
-        table: &Table,
-        session: &mut Session,
+        at: (&Table, &mut Session),
         max_age: Option<Duration>,
-        read: &mut dyn FnMut(&mut Session) -> Result<()>,
+        rounds: &[Round],
+        read: &mut dyn FnMut(&mut Session, usize) -> Result<()>,
     ) -> Result<Concealed>;
+}
+
+/// What a round of a [`Concealer`] reads from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Round {
+    /// The extremes of buckets or of records, which are quicker to scan.
+    Index,
+    Whole,
 }
 
 /// What a [`Concealer`] really read.

@@ -8,11 +8,13 @@ use std::time::Duration;
 use timecrypt_core::codec::{Format, Reader};
 use timecrypt_core::head::Span;
 use timecrypt_core::ids::{ColumnId, StreamId, Window};
+use timecrypt_core::ladder::index_width;
 use timecrypt_core::link::{Link, Positions};
-use timecrypt_core::oblivious::image::{PAGE_BYTES, Scope, State};
+use timecrypt_core::oblivious::image::{PAGE_BYTES, Scope, Shelf, State};
 use timecrypt_core::oblivious::pack::{PackError, Packer};
 use timecrypt_core::reply::Item;
 use timecrypt_core::request::{Grain, Plan, Request, Source, join_positions};
+use timecrypt_core::tree::Part;
 use timecrypt_seal::crypto::prf::Label;
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::Timestamp;
@@ -51,7 +53,7 @@ impl Packing<'_> {
     fn pack(&mut self, spans: Vec<(StreamId, Span)>, like: &Request) -> Result<()> {
         let stretch = |(stream, span): (StreamId, Span)| (stream, (span.last.chain, span.first_seq, span.last.seq));
         let mut left: VecDeque<(StreamId, Positions)> = spans.into_iter().map(stretch).collect();
-        let mut most = CELLS_AT_ONCE.div_ceil((like.digests.len() + like.chunks.len()) as u64);
+        let mut most = CELLS_AT_ONCE.div_ceil((like.digests.len() + like.extremes.len() + like.chunks.len()) as u64);
         while !left.is_empty() {
             let (mut taken, mut room) = (Vec::new(), most);
             while room > 0
@@ -80,19 +82,24 @@ impl Packing<'_> {
         let (request, mut rows) = (Request { streams, only: join_positions(only), budget, ..like.clone() }, Vec::new());
         let outcome = self.snapshot.read(self.table, &Wanted::sealed(request.clone()), |at, event| {
             if let Event::Sealed(row) = event
-                && row.branch.level == 0
+                && (row.branch.level == 0 || row.part == Part::Extremes)
             {
                 let cells: Vec<_> = row.cells.iter().map(|cell| cell.to_vec()).collect();
-                rows.push((request.streams[at], row.branch.last, row.context.to_vec(), cells));
+                rows.push((request.streams[at], row.branch, row.context.to_vec(), cells));
             }
             Ok(())
         })?;
         if outcome.is_over_budget {
             return Ok(false);
         }
-        rows.sort_unstable_by_key(|(stream, node, ..)| (*stream, *node));
-        for (stream, _, context, cells) in rows {
-            if like.digests.is_empty() {
+        rows.sort_unstable_by_key(|(stream, branch, ..)| (*stream, branch.last));
+        for (stream, branch, context, cells) in rows {
+            if let Some(last) = like.extremes.last() {
+                let mut by_id = vec![&[][..]; usize::from(last.0) + 1];
+                like.extremes.iter().zip(&cells).for_each(|(id, cell)| by_id[usize::from(id.0)] = cell);
+                let shelf = if like.grain == Grain::Records { Shelf::Extremes } else { Shelf::Summaries };
+                self.packer.extremes(shelf, (stream, &branch), &context, &by_id).map_err(unpackable)?;
+            } else if like.digests.is_empty() {
                 let cells: Vec<_> = cells.iter().map(Vec::as_slice).collect();
                 self.packer.chunks(stream, Link::read(&mut Reader::new(&context))?, &cells).map_err(unpackable)?;
             }
@@ -179,7 +186,7 @@ impl Table {
         }
 
         let packer = Packer::new(&state).map_err(unpackable)?;
-        let with_chunks = packer.spans_with_points().map(|(stream, span)| (stream, *span)).collect();
+        let with_chunks: Vec<_> = packer.spans_with_points().map(|(stream, span)| (stream, *span)).collect();
         let spans = state
             .streams()?
             .into_iter()
@@ -188,6 +195,18 @@ impl Table {
             (|source| Plan::uniform(Window::ALL, source), Packing { table: self, snapshot, storing, next, packer });
         let (digests, none) =
             (definition.summed().iter().map(|attribute| attribute.id).collect(), Request::heads(Vec::new()));
+        let numbers = definition.stored().into_iter().filter(|field| field.column.kind.is_number());
+        let (extremes, width) =
+            (Vec::from_iter(numbers.map(|field| field.id)), index_width(definition.window.seconds()));
+        let indexed =
+            Vec::from_iter(with_chunks.iter().copied().filter(|(_, span)| !span.tail && !extremes.is_empty()));
+        for (source, grain) in
+            [(Source::Buckets { width, origin: Window(0) }, Grain::Nodes), (Source::Total, Grain::Records)]
+        {
+            let like = Request { plan: all(source), extremes: extremes.clone(), grain, ..none.clone() };
+            indexed.first().map_or(Ok(()), |_| packing.pack(indexed.clone(), &like))?;
+        }
+        packing.packer.end_index().map_err(unpackable)?;
         let of_digests = Request { plan: all(Source::Total), digests, grain: Grain::Records, ..none.clone() };
         packing.pack(spans.filter(|(_, span)| !span.tail).collect(), &of_digests)?;
         let chunks = (0..definition.width()).map(ColumnId).collect();

@@ -6,7 +6,7 @@
 //! has signed their hashes.
 //!
 //! Whatever depends on the query can fail only where no store sees it: a query that cannot be planned
-//! still sends a batch, and nothing is sent after the batch. What a store can make fail is checked
+//! still sends each of its batches, and nothing is sent after the last. What a store can make fail is checked
 //! in full whatever was asked: every head before the batch, and every bucket of the batch.
 
 mod image;
@@ -16,7 +16,7 @@ pub mod walk;
 
 use crate::handle::Table;
 use crate::handle::client::{Client, not_oblivious};
-use crate::handle::client::{Concealed, Concealer};
+use crate::handle::client::{Concealed, Concealer, Round};
 use crate::handle::session::Session;
 use crate::read::selection::check_age;
 use crate::store::EachValue;
@@ -52,8 +52,8 @@ impl Client {
     }
 
     /// A client whose queries are oblivious: unless its store and `second` collude, neither learns
-    /// which streams, fields, times or statistics it asks about. Scans, changes and whatever else
-    /// would name a stream fail with [`ErrorKind::NotOblivious`].
+    /// which streams, fields, times or statistics it asks about. Scans that search for nothing, changes and
+    /// whatever else would name a stream fail with [`ErrorKind::NotOblivious`].
     ///
     /// A store does see the size of a query's batch: 16, 64, 256, 1,024 or 4,096 pages. With
     /// `batch_pages` every batch has that size, and a query that needs more fails.
@@ -81,10 +81,10 @@ impl Concealer for Second {
     /// `session` keeps the image for its later queries, and never reaches a store.
     fn run(
         &self,
-        table: &Table,
-        session: &mut Session,
+        (table, session): (&Table, &mut Session),
         max_age: Option<Duration>,
-        read: &mut dyn FnMut(&mut Session) -> Result<()>,
+        rounds: &[Round],
+        read: &mut dyn FnMut(&mut Session, usize) -> Result<()>,
     ) -> Result<Concealed> {
         // What has been seen is recalled before any store is asked.
         session.isolate();
@@ -100,18 +100,29 @@ impl Concealer for Second {
         let as_of = stand_in.check_heads(table, session)?;
         check_age(as_of, max_age)?;
 
-        let planned = stand_in.serve(session, &mut *read);
-        let (class, fits) = self.class_for(stand_in.wanted().len());
-        let pages = match planned.and(stand_in.refusal()).and(fits) {
-            Ok(()) => stores.fetch(&image, class, stand_in.wanted())?,
-            Err(error) => return stores.fetch(&image, class, &BTreeSet::new()).and(Err(error)),
-        };
+        let (mut outcome, mut lacks_streams, mut last) = (Ok(()), false, None::<(usize, StandIn)>);
+        for (number, &round) in rounds.iter().enumerate() {
+            if let Some((before, mut stand_in)) = last.take() {
+                outcome = stand_in.serve(session, |session| read(session, before));
+            }
+            let mut stand_in = stand_in.clone();
+            stand_in.round = round;
+            let planned = outcome.and_then(|()| stand_in.serve(session, |session| read(session, number)));
+            let (class, fits) = self.class_for(stand_in.wanted().len());
+            outcome = planned.and(stand_in.refusal()).and(fits);
+            lacks_streams |= stand_in.lacks_streams();
+            let pages =
+                stores.fetch(&image, (class, round), if outcome.is_ok() { stand_in.wanted() } else { &NO_PAGES })?;
+            stand_in.fill(pages);
+            last = outcome.is_ok().then_some((number, stand_in));
+        }
         let (requests, bytes) = stores.close();
-        stand_in.fill(pages);
-        stand_in.serve(session, read)?;
-        Ok(Concealed { requests, bytes, as_of, lacks_streams: stand_in.lacks_streams() })
+        last.map_or(outcome, |(number, mut stand_in)| stand_in.serve(session, |session| read(session, number)))?;
+        Ok(Concealed { requests, bytes, as_of, lacks_streams })
     }
 }
+
+static NO_PAGES: BTreeSet<u32> = BTreeSet::new();
 
 // All that an oblivious query says to its two stores.
 
@@ -198,12 +209,13 @@ impl<'a> Stores<'a> {
 
     /// Fetches pages. A store knows how its own answer differs from the right one, and this fails
     /// exactly if it does: so failing tells it nothing.
-    pub fn fetch(&mut self, image: &Image, class: Class, wanted: &BTreeSet<u32>) -> Result<Fetched> {
-        if image.manifest.pages == 0 {
+    pub fn fetch(&mut self, image: &Image, (class, round): (Class, Round), wanted: &BTreeSet<u32>) -> Result<Fetched> {
+        let pages = if round == Round::Index { image.manifest.index_pages() } else { image.manifest.pages };
+        if pages == 0 {
             return Ok(Fetched::default());
         }
-        let Batch { requests, buckets } =
-            Batch::new(class, image.manifest.pages, wanted, openssl::rand::rand_priv_bytes)?;
+        let batch = Batch::new(class, pages, wanted, openssl::rand::rand_priv_bytes)?;
+        let Batch { requests, buckets } = if round == Round::Index { batch.of_first(pages) } else { batch };
         let ([ours, theirs], [first, second], table) = (requests, &mut self.sessions, self.table.id());
         let (first, second, mut joined) =
             (first.store.extension()?, second.store.extension()?, vec![0; class.share_bytes()]);

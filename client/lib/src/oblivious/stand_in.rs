@@ -3,7 +3,7 @@
 use super::no_image;
 use super::walk::{Fetched, Found, Pages, Walk};
 use crate::handle::Table;
-use crate::handle::client::not_oblivious;
+use crate::handle::client::{Round, not_oblivious};
 use crate::handle::session::{Received, Receiver, Session, Source};
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -57,6 +57,7 @@ impl Image {
 #[derive(Clone)]
 pub struct StandIn {
     pub image: Arc<Image>,
+    pub round: Round,
     /// What its states are remembered under, since they may rightly be older than the store's.
     name: String,
     /// The requests whose pages are wanted.
@@ -69,7 +70,15 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn new(image: Arc<Image>, name: String) -> Self {
-        Self { image, name, planned: Vec::new(), wanted: BTreeSet::new(), refusal: None, fetched: None }
+        Self {
+            image,
+            round: Round::Whole,
+            name,
+            planned: Vec::new(),
+            wanted: BTreeSet::new(),
+            refusal: None,
+            fetched: None,
+        }
     }
 
     pub fn of(source: &dyn Source) -> Option<&Self> {
@@ -140,11 +149,11 @@ impl Source for StandIn {
 
     /// While planning, notes the pages that a request for records needs, and says that it has.
     fn defers(&mut self, table: &Table, request: &Request) -> Result<bool> {
-        let Self { image, planned, wanted, refusal, fetched: None, .. } = self else { return Ok(false) };
+        let Self { image, round, planned, wanted, refusal, fetched: None, .. } = self else { return Ok(false) };
         if request.plan.windows().is_empty() {
             return Ok(false);
         }
-        walk(image, table, request, Pages::Wanted(wanted, refusal), &mut |_, _| Ok(()))?;
+        walk((image, *round), table, request, Pages::Wanted(wanted, refusal), &mut |_, _| Ok(()))?;
         planned.push(request.clone());
         Ok(true)
     }
@@ -164,7 +173,7 @@ impl Source for StandIn {
         match fetched {
             _ if request.plan.windows().is_empty() => Ok(()),
             Some(fetched) if planned.contains(request) => {
-                walk(image, table, request, Pages::Fetched(fetched), &mut |stream, row| {
+                walk((image, self.round), table, request, Pages::Fetched(fetched), &mut |stream, row| {
                     take(Received::Imaged(stream, row))
                 })
             }
@@ -177,9 +186,16 @@ impl Source for StandIn {
     }
 }
 
-fn walk(image: &Image, table: &Table, request: &Request, pages: Pages<'_>, send: Found<'_>) -> Result<()> {
+fn walk(
+    (image, round): (&Image, Round),
+    table: &Table,
+    request: &Request,
+    pages: Pages<'_>,
+    send: Found<'_>,
+) -> Result<()> {
     let definition = table.state().definition;
     let mut walk = Walk::new(&image.manifest, &definition, request, pages, send);
+    walk.is_of_index = round == Round::Index;
     for (stream, &id) in request.streams.iter().enumerate() {
         let Some((head, first)) = image.index(id).map(|at| &image.streams[at]) else { continue };
         (*first..).zip(&head.spans).try_for_each(|(number, span)| walk.span(stream, head, number, span))?;

@@ -10,10 +10,10 @@ use timecrypt_core::codec::{Format, Reader};
 use timecrypt_core::digest::{self, GroupKey};
 use timecrypt_core::head::{Head, Span};
 use timecrypt_core::ids::{ColumnId, Window};
-use timecrypt_core::link::Link;
+use timecrypt_core::link::{Link, Node};
 use timecrypt_core::oblivious::image::{Border, Fence, Manifest, PAGE_BYTES, Place, Shelf, is_coarse, read_entry};
 use timecrypt_core::record::read_cells;
-use timecrypt_core::request::Request;
+use timecrypt_core::request::{Grain, Request};
 use timecrypt_core::tree::{Branch, Part};
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::intersect;
@@ -112,6 +112,8 @@ pub struct Walk<'a> {
     pages: Pages<'a>,
     send: Found<'a>,
     steps: usize,
+    /// Whether the request is a search's, for the extremes of records or of the index's whole buckets.
+    pub is_of_index: bool,
 }
 
 impl<'a> Walk<'a> {
@@ -122,7 +124,7 @@ impl<'a> Walk<'a> {
         pages: Pages<'a>,
         send: Found<'a>,
     ) -> Self {
-        Self { manifest, definition, summed: definition.summed(), request, pages, send, steps: 0 }
+        Self { manifest, definition, summed: definition.summed(), request, pages, send, steps: 0, is_of_index: false }
     }
 
     /// The entry of a column at the start of `window`.
@@ -177,6 +179,38 @@ impl<'a> Walk<'a> {
             let cells = self.request.chunks.iter().map(|id| all.get(usize::from(id.0)).copied().unwrap_or_default());
             let (branch, cells) = (Branch::record(link.node, Default::default()), &Vec::from_iter(cells));
             (self.send)(at.stream, &Genuine { span: at.span, branch, part: Part::Below, context: body, cells })
+        })
+    }
+
+    /// Sends the extremes in `windows`, from the index.
+    fn extremes(&mut self, at: &Walked<'_>, windows: Range<Window>) -> Result<()> {
+        if !self.manifest.state.scope.has_points || is_coarse(at.head, at.span) {
+            let error = not_oblivious("The table's image lacks points that a search needs.")
+                .with_hint("Its owner runs `timecrypt image --points`.");
+            let Pages::Wanted(_, refusal) = &mut self.pages else { return Err(error) };
+            **refusal = Some(error);
+            return Ok(());
+        }
+        let shelf = if self.request.grain == Grain::Records { Shelf::Extremes } else { Shelf::Summaries };
+        let to = Place::before(at.number, windows.end).min(Place::of(at.number, &at.span.last));
+        self.pages.entries(self.manifest, (shelf, Place::before(at.number, windows.start), to), |place, body| {
+            let mut reader = Reader::new(body);
+            let (level, length, context, all) =
+                (reader.byte()?, reader.signed()?, reader.bytes()?, read_cells(&mut reader)?);
+            if place.window >= windows.end {
+                return Ok(());
+            }
+            let last = match level {
+                0 => Link::read(&mut Reader::new(context))?.node,
+                _ => Node { window: Window::checked(place.window.0)?, seq: place.seq, ..at.span.last },
+            };
+            let first_window = Window::checked(last.window.0.saturating_sub(length))?;
+            let branch = Branch { level, first_window, ..Branch::record(last, Default::default()) };
+            let cells = self.request.extremes.iter().map(|id| all.get(usize::from(id.0)).copied().unwrap_or_default());
+            (self.send)(
+                at.stream,
+                &Genuine { span: at.span, branch, part: Part::Extremes, context, cells: &Vec::from_iter(cells) },
+            )
         })
     }
 
@@ -237,6 +271,9 @@ impl<'a> Walk<'a> {
             return Ok(());
         }
         let mut left = intersect(&all, &span.windows());
+        if self.is_of_index {
+            return self.extremes(&at, left);
+        }
         while !left.is_empty() {
             self.steps += 1;
             if self.steps > limits::ANSWER_ROWS {

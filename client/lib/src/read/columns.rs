@@ -1,5 +1,6 @@
 //! Which columns a query reads, and which of their keys that takes.
 
+use super::courses::Untangling;
 use super::gather::Gathering;
 use super::query::{Measure, Query};
 use super::reach::{Needs, Reach};
@@ -15,7 +16,7 @@ use timecrypt_seal::data::moments::Precision;
 use timecrypt_seal::data::tally::{Statistic, Tally};
 use timecrypt_seal::data::time::{Ranges, Timestamp};
 use timecrypt_seal::error::{Error, Result};
-use timecrypt_seal::schema::statistics::Declaration;
+use timecrypt_seal::schema::statistics::{Declaration, Form};
 use timecrypt_seal::schema::{Attribute, Definition, Role};
 use timecrypt_seal::verify::ReadCounts;
 use timecrypt_seal::verify::opener::Wanted;
@@ -36,17 +37,27 @@ pub struct Columns {
 /// The column whose tally gives a measure.
 pub fn measured(definition: &Definition, Measure { column, statistic, condition }: &Measure) -> Result<Attribute> {
     let attribute = definition.attribute_as(column, false)?;
+    if let (Statistic::DurationIn | Statistic::Course, Some(condition)) = (statistic, condition) {
+        return definition.derive(&Declaration::DurationIn(condition.clone()));
+    }
     if !statistic.applies_to(attribute.column.kind) {
         return Err(Error::usage(format!("{column:?} is of type {}, which has no {statistic}", attribute.column.kind)));
     }
     let Some(condition) = condition else {
-        return if statistic.is_of_trend() {
-            definition.derive(&Declaration::Trend(column.clone()))
-        } else {
-            Ok(attribute.clone())
+        let sketch = || definition.derive(&Declaration::Sketch(column.clone()));
+        return match statistic {
+            Statistic::DurationIn => Err(Error::usage("duration_in needs a condition")),
+            _ if statistic.is_of_trend() => definition.derive(&Declaration::Trend(column.clone())),
+            _ if statistic.is_of_course() => definition.derive(&Declaration::TimeWeight(column.clone())),
+            _ if statistic.fraction().is_some() && !sketch()?.has_digests() => {
+                definition.derive_as(column, Form::Values)
+            }
+            _ if statistic.is_of_sketch() => sketch(),
+            _ => Ok(attribute.clone()),
         };
     };
-    if statistic.is_of_trend() || matches!(statistic, Statistic::FirstRow | Statistic::LastRow) {
+    let is_of_another_form = statistic.is_of_trend() || statistic.is_of_sketch() || statistic.is_of_course();
+    if is_of_another_form || matches!(statistic, Statistic::FirstRow | Statistic::LastRow) {
         return Err(Error::usage(format!("{statistic} cannot have a condition")));
     }
     // Where the condition holds, its own fields have a value in every row.
@@ -60,8 +71,13 @@ pub fn measured(definition: &Definition, Measure { column, statistic, condition 
 impl Columns {
     pub fn new(query: &Query<'_>, definition: &Definition) -> Result<Self> {
         query.by.iter().try_for_each(|tag| definition.attribute_as(tag, true).map(drop))?;
-        let measured =
-            query.measures.iter().map(|measure| measured(definition, measure)).collect::<Result<Vec<_>>>()?;
+        let of = |measure: &Measure| match measured(definition, measure)? {
+            _ if query.is_exact && measure.statistic.fraction().is_some() => {
+                definition.derive_as(&measure.column, Form::Values)
+            }
+            attribute => Ok(attribute),
+        };
+        let measured = query.measures.iter().map(of).collect::<Result<Vec<_>>>()?;
         let histogram = |(field, bins): &(String, Option<timecrypt_seal::schema::histogram::Bins>)| {
             let bins = bins.clone().map_or_else(|| definition.declared_bins(field), Ok)?;
             definition.derive(&Declaration::Histogram(field.clone(), bins))
@@ -79,7 +95,9 @@ impl Columns {
         let histograms: Vec<_> = counted.iter().map(index).collect();
 
         let list = |of_moments: bool, more: &[usize]| {
-            let listed = measures.iter().filter(|(_, s)| (s.needs_moments() || s.is_of_trend()) == of_moments);
+            let listed = measures
+                .iter()
+                .filter(|(_, s)| (s.needs_moments() || s.is_of_trend() || s.is_of_sketch()) == of_moments);
             let mut list: Vec<_> = listed.map(|&(at, _)| at).chain(more.iter().copied()).collect();
             list.sort_unstable();
             list.dedup();
@@ -203,9 +221,20 @@ impl Session {
         } else {
             vec![subread]
         };
-        let mut gathering = Gathering::new(&query, &columns, state);
-        gathering.precision = Precision::Fixed;
-        gathering.read(table, self, &mut subreads, &mut ReadCounts::default())?;
-        Ok(gathering.into_tallies())
+        // The rows of several streams have no course together, and are not read for one.
+        let is_alone = subreads.iter().all(|subread| subread.streams.len() == 1);
+        let mut untangling = Untangling::default();
+        loop {
+            let mut gathering = Gathering::new(&query, &columns, state, &untangling);
+            gathering.precision = Precision::Fixed;
+            gathering.read(table, self, &mut subreads, &mut ReadCounts::default())?;
+            let (totals, tangles) = gathering.into_tallies();
+            if tangles.is_empty()
+                || !is_alone
+                || !untangling.refine(&tangles, &mut subreads, state.definition.window, true)
+            {
+                return Ok(totals);
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Adds what a reply holds to the buckets and groups of a query.
 
 use super::columns::Columns;
+use super::courses::{Parts, Untangling};
 use super::note::Note;
 use super::query::{AnswerRow, Query};
 use super::subread::{Granularity, Subread};
@@ -14,7 +15,7 @@ use timecrypt_seal::data::buckets::Buckets;
 use timecrypt_seal::data::moments::{Extra, Moments, Precision};
 use timecrypt_seal::data::points::Points;
 use timecrypt_seal::data::tally::{Extremes, Statistic, Tally};
-use timecrypt_seal::data::time::{Timestamp, WindowLength, hull, intersect};
+use timecrypt_seal::data::time::{Ranges, Timestamp, WindowLength, describe_ranges, hull, intersect};
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::limits;
@@ -32,8 +33,13 @@ pub struct Gathered {
     pub extent: Option<Range<Window>>,
 }
 
-/// An answer, or else the windows for which digests are not close enough.
-type Finished = std::result::Result<Gathered, Vec<Range<Window>>>;
+pub enum Finished {
+    Answer(Gathered),
+    /// The windows for which digests are not close enough.
+    Inexact(Vec<Range<Window>>),
+    /// The times in which parts of a course overlap.
+    Tangled(Ranges),
+}
 
 /// A row of the answer: its bucket, its group's rank, and its cell.
 type Place = (Option<Timestamp>, usize, usize);
@@ -52,13 +58,32 @@ pub struct Gathering<'a> {
     extent: Option<Range<Window>>,
     /// A declared statistic that some records lack.
     unfilled: Option<&'a Attribute>,
+    untangling: &'a Untangling,
+    tangles: Ranges,
+    /// How many values are kept one by one.
+    held: u64,
 }
 
 impl<'a> Gathering<'a> {
-    pub fn new(query: &'a Query<'a>, columns: &'a Columns, state: &'a State) -> Self {
+    pub fn new(query: &'a Query<'a>, columns: &'a Columns, state: &'a State, untangling: &'a Untangling) -> Self {
         let (groups, cells, notes) = (BTreeMap::new(), Cells::new(columns, query.buckets.as_ref()), Vec::new());
         let (window, precision) = (state.definition.window, Precision::Exact);
-        Self { query, columns, state, window, precision, groups, cells, notes, extent: None, unfilled: None }
+        let (extent, unfilled, tangles, held) = Default::default();
+        Self {
+            query,
+            columns,
+            state,
+            window,
+            precision,
+            groups,
+            cells,
+            notes,
+            extent,
+            unfilled,
+            untangling,
+            tangles,
+            held,
+        }
     }
 
     /// Makes a round trip for each subread, all in one state of the store.
@@ -78,7 +103,10 @@ impl<'a> Gathering<'a> {
         let columns = self.columns;
         for subread in subreads {
             let request = subread.request(table, session, self.state, self.query.buckets.as_ref(), columns, read)?;
-            let (wanted, lists) = columns.wanted(request, subread.granularity.has_chunk_keys());
+            let (mut wanted, lists) = columns.wanted(request, subread.granularity.has_chunk_keys());
+            if subread.is_unsummed {
+                wanted.request.points_before = self.state.definition.schema + 1;
+            }
             let groups: Vec<_> = subread.streams.iter().map(|(_, stream)| self.group(stream)).collect();
             let outcome = session
                 .read_cached(table, &wanted, |stream, event| self.add(subread, &lists, groups[stream], event))?;
@@ -134,12 +162,28 @@ impl<'a> Gathering<'a> {
             for (at, attribute) in columns.attributes.iter().enumerate() {
                 let wanted = [&columns.moments, &columns.extremes].map(|list| list.binary_search(&at).is_ok());
                 if wanted != [false; 2] {
-                    let tally = attribute.tally((&columns.chunks, points), rows.clone(), precision, wanted);
+                    let mut tally = attribute.tally((&columns.chunks, points), rows.clone(), precision, wanted);
+                    if attribute.has_course()
+                        && self
+                            .untangling
+                            .holds_any(&(Timestamp(times[rows.start])..Timestamp(times[rows.end - 1] + 1)))
+                    {
+                        let points = attribute.course_points((&columns.chunks, points), rows.clone());
+                        (self.held, tally.extremes) = (self.held + points.len() as u64, None);
+                        self.cells.parts.entry((cell, at)).or_default().points.extend(points);
+                    }
+                    self.held += if attribute.form() == Some(&Form::Values) { tally.moments.count } else { 0 };
                     self.cells.add_moments(cell, at, tally.moments);
                     self.cells.add_extremes(cell, at, tally.extremes);
                 }
             }
             left.start = rows.end;
+        }
+        if self.held > limits::HELD_VALUES {
+            return Err(Error::limit(format!("the query would hold more than {} values", limits::HELD_VALUES))
+                .with_hint(
+                    "Ask for a shorter range. For quantiles, declare a sketch; for weights in time, group by all tags.",
+                ));
         }
         Ok(())
     }
@@ -185,12 +229,16 @@ impl<'a> Gathering<'a> {
             }
             is_same
         });
+        for ((cell, at), parts) in std::mem::take(&mut self.cells.parts) {
+            self.cells.extremes[at][cell] = parts.settle(self.window, &mut self.tangles);
+        }
         places
     }
 
-    /// Each bucket's start and tallies, for a query that groups by nothing else.
-    pub fn into_tallies(mut self) -> Vec<(Timestamp, Vec<Tally>)> {
-        self.joined_cells().into_iter().filter_map(|(start, _, cell)| Some((start?, self.cells.take(cell)))).collect()
+    /// Each bucket's start and tallies, for a query that groups by nothing else. Also the times in which courses overlap.
+    pub fn into_tallies(mut self) -> (Vec<(Timestamp, Vec<Tally>)>, Ranges) {
+        let places = self.joined_cells().into_iter();
+        (places.filter_map(|(start, _, cell)| Some((start?, self.cells.take(cell)))).collect(), self.tangles)
     }
 
     pub fn finish(mut self) -> Result<Finished> {
@@ -206,6 +254,9 @@ impl<'a> Gathering<'a> {
             self.cells.at(0, Timestamp(0))?;
         }
         let places = self.joined_cells();
+        if !self.tangles.is_empty() {
+            return Ok(Finished::Tangled(self.tangles));
+        }
         let Self { query, columns, window, cells, mut notes, extent, .. } = self;
         let (tags, none): (Vec<_>, _) = (self.groups.into_keys().collect(), Moments::default());
         let moments = |cell: usize, attribute: usize| cells.moments(cell, attribute).unwrap_or(&none);
@@ -235,8 +286,16 @@ impl<'a> Gathering<'a> {
             }
         }
         if !inexact.is_empty() {
-            return Ok(Err(inexact));
+            return Ok(Finished::Inexact(inexact));
         }
+        let error = |cell: usize, &(at, statistic): &(usize, Statistic)| match moments(cell, at).extra.as_deref() {
+            Some(Extra::Sketch(sketch)) => Some(sketch.quantile(statistic.fraction()?)?.relative_error()),
+            _ => None,
+        };
+        let errors =
+            places.iter().flat_map(|&(_, _, cell)| columns.measures.iter().filter_map(move |of| error(cell, of)));
+        let worst = errors.reduce(f64::max).filter(|&worst| worst > 0.0);
+        notes.extend(worst.map(|worst| Note::Approximate((worst < 1e6).then(|| (worst * 1000.0).ceil() as u32))));
         notes.extend(is_rounded.then_some(Note::Rounded));
         let row = |(time, rank, cell): Place| {
             let value = |&(at, statistic): &(usize, Statistic)| {
@@ -265,12 +324,30 @@ impl<'a> Gathering<'a> {
                 values: columns.measures.iter().map(value).collect::<Result<_>>()?,
             })
         };
-        Ok(Ok(Gathered { rows: places.into_iter().map(row).collect::<Result<_>>()?, notes, extent }))
+        Ok(Finished::Answer(Gathered { rows: places.into_iter().map(row).collect::<Result<_>>()?, notes, extent }))
     }
 }
 
+/// For parts of a course that overlap in `tangles`, and cannot be read any finer.
+pub fn tangled(tangles: &Ranges, state: &State) -> Error {
+    let times = tangles.iter().min_by_key(|times| times.start).map(|times| intersect(times, &Timestamp::STORABLE));
+    let are_gone =
+        state.definition.downsampled.iter().any(|coarse| times.iter().any(|times| coarse.times.contains(&times.start)));
+    let (kind, hint) = if are_gone {
+        (ErrorKind::Decayed, "Group by all tags, or leave that time out: its points have been downsampled.")
+    } else {
+        (ErrorKind::NotGranted, "Group by all tags, leave that time out, or ask the owner for a view with points.")
+    };
+    Error::new(kind, "a statistic over time cannot be had without the points")
+        .with_detail(format!(
+            "Late rows, or those of several streams, lie between others {}.",
+            describe_ranges(times.as_slice())
+        ))
+        .with_hint(hint)
+}
+
 fn needs_points(field: &str, statistic: Statistic, times: Range<Timestamp>, are_gone: bool) -> Error {
-    let times = timecrypt_seal::data::time::describe_ranges(&[times]);
+    let times = describe_ranges(&[times]);
     let (kind, hint) = if are_gone {
         (ErrorKind::Decayed, "Leave that time out: its points have been downsampled.")
     } else {
@@ -303,6 +380,8 @@ pub struct Cells<'a> {
     /// By attribute and then by cell, for the attributes that the query needs them of.
     moments: Vec<Vec<Option<Moments>>>,
     extremes: Vec<Vec<Option<Extremes>>>,
+    /// Of courses, by cell and attribute, until they are put in order.
+    parts: HashMap<(usize, usize), Parts>,
     current: usize,
     /// Where each group's latest cell ends. A time from there on has no cell yet.
     ends: Vec<Timestamp>,
@@ -320,6 +399,7 @@ impl<'a> Cells<'a> {
             list: Vec::new(),
             moments,
             extremes,
+            parts: HashMap::new(),
             current: 0,
             ends: Vec::new(),
             index: HashMap::new(),
@@ -370,8 +450,12 @@ impl<'a> Cells<'a> {
 
     #[inline]
     pub fn add_extremes(&mut self, cell: usize, attribute: usize, extremes: Option<Extremes>) {
-        if let Some(known) = self.extremes[attribute].get_mut(cell) {
-            Extremes::merge(known, extremes);
+        match (self.extremes[attribute].get_mut(cell), extremes) {
+            (Some(_), Some(part)) if part.course.is_some() => {
+                self.parts.entry((cell, attribute)).or_default().whole.push(part)
+            }
+            (Some(known), extremes) => Extremes::merge(known, extremes),
+            (None, _) => {}
         }
     }
 
@@ -397,6 +481,9 @@ impl<'a> Cells<'a> {
         for (attribute, tally) in self.take(other).into_iter().enumerate() {
             self.add_moments(kept, attribute, tally.moments);
             self.add_extremes(kept, attribute, tally.extremes);
+            if let Some(parts) = self.parts.remove(&(other, attribute)) {
+                self.parts.entry((kept, attribute)).or_default().append(parts);
+            }
         }
         let Cell { ref times, can_refine, is_spoilt, .. } = self.list[other];
         let (times, kept) = (times.clone(), &mut self.list[kept]);

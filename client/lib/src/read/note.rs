@@ -36,6 +36,9 @@ pub enum Note {
     NewerThanImage,
     /// Some floats are very small, or very close together, and each was rounded by up to 2^-63.
     Rounded,
+    /// Quantiles come from sketches, and are within this many thousandths of the exact ones. `None` if one is so near to
+    /// zero, or so large, that it has no such bound.
+    Approximate(Option<u32>),
 }
 
 impl std::fmt::Display for Note {
@@ -48,6 +51,16 @@ impl std::fmt::Display for Note {
             Self::Unsealed(time) => write!(f, "buckets from {time} on have not all closed yet"),
             Self::Incomplete(times) => {
                 write!(f, "buckets {} are incomplete: rows changed after they closed", describe_ranges(times))
+            }
+            Self::Approximate(Some(parts)) => {
+                write!(
+                    f,
+                    "quantiles come from a sketch, and are within {}% of the exact ones",
+                    f64::from(*parts) / 10.0
+                )
+            }
+            Self::Approximate(None) => {
+                write!(f, "quantiles come from a sketch, and some are too near 0 or too large for a relative error")
             }
             Self::Uncompacted(time) => write!(f, "rows from {time} on may be missing until their writer compacts them"),
             Self::Decayed(ranges) => {

@@ -1,12 +1,13 @@
 //! Statistics by bucket and tag.
 
 use super::columns::Columns;
-use super::gather::{Gathered, Gathering};
+use super::courses::Untangling;
+use super::gather::{Finished, Gathered, Gathering, tangled};
 use super::note::{Gone, Note};
 use super::reach::Reach;
 use super::selection::{Selection, check_age};
 use super::subread::{Granularity, Subread};
-use crate::handle::client::Concealed;
+use crate::handle::client::{Concealed, Round};
 use crate::handle::session::{Session, Snapshot};
 use crate::handle::{State, Table};
 use std::ops::Range;
@@ -35,6 +36,8 @@ pub struct Query<'a> {
     pub(super) by: Vec<String>,
     pub(super) buckets: Option<Buckets>,
     latest: Option<usize>,
+    /// Whether quantiles come from points although there is a sketch.
+    pub(super) is_exact: bool,
     pub(super) label: Option<&'a (dyn Fn(Range<Timestamp>) -> Timestamp + Sync)>,
 }
 
@@ -52,6 +55,7 @@ impl<'a> Query<'a> {
     }
 
     /// Like [`Self::measure`] with SQL's `FILTER (WHERE …)`. It reads points unless the filter is declared.
+    /// For [`Statistic::DurationIn`] the condition is the state, and any column will do.
     #[must_use]
     pub fn measure_where(mut self, column: &str, statistic: Statistic, condition: Condition) -> Self {
         self.measures.push(Measure { column: column.to_owned(), statistic, condition: Some(condition) });
@@ -99,16 +103,16 @@ impl<'a> Query<'a> {
             return self.answer(table, session).map_err(|error| error.in_table(table.name()));
         };
         let mut last = None;
-        let mut read = |session: &mut Session| self.answer(table, session).map(|answer| last = Some(answer));
+        let mut read = |session: &mut Session, _| self.answer(table, session).map(|answer| last = Some(answer));
         let Concealed { requests, bytes, as_of, lacks_streams } =
-            concealer.run(table, session, self.selection.max_age, &mut read)?;
+            concealer.run((table, session), self.selection.max_age, &[Round::Whole], &mut read)?;
         let mut answer = last.unwrap_or_else(|| unreachable!("a concealer that succeeds has read"));
         (answer.read.requests, answer.read.bytes, answer.read.as_of) = (requests, bytes, as_of);
         answer.notes.extend(lacks_streams.then_some(Note::NewerThanImage));
         Ok(answer)
     }
 
-    fn answer(&self, table: &Table, session: &mut Session) -> Result<Answer> {
+    pub(super) fn answer(&self, table: &Table, session: &mut Session) -> Result<Answer> {
         let mut read = ReadCounts::default();
         if self.selection.max_age.is_some() && session.source.is_none() {
             session.isolate();
@@ -122,6 +126,11 @@ impl<'a> Query<'a> {
             let gone =
                 Gone::find((table, state, session), (&self.selection, &streams), &mut notes, self.buckets.is_none())?;
             let mut subreads = self.selection.unremoved(subreads, state);
+            let is_exact = self.measures.iter().any(|measure| measure.statistic == Statistic::Median)
+                && session.source.is_none()
+                && subreads.iter().all(|subread| matches!(subread.granularity, Granularity::Points));
+            let columns =
+                if is_exact { Columns::new(&Self { is_exact, ..self.clone() }, &state.definition)? } else { columns };
             let mut gather =
                 |subreads: &mut [Subread]| match self.gather(table, session, (state, &columns), subreads, &mut read) {
                     Err(error)
@@ -199,14 +208,22 @@ impl<'a> Query<'a> {
     ) -> Result<Gathered> {
         // The first reply can show that some sums are not close enough. Those buckets are then
         // read from points, with all others again so that the answer is of one moment.
-        for attempt in 0..3 {
-            let mut gathering = Gathering::new(self, columns, state);
+        let mut untangling = if session.source.is_some() { Untangling::at_once() } else { Untangling::default() };
+        let mut attempts = 0;
+        while attempts < 3 {
+            let mut gathering = Gathering::new(self, columns, state, &untangling);
             gathering.read(table, session, subreads, read)?;
             gathering.add_pending()?;
             match gathering.finish()? {
-                Ok(gathered) => return Ok(gathered),
-                Err(inexact) => {
-                    subreads.iter_mut().for_each(|subread| subread.read_points((attempt == 0).then_some(&inexact)))
+                Finished::Answer(gathered) => return Ok(gathered),
+                Finished::Inexact(inexact) => {
+                    subreads.iter_mut().for_each(|subread| subread.read_points((attempts == 0).then_some(&inexact)));
+                    attempts += 1;
+                }
+                Finished::Tangled(tangles) => {
+                    if !untangling.refine(&tangles, subreads, state.definition.window, columns.have_digests()) {
+                        return Err(tangled(&tangles, state));
+                    }
                 }
             }
         }

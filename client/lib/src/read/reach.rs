@@ -325,7 +325,8 @@ impl<'a> Reach<'a> {
                 "Name only its fields".to_owned(),
             )
         } else if needs.trees.is_none() {
-            let hint = "Ask for statistics of number fields, with no condition on their values".to_owned();
+            let hint = "Ask for statistics of number fields, with no condition on their values, or for declared ones"
+                .to_owned();
             (format!("view {name:?} allows statistics of {table} per {cut}, and this needs its rows"), hint)
         } else if let Some((attribute, purpose)) =
             trees.find(|(attribute, purpose)| !attribute.is_open_to(view, *purpose))
@@ -333,6 +334,8 @@ impl<'a> Reach<'a> {
             let what = match purpose {
                 _ if matches!(attribute.form(), Some(Form::Histogram(_))) => "histograms",
                 _ if matches!(attribute.form(), Some(Form::Trend)) => "trends",
+                _ if matches!(attribute.form(), Some(Form::Sketch)) => "quantiles",
+                _ if attribute.has_course() => "statistics over time",
                 _ if attribute.form().is_some() && !view.opens.has(Opens::FILTERS) => "filters",
                 Purpose::Totals if attribute.id == ColumnId::TIME => "the number of rows",
                 Purpose::Totals => "count, sum or avg",

@@ -2,16 +2,22 @@
 
 use super::note::{Gone, Note};
 use super::pager::{Page, Pager, window_too_large};
+use super::query::Query;
 use super::reach::{Needs, Reach, by_time};
+use super::search::{Search, Stretches, Top};
 use super::selection::Selection;
-use crate::handle::client::Client;
+use crate::handle::client::{Client, Concealed, Concealer, Round, not_oblivious};
 use crate::handle::session::{Session, Snapshot};
 use crate::handle::{State, Table};
 use crate::spool::spill::SpoolReader;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use timecrypt_core::ids::Window;
+use timecrypt_core::ladder::index_width;
+use timecrypt_core::request::{Plan, Request, Source};
 use timecrypt_seal::data::points::Points;
+use timecrypt_seal::data::tally::Statistic;
 use timecrypt_seal::data::time::{Timestamp, WindowLength};
 use timecrypt_seal::data::value::Value;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
@@ -20,7 +26,7 @@ use timecrypt_seal::schema::condition::{Clause, Condition};
 use timecrypt_seal::schema::stream::Stream;
 use timecrypt_seal::schema::{Attribute, Definition};
 use timecrypt_seal::verify::ReadCounts;
-use timecrypt_seal::verify::opener::Record;
+use timecrypt_seal::verify::opener::{Event, Record, Wanted};
 
 /// Without an order, streams are read this many at a time, so that one window of them fits memory.
 const STREAMS_AT_ONCE: usize = 2048;
@@ -121,6 +127,22 @@ pub(crate) struct Cursor {
 
 type Fetch<'f> = &'f mut dyn FnMut(&mut Pager) -> Result<Option<Page>>;
 
+/// What a scan has to read.
+struct Planned {
+    /// Time first.
+    columns: Vec<Attribute>,
+    stretches: Stretches,
+    takes_summaries: bool,
+}
+
+/// Whether the top rows of a selection start with some that have no value.
+fn ranks_nulls(table: &Table, session: &mut Session, selection: &Selection<'_>) -> Result<bool> {
+    let Some(top) = selection.top.filter(|top| top.nulls_first) else { return Ok(false) };
+    let counts = Query::new(selection.clone()).measure(&table.state().definition.time().column.name, Statistic::Count);
+    let answer = counts.measure(&top.field, Statistic::Count).answer(table, session)?;
+    Ok(answer.rows.iter().any(|row| row.values[0] != row.values[1]))
+}
+
 impl Cursor {
     pub fn open(
         table: &Table,
@@ -129,6 +151,11 @@ impl Cursor {
         fields: &[&str],
         order: Order,
     ) -> Result<Self> {
+        let is_search =
+            (selection.condition.is_some() || selection.top.is_some()) && !order.is_edge() && selection.only.is_empty();
+        if let Some(concealer) = table.client().concealer().filter(|_| is_search && table.is_stored()) {
+            return Self::conceal((table, session), concealer, selection, fields, order);
+        }
         let mut cursor = selection.resolve(table, session, |session, state, streams| {
             selection.check_vouched(table, session, streams.iter().map(|stream| stream.id).collect())?;
             Self::start(table, session, state, streams, selection, fields, order)
@@ -153,16 +180,14 @@ impl Cursor {
         Ok(cursor)
     }
 
-    /// Makes the first round trip.
-    pub fn start(
-        table: &Table,
-        session: &mut Session,
-        state: &State,
-        streams: Vec<Arc<Stream>>,
+    /// A cursor without pagers, and what those are to read.
+    fn plan(
+        (table, session): (&Table, &mut Session),
+        (state, streams): (&State, Vec<Arc<Stream>>),
         selection: &Selection<'_>,
         fields: &[&str],
         order: Order,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Planned)> {
         let (definition, range) = (&state.definition, selection.range.clone());
         let asked = fields
             .iter()
@@ -189,46 +214,167 @@ impl Cursor {
             gone.0 = gone.0.into_keys().take(1).map(|stream| (stream, times.clone())).collect();
         }
         let subreads = selection.unremoved(subreads, state);
-        let backward = matches!(order, Order::Descending | Order::Latest);
-        let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
-            let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), definition.window.touched(times));
-            (pager.backward, pager.is_narrow, pager.cached_pages) = (backward, order.is_edge(), CACHED_PAGES);
-            pager.only_latest_before = (order == Order::Latest).then(|| definition.window.window(times.end));
-            pager.starts_small = order.is_edge() || order != Order::Any && !pager.is_short();
-            pager
-        };
-        let (size, mut stretches) = (if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX }, by_time(subreads));
-        if backward {
-            stretches.reverse();
-        }
-        let pagers = stretches.iter().flat_map(|(times, streams)| streams.chunks(size).map(|some| pager(some, times)));
-        let mut pagers: VecDeque<_> = pagers.collect();
-        if pagers.is_empty() {
-            pagers.push_back(pager(&[], &range));
-        }
-        let page = if pagers[0].starts_small { None } else { pagers[0].next(session)? };
-        if page.is_none() {
-            pagers[0].survey(session)?;
-        }
-        Ok(Self {
+        let takes_summaries = subreads.iter().all(|subread| subread.takes_summaries);
+        let cursor = Self {
             order,
             window: definition.window,
             fields,
             row_filter,
             client: table.client().clone(),
-            pagers,
+            pagers: VecDeque::new(),
             notes,
             gone,
             definition: definition.clone(),
             range,
-            page: page.unwrap_or_default().into(),
+            page: VecDeque::new(),
             blocks: Vec::new(),
             pending: Vec::new(),
             heap: BinaryHeap::new(),
             live: 0,
             last: None,
             counts: ReadCounts::default(),
-        })
+        };
+        Ok((cursor, Planned { columns, stretches: by_time(subreads), takes_summaries }))
+    }
+
+    fn search(&self, selection: &Selection<'_>, planned: &Planned) -> Result<Option<Search>> {
+        let clauses = self.row_filter.0.iter().map(|(_, clause)| clause.clone()).collect();
+        Search::new(&self.definition, &planned.stretches, clauses, selection.top)
+    }
+
+    /// Leaves out the rows that a search has shown to be below the top ones.
+    fn follow(&mut self, search: &Search, columns: &[Attribute]) {
+        let place = |clause: Clause| Some((columns.iter().position(|column| column.id == clause.column)?, clause));
+        self.row_filter.0.extend(search.bound().and_then(place));
+        self.counts += search.counts;
+    }
+
+    /// Makes the first round trip.
+    pub fn start(
+        table: &Table,
+        session: &mut Session,
+        state: &State,
+        streams: Vec<Arc<Stream>>,
+        selection: &Selection<'_>,
+        fields: &[&str],
+        order: Order,
+    ) -> Result<Self> {
+        let (mut cursor, mut planned) = Self::plan((table, session), (state, streams), selection, fields, order)?;
+        let may_search = state.definition.allows_search && !order.is_edge() && selection.only.is_empty();
+        if let Some(mut search) = may_search.then(|| cursor.search(selection, &planned)).transpose()?.flatten() {
+            search.survey(table, session)?;
+            // The owner may just have changed its mind.
+            if table.allows_search() && !ranks_nulls(table, session, selection)? {
+                search.descend(table, session, planned.takes_summaries)?;
+                planned.stretches = search.stretches(true);
+                cursor.follow(&search, &planned.columns);
+            }
+        }
+        let (Planned { columns, mut stretches, .. }, window) = (planned, cursor.window);
+        let backward = matches!(order, Order::Descending | Order::Latest);
+        let pager = |streams: &[Arc<Stream>], times: &Range<Timestamp>| {
+            let mut pager = Pager::new(table, columns.clone(), streams.to_vec(), window.touched(times));
+            (pager.backward, pager.is_narrow, pager.cached_pages) = (backward, order.is_edge(), CACHED_PAGES);
+            pager.only_latest_before = (order == Order::Latest).then(|| window.window(times.end));
+            pager.starts_small =
+                order.is_edge() || order != Order::Any && !pager.is_short() && selection.only.is_empty();
+            pager.only.clone_from(&selection.only);
+            pager
+        };
+        let size = if order == Order::Any { STREAMS_AT_ONCE } else { usize::MAX };
+        if backward {
+            stretches.reverse();
+        }
+        let pagers = stretches.iter().flat_map(|(times, streams)| streams.chunks(size).map(|some| pager(some, times)));
+        cursor.pagers = pagers.collect();
+        if cursor.pagers.is_empty() {
+            cursor.pagers.push_back(pager(&[], &cursor.range));
+        }
+        let page = if cursor.pagers[0].starts_small { None } else { cursor.pagers[0].next(session)? };
+        if page.is_none() {
+            cursor.pagers[0].survey(session)?;
+        }
+        cursor.page = page.unwrap_or_default().into();
+        Ok(cursor)
+    }
+
+    /// Searches obliviously, in the same rounds whatever it finds: wide buckets, records, and then all that is left
+    /// at once. Where NULL ranks first, a count comes before them.
+    fn conceal(
+        (table, session): (&Table, &mut Session),
+        concealer: &dyn Concealer,
+        selection: &Selection<'_>,
+        fields: &[&str],
+        order: Order,
+    ) -> Result<Self> {
+        let rounds = [Round::Whole, Round::Index, Round::Index, Round::Whole];
+        let first = usize::from(selection.top.is_none_or(|top| !top.nulls_first));
+        // A round is read twice, each time from what the one before has left.
+        let (mut searches, mut found) = ([None, None], None);
+        let mut read = |session: &mut Session, round: usize| match (first + round, &mut found, &searches) {
+            (0, ..) if ranks_nulls(table, session, selection)? => {
+                Err(not_oblivious("NULL ranks first, and extremes do not show where it is.")
+                    .with_hint("Add NULLS LAST."))
+            }
+            (1, ..) => selection.resolve(table, session, |session, state, streams| {
+                let (cursor, planned) = Self::plan((table, session), (state, streams), selection, fields, order)?;
+                let mut search = cursor
+                    .search(selection, &planned)?
+                    .ok_or_else(|| not_oblivious("The condition is on no number field."))?;
+                search.survey(table, session)?;
+                if planned.takes_summaries {
+                    search.narrow(table, session, index_width(cursor.window.seconds()))?;
+                }
+                (searches[0], found) = (Some(search), Some((cursor, planned)));
+                Ok(())
+            }),
+            (2, _, [Some(search), _]) => {
+                let mut search = search.clone();
+                search.narrow(table, session, 1).map(|()| searches[1] = Some(search))
+            }
+            (3, Some((cursor, planned)), [_, Some(search)]) => {
+                cursor.load_all((table, session), search, &planned.columns)
+            }
+            _ => Ok(()),
+        };
+        let Concealed { requests, bytes, as_of, lacks_streams } =
+            concealer.run((table, session), selection.max_age, &rounds[first..], &mut read)?;
+        let ((mut cursor, planned), search) =
+            found.zip(searches[1].take()).unwrap_or_else(|| unreachable!("a concealer that succeeds has read"));
+        cursor.follow(&search, &planned.columns);
+        (cursor.counts.requests, cursor.counts.bytes, cursor.counts.as_of) = (requests, bytes, as_of);
+        cursor.notes.extend(lacks_streams.then_some(Note::NewerThanImage));
+        Ok(cursor)
+    }
+
+    /// Makes all that `search` has left its one page.
+    fn load_all(
+        &mut self,
+        (table, session): (&Table, &mut Session),
+        search: &Search,
+        columns: &[Attribute],
+    ) -> Result<()> {
+        let (mut all, mut page) = (Vec::new(), Page::new());
+        for (times, streams) in search.stretches(false) {
+            let plan = Plan::uniform(self.window.touched(&times), Source::Points);
+            let request = Request { plan, ..Request::heads(streams.iter().map(|stream| stream.id).collect()) };
+            session.read(table, &Wanted::new(request, &[], &[], columns), |at, event| {
+                if let Event::Record(record) = event {
+                    page.push((all.len() + at, record));
+                }
+                Ok(())
+            })?;
+            all.extend(streams);
+        }
+        page.sort_unstable_by_key(|(stream, record)| (record.node.window, *stream, record.node));
+        let mut pager = Pager::new(table, columns.to_vec(), all, Window(0)..Window(0));
+        pager.backward = self.order == Order::Descending;
+        if pager.backward {
+            page.reverse();
+        }
+        (self.counts.chunks, self.page, self.pagers) =
+            ((page.len() * columns.len()) as u64, page.into(), [pager].into());
+        Ok(())
     }
 
     fn is_by_time(&self) -> bool {
@@ -407,6 +553,8 @@ impl Snapshot {
     }
 
     /// Like [`Self::scan`], and leaves out the rows that fail `condition`, which compares some of `fields`.
+    /// An oblivious client, and any where the table [allows a search](Table::allows_search), fetches only the windows
+    /// whose extremes can meet it.
     pub fn scan_where(
         &self,
         table: &Table,
@@ -418,6 +566,14 @@ impl Snapshot {
         let mut selection = selection.clone();
         selection.condition = Some(condition);
         self.scan(table, &selection, fields, order)
+    }
+
+    /// Like [`Self::scan`] in any order, and may leave out rows that rank below `top`, whose field is among `fields`.
+    /// Rows that tie with the last of those all come.
+    pub fn scan_top(&self, table: &Table, selection: &Selection<'_>, fields: &[&str], top: &Top) -> Result<Scan> {
+        let mut selection = selection.clone();
+        selection.top = Some(top);
+        self.scan(table, &selection, fields, Order::Any)
     }
 }
 

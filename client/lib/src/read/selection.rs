@@ -1,6 +1,7 @@
 //! Which rows a query or scan is about.
 
 use super::reach::Reach;
+use super::search::Top;
 use super::subread::{Subread, without_removed};
 use crate::handle::session::Session;
 use crate::handle::{ATTEMPTS, State, Table};
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use timecrypt_core::ids::{ColumnId, StreamId};
+use timecrypt_core::link::Positions;
 use timecrypt_seal::data::buckets::describe_seconds;
 use timecrypt_seal::data::time::{Timestamp, intersect};
 use timecrypt_seal::data::value::Value;
@@ -33,6 +35,9 @@ pub struct Selection<'a> {
     pub(crate) drafts: &'a [Column],
     /// Only for a scan.
     pub(super) condition: Option<&'a Condition>,
+    pub(super) top: Option<&'a Top>,
+    /// If not empty, the only records to read.
+    pub(crate) only: Vec<Positions>,
     pub(super) is_whole: bool,
     pub(crate) max_age: Option<Duration>,
     pub(crate) pending: Option<(&'a Spool, Mark)>,
@@ -47,6 +52,8 @@ impl Default for Selection<'_> {
             shown: Vec::new(),
             drafts: &[],
             condition: None,
+            top: None,
+            only: Vec::new(),
             is_whole: false,
             max_age: None,
             pending: None,

@@ -54,6 +54,8 @@ pub struct Subread {
     pub granularity: Granularity,
     /// A summary's key takes one grant of all its windows, which two views that touch are not.
     pub takes_summaries: bool,
+    /// Whether all records that have points come as those.
+    pub is_unsummed: bool,
     plan: Option<Plan>,
 }
 
@@ -66,7 +68,7 @@ impl Subread {
         let mut streams: Vec<_> = streams.iter().map(|stream| (id(stream), stream.clone())).collect();
         streams.sort_unstable_by_key(|(id, _)| *id);
         streams.dedup_by_key(|(id, _)| *id);
-        Self { streams, range, granularity, takes_summaries: true, plan: None }
+        Self { streams, range, granularity, takes_summaries: true, is_unsummed: false, plan: None }
     }
 
     /// The same, from `time` on.

@@ -87,6 +87,9 @@ fn opens(policy: &Policy) -> Result<Opens> {
             }
             None => Opens::ALL,
             Some(Statistic::Count) => Opens::TOTALS.with(Opens::ROWS),
+            Some(Statistic::DurationIn) => Opens::COURSES.with(Opens::FILTERS),
+            Some(statistic) if statistic.is_of_course() => Opens::COURSES,
+            Some(statistic) if statistic.is_of_sketch() => Opens::SKETCHES,
             Some(statistic) if statistic.needs_squares() => Opens::TOTALS.with(Opens::SQUARES),
             Some(statistic) if statistic.needs_moments() => Opens::TOTALS,
             Some(_) => Opens::EXTREMES,

@@ -12,6 +12,7 @@ use timecrypt_seal::crypto::prf::{Label, hash};
 use timecrypt_seal::data::time::Timestamp;
 use timecrypt_seal::directory::Directory;
 use timecrypt_seal::directory::amendment::Amendment;
+use timecrypt_seal::directory::leaks::Leaks;
 use timecrypt_seal::directory::log::VerifiedHead;
 use timecrypt_seal::directory::token::token_hash;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
@@ -124,6 +125,18 @@ impl Table {
             .transpose()?;
         self.refresh()?;
         self.change_definition("set its heartbeat", |definition| Ok(Definition { heartbeat, ..definition.clone() }))
+    }
+
+    /// Lets all readers' scans with a condition, or for the top rows, fetch only the windows whose extremes can match.
+    /// That shows the store which do, so allowing it takes [`Leaks::Accept`].
+    pub fn allow_search(&self, allows_search: bool, leaks: Leaks) -> Result<()> {
+        self.refresh()?;
+        if allows_search && leaks == Leaks::Refuse && !self.allows_search() {
+            return Err(Error::new(ErrorKind::Unconfirmed, "a search shows the store which windows match").with_detail(
+                "Over many searches it can rank the windows by their highest and lowest values, and so learn when the rare events were.",
+            ));
+        }
+        self.change_definition("allow searches", |definition| Ok(Definition { allows_search, ..definition.clone() }))
     }
 
     fn sign_heads(&self, is_due: impl Fn(&State, &VerifiedHead) -> bool) -> Result<()> {

@@ -185,6 +185,51 @@ fn a_record_may_fill_several_pages_and_a_table_none() {
 }
 
 /// Two hosts over 40 days, of which only "a" has a tail and a NaN. Its image has some 70 pages.
+#[test]
+fn a_search_takes_the_same_rounds_whatever_it_finds() {
+    use crate::searches::{found, search, with_events};
+    let (mut random, mut twin) = (StdRng::seed_from_u64(4), Twin::new(crate::values::declared()));
+    twin.write(&with_events(&mut random));
+    twin.write(&[row("a", 7000, 4004), row("b", 30_000, -40)]);
+    twin.write_to_tail(&[row("b", 12_000, 4004)]);
+    twin.roll_up(0..48, 24);
+    let second = Second::of(&twin);
+    second.follow(&twin, HOUR, true);
+    let proxies = [&twin.store.owner.url, &second.reader.url].map(|url| Proxy::to(url));
+    let first = Client::new(Home::open(twin.store.owner.home()).unwrap(), proxies[0].address());
+    let (client, watch) = (first.oblivious(proxies[1].address(), Some(256)).unwrap(), Watch(proxies));
+    let (table, all) = (client.table("t").unwrap(), Question::default().during(48..2000));
+    let ragged = Question { from: Some(minute(100 * 60 + 30)), to: Some(minute(899 * 60 + 10)), ..all.clone() };
+    for question in [&all, &ragged.of_hosts(&["b"])] {
+        assert!(twin.check_searches(&client, &table, question) < 400);
+    }
+    twin.check_over_time(&table, &crate::values::by_host().during(48..200).per("1d"));
+    twin.check_sketches(&table, &crate::values::by_host().during(0..96).per("1d"));
+
+    let (_, expected) = watch.during(|| search(&client, &table, &all, "load > 999").unwrap());
+    assert_eq!(expected[1].iter().filter(|message| message.sql.contains("read_shares")).count(), 3);
+    for (question, condition, outcome) in [
+        (&ragged, "load > 5000", None),
+        (&all.of_hosts(&["nobody"]), "bytes < 3", None),
+        (&all, "nothing > 1", Some(ErrorKind::NotFound)),
+    ] {
+        let (result, seen) = watch.during(|| search(&client, &table, question, condition));
+        assert_eq!((kind(result), &seen), (outcome, &expected), "{condition}");
+    }
+    let top = Top::highest("load", 2).nulls_first();
+    assert_eq!(
+        kind(client.snapshot().scan_top(&table, &all.selection(), &["load", "bytes"], &top).and_then(found)),
+        NOT_OBLIVIOUS
+    );
+
+    // A store cannot hide a match by changing the index, and does not learn whether there was one.
+    twin.store_does("UPDATE $.pages SET page = set_byte(page, 99, get_byte(page, 99) # 1) WHERE number < 40");
+    assert_eq!(
+        ["load > 999", "load > 5000"].map(|condition| kind(search(&client, &table, &all, condition))),
+        [UNVERIFIED; 2]
+    );
+}
+
 fn long_history() -> (Twin, Second) {
     let mut twin = Twin::new(spec());
     twin.write(&["a", "b"].map(|host| rows(host, (0..960 * 60).step_by(90))).concat());

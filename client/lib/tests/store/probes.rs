@@ -2,6 +2,7 @@
 //! served from a recording.
 
 use crate::scene::{minute, row, rows, spec, totals};
+use crate::searches::search;
 use crate::sharing::{daily, during, hosts, hour, hourly};
 use crate::twin::{Question, Twin};
 use std::rc::Rc;
@@ -58,7 +59,14 @@ enum Ask {
     Scan(Question, Order),
     /// A histogram, a filtered count and a slope of `bytes`, from digests.
     Declared(Question),
+    /// The rows with a high load, as a search finds them, or as a new watch does.
+    Search(Question),
+    Watch(Question),
+    /// A quantile and a time-weighted average of `load`.
+    Values(Question),
 }
+
+const HIGH: &str = "load > 262";
 
 pub struct Probe {
     pub name: String,
@@ -89,6 +97,21 @@ impl Probe {
         let query = match &self.ask {
             Ask::Query(question) => question.query(),
             Ask::Declared(question) => declared(question),
+            Ask::Values(question) => question.query().measure("load", P95).measure("load", TimeWeight),
+            Ask::Search(question) => {
+                return search(client, &table, question, HIGH).map(|(found, _)| lines.extend(found));
+            }
+            Ask::Watch(question) => {
+                let (name, condition) = (rand::random::<u64>().to_string(), HIGH.parse().unwrap());
+                let mut watch = table.watch((&name, hour(0)), question.selection(), &["load", "bytes"], &condition)?;
+                let line = |of: &Match| format!("{} {} {}", of.time.micros(), of.stream.tag("host"), of.fields[1]);
+                return watch
+                    .look(PATIENCE, |matches| {
+                        lines.extend(matches.iter().map(line));
+                        Ok(())
+                    })
+                    .map(drop);
+            }
             Ask::Scan(question, order) => {
                 let mut scan = table.scan(&question.selection(), &["load", "bytes"], *order)?;
                 while let Some(row) = scan.next_row()? {
@@ -121,6 +144,15 @@ impl Probe {
         match &self.ask {
             Ask::Query(question) => drop(twin.check_on(&self.seat.table, question)),
             Ask::Scan(question, order) => twin.check_scan(&self.seat.table, question, *order),
+            Ask::Search(question) | Ask::Watch(question) => {
+                let mut found = self.truth.clone();
+                found.sort();
+                assert!(!found.is_empty() && found == twin.matching(question, HIGH), "{}: {found:?}", self.name);
+            }
+            Ask::Values(question) => {
+                twin.check_sketches(&self.seat.table, question);
+                twin.check_over_time(&self.seat.table, question);
+            }
             Ask::Declared(question) => {
                 let answer = self.seat.table.query(&declared(question)).unwrap();
                 let ([row], 0) = (&answer.rows[..], answer.read.chunks) else { panic!("{answer:?}") };
@@ -160,6 +192,9 @@ fn probes(twin: &Twin, [points, windows, envelopes, pooled]: &[Arc<User>; 4]) ->
         ("owner: summaries", &owner, Start::Open, query(extremes.during(24..73))),
         ("owner: downsampled", &owner, Start::Open, query(six_hourly.during(12..30))),
         ("owner: declared", &owner, Start::Open, Ask::Declared(Question::default().during(0..72))),
+        ("owner: values", &owner, Start::Open, Ask::Values(crate::values::by_host().during(24..80))),
+        ("owner: search", &owner, Start::Open, Ask::Search(Question::default().during(24..100))),
+        ("owner: watch", &owner, Start::Open, Ask::Watch(Question::default().during(60..100))),
         ("owner: scan", &owner, Start::Open, scan(Question::default().during(78..84), Order::Any)),
         ("owner: scan back", &owner, Start::Open, scan(of_a(92..100), Order::Descending)),
         ("owner: latest", &owner, Start::Open, scan(Question::default().during(90..100), Order::Latest)),
@@ -185,9 +220,11 @@ fn probes(twin: &Twin, [points, windows, envelopes, pooled]: &[Arc<User>; 4]) ->
 
 /// The probes, whose past has revoked writers, an old state, records that have died since, and an aborted batch.
 pub fn eventful() -> (Twin, Vec<Probe>) {
-    let declarations = "histogram(bytes, edges 300 700); filter(bytes > 500); trend(bytes)";
+    let declarations =
+        "histogram(bytes, edges 300 700); filter(bytes > 500); trend(bytes); sketch(load); time_weight(load)";
     let mut twin =
         Twin::new(Declaration::parse_list(declarations).unwrap().into_iter().fold(spec(), TableSpec::statistic));
+    twin.table.allow_search(true, Leaks::Accept).unwrap();
     let both = |minutes: &[i64]| [rows("a", minutes.to_vec()), rows("b", minutes.to_vec())].concat();
     twin.write(&both(&(0..96 * 60).step_by(45).collect::<Vec<_>>()));
     let writers = [Filter::all(), hosts(&["a"])].map(|filter| twin.writer(&filter));

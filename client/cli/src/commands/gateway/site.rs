@@ -1,24 +1,14 @@
 //! A gateway as its commands see it: its folder, its settings, its identities and its store.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use timecrypt::{Client, Home, StoreAddress, Zeroizing, read_passphrase};
 
 use super::folder::{DATABASE, Folder, Login, ROOT, absolute};
 use super::settings::{FILE, Settings};
 use super::tls;
+use crate::context::impatient;
 use crate::error::{Error, Result};
-
-/// A client whose calls fail once the store has been silent for ten seconds.
-pub fn impatient(home: Home, store: StoreAddress) -> Client {
-    let is_silent = Arc::new(AtomicBool::new(false));
-    let noted = is_silent.clone();
-    Client::interruptible(home, store, move || is_silent.swap(false, Relaxed))
-        .on_silence(move |_| noted.store(true, Relaxed))
-}
 
 /// A part of a URL, with all but its plain characters escaped.
 fn escaped(text: &str) -> String {

@@ -7,10 +7,10 @@ use timecrypt::{TableStatus, Timestamp};
 
 use super::folder::{Folder, Server};
 use super::settings::SettingsFile;
-use super::site::{Site, impatient};
+use super::site::Site;
 use super::survey::{Survey, Surveyor};
 use super::{metrics, setup};
-use crate::context::Context;
+use crate::context::{Context, impatient};
 use crate::error::{Error, Result, Status};
 use crate::output::{self, Line, Printer, Sort, print, text};
 use crate::terminal::{counted, printable};

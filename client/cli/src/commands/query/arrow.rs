@@ -4,7 +4,7 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use timecrypt::{Column, Kind, Statistic, Timestamp, Value};
 
-use super::{Answered, Measure, Query, is_a_value};
+use super::{Answered, Asked, Measure, Query, is_a_value};
 use crate::context::Context;
 use crate::error::Result;
 use crate::output::arrow::Batcher;
@@ -23,7 +23,8 @@ impl Measure {
     /// A sum of integers is a `bigint` if `fits` says that each one is.
     fn column(&self, fits: impl FnOnce() -> bool) -> Column {
         let kind = match self.statistic {
-            Statistic::Count => Kind::BigInt,
+            Statistic::Count | Statistic::NumResets => Kind::BigInt,
+            Statistic::Sketch | Statistic::Course => Kind::Text,
             Statistic::Sum if self.field.kind.is_integer() && fits() => Kind::BigInt,
             Statistic::Sum if !self.field.kind.is_float() => Kind::Numeric,
             statistic if is_a_value(statistic) => {
@@ -47,7 +48,8 @@ fn as_bigint(value: &Value) -> Option<Value<'static>> {
 
 impl Query {
     pub fn batches(&self, context: &Context) -> Result<Answer> {
-        let (Answered { rows, measures, by, read, notes, .. }, _) = self.answer(context)?;
+        let (Answered { rows, by, read, notes, .. }, asked) = self.answer(context)?;
+        let measures = if let Asked::Measures(measures) = asked { measures } else { Vec::new() };
         notes.iter().for_each(|text| note(text.to_string()));
         let fits = |at: usize| rows.iter().all(|row| as_bigint(&row.values[at]).is_some());
         let values: Vec<_> = measures.iter().enumerate().map(|(at, measure)| measure.column(|| fits(at))).collect();

@@ -30,7 +30,7 @@ pub struct Histograms {
     bottom: Option<usize>,
 }
 
-fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
+pub fn fraction(text: &str) -> std::result::Result<f64, &'static str> {
     text.trim().parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction)).ok_or("it must be from 0 to 1")
 }
 

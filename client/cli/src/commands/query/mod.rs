@@ -3,6 +3,7 @@
 mod arrow;
 mod histogram;
 mod plots;
+mod sketch;
 
 use std::cmp::Ordering;
 
@@ -22,6 +23,7 @@ use crate::selection::{Rows, pick, tell_age};
 use crate::terminal::{note, quoted};
 pub use arrow::Answer;
 use histogram::Histograms;
+use sketch::Sketches;
 
 #[derive(clap::Args)]
 pub struct Query {
@@ -30,7 +32,8 @@ pub struct Query {
     /// The fields [default: all that hold numbers]
     #[arg(long = "field", value_name = "FIELD", num_args = 1..)]
     fields: Vec<String>,
-    /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first, last, slope, intercept and r2
+    /// Any of count, sum, avg, min, max, stddev, variance, stddev_pop, var_pop, first, last, median, p95, p99, slope, intercept,
+    /// r2, time_weight, time_weight_linear, integral, integral_linear, delta, rate, num_resets and, with --filter, duration_in
     /// [default: those of count,sum,avg,min,max that this identity may read; no min or max with --oblivious; avg with --plot]
     #[arg(long = "stat", value_name = "STAT,...", value_delimiter = ',')]
     statistics: Vec<String>,
@@ -58,6 +61,8 @@ pub struct Query {
     exact: bool,
     #[command(flatten)]
     histograms: Histograms,
+    #[command(flatten)]
+    sketches: Sketches,
     #[command(flatten)]
     oblivious: Oblivious,
 }
@@ -90,14 +95,15 @@ fn is_a_value(statistic: Statistic) -> bool {
 
 impl Query {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (Answered { mut rows, measures, by, zone, read, notes }, histogram) = self.answer(context)?;
+        let (Answered { mut rows, by, zone, read, notes }, asked) = self.answer(context)?;
         tell_age(&read);
         notes.iter().for_each(|text| note(text.to_string()));
-        match histogram {
-            Some(field) if self.plot => return self.histograms.draw(&rows, &field, &by, &zone),
-            Some(_) => return self.print_histograms(&rows, &by),
-            None => {}
-        }
+        let measures = match asked {
+            Asked::Histogram(field) if self.plot => return self.histograms.draw(&rows, &field, &by, &zone),
+            Asked::Histogram(_) => return self.print_histograms(&rows, &by),
+            Asked::Sketch => return self.print_sketches(&rows, &by),
+            Asked::Measures(measures) => measures,
+        };
         if self.plot {
             rows.sort_by(by_tags);
             return plots::draw(&rows, &measures, &by, &zone);
@@ -108,8 +114,7 @@ impl Query {
         self.print(&rows, &measures, &by)
     }
 
-    /// Also gives the field of the histogram, if that is what is asked.
-    fn answer(&self, context: &Context) -> Result<(Answered, Option<Column>)> {
+    fn answer(&self, context: &Context) -> Result<(Answered, Asked)> {
         let statistics =
             self.statistics.iter().map(|name| name.trim().parse()).collect::<timecrypt::Result<Vec<_>>>()?;
         let mut buckets = self.every.as_deref().map(str::parse::<Buckets>).transpose()?;
@@ -123,10 +128,18 @@ impl Query {
             let query = timecrypt::Query::new(selection).histogram(&field.name, bins);
             let mut answered = Answered::ask(&table, query, by, buckets, zone)?;
             answered.rows.retain(|row| row.histograms[0].count() > 0);
-            return Ok((answered, Some(field)));
+            return Ok((answered, Asked::Histogram(field)));
+        } else if let Some(field) = self.sketches.wanted(&table)? {
+            let query = timecrypt::Query::new(selection).measure(&field.name, Statistic::Sketch);
+            return Ok((Answered::ask(&table, query, by, buckets, zone)?, Asked::Sketch));
         }
         let allowance = Allowance::of(&table)?;
-        let measures = self.measures(&table, &allowance, &statistics, client.is_oblivious())?;
+        // A state is of its condition's fields, and lasts through buckets in which no row meets it.
+        let is_of_state = statistics.contains(&Statistic::DurationIn);
+        let state =
+            condition.iter().filter(|_| is_of_state && self.fields.is_empty()).flat_map(|of| of.fields().take(1));
+        let fields: Vec<_> = state.map(String::from).chain(self.fields.clone()).collect();
+        let measures = self.measures((&table, &fields), &allowance, &statistics, client.is_oblivious())?;
         if self.plot && buckets.is_none() {
             if client.is_oblivious() {
                 return Err(Error::usage("an oblivious plot needs --every"));
@@ -144,7 +157,7 @@ impl Query {
 
         let (query, is_grouped) = (timecrypt::Query::new(selection), buckets.is_some() || !by.is_empty());
         let mut asked: Vec<_> = measures.iter().map(|measure| (&measure.field.name, measure.statistic)).collect();
-        if condition.is_some() && is_grouped {
+        if condition.is_some() && is_grouped && !is_of_state {
             // These show which groups have nothing that meets the condition.
             asked.extend(measures.iter().map(|measure| (&measure.field.name, Statistic::Count)));
         }
@@ -157,18 +170,18 @@ impl Query {
             let counts = row.values.split_off(measures.len());
             counts.is_empty() || counts.iter().any(|count| *count != Value::Int(0))
         });
-        Ok((Answered { measures, ..answered }, None))
+        Ok((answered, Asked::Measures(measures)))
     }
 
     fn measures(
         &self,
-        table: &Table,
+        (table, fields): (&Table, &[String]),
         allowance: &Allowance,
         statistics: &[Statistic],
         is_oblivious: bool,
     ) -> Result<Vec<Measure>> {
         use Statistic::{Avg, Count, Max, Min, Sum};
-        let mut fields = pick(table, Role::Field, &self.fields)?;
+        let mut fields = pick(table, Role::Field, fields)?;
         if fields.is_empty() {
             fields = readable_fields(table)
                 .into_iter()
@@ -247,12 +260,24 @@ impl Query {
             .try_for_each(|row| self.histograms.print(&row.histograms[0], &self.start_line(row, by), &mut printer))?;
         printer.finish()
     }
+
+    fn print_sketches(&self, rows: &[AnswerRow], by: &[Column]) -> Result<()> {
+        let mut printer = self.printer(by, self.sketches.names());
+        rows.iter().try_for_each(|row| self.sketches.print(&row.values[0], &self.start_line(row, by), &mut printer))?;
+        printer.finish()
+    }
+}
+
+/// What the rows of an answer hold.
+enum Asked {
+    Measures(Vec<Measure>),
+    Histogram(Column),
+    Sketch,
 }
 
 struct Answered {
     /// In the order of time and then of their tags.
     rows: Vec<AnswerRow>,
-    measures: Vec<Measure>,
     by: Vec<Column>,
     zone: TimeZone,
     read: ReadCounts,
@@ -271,7 +296,7 @@ impl Answered {
         let query = buckets.into_iter().fold(query, |query, buckets| query.every(buckets.in_zone(zone.clone())));
         let timecrypt::Answer { mut rows, notes, read, .. } = table.query(&query)?;
         rows.sort_by(|a, b| a.time.cmp(&b.time).then_with(|| by_tags(a, b)));
-        Ok(Self { rows, measures: Vec::new(), by, zone, read, notes })
+        Ok(Self { rows, by, zone, read, notes })
     }
 }
 
