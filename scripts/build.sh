@@ -47,7 +47,8 @@ copy_postgres() {
     # conda's builds have fixed paths instead, with room after each for their installer to rewrite it.
     if [ "$("$BIN/pg_config" --pkglibdir)" = "$PG_LIB" ]; then
       OLD=$folder NEW=$PREFIX perl -0777 -pi -e \
-        '$room = "\0" x length $ENV{NEW}; s/(?<=\0)\Q$ENV{OLD}\E$room(?=\0)/$ENV{NEW}$ENV{OLD}/g' "$BIN"/{postgres,initdb}
+        '$room = "\0" x length $ENV{NEW}; s,(?<=\0)(\Q$ENV{OLD}\E(/zoneinfo)?)$room(?=\0),$ENV{NEW}$1,g' \
+        "$BIN"/{postgres,initdb}
     fi
   done
   # Such a pg_config would send `timecrypt gateway` to the original, which lacks the extensions.

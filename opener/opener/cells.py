@@ -97,13 +97,16 @@ class Extremes:
     last_time: int
     values: list[Value]
     """The minimum, maximum, first and last. The time column has none."""
+    course: tuple[float, float, int, float, int, int] | None = None
+    """Both areas, the number and the sum of resets, and the times of a tangle."""
 
 
-def read_extremes(r: Reader, kind: Kind) -> Extremes | None:
+def read_extremes(r: Reader, kind: Kind, has_course: bool = False) -> Extremes | None:
     first_time, last_time = r.fixed(8, signed=True), r.fixed(8, signed=True)
     count = 0 if kind == Kind.TIME else 4
     if first_time == -(2**63):
-        require(not last_time and not any(r.take(8 * count)), "extremes without a time have values")
+        require(not last_time and not any(r.take(8 * count + 48 * has_course)), "extremes without a time have values")
         return None
     value = r.text if kind == Kind.NUMERIC else lambda: read_double(r) if kind in FLOATS else r.fixed(8, signed=True)
-    return Extremes(first_time, last_time, [value() for _ in range(count)])
+    values: list[Value] = [value() for _ in range(count)]
+    return Extremes(first_time, last_time, values, struct.unpack("<ddQdqq", r.take(48)) if has_course else None)

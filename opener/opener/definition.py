@@ -38,8 +38,12 @@ class Column:
         return self.role == Role.TIME or (is_number and not self.is_dropped)
 
     @property
+    def has_course(self) -> bool:
+        return self.statistic in ("time_weight", "duration_in")
+
+    @property
     def has_extremes(self) -> bool:
-        return self.has_digests and self.statistic in ("", "filter", "time_weight", "duration_in")
+        return self.has_digests and (self.statistic in ("", "filter") or self.has_course)
 
 
 def _derived(r: Reader, columns: list[Column], declarations: dict[int, str]) -> Column:

@@ -182,5 +182,6 @@ class Table:
         else:
             cell = cell_key(key.leaf(column.id, EXTREMES, name.window, span.width), name, column.id)
             associated = proof.link(name).stored
-        read, size = partial(read_extremes, kind=column.kind), None if column.kind == Kind.NUMERIC else rounded
+        read = partial(read_extremes, kind=column.kind, has_course=column.has_course)
+        size = None if column.kind == Kind.NUMERIC else rounded
         return unseal(cell, proof.cell(cells, column.id), associated, read, size)

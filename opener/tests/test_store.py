@@ -3,10 +3,11 @@
 import math
 import re
 from bisect import bisect_right
+from dataclasses import replace
 from datetime import datetime, timedelta
 from fractions import Fraction
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -45,6 +46,9 @@ def points(name, column, rows):
     if column.statistic == "filter":
         assert column.name == "filter(bpm, bpm > 120)"
         return [(time, value) for time, value in found if value > 120]
+    if column.has_course:
+        least = dict(sorted(found, reverse=True))
+        return [(t, float(x > 120 if column.statistic == "duration_in" else x)) for t, x in sorted(least.items())]
     return found
 
 
@@ -57,6 +61,15 @@ def expected_totals(column, records):
         edges = [float(edge) for edge in re.findall(r"\d+", column.name)]
         bins = [bisect_right(edges, value) for record in records for _, value in record]
         return Totals(count, 0, 0, counters=[bins.count(i) for i in range(len(edges) + 1)])
+
+    if column.statistic == "sketch":
+        values, slots = [float(value) for record in records for _, value in record], [0] * (236 + 448)
+        for mantissa, exponent in map(math.frexp, values):
+            assert mantissa > 0
+            step, (column_of_bin, offset) = 52 + exponent, divmod(int(mantissa * 2**53) - 2**52, 2**47)
+            slots[117 + step] += 1
+            slots[236 + step % 14 * 32 + column_of_bin] += 1 + (offset << 31)
+        return Totals(count, 0, 0, sum(map(Fraction, values)), counters=slots)
 
     def fits(value):
         return column.kind not in FLOATS or abs(value) < 2.0 ** (126 - 62)
@@ -85,6 +98,13 @@ def expected_extremes(column, found):
     values = [value for _, value in found]
     four = [min(values, key=order), max(values, key=order), values[0], values[-1]]
     return Extremes(found[0][0], found[-1][0], [] if column.kind == Kind.TIME else four)
+
+
+def check_course(course, found):
+    steps = [(x, y, later - time) for (time, x), (later, y) in pairwise(found)]
+    falls = [x for x, y, _ in steps if y < x]
+    held, linear = sum(x * length for x, _, length in steps), sum((x + y) / 2 * length for x, y, length in steps)
+    assert course == pytest.approx((held, linear, len(falls), sum(falls), 0, 0))
 
 
 def test_every_table_is_opened():
@@ -140,7 +160,10 @@ def test_digests_and_extremes_of_records_and_nodes(name):
             below = opened.records(stream, each.span, each.branch)
             records = [points(name, each.column, rows_of(name, stream, record, each.span)) for record in below]
             assert each.totals == expected_totals(each.column, records)
-            assert repr(each.extremes) == repr(expected_extremes(each.column, list(chain(*records))))
+            extremes = each.extremes and replace(each.extremes, course=None)
+            if each.column.has_course and each.extremes:
+                check_course(each.extremes.course, list(chain(*records)))
+            assert repr(extremes) == repr(expected_extremes(each.column, list(chain(*records))))
             if stream in opened.directory.streams and not each.branch.level and each.column.role == Role.TIME:
                 counted += each.totals.count
     in_the_tail, in_feeds = ({"heart": 9}, {}) if upgraded() else ({"heart": 3}, {"heart": 9, "kinds": 61})

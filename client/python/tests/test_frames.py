@@ -91,6 +91,9 @@ def test_statistics_equal_those_of_a_plaintext_table(db, name, sql, cli):
 
     high = db.query(name, fields="bpm", stats="count", filter="bpm > 80")
     assert rows_of(high) == sql.execute(f"SELECT count(*) FROM {name} WHERE bpm > 80").fetchall()
+    assert db.read(name, filter="bpm > 80").read_all().num_rows == high["bpm_count"][0].as_py()
+    exact = sql.execute(f"SELECT percentile_cont('{{0.5,0.99}}'::float8[]) WITHIN GROUP (ORDER BY bpm) FROM {name}")
+    assert rows_of(db.query(name, fields="bpm", stats=["median", "p99"]))[0] == pytest.approx(exact.fetchone()[0])
     assert db.query(name, every="1h", start="2030-01-01").num_rows == 0
 
 

@@ -13,7 +13,8 @@ use crate::server::{CURRENT, Server, psql};
 use crate::stored::{self, heart};
 use crate::user::Run;
 
-const STATISTICS: &str = "trend(bpm); histogram(bpm, edges 60 100 140); filter(bpm > 120)";
+const STATISTICS: &str = "trend(bpm); histogram(bpm, edges 60 100 140); filter(bpm > 120); \
+    sketch(bpm); time_weight(bpm); duration_in(bpm > 120)";
 
 fn identities(scene: &Scene) {
     for who in ROLES {
@@ -112,6 +113,7 @@ fn sharing(scene: &Scene) {
         ["doctor", "former", "device"].map(|who| format!("{} --role {who}", scene.read(&format!("{who}.key"))));
     import_with_statistics(scene, "heart", &format!("{} UNION ALL {}", heart("p1", 1, 3), heart("p2", 1, 2)));
     owner("reset heart");
+    owner("search heart on --confirm");
     scene.add("owner", "heart", "SELECT '2025-03-01 03:30Z' AS time, 'p1' AS patient, 133.5 AS bpm", "");
     owner("checkpoint heart --output checkpoint");
     owner("delete heart --where patient=p2 --from 2025-03-01T08:10Z --to 2025-03-02T00:00Z");

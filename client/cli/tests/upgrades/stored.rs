@@ -134,6 +134,16 @@ fn read_erasable(scene: &Scene) {
     scene.run("owner", "receipt receipt").ok();
     scene.run("owner", "audit clinic").ok();
     assert_rows(scene, &scene.run("owner", "export dose --exact").ok(), "dose", "true");
+
+    // Sketches, courses and searches are as new as those.
+    assert_eq!(scene.run("owner", "search heart").ok(), "on\n");
+    assert_rows(scene, &scene.run("owner", "export heart --exact --filter bpm>130").ok(), "heart", "bpm > 130");
+    let steps = "(SELECT bpm, extract(epoch FROM lead(time) OVER (ORDER BY time) - time) AS dt FROM aged WHERE bpm IS NOT NULL) s";
+    assert_query(scene, "owner", "query aged --field bpm --stat integral", &format!("SELECT sum(bpm * dt) FROM {steps}"));
+    let sql = format!("SELECT sum(dt) FROM {steps} WHERE bpm > 120");
+    assert_query(scene, "owner", "query aged --stat duration_in --filter bpm>120", &sql);
+    let sql = "SELECT 128, count(*), count(*), sum(bpm), sum(bpm) FROM aged WHERE bpm < 128";
+    assert_query(scene, "owner", "query aged --sketch bpm --below 128", sql);
 }
 
 /// Asks for everything, as everyone, and compares the answers with those of the plaintext tables.
