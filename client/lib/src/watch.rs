@@ -27,6 +27,7 @@ use timecrypt_seal::schema::stream::Stream;
 const START: u8 = 0;
 const CHAIN: u8 = 1;
 const MATCH: u8 = 2;
+const GRANTS: u8 = 3;
 
 const MATCHES_AT_ONCE: usize = 1000;
 
@@ -143,6 +144,16 @@ impl Watch<'_> {
         });
         let (heads, as_of) = surveyed.map_err(|error| error.in_table(table.name()))?;
 
+        // Another grant may open rows of records that have been read.
+        let mut grants = vec![0];
+        table.state().directory.own_holders().iter().for_each(|holder| grants.put_unsigned(holder.number.into()));
+        self.memory.update(|map| match map.get(&[GRANTS]) {
+            Some(known) if known[..] == grants[..] => Vec::new(),
+            _ => {
+                let chains = map.keys().filter(|key| key.first() == Some(&CHAIN));
+                chains.map(|key| (key.to_vec(), Vec::new())).chain([(vec![GRANTS], grants)]).collect()
+            }
+        })?;
         let (known, mut ends, mut new) = (self.memory.read()?, BTreeMap::new(), vec![(ChainId::FED, 0, u64::MAX)]);
         for span in heads.iter().flatten().flat_map(|verified| &verified.head.spans) {
             let (key, last) = (chain_key(span.last.chain), span.last.seq);

@@ -161,6 +161,7 @@ impl Statistic {
     pub fn follows_from(self, moments: &Moments) -> bool {
         match self {
             Self::Sum | Self::Avg => moments.has_sum(),
+            Self::Sketch => moments.incomplete || moments.has_sum(),
             _ if self.is_of_trend() => moments::trend_is_close(moments),
             _ => !self.needs_squares() || moments.has_variance(),
         }

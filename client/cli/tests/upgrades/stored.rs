@@ -139,7 +139,12 @@ fn read_erasable(scene: &Scene) {
     assert_eq!(scene.run("owner", "search heart").ok(), "on\n");
     assert_rows(scene, &scene.run("owner", "export heart --exact --filter bpm>130").ok(), "heart", "bpm > 130");
     let steps = "(SELECT bpm, extract(epoch FROM lead(time) OVER (ORDER BY time) - time) AS dt FROM aged WHERE bpm IS NOT NULL) s";
-    assert_query(scene, "owner", "query aged --field bpm --stat integral", &format!("SELECT sum(bpm * dt) FROM {steps}"));
+    assert_query(
+        scene,
+        "owner",
+        "query aged --field bpm --stat integral",
+        &format!("SELECT sum(bpm * dt) FROM {steps}"),
+    );
     let sql = format!("SELECT sum(dt) FROM {steps} WHERE bpm > 120");
     assert_query(scene, "owner", "query aged --stat duration_in --filter bpm>120", &sql);
     let sql = "SELECT 128, count(*), count(*), sum(bpm), sum(bpm) FROM aged WHERE bpm < 128";

@@ -184,7 +184,7 @@ impl<'a> Walk<'a> {
 
     /// Sends the extremes in `windows`, from the index.
     fn extremes(&mut self, at: &Walked<'_>, windows: Range<Window>) -> Result<()> {
-        if !self.manifest.state.scope.has_points || is_coarse(at.head, at.span) {
+        if self.manifest.index_pages() == 0 || is_coarse(at.head, at.span) {
             let error = not_oblivious("The table's image lacks points that a search needs.")
                 .with_hint("Its owner runs `timecrypt image --points`.");
             let Pages::Wanted(_, refusal) = &mut self.pages else { return Err(error) };

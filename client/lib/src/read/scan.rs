@@ -153,13 +153,13 @@ impl Cursor {
     ) -> Result<Self> {
         let is_search =
             (selection.condition.is_some() || selection.top.is_some()) && !order.is_edge() && selection.only.is_empty();
-        if let Some(concealer) = table.client().concealer().filter(|_| is_search && table.is_stored()) {
-            return Self::conceal((table, session), concealer, selection, fields, order);
-        }
-        let mut cursor = selection.resolve(table, session, |session, state, streams| {
-            selection.check_vouched(table, session, streams.iter().map(|stream| stream.id).collect())?;
-            Self::start(table, session, state, streams, selection, fields, order)
-        })?;
+        let mut cursor = match table.client().concealer().filter(|_| is_search && table.is_stored()) {
+            Some(concealer) => Self::conceal((table, session), concealer, selection, fields, order)?,
+            None => selection.resolve(table, session, |session, state, streams| {
+                selection.check_vouched(table, session, streams.iter().map(|stream| stream.id).collect())?;
+                Self::start(table, session, state, streams, selection, fields, order)
+            })?,
+        };
         if selection.pending.is_some() {
             let columns = cursor.pagers[0].columns.clone();
             for (stream, mut reader) in selection.pending_rows(&columns)? {

@@ -198,7 +198,7 @@ impl Search {
     /// Keeps those buckets of `width` windows that can match. What is no whole bucket stays.
     pub fn narrow(&mut self, table: &Table, session: &mut Session, width: i64) -> Result<()> {
         let (origin, mut kept, mut found, mut best) = (Window(0), Vec::new(), Vec::new(), Vec::new());
-        for candidate in std::mem::take(&mut self.left) {
+        for candidate in self.left.clone() {
             let Candidate { stretch, windows: Range { start, end }, ref streams } = candidate;
             let whole =
                 intersect(&(start.plus(width - 1).floor(width, origin)..end.floor(width, origin)), &(start..end));
@@ -240,6 +240,10 @@ impl Search {
             *reached = reached.take().into_iter().chain([last]).min_by(better_first);
         }
         let clauses = Vec::from_iter(self.clauses.iter().cloned().chain(self.bound()));
+        // With too few values, the top rows may reach those without one, and those that are older than the field.
+        if clauses.is_empty() {
+            return Ok(());
+        }
         let may_hold = |clause: &Clause, extremes: &[Option<Extremes>]| {
             let of = &extremes[self.columns.partition_point(|column| column.id < clause.column)];
             of.as_ref().is_some_and(|of| clause.may_hold(&of.min, &of.max))

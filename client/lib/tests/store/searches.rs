@@ -128,6 +128,14 @@ fn a_search_reads_all_unless_the_owner_allows_it_and_agrees_with_plaintext_eithe
         found(client.snapshot().scan_top(&table, &ragged.selection(), &["load", "bytes"], &nulls).unwrap()).unwrap();
     assert_eq!(rows.len(), twin.matching(&ragged, "true").len());
 
+    // With too few values, the top rows are also those from before there was the field.
+    twin.add_column(&Column::field("later", Kind::Integer));
+    twin.write(&[(hour(2000), vec!["a".into(), Value::Null, 1.into(), 1.into()])]);
+    let (few, since) = (Top::lowest("later", 9), all.during(96..3000));
+    let (rows, _) =
+        found(client.snapshot().scan_top(&table, &since.selection(), &["later", "bytes"], &few).unwrap()).unwrap();
+    assert_eq!(rows.len(), twin.matching(&since, "true").len());
+
     // The reader learns of the change before it has shown anything.
     table.allow_search(false, Leaks::Refuse).unwrap();
     let (_, read) = search(&reader.user.client(), &theirs, &ragged, "load > 999").unwrap();
@@ -171,6 +179,15 @@ fn a_watch_reports_each_match_once_whatever_becomes_of_it() {
         assert_eq!(told, Vec::from_iter(expected.iter().cloned()), "step {step}");
     }
     assert!(told.len() > 30);
+
+    let (reader, mut theirs) = (twin.reader("early", &during(24..50)), Vec::new());
+    look(&reader.table(), "high", &mut theirs).unwrap();
+    twin.view("late", &during(50..999));
+    twin.table.grant("late", &reader.key.into(), Leaks::Accept).unwrap();
+    look(&reader.table(), "high", &mut theirs).unwrap();
+    theirs.sort();
+    let kept = format!("load > 240 AND NOT (host = 'a' AND time < '{}')", minute(2430));
+    assert_eq!(theirs, twin.matching(&Question::default().during(24..999), &kept));
 
     // What it could not report, or the store has held back, comes at the next look.
     twin.write(&[row("a", 9000, 2000)]);

@@ -70,6 +70,9 @@ impl Visit {
 #[derive(Default)]
 struct Stream {
     time: Option<i64>,
+    /// Its latest time outside a repeated hour, and whether those times have gone forward, and backward.
+    clear: Option<i64>,
+    has_gone: [bool; 2],
     visit: Option<Visit>,
     settled: Vec<Settled>,
     /// It has a time twice outside a repeated hour, so a pair may be two series.
@@ -94,7 +97,7 @@ const MAX_LEVEL: usize = 10_000;
 /// A row's stream by its tags, and by its fields of text as well, since several series often come without tags.
 pub type Streams = [u64; 2];
 
-/// Goes by the tags, and where those show nothing by the finer streams.
+/// Goes by the tags. Where those show nothing, or their rows are in no order, it goes by the finer streams.
 #[derive(Default)]
 pub struct Passes([Folds; 2]);
 
@@ -110,7 +113,9 @@ impl Passes {
 
     /// The pass of a row, if the order of the rows shows it.
     pub fn of(&self, streams: Streams, row: u64) -> Option<Pass> {
-        self.0.iter().zip(streams).find_map(|(folds, stream)| folds.pass(stream, row))
+        let [by_tags, by_texts] = [0, 1].map(|at| self.0[at].pass(streams[at], row));
+        let is_mixed = self.0[0].0.get(&streams[0]).is_some_and(|stream| stream.has_gone == [true; 2]);
+        if is_mixed { by_texts.or(by_tags) } else { by_tags.or(by_texts) }
     }
 }
 
@@ -121,6 +126,9 @@ impl Folds {
     fn add(&mut self, stream: u64, row: u64, moment: Moment) {
         let stream = self.0.entry(stream).or_default();
         let (Moment::At(time) | Moment::Repeated { earlier: time, .. }) = moment;
+        if let Some(before) = matches!(moment, Moment::At(_)).then(|| stream.clear.replace(time)).flatten() {
+            stream.has_gone = [stream.has_gone[0] || before < time, stream.has_gone[1] || time < before];
+        }
         match (moment, &mut stream.visit) {
             (Moment::At(_), _) => {
                 stream.has_twins |= stream.time == Some(time);
