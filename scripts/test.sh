@@ -56,6 +56,8 @@ has() {
 
 # Modules that only a store with the extension can pass.
 NEED_THE_EXTENSION=(oblivious public_key sums_in_sql)
+# Slow modules that shards make no difference to.
+IGNORE_SHARDS=(service real_files)
 
 # Such tests are marked as ignored, so none can pass without having run.
 rust_tests() {
@@ -65,6 +67,9 @@ rust_tests() {
     test+=("${targets[@]}")
     targets=()
     for name in "${NEED_THE_EXTENSION[@]}"; do skips+=(--skip "$name::"); done
+  fi
+  if [ "$edition" = shards ]; then
+    for name in "${IGNORE_SHARDS[@]}"; do skips+=(--skip "$name::"); done
   fi
   for name in $("${test[@]}" --quiet "${targets[@]}" -- --list --ignored | sed -n 's/: test$//p'); do
     has "${name##*_needs_}" || skips+=(--skip "$name")

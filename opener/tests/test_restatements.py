@@ -24,7 +24,7 @@ def restated(facts, by=OWNER):
     return Directory.verify(OWNER.public, TABLE, [b"", entry(PREVIOUS, facts, by, version=2)])
 
 
-@pytest.mark.parametrize(("name", "start"), [("clinic", 13), ("heart", 11)])
+@pytest.mark.parametrize(("name", "start"), [("clinic", 13), ("heart", 12)])
 def test_earlier_entries_are_not_needed(name, start):
     written_only("restatements")
     kept = stored(name)

@@ -165,14 +165,17 @@ fn retention(scene: &Scene) {
     }
 }
 
-/// Fixed chunks, promises and an image.
+/// Fixed chunks, promises, an image and a watch; and the tombstone of a table that had its name.
 fn ledger(scene: &Scene) {
     scene.plain("CREATE TABLE ledger (time timestamptz, cents bigint)");
     let rows = "SELECT '2025-03-01Z'::timestamptz + n * interval '25 min' AS time, n * n - 50 AS cents FROM generate_series(0, 11) n";
+    scene.pipe("owner", "time,n\n2025-03-01,1\n", "import ledger -").ok();
+    scene.run("owner", "tables drop ledger").ok();
     scene.add("owner", "ledger", rows, "--window 1h --chunk-bytes 64 --type cents=bigint");
     for line in ["append-only ledger --after 7d --confirm", "heartbeat ledger 1d", "image ledger --points"] {
         scene.run("owner", line).ok();
     }
+    assert_eq!(scene.run("owner", stored::WATCH).ok().matches("match").count(), 8);
 }
 
 fn cohort(scene: &Scene) {

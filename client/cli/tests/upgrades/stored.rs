@@ -122,6 +122,8 @@ fn read_on_gateway(scene: &Scene) {
 }
 
 /// Release 0.1.0 could erase nothing.
+pub const WATCH: &str = "watch ledger --when cents<0 --from 2025-01-01 --once --max-age 36500d";
+
 fn read_erasable(scene: &Scene) {
     if !scene.path("receipt").exists() {
         return;
@@ -135,7 +137,8 @@ fn read_erasable(scene: &Scene) {
     scene.run("owner", "audit clinic").ok();
     assert_rows(scene, &scene.run("owner", "export dose --exact").ok(), "dose", "true");
 
-    // Sketches, courses and searches are as new as those.
+    // Watches, searches, courses and sketches are as new as those.
+    assert!(scene.run("owner", WATCH).ok().starts_with(r#"{"event":"current""#));
     assert_eq!(scene.run("owner", "search heart").ok(), "on\n");
     assert_rows(scene, &scene.run("owner", "export heart --exact --filter bpm>130").ok(), "heart", "bpm > 130");
     let steps = "(SELECT bpm, extract(epoch FROM lead(time) OVER (ORDER BY time) - time) AS dt FROM aged WHERE bpm IS NOT NULL) s";
@@ -258,10 +261,10 @@ fn the_newest_folder_has_something_in_every_relation() {
         SELECT relname FROM pg_class WHERE relkind IN ('r', 'v') AND relnamespace::regnamespace::text ~ '^tc_'
            OR relkind = 'r' AND relnamespace = 'timecrypt'::regnamespace
         GROUP BY 1 HAVING bool_and(query_to_xml(format('SELECT 1 FROM %s LIMIT 1', oid::regclass), false, true, '')::text = '')
-           AND relname !~ '^(rollup_[3-9]|dirty)$';
+           AND relname !~ '^(rollup_[3-9]|dirty|restore)$';
         SELECT DISTINCT 'tail' FROM tc_heart.heads, timecrypt.spans(head) WHERE tail";
     assert_eq!(scene.store("postgres", &format!("\\pset tuples_only on\n{empty}")).ok(), "tail\n");
-    for file in ["owner/pins", "owner/seen", "owner/promises", "owner/summarised", "nurse/cohorts", "nurse/published"] {
+    for file in ["owner/pins", "owner/seen", "owner/promises", "owner/health", "nurse/cohorts", "nurse/published"] {
         assert!(scene.path(file).metadata().unwrap().len() > 1, "{file}");
     }
 }
