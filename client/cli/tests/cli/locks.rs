@@ -149,6 +149,12 @@ fn a_token_locks_an_identity_for_the_command_and_the_gateway_needs_softhsm() {
     assert_eq!(machine.identity(), plain);
     lock(&uri).ok();
     machine.assert_locked_and_working();
+    // Each session of a gateway is a process that logs in.
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..4).for_each(|_| drop(machine.run(&["whoami"]).ok())));
+        }
+    });
 
     // A second identity shares the key, with its PIN from where a passphrase would come.
     let other = |words: &[&str]| {

@@ -2,6 +2,8 @@
 //!
 //! Such a file is sealed as under a passphrase, and one more line says where that comes from.
 
+use super::files::lock_folder;
+use super::journal::volatile_folder;
 use super::key_command;
 use super::pkcs11::{Uri, WRONG_PIN};
 use std::os::unix::fs::MetadataExt;
@@ -21,7 +23,7 @@ pub fn read_passphrase(path: impl AsRef<Path>) -> Result<Zeroizing<String>> {
 fn refusal_note(pin_file: &str) -> Option<PathBuf> {
     let of = std::fs::metadata(pin_file).ok()?;
     let name = format!("pin-{}-{}-{}-{}", of.dev(), of.ino(), of.ctime(), of.ctime_nsec());
-    Some(super::journal::volatile_folder()?.join(name))
+    Some(volatile_folder()?.join(name))
 }
 
 /// Where the secret is that opens an identity. Whoever opens the identity then asks there.
@@ -41,14 +43,16 @@ impl Lock {
             Self::KeyCommand(command) => key_command::secret(command),
             Self::Pkcs11(uri) => {
                 let uri = Uri::parse(uri)?;
+                let pin = uri.pin_file.as_ref().map_or_else(ask, read_passphrase)?;
+                // Processes take turns: SoftHSM shows no token to one while another logs in.
+                let _turn = volatile_folder().as_deref().map(lock_folder).transpose()?;
                 let refused = uri.pin_file.as_deref().and_then(refusal_note);
                 if refused.as_ref().is_some_and(|note| note.exists()) {
                     return Err(Error::new(ErrorKind::Local, "the token has refused the PIN in its file").with_hint(
                         "It is not tried again until that file is written anew, or the token would lock itself.",
                     ));
                 }
-                let secret = uri
-                    .secret(challenge, is_new, &mut || uri.pin_file.as_ref().map_or_else(&mut *ask, read_passphrase));
+                let secret = uri.secret(challenge, is_new, &pin);
                 if secret.as_ref().is_err_and(|error| error.message().ends_with(WRONG_PIN)) {
                     refused.iter().for_each(|note| drop(std::fs::write(note, "")));
                 }

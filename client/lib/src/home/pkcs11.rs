@@ -8,7 +8,6 @@ use cryptoki::session::UserType;
 use percent_encoding::percent_decode_str;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use timecrypt_seal::crypto::keychain::Ask;
 use timecrypt_seal::error::{Error, ErrorKind, Result};
 use timecrypt_seal::sync::lock;
 use zeroize::Zeroizing;
@@ -48,13 +47,7 @@ impl Uri {
         }
     }
 
-    fn encrypt(
-        &self,
-        module: &Pkcs11,
-        challenge: &[u8; 32],
-        makes_key: bool,
-        pin: Ask<'_>,
-    ) -> Result<Zeroizing<String>> {
+    fn encrypt(&self, module: &Pkcs11, challenge: &[u8; 32], makes_key: bool, pin: &str) -> Result<Zeroizing<String>> {
         let refusal = |why: String| Error::new(ErrorKind::Local, format!("the token {:?} {why}", self.token));
         let failed = |cause: TokenError| match cause {
             TokenError::Pkcs11(RvError::PinIncorrect, _) => refusal(WRONG_PIN.into()),
@@ -68,7 +61,7 @@ impl Uri {
         };
         let session =
             if makes_key { module.open_rw_session(slot) } else { module.open_ro_session(slot) }.map_err(failed)?;
-        match session.login(UserType::User, Some(&pin()?.as_str().into())) {
+        match session.login(UserType::User, Some(&pin.into())) {
             Err(TokenError::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => {}
             logged_in => logged_in.map_err(failed)?,
         }
@@ -94,7 +87,7 @@ impl Uri {
     }
 
     /// What the key makes of `challenge`. With `makes_key`, a token that lacks the key generates it.
-    pub fn secret(&self, challenge: &[u8; 32], makes_key: bool, pin: Ask<'_>) -> Result<Zeroizing<String>> {
+    pub fn secret(&self, challenge: &[u8; 32], makes_key: bool, pin: &str) -> Result<Zeroizing<String>> {
         /// A module is started and ended for the whole process.
         static MODULE: Mutex<()> = Mutex::new(());
         let _alone = lock(&MODULE);
