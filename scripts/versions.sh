@@ -19,7 +19,7 @@ install_from_conda_forge() {
 majors=("$@")
 [ $# -gt 0 ] || mapfile -t majors < <(printf '%s\n' "${PG_MAJORS[@]}" | grep -vx "$PG_MAJOR")
 # That one was built for another PostgreSQL.
-unset TIMESCALEDB_ROOT
+export TIMESCALEDB_ROOT=''
 failed=()
 for major in "${majors[@]}"; do
   folder=$CACHE/postgresql-$major
