@@ -33,6 +33,7 @@ pub const UNDEFINED_TABLE: SqlState = b"42P01";
 pub const DUPLICATE_TABLE: SqlState = b"42P07";
 pub const INVALID_TABLE_DEFINITION: SqlState = b"42P16";
 pub const NOT_IN_PREREQUISITE_STATE: SqlState = b"55000";
+pub const LOCK_NOT_AVAILABLE: SqlState = b"55P03";
 pub const INVALID_OPTION: SqlState = b"HV00D";
 
 /// An error that has not been raised yet.

@@ -17,7 +17,8 @@ LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
         c.relam, c.relispartition, c.relispopulated, timecrypt._names_used('pg_class', relation),
         ARRAY(SELECT ROW(attname, atttypid, atttypmod, attcollation, attnotnull, attidentity, attgenerated, attacl)::text
               FROM pg_attribute WHERE attrelid = relation AND attnum > 0 ORDER BY attnum),
-        ARRAY(SELECT ROW(o.oid, o.relname, o.relacl)::text FROM pg_depend d JOIN pg_class o ON (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
+        ARRAY(SELECT ROW(o.oid, o.relname, o.relacl, (SELECT indisvalid FROM pg_index WHERE indexrelid = o.oid))::text
+              FROM pg_depend d JOIN pg_class o ON (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
               WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, relation) AND o.relkind IN ('i', 'I', 'S') ORDER BY 1),
         ARRAY(SELECT k::text FROM pg_constraint k WHERE conrelid = relation ORDER BY 1),
         ARRAY(SELECT d::text FROM pg_attrdef d WHERE adrelid = relation ORDER BY 1),

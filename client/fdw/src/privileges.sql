@@ -1,4 +1,4 @@
--- Privileges as `timecrypt gateway` saves them. A dump only grants; these are restored by difference, so that what was
+-- Privileges and policies as `timecrypt gateway` saves them. A dump only grants; these are restored by difference, so that what was
 -- revoked on one gateway is revoked on all.
 
 -- Those of a part. Each is `prefix GRANT privilege ON object TO grantee`.
@@ -54,4 +54,59 @@ BEGIN
         END;
     END LOOP;
 END
+$$;
+
+-- Who owns a table, and which of its rows each role gets.
+CREATE FUNCTION timecrypt._describe_policies(relation regclass) RETURNS jsonb
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object('schema', relnamespace::regnamespace::text, 'name', relname, 'owner', relowner::regrole::text,
+        'enabled', relrowsecurity, 'forced', relforcerowsecurity, 'policies', ARRAY(
+            SELECT format('CREATE POLICY %I ON %s AS %s FOR %s TO %s %s %s', polname, relation,
+                CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+                CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
+                (SELECT string_agg(name, ', ' ORDER BY name) FROM unnest(polroles) AS role, coalesce(nullif(role, 0)::regrole::text, 'PUBLIC') AS name),
+                'USING (' || pg_get_expr(polqual, polrelid) || ')', 'WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')')
+            FROM pg_policy WHERE polrelid = relation ORDER BY polname))
+    FROM pg_class WHERE oid = relation
+$$;
+
+-- Gives a table the name and the owner of its twin on another gateway.
+CREATE FUNCTION timecrypt._follow_twin(relation regclass, saved jsonb) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
+BEGIN
+    IF own.relname <> saved ->> 'name' THEN
+        EXECUTE format('ALTER TABLE %s RENAME TO %I', relation, saved ->> 'name');
+    END IF;
+    IF own.relnamespace <> (saved ->> 'schema')::regnamespace THEN
+        EXECUTE format('ALTER TABLE %s SET SCHEMA %s', relation, (saved ->> 'schema')::regnamespace);
+    END IF;
+    IF own.relowner <> (saved ->> 'owner')::regrole THEN
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', relation, (saved ->> 'owner')::regrole);
+    END IF;
+END
+$$;
+
+-- It locks the table only if there is a difference.
+CREATE FUNCTION timecrypt._restore_policies(relation regclass, saved jsonb) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._describe_policies(relation) <> saved THEN
+        PERFORM timecrypt._run_as(relowner, array_to_string(
+            format('ALTER TABLE %s %s ROW LEVEL SECURITY, %s FORCE ROW LEVEL SECURITY', relation,
+                   CASE saved ->> 'enabled' WHEN 'false' THEN 'DISABLE' ELSE 'ENABLE' END, CASE saved ->> 'forced' WHEN 'false' THEN 'NO' END)
+            || ARRAY(SELECT format('DROP POLICY %I ON %s', polname, relation) FROM pg_policy WHERE polrelid = relation)
+            || ARRAY(SELECT jsonb_array_elements_text(saved -> 'policies')), '; '), true)
+        FROM pg_class WHERE oid = relation;
+    END IF;
+END
+$$;
+
+-- For a table that cannot have its twin's policies. With row security and no policy, a role gets no row.
+CREATE FUNCTION timecrypt._close(relation regclass, saved jsonb) RETURNS void
+LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT timecrypt._restore_policies(relation, own || jsonb_build_object('enabled', true, 'forced', saved -> 'forced', 'policies', '[]'::jsonb))
+    FROM timecrypt._describe_policies(relation) AS own
+    WHERE saved -> 'enabled' = 'true' AND own - '{schema,name,owner}'::text[] <> saved - '{schema,name,owner}'::text[]
 $$;

@@ -36,28 +36,32 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT jsonb_build_object('gateway', timecrypt._gateway_id(),
         'is_copy', EXISTS (SELECT FROM timecrypt._tables WHERE options ->> 'gateway' IS DISTINCT FROM timecrypt._gateway_id()),
         'has_tables', EXISTS (SELECT FROM timecrypt._tables),
-        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint)))
+        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint, 'id', id::bigint)))
     FROM (
-        SELECT 'role ' || rolname, 'role', NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
+        SELECT 'role ' || rolname, 'role', NULL::oid, NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
         WHERE NOT rolsuper AND rolname !~ '^(pg_|gateway$|reader$)'
-        UNION ALL SELECT 'logins', 'logins', NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
-        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
+        UNION ALL SELECT 'logins', 'logins', NULL, NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
+        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, NULL, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
         WHERE oid >= 16384 AND prokind <> 'a' AND timecrypt._is_users('pg_proc', oid, pronamespace)
         UNION ALL SELECT 'relation ' || oid::regclass,
             CASE WHEN relkind = 'v' THEN 'view' WHEN t.options ->> 'gateway' = timecrypt._gateway_id() THEN 'encrypted' WHEN t.id IS NOT NULL THEN 'copied'
-                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, timecrypt._last_edit(oid)
+                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, oid,
+            -- A first word for what twins share.
+            concat(CASE WHEN relkind <> 'v' AND t.id IS NULL THEN md5(concat(oid::regclass, relowner, relacl, relrowsecurity, relforcerowsecurity,
+                ARRAY(SELECT attnum || attacl::text FROM pg_attribute WHERE attrelid = c.oid AND attacl IS NOT NULL ORDER BY 1),
+                ARRAY(SELECT p::text FROM pg_policy p WHERE polrelid = c.oid ORDER BY 1))) || ' ' END, timecrypt._last_edit(oid))
         FROM pg_class c LEFT JOIN timecrypt._tables t ON t.id = c.oid
         WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
             AND (relkind <> 'S' OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'a')))
             -- TimescaleDB's own, in plaintext, are not whole without its catalog.
             AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR timecrypt._names_used('pg_class', oid)::text !~ '_timescaledb_internal')
-        UNION ALL SELECT 'rest', 'rest', NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
+        UNION ALL SELECT 'rest', 'rest', NULL, NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
             ARRAY(SELECT n::text FROM pg_namespace n WHERE timecrypt._is_users('pg_namespace', oid, oid) ORDER BY 1),
             ARRAY(SELECT t::text FROM pg_type t WHERE oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace) ORDER BY 1),
             ARRAY(SELECT oid FROM pg_constraint WHERE contypid >= 16384 ORDER BY 1), ARRAY(SELECT e::text FROM pg_enum e ORDER BY 1),
             ARRAY(SELECT a::text FROM pg_default_acl a ORDER BY 1), ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
             ARRAY(SELECT aggfnoid FROM pg_aggregate WHERE aggfnoid >= 16384 ORDER BY 1)))
-    ) AS parts(name, kind, owner, fingerprint) WHERE fingerprint <> '-'
+    ) AS parts(name, kind, owner, id, fingerprint) WHERE fingerprint <> '-'
 $$;
 
 -- A dump has no statement for a type that is there and lacks a label.

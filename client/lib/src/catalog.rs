@@ -9,6 +9,7 @@ use crate::handle::client::Client;
 use crate::handle::session::Session;
 use crate::store::{Access, TableRow};
 use std::collections::BTreeSet;
+use std::time::Duration;
 use timecrypt_core::fact::Fact;
 use timecrypt_seal::crypto::identity::{Identity, PublicKey};
 use timecrypt_seal::crypto::lineage::Lineage;
@@ -226,6 +227,14 @@ impl Client {
             Some(listing) => self.pinned(self.open(&mut Session::new(self), &listing)?).map(Some),
             None => columns.map(|columns| self.create_table(&TableSpec::new(OF_GATEWAYS, columns))).transpose(),
         }
+    }
+
+    /// Gives a function that tries to take a lock in the store, or confirms that it has it. The lock ends when that is
+    /// dropped, or has not been called for `lease`.
+    #[doc(hidden)]
+    pub fn lock_of_gateways(&self, number: i64, lease: Duration) -> impl FnMut() -> Result<bool> + Send + use<> {
+        let mut store = Session::writing(self).store;
+        move || store.try_lock(number, lease)
     }
 
     /// Opens a table of which this identity may be able to read nothing.

@@ -24,5 +24,6 @@ mod service;
 mod sharing;
 mod statistics;
 mod status;
+mod turns;
 mod user;
 mod watch;

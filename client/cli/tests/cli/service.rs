@@ -18,7 +18,7 @@ fn start(machine: &Machine, flags: &str) -> String {
 }
 
 /// The same URL for the gateway of another machine, and with the root certificate that it had.
-fn at(machine: &Machine, url: &str) -> String {
+pub fn at(machine: &Machine, url: &str) -> String {
     let (login, rest) = url.split_once('@').unwrap();
     format!("{login}@localhost:{}/{}", machine.read("gateway/port").trim(), rest.split_once('/').unwrap().1)
 }

@@ -10,6 +10,7 @@ mod drop;
 mod encrypt;
 mod import;
 mod timescale;
+mod turn;
 
 pub use encrypt::{encrypt_due, guards};
 pub use import::import_schema;
@@ -118,6 +119,9 @@ pub fn roll_back(aborted: SubTransactionId) {
     encrypt::roll_back(aborted);
     create::EXPECTED.take();
     drop::DROPPING.take();
+    if aborted == 0 {
+        turn::end();
+    }
 }
 
 unsafe extern "C-unwind" {
@@ -160,6 +164,7 @@ unsafe extern "C-unwind" fn process_utility(
     // are passed on, with the user's statement or another that is valid. This frame has nothing to drop.
     unsafe {
         let original = (*planned).utilityStmt;
+        let asked = (!is_part).then(|| pgrx_extern_c_guard(|| turn::take(Node::new(original), Memory::current())));
         let (statement, sequel) = pgrx_extern_c_guard(|| prepare(Node::new(original), is_part, Memory::current()));
         let mut replaced = PlannedStmt { utilityStmt: statement, ..*planned };
         if !statement.is_null() {
@@ -168,6 +173,9 @@ unsafe extern "C-unwind" fn process_utility(
         }
         if !sequel.is_null() {
             pgrx_extern_c_guard(|| (*sequel).take().into_iter().for_each(follow));
+        }
+        if let Some(Some(first)) = asked {
+            pgrx_extern_c_guard(|| turn::end_if_unused(first));
         }
     }
 }
@@ -183,4 +191,5 @@ pub fn install_hooks() {
     PREVIOUS.get_or_init(|| unsafe { (&raw mut pg_sys::ProcessUtility_hook).replace(Some(process_utility)) });
     timescale::install_hook();
     drop::install_hook();
+    turn::register();
 }

@@ -26,6 +26,7 @@ state! {
     fn database() -> Oid = pg_sys::MyDatabaseId;
     fn process_id() -> i32 = pg_sys::MyProcPid;
     fn system_identifier() -> u64 = pg_sys::GetSystemIdentifier();
+    fn has_client() -> bool = !pg_sys::MyProcPort.is_null();
     fn is_utf8() -> bool = pg_sys::GetDatabaseEncoding() == pg_sys::pg_enc::PG_UTF8 as i32;
     fn is_preloading() -> bool = pg_sys::process_shared_preload_libraries_in_progress;
     fn is_binary_upgrade() -> bool = pg_sys::IsBinaryUpgrade;
@@ -46,6 +47,7 @@ state! {
     fn is_serializable() -> bool = pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as i32;
     fn has_one_snapshot() -> bool = pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as i32;
 
+    fn see_changed_catalogs() = pg_sys::AcceptInvalidationMessages();
     fn invalidate_all_plans() = pg_sys::ResetPlanCache();
     fn invalidate_plans_of(relation: Oid) = pg_sys::CacheInvalidateRelcacheByRelid(relation);
 }

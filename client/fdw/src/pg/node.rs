@@ -75,7 +75,7 @@ tagged! {
     AlterTableStmt = T_AlterTableStmt, BoolExpr = T_BoolExpr, BooleanTest = T_BooleanTest,
     CaseTestExpr = T_CaseTestExpr, ColumnDef = T_ColumnDef, CommentStmt = T_CommentStmt, Const = T_Const,
     Constraint = T_Constraint, CopyStmt = T_CopyStmt, CreateForeignTableStmt = T_CreateForeignTableStmt,
-    CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt, DefElem = T_DefElem, DropStmt = T_DropStmt,
+    CreateSeqStmt = T_CreateSeqStmt, CreateStmt = T_CreateStmt, CreateTableAsStmt = T_CreateTableAsStmt, DefElem = T_DefElem, DropStmt = T_DropStmt,
     ExplainStmt = T_ExplainStmt, CustomPath = T_CustomPath, CustomScan = T_CustomScan,
     AlterObjectSchemaStmt = T_AlterObjectSchemaStmt, AlterTableCmd = T_AlterTableCmd, IndexStmt = T_IndexStmt,
     CustomScanState = T_CustomScanState, DeclareCursorStmt = T_DeclareCursorStmt, ExecuteStmt = T_ExecuteStmt,
@@ -85,7 +85,7 @@ tagged! {
     NamedArgExpr = T_NamedArgExpr, NullTest = T_NullTest, OpExpr = T_OpExpr, Param = T_Param,
     Query = T_Query, RangeVar = T_RangeVar, RelabelType = T_RelabelType,
     RenameStmt = T_RenameStmt, ScalarArrayOpExpr = T_ScalarArrayOpExpr, String = T_String,
-    TargetEntry = T_TargetEntry, Var = T_Var,
+    TargetEntry = T_TargetEntry, Var = T_Var, ViewStmt = T_ViewStmt,
 }
 
 impl<'a, T: Tagged> Ref<'a, T> {

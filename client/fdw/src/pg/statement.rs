@@ -19,6 +19,7 @@ fields! {
     Constraint { contype: pg_sys::ConstrType::Type }
     CopyStmt { relation: Option<Name<'a>>, attlist: List<'a, pg_sys::String>, is_from: bool }
     CreateForeignTableStmt { servername: String, options: List<'a, DefElem> }
+    CreateSeqStmt { sequence: Name<'a> }
     CreateStmt {
         relation: Name<'a>,
         tableElts: List<'a>,
@@ -35,10 +36,11 @@ fields! {
     ImportForeignSchemaStmt { server_name: String, remote_schema: String, options: List<'a, DefElem> }
     IndexStmt { concurrent: bool, relation: Name<'a>, options: List<'a, DefElem> }
     IntoClause { rel: Name<'a>, options: List<'a, DefElem>, colNames: List<'a, pg_sys::String>, skipData: bool, accessMethod: String }
-    RangeVar { relname: String, relpersistence: c_char }
+    RangeVar { schemaname: String, relname: String, relpersistence: c_char }
     RawStmt { stmt: Node<'a> }
     RefreshMatViewStmt { relation: Name<'a> }
     RenameStmt { renameType: ObjectType::Type, relationType: ObjectType::Type, relation: Option<Name<'a>>, object: Option<Node<'a>>, newname: String }
+    ViewStmt { view: Name<'a> }
 }
 
 /// Gives handles a method that sets a field in place. Only a copy of a user's statement may be changed.
@@ -98,6 +100,12 @@ setters! {
 }
 
 impl Node<'_> {
+    /// Whether this utility statement is DDL, as `log_statement` has it.
+    pub fn is_definition(self) -> bool {
+        // SAFETY: the node is valid. This reads no catalog.
+        unsafe { pg_sys::GetCommandLogLevel(self.as_ptr()) == pg_sys::LogStmtLevel::LOGSTMT_DDL }
+    }
+
     /// The parts of a qualified name. PostgreSQL gives a temporary table's schema as NULL, which is left out.
     pub fn name_parts(self) -> Vec<String> {
         let parts = self.items().into_iter().filter_map(Node::cast::<pg_sys::String>).map(|part| part.sval());

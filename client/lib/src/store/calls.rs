@@ -65,6 +65,14 @@ fn stream_row(row: &Row) -> Result<StreamRow<'_>> {
 }
 
 impl Store {
+    /// Takes a lock for the transaction, unless another has it. The store ends a transaction that idles for `lease`.
+    pub fn try_lock(&mut self, number: i64, lease: Duration) -> Result<bool> {
+        let sql = "SELECT pg_catalog.pg_try_advisory_xact_lock($1) \
+                   FROM pg_catalog.set_config('idle_in_transaction_session_timeout', $2, true)";
+        let statement = Statement::new(sql).bind(Type::INT8, number).bind(Type::TEXT, lease.as_millis().to_string());
+        self.0.one(statement, |row| row.get(0))
+    }
+
     pub fn mode(&self) -> Mode {
         self.0.mode
     }

@@ -36,6 +36,9 @@ const PINNED: &str = "-c search_path=pg_catalog,pg_temp -c client_min_messages=e
     -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed \
     -c datestyle=iso -c intervalstyle=postgres -c extra_float_digits=3";
 
+/// These programs see to the turn themselves, and tell faults apart by their words.
+const AS_KEEPER: &str = " -c timecrypt.takes_turns=off -c lc_messages=C";
+
 /// A balancer on this machine makes every client look local, so loopback needs TLS too.
 const RULES: &str = "
 hostssl all       postgres 127.0.0.1/32 scram-sha-256
@@ -107,7 +110,7 @@ impl Cluster {
             Some("127.0.0.1") | None => "127.0.0.1".to_owned(),
             Some(one) => format!("127.0.0.1,{one}"),
         };
-        lines.push(("listen_addresses", addresses));
+        lines.extend([("listen_addresses", addresses), ("timecrypt.takes_turns", "on".into())]);
         if settings.listen.is_some() {
             tls::renew(&self.folder, settings)?;
             let certified = settings.client_ca.as_ref().map(|_| format!("hostssl timecrypt +{CERTIFIED} all cert"));
@@ -182,7 +185,7 @@ impl Cluster {
         command.env("PGUSER", login.name()).env("PGPASSWORD", self.folder.read(&login.file())?);
         // The files in ~/.postgresql are meant for the store. SCRAM proves the server.
         command.env("PGSSLROOTCERT", "/nonexistent").env("PGSSLCERT", "/nonexistent");
-        command.env("PGOPTIONS", PINNED);
+        command.env("PGOPTIONS", PINNED.to_owned() + if matches!(login, Login::Postgres) { AS_KEEPER } else { "" });
         command.env("PGCLIENTENCODING", "UTF8").env("PGCONNECT_TIMEOUT", "10");
         Ok(command)
     }

@@ -1,4 +1,4 @@
-//! The process that looks after a running gateway: it saves and follows its users and schema, renews its certificate
+//! The process that looks after a running gateway: it saves and follows its users and schema, gets it its turns, renews its certificate
 //! for TLS, and serves its metrics. The tables are left to the server's own worker.
 
 use std::fs::File;
@@ -18,10 +18,10 @@ use super::cluster::Cluster;
 use super::folder::{Folder, KEEPER, Server, file_error};
 use super::metrics::{self, Endpoint};
 use super::saved::Saver;
-use super::settings::{Settings, SettingsFile};
+use super::settings::Settings;
 use super::site::Site;
 use super::survey::Surveyor;
-use super::tls;
+use super::{tls, turns};
 use crate::error::{Error, Result};
 use crate::terminal::{say, warn};
 
@@ -66,13 +66,6 @@ fn alarm(error: &timecrypt::Error) {
     say(Error::failed(message).hint(hint));
 }
 
-/// The site as it is now. `timecrypt gateway --detach` can point a running gateway at another store.
-fn current(site: &Site) -> Site {
-    let stored = SettingsFile::read(&site.folder).and_then(|file| file.settings());
-    let settings = stored.map_or(site.settings.clone(), |stored| site.settings.clone().with_access_of(&stored));
-    Site { settings, ..site.clone() }
-}
-
 /// Calls `work` until `stop` is set, with a rest of the interval or of four times what it took. `begin` makes what it
 /// works with, at first and whenever the settings have changed. Each failure is told once.
 fn repeat<T>(
@@ -83,7 +76,7 @@ fn repeat<T>(
 ) -> Option<T> {
     let (mut told, mut state) = (None, None::<(Settings, T)>);
     while !stop.load(Relaxed) {
-        let (began, now) = (Instant::now(), current(site));
+        let (began, now) = (Instant::now(), site.current());
         let known = state.take().filter(|(settings, _)| *settings == now.settings).map(|(_, known)| known);
         let outcome =
             known.map_or_else(|| begin(&now), Ok).and_then(|of| work(&mut state.insert((now.settings, of)).1));
@@ -130,6 +123,7 @@ impl Keeper {
 
     /// Returns when a signal comes, or when the server has been stopped from elsewhere.
     pub fn keep(mut self, cluster: &Arc<Cluster>, site: &Site) -> Result<()> {
+        let turns = turns::serve(cluster.clone(), site.clone(), self.stop.clone())?;
         if is_detached() {
             let _ = std::env::set_current_dir("/");
             crate::output::print(READY)?;
@@ -146,10 +140,11 @@ impl Keeper {
             });
         }
         let (own, of, stop) = (cluster.clone(), site.clone(), self.stop.clone());
-        let tending = std::thread::spawn(move || tend(&own, &of, &stop));
+        let workers = [turns, std::thread::spawn(move || tend(&own, &of, &stop))];
+        let running = || workers.iter().filter(|worker| !worker.is_finished()).count();
 
         let mut server = site.folder.server();
-        for tick in (0..10).cycle().take_while(|_| !self.stop.load(Relaxed) && !tending.is_finished()) {
+        for tick in (0..10).cycle().take_while(|_| !self.stop.load(Relaxed) && running() == workers.len()) {
             server = if tick == 0 { site.folder.server() } else { server };
             if !matches!(server, Server::Running(_)) {
                 break;
@@ -158,14 +153,16 @@ impl Keeper {
         }
         self.stop.store(true, Relaxed);
         let began = Instant::now();
-        while matches!(server, Server::Running(_)) && !tending.is_finished() && began.elapsed() < GRACE {
+        while matches!(server, Server::Running(_)) && running() > 0 && began.elapsed() < GRACE {
             std::thread::sleep(TICK);
         }
         // A server that is shutting down has closed its port, and still has its file.
         let stopped = cluster.stop();
         match site.folder.server() {
             Server::Died => Err(cluster.failure("the gateway's server has died")),
-            _ if tending.is_finished() && tending.join().is_err() => Err(Error::failed("the gateway has failed")),
+            _ if workers.into_iter().any(|worker| worker.is_finished() && worker.join().is_err()) => {
+                Err(Error::failed("the gateway has failed"))
+            }
             _ => stopped,
         }
     }
@@ -178,7 +175,7 @@ fn tend(cluster: &Cluster, site: &Site, stop: &AtomicBool) {
         || Vec::from_iter(files().map(|file| std::fs::read(file).ok().map(|bytes| openssl::sha::sha256(&bytes))));
     let (mut loaded, begin) = (contents(), |site: &Site| Saver::new(cluster, site));
     let saver = repeat((site, stop), "save the gateway in the store, or renew its certificate", begin, |saver| {
-        let saved = saver.lock().and_then(|lock| saver.run(&lock));
+        let saved = saver.exchange().map(drop);
         if settings.listen.is_some() {
             tls::renew(folder, settings)?;
             if std::mem::replace(&mut loaded, contents()) != loaded {
@@ -188,7 +185,7 @@ fn tend(cluster: &Cluster, site: &Site, stop: &AtomicBool) {
         saved
     });
     if matches!(folder.server(), Server::Running(_)) {
-        let saved = saver.map_or_else(|| begin(&current(site)), Ok).and_then(|mut saver| saver.run(&saver.lock()?));
+        let saved = saver.map_or_else(|| begin(&site.current()), Ok).and_then(|mut saver| saver.exchange().map(drop));
         saved.unwrap_or_else(|error| warn(format!("the gateway's last changes are not saved yet: {}", error.message)));
     }
 }

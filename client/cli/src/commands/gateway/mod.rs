@@ -13,6 +13,7 @@ mod site;
 mod status;
 mod survey;
 mod tls;
+mod turns;
 mod users;
 
 use std::net::{IpAddr, SocketAddr};
@@ -245,8 +246,7 @@ impl Gateway {
             warn(format!("the store's tables were not imported: {}", error.details.join(" ")));
         }
         if is_joining {
-            let mut saver = Saver::new(cluster, site)?;
-            saver.run(&saver.lock()?)?;
+            Saver::new(cluster, site)?.exchange()?;
         }
         if is_closed {
             cluster.stop().and_then(|()| cluster.start(&site.settings, takes_any_port))?;

@@ -180,5 +180,5 @@ pub fn run(cluster: &Cluster, site: &Site) -> Result<()> {
 /// Shows the store's tables in the schema `encrypted`, but for those that are shown anywhere, under any name.
 pub fn import(cluster: &Cluster) -> Result<()> {
     let script = "SELECT timecrypt._follow_tables('store', 'encrypted', shows_hidden => true);";
-    cluster.run(Login::Gateway, DATABASE, script).map(drop)
+    cluster.administer(&format!("SELECT timecrypt._run_as('gateway', {}, false);", literal(script))).map(drop)
 }

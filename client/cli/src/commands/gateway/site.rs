@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use timecrypt::{Client, Home, StoreAddress, Zeroizing, read_passphrase};
 
 use super::folder::{DATABASE, Folder, Login, ROOT, absolute};
-use super::settings::{FILE, Settings};
+use super::settings::{FILE, Settings, SettingsFile};
 use super::tls;
 use crate::context::impatient;
 use crate::error::{Error, Result};
@@ -32,6 +32,13 @@ impl Site {
     pub fn new(folder: Folder, settings: Settings) -> Result<Self> {
         let home = absolute(&settings.identity.clone().map_or_else(Home::default_folder, Ok)?)?;
         Ok(Self { folder, settings, home })
+    }
+
+    /// The site as it is now. `timecrypt gateway --detach` can point a running gateway at another store.
+    pub fn current(&self) -> Self {
+        let stored = SettingsFile::read(&self.folder).and_then(|file| file.settings());
+        let settings = stored.map_or(self.settings.clone(), |stored| self.settings.clone().with_access_of(&stored));
+        Self { settings, ..self.clone() }
     }
 
     pub fn store(&self) -> Result<StoreAddress> {

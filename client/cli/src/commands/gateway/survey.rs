@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use timecrypt::{Client, Monitor, Problem, TableStatus, Timestamp};
 
 use super::folder::Server;
+use super::saved::displaced;
 use super::saved::ledger::Ledger;
 use super::site::Site;
 use super::{accounts, tls};
@@ -68,6 +69,10 @@ fn of_gateway(site: &Site, concerns: &mut Vec<Concern>) -> Result<GatewayState> 
     for (part, fault) in Ledger::read(&site.folder)?.faults.into_iter().filter(|_| matches!(server, Server::Running(_)))
     {
         concern("unsaved", format!("It cannot save or restore {part}: {fault}."));
+    }
+    for file in displaced::files(&site.folder) {
+        let text = "has a definition that gave way to another gateway's. Make the change again, and delete the file.";
+        concern("displaced", format!("{} {text}", file.display()));
     }
     Ok(GatewayState { server, certificate_ends: ends })
 }

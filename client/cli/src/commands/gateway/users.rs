@@ -11,8 +11,9 @@ use super::cluster::{CERTIFIED, Cluster, identifier, literal};
 use super::folder::{ROOT, Server};
 use super::saved::ledger::Ledger;
 use super::saved::parts::{Catalog, Kind};
-use super::saved::{ALL, Saver};
+use super::saved::{ALL, Saver, parts};
 use super::site::Site;
+use super::turns;
 use crate::commands::share::Confirm;
 use crate::commands::store::read_password;
 use crate::error::{Error, Result};
@@ -132,6 +133,12 @@ impl User {
             accounts::lock_out(&cluster, name)?;
             note(format!("{} can no longer log in here", printable(name)));
         }
+        let _turn = match &self {
+            Self::List { .. } => None,
+            Self::Add(_) => turns::ask(&site.folder)?,
+            // The user may be the one who keeps it from this gateway.
+            Self::Remove { .. } => turns::ask(&site.folder).unwrap_or_default(),
+        };
         let mut saver = Saver::new(&cluster, site)?;
         let lock = saver.lock()?;
         // Another gateway may just have changed them.
@@ -144,7 +151,7 @@ impl User {
         let saved = saver.run(&lock);
         url?.map(print).transpose()?;
         let mut faults = Ledger::read(&site.folder)?.faults;
-        let fault = faults.remove(ALL).or(faults.remove(&format!("role {name}")));
+        let fault = faults.remove(ALL).or(faults.remove(&parts::role(name)));
         saved.and(fault.map_or(Ok(()), |fault| Err(Error::failed(fault)))).map_err(|error| {
             error.detail("The change is made here. Other gateways get it once this one can save it in the store.")
         })
@@ -242,7 +249,7 @@ fn remove(cluster: &Cluster, site: &Site, name: &str) -> Result<()> {
     accounts::lock_out(cluster, name)?;
     let locked_out = |error: Error| error.detail("The role is still there, but it can no longer log in.");
     account.map_or(Ok(()), |account| revoke(site, account.key.parse()?)).map_err(locked_out)?;
-    Catalog { cluster, site }.remove(&format!("role {name}"), Kind::Role).map_err(locked_out)?;
+    Catalog { cluster, site }.remove(&parts::role(name), Kind::Role).map_err(locked_out)?;
     say(format_args!("removed {}", printable(name)));
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::commands::gateway::site::Site;
 use crate::commands::gateway::tls::AUTHORITY;
 use crate::error::{Error, Result};
 
+pub const REST: &str = "rest";
 const FORMAT: u32 = 1;
 /// That of a row of the store, with room to spare.
 const LARGEST: usize = 15 << 20;
@@ -42,15 +43,29 @@ pub enum Kind {
     View,
 }
 
+impl Kind {
+    /// Whether a gateway takes in a change of it by making it again.
+    pub fn is_replaced(self) -> bool {
+        matches!(self, Self::Encrypted | Self::Copied | Self::View)
+    }
+
+    /// Whether it is a relation that stays as it is, but for its name and who may use it.
+    pub fn stays(self) -> bool {
+        matches!(self, Self::Rowless | Self::Ordinary)
+    }
+}
+
 #[derive(Deserialize, Clone)]
 pub struct Present {
     pub kind: Kind,
+    /// A relation's.
+    pub id: Option<u32>,
     owner: Option<String>,
     pub fingerprint: String,
 }
 
 /// What the gateway has now.
-#[derive(Deserialize)]
+#[derive(Deserialize, Clone)]
 pub struct Parts {
     /// Differs in a copy of the gateway.
     pub gateway: String,
@@ -69,7 +84,12 @@ pub struct Body {
     text: String,
     /// SQL, each after the role that runs it.
     steps: Vec<(String, String)>,
-    privileges: Option<serde_json::Value>,
+    /// Each is `prefix GRANT privilege ON object TO grantee option`.
+    privileges: Vec<[String; 5]>,
+    /// Of a relation that stays: where it was first made.
+    pub origin: Option<String>,
+    /// Of such a relation too, with its name and its owner.
+    policies: Option<serde_json::Value>,
     /// A user's, with its identity.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     account: Option<(Account, String)>,
@@ -90,18 +110,25 @@ impl Body {
     }
 
     fn make(&self, part: &str) -> String {
-        self.run("_run_as", ", true") + &self.grant(part, false)
+        self.run("_run_as", ", true") + &self.grant(part)
     }
 
-    fn grant(&self, part: &str, only_revokes: bool) -> String {
-        let call = |saved: &serde_json::Value| {
-            format!(
-                "SELECT timecrypt._restore_privileges({}, {}, {only_revokes});\n",
-                literal(part),
-                literal(&saved.to_string())
-            )
+    fn grant(&self, part: &str) -> String {
+        if self.kind >= Kind::Rest { restore_privileges(part, &self.privileges, false) } else { String::new() }
+    }
+
+    fn policies(&self) -> String {
+        literal(&serde_json::json!(self.policies).to_string())
+    }
+
+    /// For a person to read. It has no user's keys.
+    pub fn to_sql(&self, part: &str) -> String {
+        let role = (self.kind == Kind::Role).then(|| restore_role(object(part), &self.text));
+        let grant = |[prefix, privilege, object, grantee, option]: &[String; 5]| {
+            format!("{prefix} GRANT {privilege} ON {object} TO {grantee} {option}").trim().to_owned() + ";"
         };
-        self.privileges.iter().map(call).collect()
+        let steps = self.steps.iter().map(|(_, sql)| sql.clone());
+        Vec::from_iter(steps.chain(role).chain(self.privileges.iter().map(grant))).join("\n")
     }
 
     pub fn secret(&self) -> Option<&str> {
@@ -112,6 +139,15 @@ impl Body {
 /// The name of a role, function or relation, from that of its part.
 pub fn object(part: &str) -> &str {
     part.split_once(' ').map_or(part, |(_, name)| name)
+}
+
+/// The name of a role's part.
+pub fn role(name: &str) -> String {
+    format!("role {name}")
+}
+
+fn relation(part: &str) -> String {
+    format!("to_regclass({})", literal(object(part)))
 }
 
 fn hash(text: &str) -> String {
@@ -147,7 +183,7 @@ impl Catalog<'_> {
         if let Some(authority) = folder.read_if_there(AUTHORITY)? {
             listed.parts.insert(
                 "authority".into(),
-                Present { kind: Kind::Authority, owner: None, fingerprint: hash(&authority) },
+                Present { kind: Kind::Authority, id: None, owner: None, fingerprint: hash(&authority) },
             );
         }
         Ok(listed)
@@ -202,13 +238,13 @@ impl Catalog<'_> {
         Ok(self.passwords()?.join(" ") == body.text)
     }
 
-    pub fn describe(&self, part: &str, present: &Present) -> Result<String> {
+    pub fn describe(&self, part: &str, present: &Present, origin: Option<String>) -> Result<String> {
         let (name, folder, kind) = (object(part), &self.site.folder, present.kind);
         let ask = |expression: &str| self.cluster.ask::<String>("", expression, "");
         let role = |name: &str| ask(&format!("timecrypt._describe_role({})::text", literal(name)));
         let owned = |sql: String| vec![(present.owner.clone().unwrap_or(Login::Postgres.name().into()), sql)];
-        let mut body =
-            Body { format: FORMAT, kind, text: String::new(), steps: Vec::new(), privileges: None, account: None };
+        let (text, steps, privileges, policies, account) = Default::default();
+        let mut body = Body { format: FORMAT, kind, text, steps, privileges, origin, policies, account };
         match kind {
             Kind::Logins => {
                 body.text = self.passwords()?.join(" ");
@@ -238,20 +274,22 @@ impl Catalog<'_> {
         if kind >= Kind::Rest {
             body.privileges = self.cluster.ask("", &format!("timecrypt._privileges({})", literal(part)), "")?;
         }
+        if kind.stays() {
+            let policies = format!("timecrypt._describe_policies({})", relation(part));
+            body.policies = self.cluster.ask("SET lock_timeout = '2s';", &policies, "")?;
+        }
         let text = serde_json::json!(body).to_string();
         if text.len() <= LARGEST { Ok(text) } else { Err(Error::failed("its definition has over 15 MiB")) }
     }
 
     /// The parts that have to be made again with a relation, each after those that it needs.
     pub fn built_on(&self, part: &str) -> Result<Vec<String>> {
-        let names: Vec<String> =
-            self.cluster.ask("", &format!("timecrypt._built_on(to_regclass({}))", literal(object(part))), "")?;
+        let names: Vec<String> = self.cluster.ask("", &format!("timecrypt._built_on({})", relation(part)), "")?;
         Ok(names.into_iter().map(|name| format!("relation {name}")).collect())
     }
 
     /// Replaces views and encrypted tables, all or none, unless they differ from `listed`. One without a body is only removed.
     pub fn replace(&self, relations: &[(&str, Option<&Body>)], listed: &Parts) -> Result<Parts> {
-        let relation = |part: &str| format!("to_regclass({})", literal(object(part)));
         let mut script = String::new();
         for (part, _) in relations.iter().rev() {
             let known = listed.parts.get(*part).map_or("-", |present| &present.fingerprint);
@@ -262,9 +300,27 @@ impl Catalog<'_> {
         self.change(&script)
     }
 
-    /// If it `was_changed` here too, a privilege stays only if both have it.
-    pub fn restore_rest(&self, body: &Body, was_changed: bool) -> Result<Parts> {
-        self.change(&(body.run("_try_as", "") + &body.grant("rest", was_changed)))
+    /// Leaves the relation of the part `twin` no privilege that `part` lacks.
+    pub fn revoke(&self, twin: &str, part: &str, body: &Body) -> Result<Parts> {
+        let mut kept = body.privileges.clone();
+        for [_, _, on, ..] in &mut kept {
+            if let Some(kind @ ("" | "SEQUENCE ")) = on.strip_suffix(object(part)) {
+                *on = kind.to_owned() + object(twin);
+            }
+        }
+        self.change(&restore_privileges(twin, &kept, true))
+    }
+
+    /// Gives it the part's name, owner, policies and privileges.
+    pub fn admit(&self, twin: &str, part: &str, body: &Body) -> Result<Parts> {
+        let call =
+            |function: &str, of: &str| format!("SELECT timecrypt.{function}({}, {});\n", relation(of), body.policies());
+        self.change(&(call("_follow_twin", twin) + &call("_restore_policies", part) + &body.grant(part)))
+    }
+
+    /// For when that fails.
+    pub fn close(&self, twin: &str, body: &Body) -> Result<Parts> {
+        self.change(&format!("SELECT timecrypt._close({}, {});", relation(twin), body.policies()))
     }
 
     /// Makes or changes any other part.
@@ -277,6 +333,7 @@ impl Catalog<'_> {
                 }
                 body.make(part)
             }
+            Kind::Rest => body.run("_try_as", "") + &body.grant(part),
             Kind::Authority => folder.write(AUTHORITY, &body.text).map(|_| String::new())?,
             Kind::Role => {
                 let mut script = restore_role(name, &body.text);
@@ -313,4 +370,9 @@ impl Catalog<'_> {
 
 fn restore_role(name: &str, description: &str) -> String {
     format!("SELECT timecrypt._restore_role({}, {});", literal(name), literal(description))
+}
+
+fn restore_privileges(part: &str, privileges: &[[String; 5]], only_revokes: bool) -> String {
+    let saved = literal(&serde_json::json!(privileges).to_string());
+    format!("SELECT timecrypt._restore_privileges({}, {saved}, {only_revokes});\n", literal(part))
 }

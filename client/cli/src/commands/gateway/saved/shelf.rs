@@ -4,23 +4,29 @@
 
 use std::collections::BTreeMap;
 
-use timecrypt::{Client, Column, ErrorKind, Filter, Kind, Order, Selection, Table, Timestamp, Value};
+use timecrypt::{
+    Client, Column, ErrorKind, Existing, Filter, Kind, Order, Selection, Table, Timestamp, Value, WriteOptions,
+};
 
 use crate::error::{Error, Result};
 
 /// The last word on a part.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
+    /// Counts the part's changes, in microseconds. So two that start from the same entry collide.
     time: Timestamp,
     /// `None` for a part that has been removed.
     pub body: Option<String>,
 }
 
+pub fn digest(body: Option<&str>) -> String {
+    openssl::base64::encode_block(&openssl::sha::sha256(body.unwrap_or_default().as_bytes())[..12])
+}
+
 impl Entry {
     /// Tells it from the other entries of its part.
     pub fn version(&self) -> String {
-        let hash = openssl::sha::sha256(self.body.as_deref().unwrap_or_default().as_bytes());
-        format!("{} {}", self.time, openssl::base64::encode_block(&hash[..12]))
+        format!("{} {}", self.time, digest(self.body.as_deref()))
     }
 }
 
@@ -70,34 +76,39 @@ impl Shelf {
         Ok(self.table.is_some())
     }
 
-    /// Saves parts together in the table that has been made, and brings `entries` up to date.
+    /// Saves parts together in the table that has been made, and brings `entries` up to date. False, with nothing saved,
+    /// if another gateway has saved one of them since `entries` were read.
     pub fn write(
         &mut self,
         group: &str,
         parts: Vec<(String, Option<String>)>,
         entries: &mut BTreeMap<String, Entry>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let table = self.table.as_ref().ok_or_else(|| Error::failed("the store has no table for it"))?;
-        // Another gateway's clock may be ahead.
-        let latest = entries.values().map(|entry| Timestamp::from_micros(entry.time.micros() + 1)).max();
-        let (time, mut spool) = (latest.into_iter().fold(Timestamp::now(), Timestamp::max), table.spool()?);
-        for (name, body) in &parts {
+        let (mut spool, mut written) = (table.spool()?, Vec::new());
+        let mut replaced = BTreeMap::<Timestamp, Vec<String>>::new();
+        for (name, body) in parts {
+            let earlier = entries.get(&name).map(|entry| entry.time);
+            let time = Timestamp::from_micros(earlier.map_or(0, |time| time.micros() + 1));
             spool.push(
                 time,
                 &[group.into(), name.as_str().into()],
                 &[body.as_deref().map_or(Value::Null, Value::from)],
             )?;
+            earlier.inspect(|_| replaced.entry(time).or_default().push(name.clone()));
+            written.push((name, Entry { time, body }));
         }
-        table.write(&mut spool)?;
-        let names: Vec<_> =
-            parts.iter().map(|(name, _)| name.clone()).filter(|name| entries.contains_key(name)).collect();
-        entries.extend(parts.into_iter().map(|(name, body)| (name, Entry { time, body })));
+        match table.write_with(&mut spool, &WriteOptions::new().existing(Existing::Skip)) {
+            Err(error) if error.kind() == ErrorKind::Conflict => return Ok(false),
+            outcome => outcome?,
+        };
+        entries.extend(written);
         // What is left of earlier rows goes with their parts' next change.
-        if !names.is_empty() {
-            let replaced = Filter::all().tag("group", [group]).tag("part", names.iter().map(String::as_str));
-            let _ = table.delete(&replaced, Timestamp::STORABLE.start..time);
+        for (time, names) in replaced {
+            let streams = Filter::all().tag("group", [group]).tag("part", names.iter().map(String::as_str));
+            let _ = table.delete(&streams, Timestamp::STORABLE.start..time);
         }
         let _ = table.maintain();
-        Ok(())
+        Ok(true)
     }
 }
