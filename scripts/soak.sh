@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# The seeded tests at length, once for each edition: kills of real processes, and mutated and forged replies.
+# All tests that a stock store and one with shards can pass. Then the seeded tests at length, once for each edition:
+# kills of real processes, and mutated and forged replies.
 # TIMECRYPT_KILLS and TIMECRYPT_MUTATIONS say how many. TIMECRYPT_SEED repeats a run.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
 find_postgres
 cd "$ROOT"
+
+env -u TIMECRYPT_KILLS -u TIMECRYPT_MUTATIONS TIMECRYPT_WHOLE=1 EDITIONS="stock shards" scripts/test.sh
 
 export TIMECRYPT_KILLS=${TIMECRYPT_KILLS:-2000} TIMECRYPT_MUTATIONS=${TIMECRYPT_MUTATIONS:-1000000}
 export TIMECRYPT_SEED=${TIMECRYPT_SEED:-$RANDOM}

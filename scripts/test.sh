@@ -3,7 +3,8 @@
 # that need no extension against a stock store and one with shards.
 # With arguments, runs that command in the tests' environment instead, such as one cargo test.
 # The command "regress" runs the suites in sql/.
-# EDITIONS picks among apache, community, stock and shards.
+# EDITIONS picks among apache, community, stock and shards. On the last two it leaves slow tests out, unless
+# TIMECRYPT_WHOLE is set, as it is for `make soak`.
 
 # shellcheck source=scripts/common.sh
 . "$(dirname "$0")/common.sh"
@@ -56,25 +57,29 @@ has() {
 
 # Modules that only a store with the extension can pass.
 NEED_THE_EXTENSION=(oblivious public_key sums_in_sql)
-# Slow modules that shards make no difference to.
-IGNORE_SHARDS=(service real_files)
+# Slow tests that the kind of store makes little difference to.
+ABOVE_THE_STORE=(service:: turns:: real_files:: frameworks:: locks::a_key_command locks::a_token disorder::one_row disorder::a_newest)
+# The tests that shards make the most difference to.
+ABOUT_SHARDS=(shards:: histories:: queries:: changes:: backup:: kills:: audits::every_kind)
 
 # Such tests are marked as ignored, so none can pass without having run.
 rust_tests() {
-  local test=(cargo test --release "${WORKSPACE[@]}" --no-fail-fast) name skips=() targets=(--tests)
+  local test=(cargo test --release "${WORKSPACE[@]}" --no-fail-fast) name picks=() skips=() targets=(--tests)
   if is_stock "$edition"; then
     targets=(--test store --test gateway --test faults --test cli)
     test+=("${targets[@]}")
     targets=()
     for name in "${NEED_THE_EXTENSION[@]}"; do skips+=(--skip "$name::"); done
   fi
-  if [ "$edition" = shards ]; then
-    for name in "${IGNORE_SHARDS[@]}"; do skips+=(--skip "$name::"); done
-  fi
+  case $edition${TIMECRYPT_WHOLE:+ whole} in
+    stock) for name in "${ABOVE_THE_STORE[@]}"; do skips+=(--skip "$name"); done ;;
+    shards) picks=("${ABOUT_SHARDS[@]}") ;;
+  esac
   for name in $("${test[@]}" --quiet "${targets[@]}" -- --list --ignored | sed -n 's/: test$//p'); do
     has "${name##*_needs_}" || skips+=(--skip "$name")
   done
-  "${test[@]}" -- --include-ignored "${skips[@]}"
+  "${test[@]}" -- --include-ignored "${skips[@]}" "${picks[@]}"
+  [ ${#picks[@]} = 0 ] || say "SKIPPED: all but ${picks[*]}"
   for name in "${skips[@]}"; do
     [ "$name" = --skip ] || say "SKIPPED: $name"
   done
@@ -88,6 +93,8 @@ make_certificate() {
   chmod 600 "$SCRATCH/tls/key"
 }
 
+# Many tests wait for a server or a clock.
+export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))}
 export TIMECRYPT_TEST_PGBOUNCER=$PGBOUNCER TIMECRYPT_TEST_PYTEST=$PYTHON_TOOLS/bin/pytest
 make_certificate
 install_wheel

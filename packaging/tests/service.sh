@@ -117,6 +117,17 @@ status timecrypt '.tables[] | select(.name == "pulse") | .newest_row > "2026" an
 metrics timecrypt | promtool check metrics
 step "each role sees its own, and only over TLS"
 
+SECOND_OWNER=$(as second timecrypt gateway --url)
+sql "$OWNER" 'GRANT SELECT, INSERT ON payroll TO feed'
+sql "$SECOND_OWNER" 'REVOKE SELECT ON payroll FROM feed'
+sql "$OWNER" "COMMENT ON TABLE payroll IS 'cents'"
+for gateway in "$OWNER" "$SECOND_OWNER"; do
+  sql "$gateway" "ALTER TABLE payroll ALTER cents SET DEFAULT 0"
+  same "the changes" "$(sql "$gateway" "SELECT has_table_privilege('feed', 'payroll', 'SELECT'),
+    has_table_privilege('feed', 'payroll', 'INSERT'), obj_description('payroll'::regclass)")" 'f|t|cents'
+done
+step "a table was changed on both gateways"
+
 started=$(metric timecrypt gateway_start_time_seconds)
 pkill -KILL --uid timecrypt
 eventually status timecrypt '.gateway.state == "died" and any(.problems[]; .kind == "gateway")'

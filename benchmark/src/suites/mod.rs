@@ -68,13 +68,20 @@ pub const ALL: &[Suite] = &[
 mod tests {
     use super::*;
     use crate::bench::Effort;
+    use std::sync::Mutex;
 
     /// Each suite asserts that its answers equal its peer's. Targets mean nothing at this size.
     #[test]
     fn every_suite_agrees_with_its_peer_on_a_small_workload() {
-        for suite in ALL {
-            let outcome = (suite.run)(&mut Bench::new(Effort { scale: 0.002, loads: 2, queries: 1 }));
-            assert!(outcome.is_ok(), "{}: {outcome:?}", suite.name);
-        }
+        let suites = Mutex::new(ALL.iter());
+        let next = || suites.lock().unwrap().next();
+        let work = || {
+            while let Some(suite) = next() {
+                let outcome = (suite.run)(&mut Bench::new(Effort { scale: 0.002, loads: 2, queries: 1 }));
+                assert!(outcome.is_ok(), "{}: {outcome:?}", suite.name);
+            }
+        };
+        // Some mostly wait.
+        std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(work)));
     }
 }

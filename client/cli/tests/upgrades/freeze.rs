@@ -10,6 +10,7 @@ use timecrypt_testkit::variable;
 use crate::release::{Release, dump_store};
 use crate::scene::{HOST, MEMBERS, PORT, ROLES, Scene};
 use crate::server::{CURRENT, Server, psql};
+use crate::service;
 use crate::stored::{self, heart};
 use crate::user::Run;
 
@@ -248,7 +249,7 @@ fn gateway(scene: &Scene) {
 
 fn written() -> Scene {
     let scene = Scene::new(Server::new(), CURRENT);
-    for step in [identities, keys, kinds, sharing, retention, ledger, cohort, public_keys, gateway] {
+    for step in [identities, keys, kinds, sharing, retention, ledger, cohort, public_keys, gateway, service::save] {
         step(&scene);
     }
     // So that each home has seen all that it can.

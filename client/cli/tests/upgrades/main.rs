@@ -7,6 +7,7 @@ mod newer;
 mod release;
 mod scene;
 mod server;
+mod service;
 mod stored;
 // Shared with the target `cli`, which uses all of it.
 #[allow(dead_code)]

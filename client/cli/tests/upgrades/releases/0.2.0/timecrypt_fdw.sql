@@ -1134,7 +1134,8 @@ LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
         c.relam, c.relispartition, c.relispopulated, timecrypt._names_used('pg_class', relation),
         ARRAY(SELECT ROW(attname, atttypid, atttypmod, attcollation, attnotnull, attidentity, attgenerated, attacl)::text
               FROM pg_attribute WHERE attrelid = relation AND attnum > 0 ORDER BY attnum),
-        ARRAY(SELECT ROW(o.oid, o.relname, o.relacl)::text FROM pg_depend d JOIN pg_class o ON (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
+        ARRAY(SELECT ROW(o.oid, o.relname, o.relacl, (SELECT indisvalid FROM pg_index WHERE indexrelid = o.oid))::text
+              FROM pg_depend d JOIN pg_class o ON (d.classid, d.objid) = ('pg_class'::regclass, o.oid)
               WHERE (d.refclassid, d.refobjid) = ('pg_class'::regclass, relation) AND o.relkind IN ('i', 'I', 'S') ORDER BY 1),
         ARRAY(SELECT k::text FROM pg_constraint k WHERE conrelid = relation ORDER BY 1),
         ARRAY(SELECT d::text FROM pg_attrdef d WHERE adrelid = relation ORDER BY 1),
@@ -1331,28 +1332,32 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT jsonb_build_object('gateway', timecrypt._gateway_id(),
         'is_copy', EXISTS (SELECT FROM timecrypt._tables WHERE options ->> 'gateway' IS DISTINCT FROM timecrypt._gateway_id()),
         'has_tables', EXISTS (SELECT FROM timecrypt._tables),
-        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint)))
+        'parts', jsonb_object_agg(name, jsonb_build_object('kind', kind, 'owner', owner::regrole, 'fingerprint', fingerprint, 'id', id::bigint)))
     FROM (
-        SELECT 'role ' || rolname, 'role', NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
+        SELECT 'role ' || rolname, 'role', NULL::oid, NULL::oid, md5(timecrypt._describe_role(rolname)::text) FROM pg_roles
         WHERE NOT rolsuper AND rolname !~ '^(pg_|gateway$|reader$)'
-        UNION ALL SELECT 'logins', 'logins', NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
-        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
+        UNION ALL SELECT 'logins', 'logins', NULL, NULL, md5(concat(timecrypt._describe_role('gateway'), timecrypt._describe_role('reader')))
+        UNION ALL SELECT 'function ' || oid::regprocedure, 'function', proowner, NULL, md5(concat(p, timecrypt._names_used('pg_proc', oid))) FROM pg_proc p
         WHERE oid >= 16384 AND prokind <> 'a' AND timecrypt._is_users('pg_proc', oid, pronamespace)
         UNION ALL SELECT 'relation ' || oid::regclass,
             CASE WHEN relkind = 'v' THEN 'view' WHEN t.options ->> 'gateway' = timecrypt._gateway_id() THEN 'encrypted' WHEN t.id IS NOT NULL THEN 'copied'
-                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, timecrypt._last_edit(oid)
+                 WHEN relkind IN ('S', 'p', 'f') THEN 'rowless' ELSE 'ordinary' END, relowner, oid,
+            -- A first word for what twins share.
+            concat(CASE WHEN relkind <> 'v' AND t.id IS NULL THEN md5(concat(oid::regclass, relowner, relacl, relrowsecurity, relforcerowsecurity,
+                ARRAY(SELECT attnum || attacl::text FROM pg_attribute WHERE attrelid = c.oid AND attacl IS NOT NULL ORDER BY 1),
+                ARRAY(SELECT p::text FROM pg_policy p WHERE polrelid = c.oid ORDER BY 1))) || ' ' END, timecrypt._last_edit(oid))
         FROM pg_class c LEFT JOIN timecrypt._tables t ON t.id = c.oid
         WHERE oid >= 16384 AND relkind IN ('r', 'v', 'm', 'S', 'p', 'f') AND timecrypt._is_users('pg_class', oid, relnamespace)
             AND (relkind <> 'S' OR NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'a')))
             -- TimescaleDB's own, in plaintext, are not whole without its catalog.
             AND NOT timecrypt._is_hypertable(oid) AND (relkind <> 'v' OR timecrypt._names_used('pg_class', oid)::text !~ '_timescaledb_internal')
-        UNION ALL SELECT 'rest', 'rest', NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
+        UNION ALL SELECT 'rest', 'rest', NULL, NULL, md5(concat((SELECT datacl FROM pg_database WHERE datname = current_database()),
             ARRAY(SELECT n::text FROM pg_namespace n WHERE timecrypt._is_users('pg_namespace', oid, oid) ORDER BY 1),
             ARRAY(SELECT t::text FROM pg_type t WHERE oid >= 16384 AND timecrypt._is_users('pg_type', oid, typnamespace) ORDER BY 1),
             ARRAY(SELECT oid FROM pg_constraint WHERE contypid >= 16384 ORDER BY 1), ARRAY(SELECT e::text FROM pg_enum e ORDER BY 1),
             ARRAY(SELECT a::text FROM pg_default_acl a ORDER BY 1), ARRAY(SELECT extname FROM pg_extension ORDER BY 1),
             ARRAY(SELECT aggfnoid FROM pg_aggregate WHERE aggfnoid >= 16384 ORDER BY 1)))
-    ) AS parts(name, kind, owner, fingerprint) WHERE fingerprint <> '-'
+    ) AS parts(name, kind, owner, id, fingerprint) WHERE fingerprint <> '-'
 $$;
 
 -- A dump has no statement for a type that is there and lacks a label.
@@ -1482,7 +1487,7 @@ BEGIN
     END IF;
 END
 $$;
--- Privileges as `timecrypt gateway` saves them. A dump only grants; these are restored by difference, so that what was
+-- Privileges and policies as `timecrypt gateway` saves them. A dump only grants; these are restored by difference, so that what was
 -- revoked on one gateway is revoked on all.
 
 -- Those of a part. Each is `prefix GRANT privilege ON object TO grantee`.
@@ -1538,6 +1543,61 @@ BEGIN
         END;
     END LOOP;
 END
+$$;
+
+-- Who owns a table, and which of its rows each role gets.
+CREATE FUNCTION timecrypt._describe_policies(relation regclass) RETURNS jsonb
+LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT jsonb_build_object('schema', relnamespace::regnamespace::text, 'name', relname, 'owner', relowner::regrole::text,
+        'enabled', relrowsecurity, 'forced', relforcerowsecurity, 'policies', ARRAY(
+            SELECT format('CREATE POLICY %I ON %s AS %s FOR %s TO %s %s %s', polname, relation,
+                CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+                CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
+                (SELECT string_agg(name, ', ' ORDER BY name) FROM unnest(polroles) AS role, coalesce(nullif(role, 0)::regrole::text, 'PUBLIC') AS name),
+                'USING (' || pg_get_expr(polqual, polrelid) || ')', 'WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')')
+            FROM pg_policy WHERE polrelid = relation ORDER BY polname))
+    FROM pg_class WHERE oid = relation
+$$;
+
+-- Gives a table the name and the owner of its twin on another gateway.
+CREATE FUNCTION timecrypt._follow_twin(relation regclass, saved jsonb) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
+BEGIN
+    IF own.relname <> saved ->> 'name' THEN
+        EXECUTE format('ALTER TABLE %s RENAME TO %I', relation, saved ->> 'name');
+    END IF;
+    IF own.relnamespace <> (saved ->> 'schema')::regnamespace THEN
+        EXECUTE format('ALTER TABLE %s SET SCHEMA %s', relation, (saved ->> 'schema')::regnamespace);
+    END IF;
+    IF own.relowner <> (saved ->> 'owner')::regrole THEN
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', relation, (saved ->> 'owner')::regrole);
+    END IF;
+END
+$$;
+
+-- It locks the table only if there is a difference.
+CREATE FUNCTION timecrypt._restore_policies(relation regclass, saved jsonb) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF timecrypt._describe_policies(relation) <> saved THEN
+        PERFORM timecrypt._run_as(relowner, array_to_string(
+            format('ALTER TABLE %s %s ROW LEVEL SECURITY, %s FORCE ROW LEVEL SECURITY', relation,
+                   CASE saved ->> 'enabled' WHEN 'false' THEN 'DISABLE' ELSE 'ENABLE' END, CASE saved ->> 'forced' WHEN 'false' THEN 'NO' END)
+            || ARRAY(SELECT format('DROP POLICY %I ON %s', polname, relation) FROM pg_policy WHERE polrelid = relation)
+            || ARRAY(SELECT jsonb_array_elements_text(saved -> 'policies')), '; '), true)
+        FROM pg_class WHERE oid = relation;
+    END IF;
+END
+$$;
+
+-- For a table that cannot have its twin's policies. With row security and no policy, a role gets no row.
+CREATE FUNCTION timecrypt._close(relation regclass, saved jsonb) RETURNS void
+LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT timecrypt._restore_policies(relation, own || jsonb_build_object('enabled', true, 'forced', saved -> 'forced', 'policies', '[]'::jsonb))
+    FROM timecrypt._describe_policies(relation) AS own
+    WHERE saved -> 'enabled' = 'true' AND own - '{schema,name,owner}'::text[] <> saved - '{schema,name,owner}'::text[]
 $$;
 -- Quantiles and statistics over time, under the names that TimescaleDB's Toolkit has for them.
 
