@@ -129,6 +129,31 @@ impl Watch<'_> {
         Ok(())
     }
 
+    /// Another grant may open rows of records that have been read.
+    fn start_over_after_grant(&mut self) -> Result<()> {
+        let mut grants = vec![0];
+        self.table.state().directory.own_holders().iter().for_each(|holder| grants.put_unsigned(holder.number.into()));
+        self.memory.update(|map| match map.get(&[GRANTS]) {
+            Some(known) if known[..] == grants[..] => Vec::new(),
+            _ => {
+                let chains = map.keys().filter(|key| key.first() == Some(&CHAIN));
+                chains.map(|key| (key.to_vec(), Vec::new())).chain([(vec![GRANTS], grants)]).collect()
+            }
+        })?;
+        Ok(())
+    }
+
+    /// Notes how far each chain has been read, and forgets those that are gone.
+    fn remember(&mut self, ends: &BTreeMap<Vec<u8>, u64>) -> Result<()> {
+        self.memory.update(|map| {
+            let gone = map.keys().filter(|key| key.first() == Some(&CHAIN) && !ends.contains_key(&key[..]));
+            let changes = ends.iter().map(|(key, end)| (key.clone(), end.to_le_bytes().to_vec()));
+            let changes = changes.filter(|(key, end)| map.get(key).is_none_or(|known| known[..] != end[..]));
+            gone.map(|key| (key.to_vec(), Vec::new())).chain(changes).collect()
+        })?;
+        Ok(())
+    }
+
     /// Looks once, and gives `report` the new matches in the order of their times. They are remembered once it has
     /// returned, so only a crash just then repeats some. A feed's word counts for [`Looked::as_of`] if it is within `recent`.
     pub fn look<E: From<Error>>(
@@ -144,16 +169,7 @@ impl Watch<'_> {
         });
         let (heads, as_of) = surveyed.map_err(|error| error.in_table(table.name()))?;
 
-        // Another grant may open rows of records that have been read.
-        let mut grants = vec![0];
-        table.state().directory.own_holders().iter().for_each(|holder| grants.put_unsigned(holder.number.into()));
-        self.memory.update(|map| match map.get(&[GRANTS]) {
-            Some(known) if known[..] == grants[..] => Vec::new(),
-            _ => {
-                let chains = map.keys().filter(|key| key.first() == Some(&CHAIN));
-                chains.map(|key| (key.to_vec(), Vec::new())).chain([(vec![GRANTS], grants)]).collect()
-            }
-        })?;
+        self.start_over_after_grant()?;
         let (known, mut ends, mut new) = (self.memory.read()?, BTreeMap::new(), vec![(ChainId::FED, 0, u64::MAX)]);
         for span in heads.iter().flatten().flat_map(|verified| &verified.head.spans) {
             let (key, last) = (chain_key(span.last.chain), span.last.seq);
@@ -182,12 +198,7 @@ impl Watch<'_> {
         }
         self.tell(&mut matches, &mut report)?;
         drop(known);
-        self.memory.update(|map| {
-            let gone = map.keys().filter(|key| key.first() == Some(&CHAIN) && !ends.contains_key(&key[..]));
-            let changes = ends.iter().map(|(key, end)| (key.clone(), end.to_le_bytes().to_vec()));
-            let changes = changes.filter(|(key, end)| map.get(key).is_none_or(|known| known[..] != end[..]));
-            gone.map(|key| (key.to_vec(), Vec::new())).chain(changes).collect()
-        })?;
+        self.remember(&ends)?;
         Ok(Looked { as_of, notes: scan.notes().to_vec() })
     }
 }

@@ -112,10 +112,21 @@ fn changes_of_one_definition_on_two_gateways_all_count() {
     second.sql(CATCH_UP).ok();
     idle.wait().unwrap();
 
-    // A transaction that has the table as it was cannot change it.
-    first.sql("COMMENT ON TABLE t IS 'later'").ok();
-    second.sql("BEGIN; TABLE t; COMMENT ON TABLE t IS 'stale'").says(3, &["not this gateway's turn", "encrypted.t"]);
+    // A transaction that has the table as it was cannot change it, and does not keep a privilege alive.
+    first.sql("COMMENT ON TABLE t IS 'later'; REVOKE SELECT (a) ON t FROM bob").ok();
+    let stale = "BEGIN; TABLE t; SAVEPOINT s;\n\\set ON_ERROR_STOP off
+        COMMENT ON TABLE t IS 'stale'; ROLLBACK TO s; SELECT has_column_privilege('bob', 't', 'a', 'SELECT')";
+    assert!(second.sql(stale).says(0, &["not this gateway's turn", "encrypted.t"]).out.ends_with("\nf\n"));
     assert_eq!(second.sql(&format!("{CATCH_UP} SELECT obj_description('t'::regclass)")).ok(), "later\n");
+
+    // A table that cannot be restored is closed to those whom it would keep out.
+    first.sql("CREATE TABLE local.open (n int)").ok();
+    let policy = "CREATE POLICY c ON t AS RESTRICTIVE USING (b IN (TABLE local.open))";
+    let count = "SELECT relrowsecurity, (SELECT count(*) FROM pg_policy WHERE polrelid = c.oid) FROM pg_class c WHERE oid = 't'::regclass";
+    first.sql(&format!("ALTER TABLE t ENABLE ROW LEVEL SECURITY; {policy}")).ok();
+    assert_eq!(second.sql(&format!("{CATCH_UP} {count}")).ok(), "t|0\n");
+    first.sql("DROP POLICY c ON t").ok();
+    assert_eq!(second.sql(&format!("{CATCH_UP} {count}")).ok(), "t|2\n");
     [&first, &second].into_iter().for_each(|gateway| _ = gateway.status().ok());
 }
 

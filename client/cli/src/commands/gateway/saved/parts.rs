@@ -88,7 +88,7 @@ pub struct Body {
     privileges: Vec<[String; 5]>,
     /// Of a relation that stays: where it was first made.
     pub origin: Option<String>,
-    /// Of such a relation too, with its name and its owner.
+    /// Of such a relation or an encrypted table, with its name and its owner.
     policies: Option<serde_json::Value>,
     /// A user's, with its identity.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -274,7 +274,7 @@ impl Catalog<'_> {
         if kind >= Kind::Rest {
             body.privileges = self.cluster.ask("", &format!("timecrypt._privileges({})", literal(part)), "")?;
         }
-        if kind.stays() {
+        if kind.stays() || kind == Kind::Encrypted {
             let policies = format!("timecrypt._describe_policies({})", relation(part));
             body.policies = self.cluster.ask("SET lock_timeout = '2s';", &policies, "")?;
         }
@@ -300,9 +300,9 @@ impl Catalog<'_> {
         self.change(&script)
     }
 
-    /// Leaves the relation of the part `twin` no privilege that `part` lacks.
-    pub fn revoke(&self, twin: &str, part: &str, body: &Body) -> Result<Parts> {
-        let mut kept = body.privileges.clone();
+    /// Leaves the part `twin` no privilege that `part` lacks. It may be that part itself.
+    pub fn revoke(&self, twin: &str, part: &str, body: Option<&Body>) -> Result<Parts> {
+        let mut kept = body.map(|body| body.privileges.clone()).unwrap_or_default();
         for [_, _, on, ..] in &mut kept {
             if let Some(kind @ ("" | "SEQUENCE ")) = on.strip_suffix(object(part)) {
                 *on = kind.to_owned() + object(twin);
@@ -311,16 +311,17 @@ impl Catalog<'_> {
         self.change(&restore_privileges(twin, &kept, true))
     }
 
-    /// Gives it the part's name, owner, policies and privileges.
+    /// Gives the relation of the part `twin` another's name, owner, policies and privileges.
     pub fn admit(&self, twin: &str, part: &str, body: &Body) -> Result<Parts> {
         let call =
             |function: &str, of: &str| format!("SELECT timecrypt.{function}({}, {});\n", relation(of), body.policies());
         self.change(&(call("_follow_twin", twin) + &call("_restore_policies", part) + &body.grant(part)))
     }
 
-    /// For when that fails.
-    pub fn close(&self, twin: &str, body: &Body) -> Result<Parts> {
-        self.change(&format!("SELECT timecrypt._close({}, {});", relation(twin), body.policies()))
+    /// Has a table give roles no rows, if `body` has row security and other policies.
+    pub fn close(&self, part: &str, body: &Body) -> Result<Parts> {
+        let call = |_| format!("SELECT timecrypt._close({}, {});", relation(part), body.policies());
+        self.change(&body.policies.as_ref().map(call).unwrap_or_default())
     }
 
     /// Makes or changes any other part.

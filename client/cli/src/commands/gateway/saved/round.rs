@@ -141,6 +141,9 @@ impl Round<'_> {
                 break;
             }
         }
+        for part in due {
+            let _ = self.restrict(part);
+        }
         // A client may come before the worker does, which tries again after a failure.
         for name in of_kind(Kind::Role).map(|part| object(part)) {
             if accounts::read(&self.catalog.site.folder, name).is_ok_and(|account| account.is_some()) {
@@ -234,29 +237,44 @@ impl Round<'_> {
         }
     }
 
-    /// Makes the twin of a relation that is never made again, or has its twin let in whom it lets in.
-    fn follow(&mut self, part: &str, body: &Body) -> Result<()> {
+    /// The part that a relation which stays has for its twin here.
+    fn twin(&self, part: &str, body: &Body) -> Option<String> {
         let is_twin = |(name, present): &(&String, &Present)| {
             self.origin(present) == body.origin || self.is_new() && *name == part && present.kind == body.kind
         };
-        let Some(twin) = self.local.parts.iter().find(is_twin).map(|(name, _)| name.clone()) else {
-            if self.is_lagging(part) {
-                return Err(Error::failed("a table that has yet to be renamed has its name"));
-            // An empty twin of another gateway's table would give other answers, without a word.
-            } else if (body.kind == Kind::Rowless || self.ledger.is_joining) && !self.local.parts.contains_key(part) {
-                self.change(&[part], |catalog| catalog.restore(part, body))?;
-                self.note_twin(part, body);
-            }
-            return Ok(());
-        };
-        self.note_twin(&twin, body);
-        // What takes access away must not fail with what gives some.
-        self.change(&[&twin, part], |catalog| catalog.revoke(&twin, part, body))?;
-        let followed = self.change(&[&twin, part], |catalog| catalog.admit(&twin, part, body));
-        if followed.as_ref().is_err_and(|error| !is_passing(&reason(error))) {
-            self.change(&[&twin], |catalog| catalog.close(&twin, body))?;
+        self.local.parts.iter().find(is_twin).map(|(name, _)| name.clone())
+    }
+
+    /// Has the twin of such a relation let in whom that lets in, or makes one.
+    fn follow(&mut self, part: &str, body: &Body) -> Result<()> {
+        // An empty twin of another gateway's table would give other answers, without a word.
+        let is_wanted = body.kind == Kind::Rowless || self.ledger.is_joining;
+        if let Some(twin) = self.twin(part, body) {
+            self.note_twin(&twin, body);
+            self.change(&[&twin, part], |catalog| catalog.admit(&twin, part, body))?;
+        } else if self.is_lagging(part) {
+            return Err(Error::failed("a table that has yet to be renamed has its name"));
+        } else if is_wanted && !self.local.parts.contains_key(part) {
+            self.change(&[part], |catalog| catalog.restore(part, body))?;
+            self.note_twin(part, body);
         }
-        followed
+        Ok(())
+    }
+
+    /// For a part that could not be restored. Neither a fault nor a role's lock lets that role keep what it has lost.
+    fn restrict(&mut self, part: &str) -> Result<()> {
+        let body = self.body(part)?;
+        let own = match self.local.parts.get(part).map(|present| present.kind) {
+            Some(kind) if kind >= Kind::Rest && !kind.stays() => Some(part.to_owned()),
+            _ => body.as_ref().filter(|body| body.kind.stays()).and_then(|body| self.twin(part, body)),
+        };
+        let Some(own) = own else { return Ok(()) };
+        self.change(&[&own, part], |catalog| catalog.revoke(&own, part, body.as_ref()))?;
+        // A new policy would wait for a lock on one server too.
+        match body.filter(|_| self.ledger.faults.get(part).is_some_and(|fault| !is_passing(fault))) {
+            Some(body) => self.change(&[&own], |catalog| catalog.close(&own, &body)),
+            None => Ok(()),
+        }
     }
 
     fn note_twin(&mut self, part: &str, of: &Body) {
