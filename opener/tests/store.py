@@ -18,7 +18,9 @@ from opener.tracks import TRACKS, Track
 METERS = ["doctor", "former", "nurse"]
 TABLES = ["aged", "cardiogram", "clinic", "dose", "heart", "kinds", "ledger", *METERS]
 """The owner's tables by their names, and the tables `meter` by the homes of their owners."""
-LATER = ("clinic", "dose")
+GATEWAYS = "timecrypt.gateways"
+"""It has no plaintext twin."""
+LATER = ("clinic", "dose", GATEWAYS)
 """Those that need more than the first format."""
 
 
@@ -58,7 +60,7 @@ def catalog(name: str) -> dict:
 
 def relation(name: str, which: str) -> list[dict]:
     """The rows of one of a table's relations. The dump's catalog lacks the schema, which is named after the table."""
-    schema = "tc_" + catalog(name)["name"]
+    schema = "tc_" + catalog(name)["name"].replace(".", "_")
     if f"{schema}_{bytea(catalog(name)['id'])[:6].hex()}.directory" in dumped():
         schema += "_" + bytea(catalog(name)["id"])[:6].hex()
     return dumped().get(f"{schema}.{which}", [])

@@ -1,5 +1,6 @@
 """The store opens to the plaintext that was written to it."""
 
+import json
 import math
 import re
 from bisect import bisect_right
@@ -22,7 +23,21 @@ from opener.keys import CHUNKS, derive, rounded, unseal
 from opener.links import Link
 from opener.trees import Proof, hash_of
 from opener.wire import Reader, Refused, decode
-from store import LATER, TABLES, catalog, cells, dumped, folder, owner, plaintext, relation, stored, table, upgraded
+from store import (
+    GATEWAYS,
+    LATER,
+    TABLES,
+    catalog,
+    cells,
+    dumped,
+    folder,
+    owner,
+    plaintext,
+    relation,
+    stored,
+    table,
+    upgraded,
+)
 
 every_table = pytest.mark.parametrize("name", TABLES)
 
@@ -108,8 +123,20 @@ def check_course(course, found):
 
 
 def test_every_table_is_opened():
-    names = [name for name in TABLES if name not in LATER or not upgraded()]
+    names = [name for name in [*TABLES, GATEWAYS] if name not in LATER or not upgraded()]
     assert sorted(catalog(name)["id"] for name in names) == sorted(row["id"] for row in dumped()["catalog"])
+
+
+def test_what_a_gateway_saved():
+    saved = table(GATEWAYS)
+    rows = sorted(
+        (row for stream in saved.directory.streams for row in saved.rows(stream)), key=lambda row: row["time"]
+    )
+    bodies = {row["part"]: json.loads(row["body"]) for row in rows}
+    assert Identity.parse(bodies["role clerk"]["account"][1]).lineage.keys
+    notes = bodies["relation local.notes"]
+    assert (notes["format"], notes["kind"], notes["policies"]["enabled"]) == (1, "ordinary", True)
+    assert ["", "SELECT", "local.notes", "clerk", ""] in notes["privileges"]
 
 
 @every_table

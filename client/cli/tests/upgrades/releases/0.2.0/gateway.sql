@@ -11,21 +11,21 @@ CREATE TABLE encrypted.aged (
     bpm double precision,
     steps integer
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.aged IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902393769", "table_name": "aged"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.aged IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811022262", "table_name": "aged"}';
 CREATE TABLE encrypted.clinic (
     "time" timestamp with time zone NOT NULL,
     patient text,
     bpm double precision,
     steps integer
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.clinic IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902399634", "table_name": "clinic"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.clinic IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811026524", "table_name": "clinic"}';
 CREATE TABLE encrypted.heart (
     "time" timestamp with time zone NOT NULL,
     patient text,
     bpm double precision,
     steps integer
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.heart IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902406361", "table_name": "heart"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.heart IS '{"tags": "patient", "time": "time", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811031482", "table_name": "heart"}';
 CREATE TABLE encrypted.kinds (
     "time" timestamp with time zone NOT NULL,
     site text,
@@ -43,12 +43,12 @@ CREATE TABLE encrypted.kinds (
     doc jsonb,
     added double precision
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.kinds IS '{"tags": "site,rack,live", "time": "time", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902410868", "table_name": "kinds"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.kinds IS '{"tags": "site,rack,live", "time": "time", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811034767", "table_name": "kinds"}';
 CREATE TABLE encrypted.ledger (
     "time" timestamp with time zone NOT NULL,
     cents bigint
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.ledger IS '{"tags": "", "time": "time", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902414444", "table_name": "ledger"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.ledger IS '{"tags": "", "time": "time", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811037500", "table_name": "ledger"}';
 CREATE TABLE encrypted.ecg (
     at timestamp without time zone NOT NULL,
     device integer,
@@ -58,19 +58,19 @@ CREATE TABLE encrypted.ecg (
     day date,
     label character varying(9)
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.ecg IS '{"tags": "device", "time": "at", "epoch": "1d", "origin": "created", "server": "store", "window": "10s", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804902440963", "retention": "points 1000y", "statistics": "trend(volts)", "table_name": "cardiogram", "chunk_bytes": "48"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.ecg IS '{"tags": "device", "time": "at", "epoch": "1d", "origin": "created", "server": "store", "window": "10s", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811053460", "retention": "points 1000y", "statistics": "trend(volts)", "table_name": "cardiogram", "chunk_bytes": "48"}';
 CREATE TABLE encrypted.leads (
     taken timestamp without time zone,
     label character varying(9)
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.leads IS '{"server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "partial": "true", "table_name": "cardiogram", "column:taken": "at"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.leads IS '{"server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "partial": "true", "table_name": "cardiogram", "column:taken": "at"}';
 CREATE TABLE encrypted.dose (
     "time" timestamp with time zone NOT NULL,
     bed text NOT NULL,
     milligrams integer,
     UNIQUE (bed, "time")
 ) USING timecrypt;
-SECURITY LABEL FOR timecrypt ON TABLE encrypted.dose IS '{"time": "time", "origin": "created", "server": "store", "gateway": "6b37959ea025bd1e-148039-4487", "revision": "1798804903580843", "table_name": "dose"}';
+SECURITY LABEL FOR timecrypt ON TABLE encrypted.dose IS '{"time": "time", "origin": "created", "server": "store", "gateway": "6b37992b60c5a47a-148039-4487", "revision": "1798805811725598", "table_name": "dose"}';
 CREATE VIEW encrypted.daily AS
  SELECT date_trunc('day'::text, heart."time") AS day,
     heart.patient,

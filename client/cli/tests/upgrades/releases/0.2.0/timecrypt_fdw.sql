@@ -1592,7 +1592,7 @@ BEGIN
 END
 $$;
 
--- For a table that cannot have its twin's policies. With row security and no policy, a role gets no row.
+-- For a table that cannot be given the policies that it has on another gateway. With row security and no policy, a role gets no row.
 CREATE FUNCTION timecrypt._close(relation regclass, saved jsonb) RETURNS void
 LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT timecrypt._restore_policies(relation, own || jsonb_build_object('enabled', true, 'forced', saved -> 'forced', 'policies', '[]'::jsonb))
