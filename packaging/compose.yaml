@@ -3,7 +3,9 @@
 #   export STORE_PASSWORD=...
 #   docker compose --file packaging/compose.yaml up --detach
 #   docker compose --file packaging/compose.yaml exec gateway timecrypt gateway user add alice --owner
+#   docker compose --file packaging/compose.yaml cp gateway:/var/lib/timecrypt/.local/share/timecrypt/gateway/tls/root.crt .
 #
+# Outside the container, the sslrootcert of the user's URL names that copy.
 # The first start makes an identity. Move the recovery key that it names out of the volume.
 
 services:
@@ -12,7 +14,7 @@ services:
     environment:
       POSTGRES_PASSWORD: ${STORE_PASSWORD:?choose a password of letters and digits}
     healthcheck:
-      test: [CMD, pg_isready, --host, localhost]
+      test: [CMD, pg_isready, --host, localhost, --username, postgres]
       interval: 2s
     volumes: [store:/var/lib/postgresql/data]
     restart: unless-stopped
@@ -25,7 +27,7 @@ services:
       - sh
       - -c
       - >-
-        { timecrypt whoami || timecrypt store init --keygen; } &&
+        { timecrypt whoami 2>/dev/null || timecrypt store init --keygen; } &&
         exec timecrypt gateway --service --listen '*' --name localhost --name gateway --metrics 0.0.0.0:9432
     environment:
       TIMECRYPT_STORE: postgresql://postgres:${STORE_PASSWORD}@store/postgres
