@@ -32,6 +32,17 @@ fn from_an_empty_database_to_a_first_answer() {
 }
 
 #[test]
+fn a_database_that_is_no_store_names_the_step_that_prepares_it() {
+    let (user, database) = (User::new(), Database::new("TIMECRYPT_TEST_STORE"));
+    let run = |line: &str| user.pipe(ROWS, &format!("{line} --store {}", database.admin_url()));
+    for line in ["tables", "import t -", "query t", "export t", "audit t", "view list", "maintain"] {
+        run(line).says(1, &["not prepared as a store", "`timecrypt store init`"]);
+    }
+    run("group list").says(1, &["`timecrypt store init`"]);
+    assert!(run("status").says(1, &["not prepared as a store"]).out.contains("cannot be used"));
+}
+
+#[test]
 fn tables_are_listed_shown_dropped_and_forgotten() {
     let user = User::new();
     user.pipe(ROWS, "import t - --tag host --window 10m --epoch 1d").ok();

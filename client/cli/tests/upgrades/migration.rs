@@ -30,6 +30,14 @@ fn formats(scene: &Scene) -> String {
 }
 
 #[test]
+fn until_the_store_is_upgraded_a_use_of_it_names_that_step() {
+    let scene = Release::of("0.1.0").restore();
+    for line in ["tables", "query heart", "upgrade"] {
+        scene.run("owner", line).says(1, &["older than this client", "`timecrypt store init`"]);
+    }
+}
+
+#[test]
 fn until_its_owner_upgrades_a_table_every_use_of_it_names_that_step() {
     let scene = scene();
     let before = formats(&scene);

@@ -92,6 +92,13 @@ pub fn describe(error: &tokio_postgres::Error) -> String {
     printable(&causes.take(2).map(ToString::to_string).collect::<Vec<_>>().join(": "))
 }
 
+/// The database lacks a function or a relation that every store of this release has.
+fn lacking(message: &str) -> Error {
+    Error::new(ErrorKind::Store, format!("the store says: {message}")).with_hint(
+        "Run `timecrypt store init`. If its pg_timecrypt is older than this client, upgrade it on the server first.",
+    )
+}
+
 pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
     let Some(report) = error.as_db_error() else {
         if meter.is_exceeded() {
@@ -105,15 +112,13 @@ pub fn from_driver(error: tokio_postgres::Error, meter: &Meter) -> Error {
             let error = Error::unverified(format!("The store found its own data damaged: {message}."));
             return report.hint().map(printable).into_iter().fold(error, Error::with_hint);
         }
-        "3F000" if message.contains("\"timecrypt\"") => {
+        // Without the schema, a call of a function misses that, and a query misses its relation.
+        "3F000" | "42P01" if message.contains("\"timecrypt\"") || message.contains("\"timecrypt.catalog\"") => {
             return Error::new(ErrorKind::Store, "the database is not prepared as a store")
                 .with_hint("Run `timecrypt store init`, as its owner or a superuser.");
         }
-        "42883" if message.contains("timecrypt") => {
-            return Error::new(ErrorKind::Store, format!("the store says: {message}")).with_hint(
-                "If its pg_timecrypt is older than this client, upgrade it and run `timecrypt store init`.",
-            );
-        }
+        "42883" if message.contains("timecrypt") => return lacking(&message),
+        "42P01" if message.contains("\"timecrypt.") => return lacking(&message),
         "42501" => ErrorKind::NotGranted,
         "54000" => ErrorKind::Limit,
         "42P01" => ErrorKind::NotFound,

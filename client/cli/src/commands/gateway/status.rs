@@ -91,11 +91,7 @@ fn from_seconds(seconds: i64) -> Timestamp {
 
 fn screen(survey: &Survey, store: &str) -> Result<()> {
     let away = |time: Timestamp| distance(time, Timestamp::now());
-    print(format!(
-        "store:   {} {}",
-        printable(store),
-        if survey.is_reachable { "answers" } else { "does not answer" }
-    ))?;
+    print(format!("store:   {} {}", printable(store), if survey.is_reachable { "answers" } else { "cannot be used" }))?;
     if let Some(gateway) = &survey.gateway {
         let server = match gateway.server {
             Server::Running(since) => format!("started {}", away(from_seconds(since))),
