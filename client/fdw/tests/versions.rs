@@ -1,6 +1,8 @@
 //! What newer versions of PostgreSQL have added, or plan in another way.
 
 use crate::twin::{Reads, Twin};
+use std::process::Command;
+use timecrypt_testkit::program;
 
 const ROWS: &str = "INSERT INTO t (time, host, n) SELECT '2025-01-01Z'::timestamptz + i * interval '7 min', \
                     chr(97 + i % 3), nullif(i % 50, 0) FROM generate_series(1, 900) i";
@@ -114,6 +116,9 @@ fn transaction_timeout_ends_a_wait_for_the_store_needs_pg17() {
     twin.on_both(ROWS);
     let mut blocker = twin.gateway.store.owner.sql();
     blocker.batch_execute("BEGIN; LOCK TABLE tc_t.heads").unwrap();
-    twin.run("SET transaction_timeout = '1s'");
-    twin.refuses("SELECT sum(n) FROM t", "25P04", "transaction timeout");
+    // The Rust driver drops the last message if the connection's end comes with it.
+    let mut psql = Command::new(program("psql"));
+    psql.args(["-X", "-vVERBOSITY=verbose", "-cSET transaction_timeout = '1s'", "-cSELECT sum(n) FROM t"]);
+    let said = String::from_utf8(psql.arg(&twin.gateway.url).output().unwrap().stderr).unwrap();
+    assert!(said.contains("25P04") && said.contains("transaction timeout"), "{said}");
 }

@@ -1,5 +1,6 @@
 //! Two gateways that change definitions. They follow each other only hourly, so all that they share goes by turns.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 
@@ -27,8 +28,20 @@ impl Gateway {
 
     fn another(&self) -> Self {
         self.sql(CATCH_UP).ok();
-        self.machine.run("user list").ok();
+        self.exchange();
         Self::new(Machine::new(self.machine.user.clone()))
+    }
+
+    /// Saves its changes, and takes in the other's.
+    fn exchange(&self) {
+        self.machine.run("user list").ok();
+    }
+
+    /// Until the result is dropped. A gateway that has just started saves at a time of its own.
+    fn pause_saving(&self) -> File {
+        let file = File::open(self.machine.home.path().join("gateway/saved.lock")).unwrap();
+        file.lock().unwrap();
+        file
     }
 
     fn sql(&self, script: &str) -> Run {
@@ -135,18 +148,42 @@ fn a_change_out_of_turn_is_kept_and_told_of() {
     let first = Gateway::new(Machine::new(User::new()));
     first.sql("CREATE VIEW v AS SELECT 1 AS n").ok();
     let second = first.another();
-    second.administer("SET timecrypt.takes_turns = off; CREATE OR REPLACE VIEW encrypted.v AS SELECT 222 AS n").ok();
-    first.sql("CREATE OR REPLACE VIEW v AS SELECT 3 AS n").ok();
     first.sql("SET timecrypt.takes_turns = off").says(3, &["permission denied"]);
-    assert_eq!(second.sql(&format!("{CATCH_UP} TABLE v")).ok(), "3\n");
-    second.status().says(1, &["gave way", "displaced"]);
-    let files = std::fs::read_dir(second.machine.home.path().join("gateway/displaced")).unwrap();
-    let [file] = &Vec::from_iter(files.map(|file| file.unwrap().path()))[..] else { panic!("not one file") };
-    assert!(std::fs::read_to_string(file).unwrap().contains("SELECT 222 AS n"));
-    std::fs::remove_file(file).unwrap();
-    second.status().ok();
+    let define = |n: u32| format!("CREATE OR REPLACE VIEW encrypted.v AS SELECT {n} AS n;");
+    let out_of_turn = |n: u32| second.administer(&format!("SET timecrypt.takes_turns = off; {}", define(n))).ok();
+    let gave_way = |gateway: &Gateway, own: u32, other: u32| {
+        gateway.exchange();
+        assert_eq!([&first, &second].map(|each| each.sql("TABLE v").ok()), [other; 2].map(|n| format!("{n}\n")));
+        gateway.status().says(1, &["gave way", "displaced"]);
+        let files = std::fs::read_dir(gateway.machine.home.path().join("gateway/displaced")).unwrap();
+        let [file] = &Vec::from_iter(files.map(|file| file.unwrap().path()))[..] else { panic!("not one file") };
+        assert!(std::fs::read_to_string(file).unwrap().contains(&format!("SELECT {own} AS n")));
+        std::fs::remove_file(file).unwrap();
+        [&first, &second].into_iter().for_each(|gateway| _ = gateway.status().ok());
+    };
 
-    // Without its store, only a gateway that knows of no other goes ahead.
+    // The change that is saved first counts, whichever had the turn.
+    let paused = second.pause_saving();
+    out_of_turn(2);
+    first.sql(&define(3)).ok();
+    first.exchange();
+    drop(paused);
+    gave_way(&second, 2, 3);
+
+    let mut open = first.session(&format!("BEGIN; {} SELECT 1;", define(4)));
+    BufReader::new(open.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    out_of_turn(5);
+    second.exchange();
+    writeln!(open.stdin.as_mut().unwrap(), "COMMIT;").unwrap();
+    assert!(open.wait_with_output().unwrap().status.success());
+    gave_way(&first, 4, 5);
+}
+
+#[test]
+fn without_its_store_only_a_gateway_that_knows_of_no_other_changes_definitions() {
+    let first = Gateway::new(Machine::new(User::new()));
+    first.sql("CREATE VIEW v AS SELECT 1 AS n").ok();
+    let second = first.another();
     [&first, &second].into_iter().for_each(Gateway::lose_store);
     wait_until("the last turn is over", || {
         std::thread::sleep(std::time::Duration::from_secs(1));
